@@ -1,0 +1,3 @@
+from h5pack.cli import main
+
+main()

@@ -1,0 +1,165 @@
+"""Exact casts, and the widening that makes two fields one."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+
+from h5pack.errors import DataError, quote, quote_some
+from h5pack.schema import Array, Coded, DType, Field, Ragged, Text, Values
+
+
+class CastError(DataError):
+    """Some values would change. ``bad_rows`` marks their rows, and the message names the first."""
+
+    bad_rows: Array
+
+
+def cast(array: Array, dtype: DType, *, rounding: bool = False) -> tuple[Array, Array | None]:
+    """The array as ``dtype``, and a mask of the values that changed, if any did.
+
+    With ``rounding``, moving to the nearest finite float is no change.
+    """
+    source = array.dtype.newbyteorder("=")
+    if source == dtype:
+        return array, None
+    # NumPy calls int64 to float64 safe, and days to nanoseconds too. Neither is.
+    doubtful = source.kind in "Mm" or (source.kind in "iu" and source.itemsize == 8 and dtype.kind in "fc")
+    if np.can_cast(source, dtype) and not doubtful:
+        return array.astype(dtype), None
+    with np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about discarded imaginary parts, which the round trip finds
+        result = array.astype(dtype)
+        if rounding and dtype.kind in "fc" and (source.kind != "c" or dtype.kind == "c"):
+            changed = ~np.isfinite(result)
+            if changed.any():
+                changed &= np.isfinite(array)
+        else:
+            back = result.astype(source)
+            changed = (back != array) & ((back == back) | (array == array))  # missing may stay missing
+            changed |= _out_of_range(array, dtype) | _out_of_range(result, source)
+    return result, changed if changed.any() else None
+
+
+def _out_of_range(array: Array, dtype: DType) -> Array | bool:
+    """Values that an integer type cannot hold. A round trip misses those that wrap or saturate both ways."""
+    if dtype.kind not in "iu" or array.dtype.kind == "b":
+        return False
+    limits = np.iinfo(dtype)
+    if array.dtype.kind in "iu":
+        own = np.iinfo(array.dtype)
+        low, high = (array.dtype.type(n) for n in (max(limits.min, own.min), min(limits.max, own.max)))
+        return np.asarray((array < low) | (array > high))
+    real = array.real.astype(np.promote_types(array.real.dtype, np.float64), copy=False)
+    return np.asarray((real < float(limits.min)) | (real >= float(limits.max + 1)))
+
+
+def cast_values(values: Array | Ragged, field: Field, *, rounding: bool, remedy: str) -> Array | Ragged:
+    """Values in the field's dtype, or a `CastError` that ends with ``remedy``."""
+    array = values.values if isinstance(values, Ragged) else values
+    if not _same_family(array.dtype, field.dtype):
+        raise DataError(f"field {quote(field.name)} holds {array.dtype}, which cannot become {field.dtype}")
+    result, changed = cast(array, field.dtype, rounding=rounding)
+    if changed is None:
+        return replace(values, values=result) if isinstance(values, Ragged) else result
+
+    place = np.unravel_index(changed.argmax(), changed.shape)
+    value = array[place]
+    bad_rows = np.asarray(changed.reshape(len(changed), -1).any(axis=1))
+    if isinstance(values, Ragged):
+        bad_rows = np.diff(np.concatenate([[0], np.cumsum(bad_rows)])[values.offsets]) > 0
+    named = field.columns is not None and array.ndim > 1 and len(field.columns) == array.shape[-1]
+    error = CastError(
+        f"{'a missing value' if value != value else value} does not fit {field.dtype}; {remedy}",
+        row=int(bad_rows.argmax()),
+        column=field.columns[place[-1]] if field.columns and named else field.name,
+    )
+    error.bad_rows = bad_rows
+    raise error
+
+
+def _same_family(one: DType, other: DType) -> bool:
+    return one.kind == other.kind or {one.kind, other.kind} <= set("biufc")
+
+
+def widen(field: Field, other: Field) -> Field:
+    """The narrowest field that holds rows of both, or a `DataError` that says how they differ."""
+    if (field.kind, field.dtype, field.shape, field.columns) == (
+        other.kind,
+        other.dtype,
+        other.shape,
+        other.columns,
+    ):
+        return field
+    kinds = {field.kind, other.kind}
+    if kinds == {"text", "category"}:
+        return field
+    if kinds == {"text", "ragged"} and (field.dtype, field.shape) == (other.dtype, other.shape):
+        return replace(field, kind="ragged")  # bytes, of which only some are UTF-8
+
+    ours, theirs = field.shape, other.shape
+    if "ragged" in kinds:
+        ours, theirs = (_element_shape(each) for each in (field, other))
+    if kinds & {"text", "category"} or not _same_family(field.dtype, other.dtype):
+        raise _mismatch(field, other, "")
+    if ours != theirs:
+        raise _mismatch(field, other, _shape_remedy(field, other))
+    if field.columns and other.columns and field.columns != other.columns:
+        raise DataError(
+            f"field {quote(field.name)} has the columns {quote_some(other.columns)} here, "
+            f"but {quote_some(field.columns)} before"
+        )
+    kind = "ragged" if "ragged" in kinds else field.kind
+    return replace(field, kind=kind, dtype=np.promote_types(field.dtype, other.dtype), shape=ours)
+
+
+def _element_shape(field: Field) -> tuple[int, ...]:
+    """The shape of one element of a row, if the field were ragged. Scalars have none, and match nothing."""
+    if field.kind == "ragged":
+        return field.shape
+    return field.shape[1:] if field.shape else (-1,)
+
+
+def _shape_remedy(field: Field, other: Field) -> str:
+    if field.shape and other.shape and field.shape[1:] == other.shape[1:]:
+        return "; if lengths are meant to differ, --ragged keeps each as one row and --concat joins them"
+    return ""
+
+
+def _mismatch(field: Field, other: Field, remedy: str) -> DataError:
+    return DataError(
+        f"field {quote(field.name)} has rows of {other.describe()} here, but {field.describe()} before{remedy}"
+    )
+
+
+def as_rectangle(values: Ragged) -> Array | None:
+    """Ragged rows as one array, if all have the same length."""
+    lengths = values.lengths
+    if isinstance(values, Text) or not len(lengths) or not lengths[0] or (lengths != lengths[0]).any():
+        return None
+    return values.values.reshape(len(values), int(lengths[0]), *values.values.shape[1:])
+
+
+def as_ragged(array: Array) -> Ragged:
+    rows, length = array.shape[:2]
+    return Ragged(array.reshape(rows * length, *array.shape[2:]), np.arange(rows + 1) * length)
+
+
+def conform(values: Values, field: Field, *, remedy: str) -> Values:
+    """The same values as ``field`` stores them, or a `DataError`. Nothing is rounded."""
+    own = Field.of(field.name, values)
+    if own.kind == field.kind and own.dtype == field.dtype and own.shape == field.shape:
+        return values
+    if isinstance(values, Ragged) and not field.varies and (rectangle := as_rectangle(values)) is not None:
+        return conform(rectangle, field, remedy=remedy)
+    if widen(field, own).kind != field.kind:
+        raise _mismatch(field, own, "")
+    if isinstance(values, Coded):
+        return Text.of(values.tolist())
+    if field.kind == "category":
+        return Coded.of(values.tolist())
+    if field.kind == "ragged" and not isinstance(values, Ragged):
+        values = as_ragged(values)
+    return cast_values(values, field, rounding=False, remedy=remedy)

@@ -1,0 +1,198 @@
+"""`h5pack.Writer`: a store for rows that are made in a loop."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from types import TracebackType
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from h5pack.casting import as_ragged, conform
+from h5pack.errors import DataError, StoreError, UsageError, quote, quote_some
+from h5pack.ingest.destination import Destination
+from h5pack.ingest.retype import parse_target, retype
+from h5pack.ingest.tuning import choose_tuning
+from h5pack.parallel import DEFAULT_MEMORY, Workers
+from h5pack.schema import Block, Field, Ragged, Values, count_rows, field_names
+from h5pack.sources.options import Target
+from h5pack.sources.values import as_values
+from h5pack.storage.layout import Manifest
+from h5pack.storage.ledger import Entry, Segments
+from h5pack.storage.writer import StoreWriter
+
+
+class Writer:
+    """Writes a store from rows made in Python, in flat memory.
+
+    The first rows fix each field's type and shape. Later rows must fit them exactly: nothing is rounded
+    unless ``dtype`` asks for it. Rows are copied, so their arrays may be reused. The store appears, or
+    grows, only on `close`; leaving a ``with`` block by an exception leaves the file as it was.
+    One thread at a time may use a writer.
+
+    ``dtype`` maps fields to a NumPy type, ``"text"``, ``"category"`` or ``"datetime"``. ``ragged`` names
+    the fields whose rows differ in length. The other keywords are the flags of ``h5pack convert``.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        group: str | None = None,
+        overwrite: bool = False,
+        append: bool = False,
+        dtype: Mapping[str, DTypeLike] | None = None,
+        ragged: Iterable[str] = (),
+        compression: str | None = None,
+        access: str | None = None,
+        chunk_rows: int | None = None,
+        chunk_cache: str | int | None = None,
+        checksum: bool | None = None,
+        workers: int | None = None,
+        memory: str | int = DEFAULT_MEMORY,
+    ) -> None:
+        if not isinstance(dtype, Mapping | None):
+            raise UsageError('dtype= maps field names to types, as in dtype={"x": "float32"}')
+        self._targets: dict[str, Target] = {name: parse_target(to) for name, to in (dtype or {}).items()}
+        self._ragged = {ragged} if isinstance(ragged, str) else set(ragged)
+        self._source: str | None = None
+        self._source_rows = 0
+        self._fields: dict[str, Field] = {}
+        with ExitStack() as stack:
+            pool = stack.enter_context(Workers(workers, memory))
+            self._destination = Destination(os.fspath(path), group, overwrite=overwrite, append=append)
+            stack.enter_context(self._destination)
+            appended = self._destination.appended
+            old = appended.manifest if appended else None
+            tuning = choose_tuning(
+                old.tuning if old else None,
+                fixed=old is not None,
+                compression=compression,
+                access=access,
+                chunk_rows=chunk_rows,
+                chunk_cache=chunk_cache,
+                checksum=checksum,
+            )
+            output = self._destination.open()
+            stack.callback(output.discard)
+            output.start()
+            self._store = StoreWriter(output, old or Manifest(tuning=tuning), pool)
+            self._adopt_schema()
+            # A writer that is dropped without `close` is abandoned, as after an exception.
+            self._release = weakref.finalize(self, _release, stack.pop_all(), os.getpid())
+
+    def __len__(self) -> int:
+        """The rows in the store, with those written so far."""
+        return self._store.manifest.rows
+
+    def append(self, row: Mapping[str, Any] | Any, *, source: str | None = None) -> None:
+        """Add one row: a dict of arrays, numbers, strings or times. A bare array is the field ``data``."""
+        fields = row if isinstance(row, Mapping) else {"data": row}
+        self.extend({name: [value] for name, value in fields.items()}, source=source)
+
+    def extend(self, rows: Mapping[str, Any] | Any, *, source: str | None = None) -> None:
+        """Add rows, given along the first axis. A ``source`` other than the last starts a segment.
+
+        If the rows are refused, none of them is added and the writer can still be used.
+        """
+        if not self._release.alive:
+            raise UsageError("the writer is closed")
+        source = self._source if source is None else os.fspath(source)
+        try:
+            block = self._prepare(rows if isinstance(rows, Mapping) else {"data": rows})
+        except DataError as error:
+            raise error.within(
+                source or "", rows=self._source_rows if source == self._source else 0
+            ) from None
+        if not count_rows(block):
+            return
+        try:
+            if source != self._source or self._source is None:
+                self._store.add_sources([Entry(source or "")])
+                self._source, self._source_rows = source or "", 0
+            self._store.write(block, Segments.single(self._store.sources - 1, self._source_rows))
+            self._source_rows += count_rows(block)
+            if self._store.needs_checkpoint:
+                self._store.checkpoint()
+        except BaseException as error:
+            self._abandon(error)
+            raise
+
+    def _prepare(self, rows: Mapping[str, Any]) -> Block:
+        given = {str(key): self._values(str(key), value) for key, value in rows.items()}
+        lengths = {key: len(values) for key, values in given.items()}
+        if len(set(lengths.values())) != 1:
+            raise DataError(f"every field needs the same number of rows, but these have {lengths}")
+        if not count_rows(given):
+            return {}
+        if not self._fields:
+            self._define(given)
+        if given.keys() != self._fields.keys():
+            raise DataError(f"these rows have the fields {quote_some(given)}, not {quote_some(self._fields)}")
+        remedy = "name a type that holds it in Writer(dtype=...)"
+        return {field.name: conform(given[key], field, remedy=remedy) for key, field in self._fields.items()}
+
+    def _values(self, key: str, value: Any) -> Values:
+        values = as_values(value, key)
+        if values is value or (isinstance(values, np.ndarray) and not isinstance(value, list)):
+            values = np.array(values, order="C")  # the caller's own memory, or a view of it
+        if key in self._ragged and not isinstance(values, Ragged):
+            if not isinstance(values, np.ndarray) or values.ndim < 2:
+                raise DataError(f"field {quote(key)} is ragged, so each of its rows must be an array")
+            values = as_ragged(values)
+        return retype(values, Field.of(key, values), self._targets[key]) if key in self._targets else values
+
+    def _define(self, given: Block) -> None:
+        if unknown := (self._targets.keys() | self._ragged) - given.keys():
+            raise UsageError(
+                f"dtype= or ragged= names {quote_some(unknown)}; the fields are {quote_some(given)}"
+            )
+        self._store.define(
+            tuple(
+                replace(Field.of(name, values), original=None if name == key else key)
+                for name, (key, values) in zip(field_names(given), given.items(), strict=True)
+            )
+        )
+        self._adopt_schema()
+
+    def _adopt_schema(self) -> None:
+        self._fields = {field.original or field.name: field for field in self._store.manifest.schema}
+
+    def close(self) -> None:
+        """Finish the store and publish it."""
+        if not self._release.alive:
+            return
+        try:
+            if not self._fields:
+                raise DataError(f"no rows were written, so {self._destination.name} was not made")
+            if self._source is not None:
+                self._store.commit()
+                self._destination.sweep()
+        except BaseException as error:
+            self._abandon(error)
+            raise
+        self._release()
+
+    def _abandon(self, error: BaseException) -> None:
+        self._release()
+        if isinstance(error, OSError):
+            raise StoreError(f"{self._destination.name} could not be written: {error}") from error
+
+    def __enter__(self) -> Writer:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        if error is None:
+            self.close()
+        else:
+            self._release()
+
+
+def _release(resources: ExitStack, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child must leave its parent's files alone
+        resources.close()

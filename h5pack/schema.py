@@ -1,0 +1,215 @@
+"""Fields, and the blocks of rows that every source yields and every writer takes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from math import prod
+from typing import Any, Literal, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+Rows: TypeAlias = "slice | Array"
+Kind: TypeAlias = Literal["array", "datetime", "category", "text", "ragged"]
+
+_Ragged = TypeVar("_Ragged", bound="Ragged")
+
+# Paths that are not UTF-8 survive a round trip through a text field this way.
+_ESCAPE = "surrogateescape"
+
+
+@dataclass(frozen=True, eq=False)
+class Ragged:
+    """Rows of varying length: row ``i`` is ``values[offsets[i]:offsets[i + 1]]``, and ``offsets[0]`` is 0."""
+
+    values: Array
+    offsets: Array
+
+    @classmethod
+    def from_lengths(cls: type[_Ragged], values: Array, lengths: Iterable[int] | Array) -> _Ragged:
+        lengths = lengths if isinstance(lengths, np.ndarray) else np.fromiter(lengths, np.int64)
+        offsets = np.zeros(len(lengths) + 1, np.int64)
+        np.cumsum(lengths, out=offsets[1:])
+        return cls(values, offsets)
+
+    @property
+    def lengths(self) -> Array:
+        return np.diff(self.offsets)
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.offsets.nbytes
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self: _Ragged, rows: Rows) -> _Ragged:
+        if isinstance(rows, slice) and rows.step in (None, 1):
+            start, stop, _ = rows.indices(len(self))
+            offsets = self.offsets[start : max(start, stop) + 1]
+            return type(self)(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
+        starts = self.offsets[:-1][rows]
+        lengths = self.offsets[1:][rows] - starts
+        return self.from_lengths(self.values[spans(starts, lengths)], lengths)
+
+    def tolist(self) -> list[Any]:
+        return [self.values[start:stop] for start, stop in pairwise(self.offsets.tolist())]
+
+
+class Text(Ragged):
+    """Strings, as rows of UTF-8 bytes."""
+
+    @classmethod
+    def of(cls, strings: Iterable[str]) -> Text:
+        encoded = [string.encode("utf-8", _ESCAPE) for string in strings]
+        return cls.from_lengths(np.frombuffer(b"".join(encoded), np.uint8), map(len, encoded))
+
+    def tolist(self) -> list[str]:
+        data = self.values.tobytes()
+        return [data[start:stop].decode("utf-8", _ESCAPE) for start, stop in pairwise(self.offsets.tolist())]
+
+
+@dataclass(frozen=True, eq=False)
+class Coded:
+    """A category: each code is a position in ``names``, or -1 for missing."""
+
+    codes: Array
+    names: Sequence[str]
+
+    @classmethod
+    def of(cls, strings: Iterable[str]) -> Coded:
+        """Code in first-seen order. The empty string is missing."""
+        known = {"": -1}
+        codes = np.fromiter((known.setdefault(string, len(known) - 1) for string in strings), np.int64)
+        return cls(codes, list(known)[1:])
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, rows: Rows) -> Coded:
+        return Coded(self.codes[rows], self.names)
+
+    def tolist(self) -> list[str]:
+        return [self.names[code] if code >= 0 else "" for code in self.codes.tolist()]
+
+
+Values: TypeAlias = "Array | Ragged | Coded"
+Block: TypeAlias = "dict[str, Values]"
+
+
+@dataclass(frozen=True)
+class Field:
+    """What one field holds.
+
+    ``dtype`` and ``shape`` describe a row or, for text and ragged fields, one element of a row.
+    ``columns`` names the last axis. ``original`` is the name in the source, where HDF5 cannot hold it.
+    """
+
+    name: str
+    kind: Kind
+    dtype: DType
+    shape: tuple[int, ...] = ()
+    columns: tuple[str, ...] | None = None
+    original: str | None = None
+
+    @classmethod
+    def of(cls, name: str, values: Values, columns: tuple[str, ...] | None = None) -> Field:
+        """The field that holds ``values`` as they are."""
+        if isinstance(values, Coded):
+            return cls(name, "category", np.dtype(np.int64))
+        if isinstance(values, Text):
+            return cls(name, "text", np.dtype(np.uint8))
+        array = values.values if isinstance(values, Ragged) else values
+        kind: Kind = "datetime" if array.dtype.kind in "Mm" else "array"
+        if isinstance(values, Ragged):
+            kind = "ragged"
+        return cls(name, kind, array.dtype.newbyteorder("="), array.shape[1:], columns)
+
+    @property
+    def varies(self) -> bool:
+        """Whether rows differ in length, and so are stored as values and offsets."""
+        return self.kind in ("text", "ragged")
+
+    @property
+    def item_bytes(self) -> int:
+        return self.dtype.itemsize * prod(self.shape)
+
+    def describe(self) -> str:
+        """``float32 (28, 28)``, ``int64``, ``float64 (*, 3)``, ``text``."""
+        if self.kind in ("text", "category"):
+            return self.kind
+        sides = ["*"] * (self.kind == "ragged") + [str(side) for side in self.shape]
+        return f"{self.dtype} ({', '.join(sides)}{',' * (len(sides) == 1)})" if sides else str(self.dtype)
+
+
+Schema: TypeAlias = "tuple[Field, ...]"
+
+
+def spans(starts: Array, lengths: Array) -> Array:
+    """``arange(start, start + length)`` for each pair, end to end."""
+    ends = np.cumsum(lengths)
+    positions: Array = np.repeat(starts - (ends - lengths), lengths)
+    positions += np.arange(len(positions))
+    return positions
+
+
+def count_rows(block: Block) -> int:
+    return len(next(iter(block.values()), ()))
+
+
+def count_bytes(block: Block) -> int:
+    return sum(values.nbytes for values in block.values())
+
+
+def take_rows(block: Block, rows: Rows) -> Block:
+    return {name: values[rows] for name, values in block.items()}
+
+
+def join_values(parts: Sequence[Any]) -> Values:
+    """Runs of one field, end to end. Categories are renumbered where their names differ."""
+    first: Values = parts[0]
+    if len(parts) == 1:
+        return first
+    if isinstance(first, Ragged):
+        values = np.concatenate([part.values for part in parts])
+        return first.from_lengths(values, np.concatenate([part.lengths for part in parts]))
+    if isinstance(first, Coded):
+        if all(part.names is first.names for part in parts):
+            return Coded(np.concatenate([part.codes for part in parts]), first.names)
+        return Coded.of(name for part in parts for name in part.tolist())
+    return np.concatenate(parts)
+
+
+def join_blocks(blocks: Sequence[Block]) -> Block:
+    return {name: join_values([block[name] for block in blocks]) for name in blocks[0]}
+
+
+def unique_names(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
+    """Repeats become ``name_2``, ``name_3``, ..., never taking a name that comes later."""
+    names = list(names)
+    seen = dict.fromkeys(taken, 1)
+    used = {*names, *seen}
+    for position, name in enumerate(names):
+        if name not in seen:
+            seen[name] = 1
+            continue
+        while names[position] in used:
+            seen[name] += 1
+            names[position] = f"{name}_{seen[name]}"
+        used.add(names[position])
+    return names
+
+
+def field_names(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
+    """Distinct names that HDF5 stores as they are: it reads ``/`` as a group, and cuts a name at NUL."""
+    safe = (re.sub("[/\x00-\x1f\x7f-\x9f\ud800-\udfff]", "_", name) for name in names)
+    return unique_names(("_" if name in ("", ".") else name for name in safe), [*taken, "_h5pack"])

@@ -1,0 +1,41 @@
+"""How sources are to be read, where the user has said so."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from h5pack.schema import DType
+
+Layout: TypeAlias = Literal["auto", "stack", "concat", "ragged"]
+Target: TypeAlias = "DType | Literal['text', 'category', 'datetime']"
+
+
+def _nothing_declared(names: tuple[str, ...]) -> dict[int, Target | None]:
+    return {}
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """The reading flags. None means "detect"."""
+
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    format: str | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    header: bool | None = None
+    skip_rows: int = 0
+    na: tuple[str, ...] = ()
+    date_format: str | None = None
+    pad_rows: bool = False
+    trust_pickle: bool = False
+    from_group: str | None = None
+    axis: int = 0
+    layout: Layout = "auto"
+    #: Put bad rows in `Table.skipped` in place of raising.
+    skip_bad_rows: bool = False
+    #: For a table's columns, by position: the type given with ``--dtype``, or None for one that is dropped.
+    declared: Callable[[tuple[str, ...]], dict[int, Target | None]] = _nothing_declared

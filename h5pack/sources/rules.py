@@ -1,0 +1,100 @@
+"""What is known of a table's columns, by which every shard is read alike."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from h5pack.errors import DataError, quote_some
+from h5pack.schema import Array
+
+
+class Trait:
+    """Things seen in a column. They only add up, so evidence from any blocks, in any order, joins by OR.
+
+    The numbers are stored in manifests, and must not change.
+    """
+
+    GAP = 1 << 0
+    BOOL = 1 << 1
+    INT = 1 << 2
+    FLOAT = 1 << 3
+    #: An integer beyond 2**53, which float64 would round.
+    BIG = 1 << 4
+    TIME = 1 << 5
+    TEXT = 1 << 6
+    #: Cells are arrays, or bytes.
+    NESTED = 1 << 7
+    #: Row labels, which are never part of ``data``.
+    INDEX = 1 << 8
+
+    # Bits 9 to 19 are for text's finer evidence, and bits from 20 for how its cells are spelled.
+    #: A new one of these changes how earlier rows should have been read, so the conversion starts again.
+    STRUCTURAL = BIG | TIME | TEXT | NESTED | INDEX | 0xFFF00000
+
+
+@dataclass(frozen=True, eq=False)
+class Rules:
+    """The columns that every shard must have, and their traits so far."""
+
+    names: tuple[str, ...]
+    traits: Array
+    originals: dict[str, str] = field(default_factory=dict)
+    #: How the first text file is written, as plain JSON data. None if the first table was not text.
+    dialect: dict[str, Any] | None = None
+    #: Set when earlier rows cannot be read again (a pipe, an append): what does not fit is then an error.
+    frozen: bool = False
+
+    @cached_property
+    def _positions(self) -> tuple[dict[str, int], dict[str, int]]:
+        exact = {name: position for position, name in enumerate(self.names)}
+        return exact, {_fold(name): position for name, position in exact.items()}
+
+    def find(self, name: str) -> int | None:
+        """A column's position. Case and outer blanks count only where they tell columns apart."""
+        exact, folded = self._positions
+        return exact.get(name, folded.get(_fold(name)))
+
+    def match(self, names: tuple[str, ...]) -> Array | None:
+        """The position here of each of a shard's columns, or None if they are in order already."""
+        if names is self.names or names == self.names:
+            return None
+        found = [self.find(name) for name in names]
+        places = set(found)
+        if None not in places and len(places) == len(names) == len(self.names):
+            return np.array(found, np.int64)
+        missing = [name for position, name in enumerate(self.names) if position not in places]
+        extra = [name for name, position in zip(names, found, strict=True) if position is None]
+        faults = [f"lacks {quote_some(missing)}"] * bool(missing) + [f"adds {quote_some(extra)}"] * bool(
+            extra
+        )
+        raise DataError(
+            f"its columns differ from those before: it {' and '.join(faults) or 'repeats a name'}; "
+            "mend the file, or leave it out with --exclude"
+        )
+
+    def with_traits(self, traits: Array) -> Rules:
+        return replace(self, traits=self.traits | traits)
+
+    def outgrown_by(self, traits: Array) -> bool:
+        """Whether rows read under these rules must be read again, now that ``traits`` have been seen."""
+        new = traits & ~self.traits
+        if (new & Trait.STRUCTURAL).any():
+            return True
+        return bool((new & Trait.FLOAT).any() and (self.traits & Trait.BIG).any())
+
+    def to_json(self) -> dict[str, Any]:
+        traits = self.traits.tolist()
+        return {"names": self.names, "traits": traits, "originals": self.originals, "dialect": self.dialect}
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> Rules:
+        traits = np.array(record["traits"], np.uint32)
+        return cls(tuple(record["names"]), traits, record["originals"], record["dialect"])
+
+
+def _fold(name: str) -> str:
+    return name.strip().casefold()

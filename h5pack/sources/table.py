@@ -1,0 +1,79 @@
+"""What every reader yields: jobs, each of which makes a table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from h5pack.errors import DataError
+from h5pack.schema import Array, Values
+
+#: The size that readers cut a source into. It is fixed, so that no stored value can depend on a setting.
+BLOCK_BYTES = 2 << 20
+MAX_COLUMNS = 2_000_000
+
+
+class Note(NamedTuple):
+    """Something the user should know. Of notes with one ``topic``, only the first is shown."""
+
+    topic: str
+    text: str
+    warning: bool = True
+
+
+@dataclass(eq=False)
+class Table:
+    """A run of a source's rows, before fields are made of them.
+
+    With ``traits``, it is a real table, whose number columns will share the field ``data``. Without, it is
+    a dict or a bare array (named ``data``), and each name will be a field.
+
+    Number columns of one type may come together as ``grid``, so that wide tables cost nothing per column.
+    """
+
+    names: tuple[str, ...]
+    rows: int
+    #: Values by position in ``names``, for whatever is not in the grid. A dropped column may be absent.
+    others: dict[int, Values] = field(default_factory=dict)
+    grid: Array | None = None
+    #: The position in ``names`` of each column of the grid, ascending.
+    grid_columns: Array = field(default_factory=lambda: np.empty(0, np.int64))
+    #: What these rows show of each column, as `Trait` bits in uint32.
+    traits: Array | None = None
+    #: The names as the source spells them, where ``names`` had to differ.
+    originals: dict[str, str] = field(default_factory=dict)
+    #: Column names that a key's last axis already has, as in a store.
+    labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    #: The source object is this one row, and the values' first axis, of length 1, was added to say so.
+    one_row: bool = False
+    #: False when the next table goes on with the same object or file, which ``--stack`` makes one row.
+    ends_object: bool = True
+    #: The HDF5 group that the rows come from, which counts as a source of its own.
+    member: str | None = None
+
+    #: Lines and rows count from the start of this table: the pipeline adds those of the tables before.
+    lines: int = 0
+    #: The line of each row, from 1. None if row i is line i + 1, or if the source has no lines.
+    line_numbers: Array | None = None
+    #: One error for each row left out. Its ``row`` is the number the row would have had.
+    skipped: list[DataError] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+
+    def column(self, position: int) -> Values:
+        if position in self.others:
+            return self.others[position]
+        assert self.grid is not None
+        return self.grid[:, int(np.searchsorted(self.grid_columns, position))]
+
+
+class Job(NamedTuple):
+    """Work that any thread may do, while the reader goes on to the next."""
+
+    run: Callable[[], Table]
+    #: About how much memory the job and its table hold.
+    nbytes: int
+    #: Plain JSON data from which the reader can go on after this job without reading up to it, if it can.
+    bookmark: dict[str, Any] | None = None

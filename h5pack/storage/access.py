@@ -1,0 +1,70 @@
+"""Opening an HDF5 file to read it, and keeping it as it is for as long as it is read."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import h5py
+
+from h5pack.errors import StoreError
+from h5pack.storage.chunking import Cache
+from h5pack.storage.journal import load_journal, read_superblock, remove_journal
+from h5pack.storage.locks import try_lock
+
+
+def open_shared(path: str) -> int:
+    """A descriptor that keeps appends away while it is open. An interrupted commit is completed first."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError as error:
+        raise StoreError(f"{path}: {error.strerror}") from error
+    try:
+        if not any(read_superblock(descriptor)[1]):
+            raise StoreError(f"{path} is not an HDF5 file; `h5pack convert` makes one from it")
+        if _awaits_recovery(path, descriptor):
+            _recover(path)
+        if try_lock(descriptor, exclusive=False) is False or _awaits_recovery(path, descriptor):
+            raise StoreError(f"{path} is being written by another process; wait for it to finish")
+    except BaseException as error:
+        os.close(descriptor)
+        if isinstance(error, OSError):
+            raise StoreError(f"{path}: {error.strerror}") from error
+        raise
+    return descriptor
+
+
+def open_h5py(path: str, cache: Cache | None = None) -> h5py.File:
+    """A read-only h5py handle. The caller holds `open_shared`, so HDF5's own lock is not needed."""
+    settings: dict[str, Any] = {"rdcc_nbytes": cache.nbytes, "rdcc_nslots": cache.slots} if cache else {}
+    failures = []
+    # HDF5 refuses to open one file with two lock settings in a process, so h5py's default goes first.
+    for locking in (None, False):
+        try:
+            return h5py.File(path, "r", locking=locking, **settings)
+        except (OSError, RuntimeError) as error:
+            failures.append(error)
+    raise StoreError(f"{path} is damaged or cut short: {failures[0]}") from failures[0]
+
+
+def _awaits_recovery(path: str, descriptor: int) -> bool:
+    journal = load_journal(path, descriptor)
+    return journal is not None and not journal.floor
+
+
+def _recover(path: str) -> None:
+    try:
+        descriptor = os.open(path, os.O_RDWR)
+    except OSError as error:
+        raise StoreError(
+            f"{path}: an append was interrupted as it finished, and completing it needs write access "
+            f"({error.strerror}); run `h5pack info` on it once as a user who may write it"
+        ) from error
+    try:
+        if try_lock(descriptor, exclusive=True) is not False:
+            journal = load_journal(path, descriptor)
+            if journal is not None and not journal.floor:
+                journal.apply(descriptor)
+                remove_journal(path)
+    finally:
+        os.close(descriptor)

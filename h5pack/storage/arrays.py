@@ -1,0 +1,220 @@
+"""Writing one chunked dataset: rows are buffered into slabs of whole chunks, which workers encode."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+
+import h5py
+import numpy as np
+
+from h5pack.errors import StoreError
+from h5pack.parallel import Queue, Workers, uninterrupted
+from h5pack.schema import Array, DType
+from h5pack.storage.codecs import FLETCHER32, Codec, fletcher32
+from h5pack.units import MIB
+
+# Large enough to hide the cost of a job, small enough to stay in the CPU's cache.
+_SLAB_BYTES = 2 * MIB
+_MAX_LOOSE_PIECES = 256
+
+Chunk = tuple[tuple[int, ...], bytes]
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """Everything a worker needs to turn rows into stored chunks."""
+
+    dtype: DType
+    row_shape: tuple[int, ...]
+    chunk_shape: tuple[int, ...]
+    codec: Codec
+    checksum: bool
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.dtype.itemsize * prod(self.chunk_shape)
+
+    def create(self, group: h5py.Group, path: str) -> h5py.Dataset:
+        """An empty dataset with these chunks and filters. No filter plugin is needed, as HDF5 runs none."""
+        properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        properties.set_chunk(self.chunk_shape)
+        for number, settings in self.codec.filters(self.dtype.itemsize, self.chunk_bytes):
+            properties.set_filter(number, h5py.h5z.FLAG_OPTIONAL, settings)
+        if self.checksum:
+            properties.set_fletcher32()
+        shape = self.row_shape
+        return group.create_dataset(
+            path, (0, *shape), self.dtype, maxshape=(None, *shape), chunks=self.chunk_shape, dcpl=properties
+        )
+
+    def matches(self, dataset: h5py.Dataset) -> bool:
+        """Whether chunks encoded this way are right for the dataset. HDF5 would take wrong ones."""
+        properties = dataset.id.get_create_plist()
+        filters = [properties.get_filter(n)[0] for n in range(properties.get_nfilters())]
+        wanted = [number for number, _ in self.codec.filters(self.dtype.itemsize, self.chunk_bytes)]
+        found = (dataset.dtype, dataset.maxshape, dataset.chunks, filters)
+        return found == (
+            self.dtype,
+            (None, *self.row_shape),
+            self.chunk_shape,
+            wanted + [FLETCHER32] * self.checksum,
+        )
+
+    def encode(self, pieces: list[Array], first_row: int) -> list[Chunk]:
+        """The position and stored bytes of each chunk in a slab."""
+        sides = self.chunk_shape[1:]
+        corners = list(product(*(range(0, n, side) for n, side in zip(self.row_shape, sides, strict=True))))
+        chunks = []
+        for rows in _regroup(pieces, self.chunk_shape[0]):
+            for corner in corners:
+                part = rows
+                if len(corners) > 1:
+                    part = rows[
+                        (..., *(slice(at, at + side) for at, side in zip(corner, sides, strict=True)))
+                    ]
+                chunks.append(((first_row, *corner), self._encode_chunk(part)))
+            first_row += len(rows)
+        return chunks
+
+    def _encode_chunk(self, part: Array) -> bytes:
+        if part.shape != self.chunk_shape:
+            # HDF5 accepts a short chunk, then shows garbage once the dataset grows.
+            padded = np.zeros(self.chunk_shape, self.dtype)
+            padded[tuple(map(slice, part.shape))] = part
+            part = padded
+        raw = np.ascontiguousarray(part, self.dtype).reshape(-1).view(np.uint8)
+        data = self.codec.encode(raw, self.dtype.itemsize)
+        return b"".join((data, fletcher32(data).to_bytes(4, "little"))) if self.checksum else bytes(data)
+
+
+def _regroup(pieces: list[Array], size: int) -> Iterator[Array]:
+    """The same rows in runs of ``size`` (the last may be short), copying only runs that span pieces."""
+    held: list[Array] = []
+    missing = size
+    for piece in pieces:
+        start = 0
+        while len(piece) - start >= missing:
+            run = piece[start : start + missing]
+            yield np.concatenate([*held, run]) if held else run
+            held, start, missing = [], start + missing, size
+        if start < len(piece):
+            held.append(piece[start:])
+            missing -= len(piece) - start
+    if held:
+        yield np.concatenate(held)
+
+
+class ChunkQueue:
+    """Slabs on their way through the workers to the file. They arrive in the order they were put."""
+
+    def __init__(self, workers: Workers, check: Callable[[], None]) -> None:
+        self._workers = workers
+        self._check = check
+        self._queue: Queue[tuple[ArrayWriter, int, list[Chunk]]] = Queue(
+            workers.depth, workers.memory_bytes // 8
+        )
+        self.datasets = 0
+
+    @property
+    def slab_bytes(self) -> int:
+        return min(_SLAB_BYTES, self._workers.memory_bytes // (8 * self.datasets))
+
+    def put(self, writer: ArrayWriter, pieces: list[Array], start: int, stop: int) -> None:
+        future = self._workers.submit(lambda: (writer, stop, writer.encoding.encode(pieces, start)))
+        self._queue.put(future, 2 * (stop - start) * writer.row_bytes)
+        self.write()
+
+    def write(self, *, drain: bool = False) -> None:
+        for writer, stop, chunks in self._queue.ready(drain=drain):
+            with uninterrupted():
+                writer.store(chunks, stop)
+            self._check()
+
+
+class ArrayWriter:
+    """Appends rows to one dataset. It keeps the arrays it is given, so the caller must not change them."""
+
+    def __init__(self, group: h5py.Group, path: str, encoding: Encoding, queue: ChunkQueue) -> None:
+        self.encoding = encoding
+        self.dataset = group[path] if path in group else encoding.create(group, path)
+        if not encoding.matches(self.dataset):
+            raise StoreError(
+                f"dataset {path} has been changed or repacked by another program, so nothing can be added; "
+                "convert the store to a new one, and append to that"
+            )
+        self.row_bytes = encoding.dtype.itemsize * prod(encoding.row_shape)
+        #: Positions of the chunks written as all zeros, which a checksum cannot tell from zeroed ones.
+        self.blank_chunks: list[tuple[int, ...]] = []
+        self.length = self._sent = len(self.dataset)
+        self._queue = queue
+        self._pieces: list[Array] = []
+        self._loose = 0
+        queue.datasets += 1
+
+    def reopen(self, length: int, blank_chunks: list[tuple[int, ...]] | None) -> None:
+        """Go on from row ``length``, dropping later rows. ``blank_chunks`` is their record, if one is kept.
+
+        The unfinished chunk is read back and deleted, so HDF5 never rewrites one through its own filters.
+        """
+        chunk_rows = self.encoding.chunk_shape[0]
+        start = length - length % chunk_rows
+        self._pieces = []
+        if start < length:
+            if self.encoding.codec.name == "blosc":
+                import hdf5plugin  # noqa: F401
+            last = self.dataset[start : start + chunk_rows]
+            if (
+                blank_chunks is not None
+                and not any(last.tobytes())
+                and start not in {b[0] for b in blank_chunks}
+            ):
+                raise StoreError(
+                    f"the last rows of {self.dataset.name} have been zeroed; run `h5pack verify`"
+                )
+            self._pieces = [last[: length - start]]
+        self.dataset.resize(start, axis=0)
+        self.blank_chunks = [position for position in blank_chunks or () if position[0] < start]
+        self.length, self._sent = length, start
+
+    def write(self, rows: Array) -> None:
+        chunk_rows = self.encoding.chunk_shape[0]
+        slab_rows = max(1, self._queue.slab_bytes // (self.row_bytes * chunk_rows)) * chunk_rows
+        room = max(0, slab_rows - (self.length - self._sent))
+        if len(rows) < room:
+            self._hold(rows)
+            return
+        # Send every whole chunk now, so that only a small copy outlives the caller's array.
+        start, whole = 0, len(rows) - (self.length + len(rows)) % chunk_rows
+        room += -(self.length + room) % chunk_rows
+        while start < whole:
+            stop = whole if whole - start < room + slab_rows // 2 else start + room
+            self._hold(rows[start:stop])
+            self.flush()
+            start, room = stop, slab_rows
+        self._hold(rows[start:].copy())
+
+    def _hold(self, rows: Array) -> None:
+        self._pieces.append(rows)
+        self.length += len(rows)
+        self._loose += 1
+        if self._loose == _MAX_LOOSE_PIECES:  # rows that come one by one would be mostly overhead
+            self._pieces[-self._loose :] = [np.concatenate(self._pieces[-self._loose :])]
+            self._loose = 0
+
+    def flush(self) -> None:
+        """Send the buffered rows on. Unless they fill their last chunk, nothing more can be written."""
+        pieces, start = self._pieces, self._sent
+        self._pieces, self._sent, self._loose = [], self.length, 0
+        if start < self.length:
+            self._queue.put(self, pieces, start, self.length)
+
+    def store(self, chunks: list[Chunk], length: int) -> None:
+        identifier = self.dataset.id
+        identifier.set_extent((length, *self.encoding.row_shape))
+        for position, data in chunks:
+            identifier.write_direct_chunk(position, data)
+        if self.encoding.checksum:
+            self.blank_chunks += [position for position, data in chunks if data.endswith(b"\0\0\0\0")]

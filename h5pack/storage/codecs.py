@@ -1,0 +1,78 @@
+"""Compression and checksums: a chunk's bytes exactly as HDF5's own filters would leave them.
+
+Every library call here releases the GIL, so workers encode chunks side by side.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import imagecodecs
+import numpy as np
+from isal import isal_zlib
+
+from h5pack.errors import UsageError
+from h5pack.schema import Array
+
+# HDF5's registered filter numbers.
+DEFLATE, SHUFFLE, FLETCHER32, BLOSC = 1, 2, 3, 32001
+
+_BLOSC_CODES = {"blosclz": 0, "lz4": 1, "lz4hc": 2, "zlib": 4, "zstd": 5}
+_SPECS = f"none, gzip[:LEVEL] or blosc[:CODEC[:LEVEL]], with LEVEL 1 to 9 and CODEC {', '.join(_BLOSC_CODES)}"
+
+
+@dataclass(frozen=True)
+class Codec:
+    """A way to compress. ``str()`` gives the spec that `parse` reads."""
+
+    name: str = "none"
+    inner: str = ""
+    level: int = 0
+
+    @classmethod
+    def parse(cls, spec: str) -> Codec:
+        name, *rest = str(spec).lower().split(":")
+        inner = ""
+        if name == "blosc":
+            inner = rest.pop(0) if rest else "lz4"
+        level = rest.pop(0) if rest and name != "none" else {"none": "0", "gzip": "1"}.get(name, "5")
+        known = name in ("none", "gzip") or inner in _BLOSC_CODES
+        if not known or rest or (name != "none" and level not in list("123456789")):
+            raise UsageError(f"--compression takes {_SPECS}; not {spec!r}")
+        return cls(name, inner, int(level))
+
+    def __str__(self) -> str:
+        return ":".join(str(part) for part in (self.name, self.inner, self.level) if part)
+
+    @property
+    def compresses(self) -> bool:
+        return self.name != "none"
+
+    def filters(self, itemsize: int, chunk_bytes: int) -> list[tuple[int, tuple[int, ...]]]:
+        """The HDF5 filters, with their settings, that undo `encode`."""
+        if self.name == "blosc":
+            return [(BLOSC, (2, 2, itemsize, chunk_bytes, self.level, 1, _BLOSC_CODES[self.inner]))]
+        if self.name == "gzip":
+            return [(SHUFFLE, (itemsize,)), (DEFLATE, (self.level,))]
+        return []
+
+    def encode(self, chunk: Array, itemsize: int) -> bytes | memoryview:
+        """Shuffle and compress a whole chunk, given as contiguous bytes."""
+        if self.name == "none":
+            return chunk.data
+        if self.name == "blosc":
+            return bytes(
+                imagecodecs.blosc_encode(
+                    chunk.data, self.level, compressor=self.inner, shuffle=1, typesize=itemsize, numthreads=1
+                )
+            )
+        shuffled = np.ascontiguousarray(chunk.reshape(-1, itemsize).T).reshape(-1).data
+        # ISA-L is several times faster than any other deflate, but only libdeflate gains from more effort.
+        if self.level <= 3:
+            return isal_zlib.compress(shuffled, self.level)
+        return bytes(imagecodecs.deflate_encode(shuffled, self.level))
+
+
+def fletcher32(data: bytes | memoryview) -> int:
+    """HDF5's checksum. It is 0 for data that is all zeros, and for nothing else."""
+    return int(imagecodecs.h5checksum_fletcher32(data))

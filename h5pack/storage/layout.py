@@ -1,0 +1,177 @@
+"""Format 1: where everything is in a store's group, and the manifest that describes it.
+
+docs/format.md is the specification.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from math import prod
+from typing import Any, get_args
+
+import h5py
+import numpy as np
+
+from h5pack.errors import StoreError
+from h5pack.schema import DType, Field, Kind, Schema, Text
+from h5pack.storage.chunking import Cache, Tuning, chunks_per_row, plan_cache, plan_chunks
+
+FORMAT = 1
+FORMAT_ATTRIBUTE = "h5pack_format"
+
+MANIFEST = "_h5pack/manifest"
+SOURCE_PATHS = "_h5pack/sources/paths"
+SOURCE_FACTS = "_h5pack/sources/facts"
+SEGMENTS = "_h5pack/segments"
+ORIGINS = "_h5pack/origins"
+SKIPPED = "_h5pack/skipped"
+CATEGORIES = "_h5pack/categories/{}"
+BLANK_CHUNKS = "_h5pack/blank/{}"
+
+FACT_COLUMNS = ("size", "mtime_ns", "crc32", "role")
+SEGMENT_COLUMNS = ("first_row", "source", "source_row")
+ORIGIN_COLUMNS = ("source", "source_row")
+
+_TIME_UNITS = {
+    "D": "days",
+    "h": "hours",
+    "m": "minutes",
+    "s": "seconds",
+    "ms": "milliseconds",
+    "us": "microseconds",
+    "ns": "nanoseconds",
+}
+
+
+@dataclass
+class Manifest:
+    """What a store says of itself. It is small whatever the number of rows."""
+
+    schema: Schema = ()
+    rows: int = 0
+    tuning: Tuning = field(default_factory=Tuning)
+    #: The chunk shape of each field's datasets as written. A store that was repacked has others.
+    chunks: dict[str, list[int]] = field(default_factory=dict)
+    cache: Cache = field(default_factory=lambda: plan_cache(0, 1 << 20))
+    shuffle_seed: int | None = None
+    #: ``index``, ``count`` and ``plan`` (a digest) of a share made with ``--part``.
+    part: dict[str, Any] | None = None
+    skipped_rows: int = 0
+    skipped_files: int = 0
+    #: How source columns are parsed, and the options of each run that added rows.
+    rules: dict[str, Any] | None = None
+    runs: list[dict[str, Any]] = field(default_factory=list)
+    #: Where an unfinished conversion stands. A finished store has none.
+    cursor: dict[str, Any] | None = None
+
+    def to_json(self) -> bytes:
+        record = {**vars(self), "tuning": asdict(self.tuning), "cache": asdict(self.cache)}
+        fields = [{**vars(each), "dtype": each.dtype.str} for each in record.pop("schema")]
+        return json.dumps({"fields": fields, **record}, separators=(",", ":")).encode()
+
+    @classmethod
+    def from_json(cls, data: bytes) -> Manifest:
+        """Raises ValueError for anything but a manifest. Unknown keys are a later release's, and ignored."""
+        try:
+            record = json.loads(data)
+            manifest = cls(
+                schema=tuple(map(_parse_field, record["fields"])),
+                rows=_typed(record["rows"], int),
+                tuning=Tuning(**{name: record["tuning"][name] for name in vars(Tuning())}),
+                chunks={path: [_typed(n, int) for n in shape] for path, shape in record["chunks"].items()},
+                cache=Cache(_typed(record["cache"]["nbytes"], int), _typed(record["cache"]["slots"], int)),
+                shuffle_seed=_typed(record["shuffle_seed"], int | None),
+                part=_typed(record["part"], dict | None),
+                skipped_rows=_typed(record["skipped_rows"], int),
+                skipped_files=_typed(record["skipped_files"], int),
+                rules=_typed(record["rules"], dict | None),
+                runs=[_typed(run, dict) for run in record["runs"]],
+                cursor=_typed(record["cursor"], dict | None),
+            )
+        except (AttributeError, KeyError, RecursionError, SyntaxError, TypeError) as error:
+            raise ValueError(f"{type(error).__name__}: {error}") from error
+        if manifest.rows < 0:
+            raise ValueError("a negative row count")
+        return manifest
+
+    def field(self, name: str) -> Field:
+        return next(each for each in self.schema if each.name == name)
+
+    def with_schema(self, schema: Schema) -> Manifest:
+        """The manifest with these fields, and chunks and a cache planned for them."""
+        chunks, spans, sizes = {}, [], []
+        for path, dtype, shape, by_row in (dataset for each in schema for dataset in datasets_of(each)):
+            tuning = self.tuning if by_row else replace(self.tuning, chunk_rows=None)
+            chunk = plan_chunks(shape, dtype.itemsize, tuning)
+            chunks[path] = list(chunk)
+            sizes.append(prod(chunk) * dtype.itemsize)
+            spans.append(sizes[-1] * chunks_per_row(shape, chunk))
+        wanted = None if self.tuning.chunk_cache is None else int(self.tuning.chunk_cache)
+        cache = plan_cache(max(spans, default=0), min(sizes, default=1 << 20), wanted)
+        return replace(self, schema=schema, chunks=chunks, cache=cache)
+
+
+def _typed(value: Any, expected: Any) -> Any:
+    if not isinstance(value, expected):
+        raise TypeError(f"found {type(value).__name__} in place of {expected}")
+    return value
+
+
+def _parse_field(record: dict[str, Any]) -> Field:
+    dtype = np.dtype(_typed(record["dtype"], str))
+    shape = tuple(_typed(side, int) for side in record["shape"])
+    if record["kind"] not in get_args(Kind) or dtype.kind not in "biufcMm" or min(shape, default=1) < 1:
+        raise ValueError(f"field {record['name']!r} has no known kind, type or shape")
+    columns = None if record["columns"] is None else tuple(record["columns"])
+    original = _typed(record["original"], str | None)
+    return Field(_typed(record["name"], str), record["kind"], dtype, shape, columns, original)
+
+
+def stored_dtype(dtype: DType) -> DType:
+    """The type in the file: little-endian, and int64 for times."""
+    return np.dtype("<i8") if dtype.kind in "Mm" else dtype.newbyteorder("<")
+
+
+def time_units(dtype: DType) -> str:
+    """The CF ``units`` attribute of a datetime or duration type."""
+    unit = _TIME_UNITS[np.datetime_data(dtype)[0]]
+    return f"{unit} since 1970-01-01 00:00:00" if dtype.kind == "M" else unit
+
+
+def datasets_of(each: Field) -> Iterator[tuple[str, DType, tuple[int, ...], bool]]:
+    """A field's datasets: path, stored type, shape past the first axis, and whether that axis is rows."""
+    if each.varies:
+        yield f"{each.name}/values", stored_dtype(each.dtype), each.shape, False
+        yield f"{each.name}/offsets", np.dtype("<i8"), (), True
+    else:
+        yield each.name, stored_dtype(each.dtype), each.shape, True
+
+
+def is_store(group: h5py.Group) -> bool:
+    return FORMAT_ATTRIBUTE in group.attrs
+
+
+def read_manifest(group: h5py.Group, place: str) -> Manifest:
+    """The manifest of a store. ``place`` names the store in errors."""
+    try:
+        version = int(group.attrs[FORMAT_ATTRIBUTE])
+        if version > FORMAT:
+            raise StoreError(
+                f"{place} is in format {version}, and this h5pack reads {FORMAT}; upgrade h5pack"
+            )
+        return Manifest.from_json(group[MANIFEST][:].tobytes())
+    except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
+        raise StoreError(f"{place}: the manifest is damaged ({error}); convert the sources again") from error
+
+
+def read_text(group: h5py.Group, path: str) -> Text:
+    """A whole text column of the store's own records."""
+    return Text(group[f"{path}/values"][:], group[f"{path}/offsets"][:])
+
+
+def read_blank_chunks(group: h5py.Group, path: str) -> list[tuple[int, ...]]:
+    """The first element of each chunk of an uncompressed, checksummed dataset that was written as zeros."""
+    name = BLANK_CHUNKS.format(path)
+    return [tuple(position) for position in group[name][:].tolist()] if name in group else []

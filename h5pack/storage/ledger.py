@@ -1,0 +1,62 @@
+"""Where a store's rows came from: its sources, and its segments."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+import h5py
+import numpy as np
+
+from h5pack.schema import Array
+from h5pack.storage import layout
+
+UNKNOWN = -1
+
+
+class Role(IntEnum):
+    ROWS = 0
+    SKIPPED = 1
+    ATTACHED = 2
+
+
+class Entry(NamedTuple):
+    """A source as it was when it was read. The CRC is of the bytes on disk, where all were read in order."""
+
+    path: str
+    size: int = UNKNOWN
+    mtime_ns: int = UNKNOWN
+    crc32: int = UNKNOWN
+    role: int = Role.ROWS
+
+
+def read_entries(group: h5py.Group) -> list[Entry]:
+    paths = layout.read_text(group, layout.SOURCE_PATHS).tolist()
+    return list(map(Entry, paths, *group[layout.SOURCE_FACTS][:].T.tolist()))
+
+
+@dataclass(frozen=True, eq=False)
+class Segments:
+    """Unbroken runs of rows. A line of ``table`` is a run's first row, its source, and its row there."""
+
+    table: Array
+
+    @classmethod
+    def single(cls, source: int = 0, source_row: int = 0) -> Segments:
+        return cls(np.array([[0, source, source_row]], np.int64))
+
+    @classmethod
+    def of_origins(cls, origins: Array) -> Segments:
+        """The fewest segments for rows given as (source, row there)."""
+        starts = np.ones(len(origins), bool)
+        starts[1:] = (np.diff(origins, axis=0) != (0, 1)).any(axis=1)
+        return cls(np.column_stack([np.flatnonzero(starts), origins[starts]]))
+
+    def origins(self, rows: Array) -> Array:
+        """Each row's source, and its row there."""
+        lines = self.table[np.searchsorted(self.table[:, 0], rows, side="right") - 1]
+        return np.column_stack([lines[:, 1], lines[:, 2] + rows - lines[:, 0]])
+
+    def shifted(self, *, rows: int = 0, sources: int = 0, source_rows: int = 0) -> Segments:
+        return Segments(self.table + np.array([rows, sources, source_rows]))

@@ -1,0 +1,48 @@
+"""What all tests share: a scratch working folder, the command line, and the public sample files."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+ROOT = Path(__file__).parent.parent
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=50,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _work_in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cli():
+    """Run `h5pack` as a process, and check its exit code."""
+
+    def run(*arguments, code=0, stdin=b""):
+        command = [sys.executable, "-m", "h5pack", *map(str, arguments)]
+        done = subprocess.run(command, input=stdin, capture_output=True, timeout=120)
+        done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+        assert done.returncode == code, done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture
+def public():
+    """Real files from other projects, which are not part of this repository."""
+    folder = ROOT.parent / "shared" / "public"
+    if not folder.is_dir():
+        pytest.skip("the public sample files are absent")
+    return folder
