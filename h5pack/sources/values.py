@@ -13,6 +13,7 @@ import numpy as np
 from h5pack.casting import as_rectangle, cast
 from h5pack.errors import DataError, quote
 from h5pack.schema import Array, Coded, Ragged, Text, Values
+from h5pack.sources.lazy import as_lazy
 
 MAX_NESTING = 30
 
@@ -32,8 +33,8 @@ def as_array(value: Any) -> Array | None:
         if tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float64):
             tensor = tensor.float()  # holds bfloat16 and float8, which NumPy lacks
         return np.asarray(tensor.numpy())
-    if is_sparse(value):
-        return np.asarray(value.toarray())
+    if (lazy := as_lazy(value)) is not None:
+        return lazy.whole()
     if (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.Series | pandas.Index):
         return np.asarray(value if isinstance(value.dtype, np.dtype) else value.astype(object))
     if hasattr(value, "__array__") and not isinstance(value, np.generic):
@@ -41,24 +42,50 @@ def as_array(value: Any) -> Array | None:
     return None
 
 
-def is_sparse(value: Any) -> bool:
-    sparse = sys.modules.get("scipy.sparse")
-    return sparse is not None and bool(sparse.issparse(value))
+def is_array(value: Any) -> bool:
+    """Whether `as_array` would give an array."""
+    return (hasattr(value, "__array__") and not isinstance(value, np.generic)) or as_lazy(value) is not None
+
+
+def check_nesting(value: Any, name: str) -> None:
+    """Refuse a list that holds itself, or is as deep, before any of it is unfolded."""
+    for _ in range(MAX_NESTING + 1):
+        if not isinstance(value, list | tuple) or not value:
+            return
+        value = value[0]
+    raise _too_deep(name)
+
+
+def _too_deep(name: str) -> DataError:
+    return DataError(f"lists are nested more than {MAX_NESTING} deep", column=name)
 
 
 def as_values(rows: Any, name: str, depth: int = 0) -> Values:
-    """Rows, given along the first axis of an array or as a sequence. ``name`` is for errors."""
+    """Rows, given along the first axis of an array or as a sequence. ``name`` is for errors.
+
+    An array may come back as it is. The values of a list never share memory with its items.
+    """
+    if type(rows) is list and len(rows) == 1:
+        cell = rows[0]
+        if isinstance(cell, np.ndarray | np.generic) and cell.dtype.kind in "biufc" and cell.size:
+            if not isinstance(cell, np.ma.MaskedArray):
+                return np.array(cell, order="C")[None]
+        elif type(cell) in (float, bool) or (type(cell) is int and abs(cell) < 2**63):
+            return np.array(rows)
     if isinstance(rows, Ragged | Coded):
         return rows
     if depth > MAX_NESTING:
-        raise DataError(f"lists are nested more than {MAX_NESTING} deep", column=name)
-    array = as_array(rows)
-    if array is None and isinstance(rows, list | tuple | range):
+        raise _too_deep(name)
+    if isinstance(rows, list | tuple | range):
+        check_nesting(rows, name)
         return _from_cells(rows, name, depth)
+    array = as_array(rows)
     if array is None or not array.ndim:
         raise DataError(f"expected an array or a list of rows, not {quote(rows)}", column=name)
-    if np.ma.is_masked(array):
-        return _from_cells(array.tolist(), name, depth) if array.dtype.kind in "OUS" else _unmask(array, name)
+    if type(array) is not np.ndarray and np.any(getattr(array, "mask", False)):
+        if array.dtype.kind in "OUS":
+            return _from_cells(array.tolist(), name, depth)
+        return unmask(np.asarray(array), np.ma.getmaskarray(array), name)
     array = np.asarray(array)
     if array.dtype.kind in "biufc":
         return array
@@ -69,14 +96,16 @@ def as_values(rows: Any, name: str, depth: int = 0) -> Values:
     raise DataError(f"values of type {array.dtype} cannot be stored; --drop leaves them out", column=name)
 
 
-def _unmask(array: Any, name: str) -> Values:
-    """Masked values become NaN or NaT."""
+def unmask(array: Array, missing: Array, name: str) -> Values:
+    """Missing values become NaN or NaT. A column of integers that float64 would round becomes text."""
     if array.dtype.kind in "Mm":
-        return _in_known_unit(array.filled(array.dtype.type("NaT")), name)
+        return _in_known_unit(np.where(missing, np.array("NaT", array.dtype), array), name)
     if array.dtype.kind not in "fc":
-        floats = _exactly(array.filled(0), np.dtype(np.float64), name, "beside missing values")
-        array = np.ma.array(floats, mask=array.mask)
-    return np.asarray(array.filled(np.nan))
+        array = np.where(missing, array.dtype.type(0), array)
+        if array.ndim == 1 and len(array) and max(int(array.max()), -int(array.min())) > 2**53:
+            return Text.of("" if gap else str(n) for n, gap in zip(array.tolist(), missing, strict=True))
+        array = _exactly(array, np.dtype(np.float64), name, "beside missing values")
+    return np.where(missing, array.dtype.type(np.nan), array)
 
 
 def _in_known_unit(array: Array, name: str) -> Array:
@@ -101,7 +130,7 @@ def _from_cells(cells: Sequence[Any], name: str, depth: int) -> Values:
     types = set(map(type, cells))
     if types <= {float}:
         return np.array(cells, np.float64)
-    gaps = [_is_missing(cell) for cell in cells] if not types <= {int, str, list, np.ndarray} else []
+    gaps = [is_missing(cell) for cell in cells] if not types <= {int, str, list, np.ndarray} else []
     present = cells
     if any(gaps):
         present = [cell for cell, gap in zip(cells, gaps, strict=True) if not gap]
@@ -117,25 +146,25 @@ def _from_cells(cells: Sequence[Any], name: str, depth: int) -> Values:
 
     if all_are(_TIMES) and types:
         return _from_times(filled(None), name)
-    if all_are(_NUMBERS):
+    if all_are(_NUMBERS) and not any(issubclass(kind, np.timedelta64) for kind in types):
         return _from_numbers(filled(np.nan), name)
     if all_are((str, bytes, bytearray)):
         return _from_strings(filled(""), name)
     if all_are((Decimal, int)):
         return _from_decimals(filled(None))
-    if all(isinstance(cell, list | tuple | range) or as_array(cell) is not None for cell in present):
+    if all(isinstance(cell, list | tuple | range) or is_array(cell) for cell in present):
         return _from_arrays(filled([]), name, depth)
     kinds = ", ".join(sorted(kind.__name__ for kind in types))
     raise DataError(
-        f"values of type {kinds} make no field, which holds numbers, text, times or arrays of one kind",
+        f"values of type {kinds} make no field, which holds numbers, text, times or arrays, of one kind",
         column=name,
     )
 
 
-def _is_missing(cell: Any) -> bool:
+def is_missing(cell: Any) -> bool:
     if isinstance(cell, float):
         return cell != cell
-    return cell is None or cell is np.ma.masked or type(cell).__name__ in ("NAType", "NaTType")
+    return cell is None or type(cell).__name__ in ("NAType", "NaTType", "MaskedConstant")
 
 
 def _from_numbers(cells: Sequence[Any], name: str) -> Values:
@@ -206,10 +235,10 @@ def _from_arrays(cells: Sequence[Any], name: str, depth: int) -> Values:
     if all(isinstance(cell, list | tuple | range) for cell in cells):
         values = as_values([item for cell in cells for item in cell], name, depth + 1)
     else:
-        arrays = [as_array(cell) for cell in cells]
-        if all(array is not None and not array.ndim for array in arrays):
-            return as_values([array[()] for array in arrays if array is not None], name, depth + 1)
-        values = join_exactly([as_values(cell, name, depth + 1) for cell in cells], name)
+        cells = [cell if (array := as_array(cell)) is None else array for cell in cells]
+        if all(isinstance(cell, np.ndarray) and not cell.ndim for cell in cells):
+            return as_values([cell[()] for cell in cells], name, depth + 1)
+        values = _join_exactly([as_values(cell, name, depth + 1) for cell in cells], name)
     if not isinstance(values, np.ndarray):
         what = (
             "lists of text" if isinstance(values, Text) else "rows that differ beyond their first dimension"
@@ -220,8 +249,8 @@ def _from_arrays(cells: Sequence[Any], name: str, depth: int) -> Values:
     return ragged if rectangle is None else rectangle
 
 
-def join_exactly(parts: Sequence[Values], name: str) -> Values:
-    """Arrays end to end, in a new array of a type that holds them all. Any other part is returned as it is."""
+def _join_exactly(parts: Sequence[Values], name: str) -> Values:
+    """Arrays end to end, in a new array that holds them all. Any other part is returned as it is."""
     arrays = []
     for part in parts:
         if not isinstance(part, np.ndarray):
@@ -229,9 +258,8 @@ def join_exactly(parts: Sequence[Values], name: str) -> Values:
         arrays.append(part)
     arrays = [array for array in arrays if len(array)] or arrays[:1]
     for array in arrays:
-        if array.shape[1:] != arrays[0].shape[1:] or (array.dtype.kind in "Mm") != (
-            arrays[0].dtype.kind in "Mm"
-        ):
+        kinds = {array.dtype.kind, arrays[0].dtype.kind}
+        if array.shape[1:] != arrays[0].shape[1:] or (len(kinds) > 1 and not kinds <= set("biufc")):
             raise DataError(
                 f"rows of {arrays[0].dtype} {arrays[0].shape} and {array.dtype} {array.shape} differ in more "
                 "than their first dimension",
