@@ -129,9 +129,8 @@ def _shape_remedy(field: Field, other: Field) -> str:
 
 
 def _mismatch(field: Field, other: Field, remedy: str) -> DataError:
-    return DataError(
-        f"field {quote(field.name)} has rows of {other.describe()} here, but {field.describe()} before{remedy}"
-    )
+    here, before = other.describe(), field.describe()
+    return DataError(f"field {quote(field.name)} has rows of {here} here, but {before} before{remedy}")
 
 
 def as_rectangle(values: Ragged) -> Array | None:

@@ -154,6 +154,17 @@ class ArrayWriter:
         self._loose = 0
         queue.datasets += 1
 
+    def read(self, start: int, stop: int) -> Array:
+        """Rows that the file holds."""
+        if self.encoding.codec.name == "blosc":
+            import hdf5plugin  # noqa: F401
+        try:
+            return np.asarray(self.dataset[start:stop])
+        except OSError as error:
+            raise StoreError(
+                f"the last rows of {self.dataset.name} are damaged; run `h5pack verify`"
+            ) from error
+
     def reopen(self, length: int, blank_chunks: list[tuple[int, ...]] | None) -> None:
         """Go on from row ``length``, dropping later rows. ``blank_chunks`` is their record, if one is kept.
 
@@ -163,9 +174,7 @@ class ArrayWriter:
         start = length - length % chunk_rows
         self._pieces = []
         if start < length:
-            if self.encoding.codec.name == "blosc":
-                import hdf5plugin  # noqa: F401
-            last = self.dataset[start : start + chunk_rows]
+            last = self.read(start, start + chunk_rows)
             if (
                 blank_chunks is not None
                 and not any(last.tobytes())

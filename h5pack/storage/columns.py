@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 
 import h5py
@@ -14,6 +15,7 @@ from h5pack.storage.chunking import Tuning, plan_chunks
 
 # The store's own records are small and repetitive, and must be readable without a plugin.
 _RECORD_TUNING = Tuning("gzip")
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
 class FieldWriter:
@@ -39,7 +41,9 @@ class FieldWriter:
     def _label(self) -> None:
         attributes = self._values.dataset.attrs
         if self._field.columns:
-            attributes["columns"] = np.array(self._field.columns, h5py.string_dtype())
+            # HDF5's strings cannot hold these characters. The manifest has the exact names.
+            names = [_UNSTORABLE.sub("\ufffd", name) for name in self._field.columns]
+            attributes["columns"] = np.array(names, h5py.string_dtype())
         if self._field.dtype.kind in "Mm":
             attributes["units"] = layout.time_units(self._field.dtype)
         if self._offsets is not None:
@@ -50,7 +54,7 @@ class FieldWriter:
 
     def reopen(self, rows: int) -> None:
         """Go on after the first ``rows`` rows that the file holds."""
-        lengths = [rows] if self._offsets is None else [int(self._offsets.dataset[rows]), rows + 1]
+        lengths = [rows] if self._offsets is None else [int(self._offsets.read(rows, rows + 1)[0]), rows + 1]
         for (path, array), length in zip(self._arrays.items(), lengths, strict=True):
             array.reopen(
                 length, layout.read_blank_chunks(self._group, path) if self._records_blanks else None

@@ -26,7 +26,8 @@ class Journal:
     """A consistent state of the file: its first ``end`` bytes, with ``pages`` laid over them.
 
     Bytes below ``floor`` are the published store and must not change yet: a journal with a floor is the
-    checkpoint of an unfinished append. With none, it is a commit, and whoever finds it completes it.
+    checkpoint of an unfinished append. With none, it is a commit, and whoever finds it completes it, or
+    the checkpoint of a work file, which nobody reads.
     """
 
     floor: int
@@ -54,7 +55,7 @@ class Journal:
             _PAGE_NUMBER.unpack_from(body, start)[0]: body[start + _PAGE_NUMBER.size : start + step]
             for start in range(_HEADER.size, len(body), step)
         }
-        return cls(floor, end, superblock, pages)
+        return cls(floor, end, superblock, pages) if floor <= end else None
 
     def belongs_to(self, descriptor: int) -> bool:
         """False if the file has been replaced or edited since, so that applying this would damage it."""

@@ -6,6 +6,7 @@ docs/format.md is the specification.
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from math import prod
@@ -90,11 +91,21 @@ class Manifest:
                 runs=[_typed(run, dict) for run in record["runs"]],
                 cursor=_typed(record["cursor"], dict | None),
             )
-        except (AttributeError, KeyError, RecursionError, SyntaxError, TypeError) as error:
+        except (AttributeError, KeyError, OverflowError, RecursionError, TypeError) as error:
             raise ValueError(f"{type(error).__name__}: {error}") from error
-        if manifest.rows < 0:
-            raise ValueError("a negative row count")
+        manifest._check()
         return manifest
+
+    def _check(self) -> None:
+        counts = (self.rows, self.skipped_rows, self.skipped_files, self.cache.nbytes, self.cache.slots)
+        if not all(0 <= number < 1 << 63 for number in counts):
+            raise ValueError("a count is out of range")
+        if len({each.name for each in self.schema}) < len(self.schema):
+            raise ValueError("two fields have one name")
+        for path, _, shape, _ in (dataset for each in self.schema for dataset in datasets_of(each)):
+            chunk = self.chunks.get(path, [])
+            if len(chunk) != 1 + len(shape) or min(chunk) < 1:
+                raise ValueError(f"{path!r} has no chunk shape")
 
     def field(self, name: str) -> Field:
         return next(each for each in self.schema if each.name == name)
@@ -120,11 +131,15 @@ def _typed(value: Any, expected: Any) -> Any:
 
 
 def _parse_field(record: dict[str, Any]) -> Field:
-    dtype = np.dtype(_typed(record["dtype"], str))
+    if not re.fullmatch(rf"[<>|]([biufc]\d+|[Mm]8\[({'|'.join(_TIME_UNITS)})\])", record["dtype"]):
+        raise ValueError(f"field {record['name']!r} has no known type")
+    dtype = np.dtype(record["dtype"])
     shape = tuple(_typed(side, int) for side in record["shape"])
-    if record["kind"] not in get_args(Kind) or dtype.kind not in "biufcMm" or min(shape, default=1) < 1:
-        raise ValueError(f"field {record['name']!r} has no known kind, type or shape")
-    columns = None if record["columns"] is None else tuple(record["columns"])
+    if record["kind"] not in get_args(Kind) or min(shape, default=1) < 1:
+        raise ValueError(f"field {record['name']!r} has no known kind or shape")
+    columns = None if record["columns"] is None else tuple(_typed(record["columns"], list))
+    if not set(map(type, columns or ())) <= {str}:
+        raise ValueError(f"field {record['name']!r} has a column without a name")
     original = _typed(record["original"], str | None)
     return Field(_typed(record["name"], str), record["kind"], dtype, shape, columns, original)
 

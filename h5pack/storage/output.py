@@ -9,11 +9,11 @@ from contextlib import suppress
 import h5py
 
 from h5pack.errors import StoreError
+from h5pack.storage.access import open_shared
 from h5pack.storage.journal import (
     Journal,
     load_journal,
     published_end,
-    read_superblock,
     remove_journal,
     sync_folder,
 )
@@ -37,13 +37,18 @@ class Output:
         self._copy = copy
         self._h5: h5py.File | None = None
         self._file: SafeFile | None = None
-        self._descriptor = os.open(self._work, os.O_RDWR | (0 if self._in_place else os.O_CREAT), 0o666)
+        try:
+            self._descriptor = os.open(self._work, os.O_RDWR | (0 if self._in_place else os.O_CREAT), 0o666)
+        except OSError as error:
+            raise StoreError(f"{path} cannot be written: {error.strerror}") from error
         if self._in_place and try_lock(self._descriptor, exclusive=True) is False:
             os.close(self._descriptor)
             raise StoreError(
                 f"{path} is open in another program, which an append would disturb; "
                 "close it there, or write the new rows to another file and open both as one store"
             )
+        # What another program wrote to the file while its copy grows would be lost.
+        self._original = open_shared(path) if copy else -1
 
     @property
     def group(self) -> h5py.Group:
@@ -77,16 +82,14 @@ class Output:
         """Go back to the last checkpoint. False if there is none, and then `start` must follow."""
         self._detach()
         state = load_journal(self._work, self._descriptor)
-        if state is not None:
-            state.apply(self._descriptor)
-        if not self._in_place and any(read_superblock(self._descriptor)[1]):
-            remove_journal(self._work)
-            state = Journal(0, published_end(self._descriptor), b"", {})
-        elif state is None or not state.floor:
+        if state is None or self._in_place != bool(state.floor):
             return False
+        if self._copy and os.stat(self.path).st_ctime_ns > os.fstat(self._descriptor).st_mtime_ns:
+            return False  # publishing the copy would undo what has been done to the file since
+        state.apply(self._descriptor)
         self._file = SafeFile(self._work, self._descriptor, state)
         try:
-            self.group  # noqa: B018  (a work file that never reached a checkpoint does not open)
+            self.group  # noqa: B018  (a work file that has been damaged since does not open)
         except (OSError, RuntimeError, KeyError, ValueError):
             return False
         return True
@@ -127,6 +130,8 @@ class Output:
         if self._descriptor >= 0:
             os.close(self._descriptor)
             self._descriptor = -1
+            if self._copy:
+                os.close(self._original)
 
     def _roll_back(self) -> int:
         """Cut the file back to what is published, and return its size."""

@@ -25,7 +25,7 @@ class SafeFile:
     """Writes past the last checkpoint go to disk. Writes before it wait in memory for the next one.
 
     HDF5 cannot cope with an exception from its file, so a failed write is kept in memory too, and `check`
-    raises the error later.
+    raises the error later. ``state`` must have been applied to the file.
     """
 
     def __init__(self, path: str, descriptor: int, state: Journal) -> None:
@@ -33,7 +33,7 @@ class SafeFile:
         self._descriptor = descriptor
         self._floor = state.floor
         self._size = self._safe_end = state.end
-        self._pages = {number: bytearray(page) for number, page in state.pages.items()}
+        self._pages = {n: bytearray(page) for n, page in state.pages.items() if n * PAGE_BYTES < state.floor}
         self._pages_at_checkpoint = len(self._pages)
         self._position = 0
         self._error: OSError | None = None
@@ -62,10 +62,11 @@ class SafeFile:
         floor = 0 if publish else self._floor
         pages = {number: bytes(page) for number, page in self._pages.items()}
         journal = Journal(floor, max(self._size, floor), read_superblock(self._descriptor)[1], pages)
-        if pages:
+        # Even without pages, a journal tells `Output.resume` that the file reached a checkpoint.
+        if pages or not publish:
             save_journal(self._path, journal)
         journal.apply(self._descriptor)
-        if not floor:
+        if publish:
             remove_journal(self._path)
         self._floor, self._safe_end = floor, journal.end
         self._pages = {n: page for n, page in self._pages.items() if n * PAGE_BYTES < floor}

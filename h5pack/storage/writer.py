@@ -140,7 +140,7 @@ class StoreWriter:
             if len(table):
                 self._records[layout.SEGMENTS].write(Segments(table).shifted(rows=self.manifest.rows).table)
             self._next_origin = [last[1], last[2] + rows - last[0]]
-        coded = {
+        coded: Block = {
             name: self._categories[name].recode(values) if isinstance(values, Coded) else values
             for name, values in block.items()
         }
