@@ -17,6 +17,7 @@ from h5pack.casting import as_ragged, conform
 from h5pack.errors import DataError, StoreError, UsageError, quote, quote_some
 from h5pack.ingest.destination import Destination
 from h5pack.ingest.retype import parse_target, retype
+from h5pack.ingest.rowbuffer import RowBuffer
 from h5pack.ingest.tuning import choose_tuning
 from h5pack.parallel import DEFAULT_MEMORY, Workers
 from h5pack.schema import Block, Field, Ragged, Values, count_rows, field_names
@@ -88,12 +89,16 @@ class Writer:
 
     def __len__(self) -> int:
         """The rows in the store, with those written so far."""
-        return self._store.manifest.rows
+        return self._store.manifest.rows + len(self._buffer)
 
     def append(self, row: Mapping[str, Any] | Any, *, source: str | None = None) -> None:
         """Add one row: a dict of arrays, numbers, strings or times. A bare array is the field ``data``."""
         fields = row if isinstance(row, Mapping) else {"data": row}
-        self.extend({name: [value] for name, value in fields.items()}, source=source)
+        continues = self._source is not None and (source is None or source == self._source)
+        if not (continues and self._release.alive and self._buffer.add(fields)):
+            self.extend({name: [value] for name, value in fields.items()}, source=source)
+        elif self._buffer.full:
+            self._drain()
 
     def extend(self, rows: Mapping[str, Any] | Any, *, source: str | None = None) -> None:
         """Add rows, given along the first axis. A ``source`` other than the last starts a segment.
@@ -102,6 +107,7 @@ class Writer:
         """
         if not self._release.alive:
             raise UsageError("the writer is closed")
+        self._drain()
         source = self._source if source is None else os.fspath(source)
         try:
             block = self._prepare(rows if isinstance(rows, Mapping) else {"data": rows})
@@ -109,8 +115,14 @@ class Writer:
             raise error.within(
                 source or "", rows=self._source_rows if source == self._source else 0
             ) from None
-        if not count_rows(block):
-            return
+        if count_rows(block):
+            self._write(block, source)
+
+    def _drain(self) -> None:
+        if len(self._buffer):
+            self._write(self._buffer.take(), self._source)
+
+    def _write(self, block: Block, source: str | None) -> None:
         try:
             if source != self._source or self._source is None:
                 self._store.add_sources([Entry(source or "")])
@@ -141,6 +153,8 @@ class Writer:
         values = as_values(value, key)
         if values is value or (isinstance(values, np.ndarray) and not isinstance(value, list)):
             values = np.array(values, order="C")  # the caller's own memory, or a view of it
+        if not len(values):
+            return values
         if key in self._ragged and not isinstance(values, Ragged):
             if not isinstance(values, np.ndarray) or values.ndim < 2:
                 raise DataError(f"field {quote(key)} is ragged, so each of its rows must be an array")
@@ -161,12 +175,15 @@ class Writer:
         self._adopt_schema()
 
     def _adopt_schema(self) -> None:
-        self._fields = {field.original or field.name: field for field in self._store.manifest.schema}
+        schema = self._store.manifest.schema
+        self._fields = {field.name if field.original is None else field.original: field for field in schema}
+        self._buffer = RowBuffer(self._fields, self._targets)
 
     def close(self) -> None:
         """Finish the store and publish it."""
         if not self._release.alive:
             return
+        self._drain()
         try:
             if not self._fields:
                 raise DataError(f"no rows were written, so {self._destination.name} was not made")
