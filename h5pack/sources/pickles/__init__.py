@@ -1,0 +1,1 @@
+"""Pickles, joblib files and torch files, loaded behind an allow-list."""

@@ -1,0 +1,49 @@
+"""Every object of a pickle, joblib or torch file, one in memory at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from h5pack.sources.formats import HEAD_BYTES
+from h5pack.sources.objects import object_jobs
+from h5pack.sources.options import ReadOptions
+from h5pack.sources.pickles import loading
+from h5pack.sources.rules import Rules
+from h5pack.sources.seeking import random_access
+from h5pack.sources.table import BLOCK_BYTES, Job
+
+if TYPE_CHECKING:
+    from h5pack.sources.source import Source, Stream
+
+_TORCH_MAGIC = loading.TORCH_MAGIC.to_bytes(10, "little")
+
+
+def read_pickle(source: Source, stream: Stream, options: ReadOptions, rules: Rules | None) -> Iterator[Job]:
+    head, trust = stream.peek(HEAD_BYTES), options.trust_pickle
+    if head.startswith(b"PK") or _TORCH_MAGIC in head[:32]:
+        yield from object_jobs(_load_torch(source, stream, head, trust), options, rules)
+        return
+    # A pipe cannot be read again if it turns out to be joblib's, so it takes the loader that reads both.
+    joblib = source.is_pipe or loading.JOBLIB_MODULE.encode() in head
+    with ExitStack() as stack:
+        while stream.peek(1):
+            start = stream.tell()
+            try:
+                jobs = object_jobs(loading.load_object(stream, trust=trust, joblib=joblib), options, rules)
+            except loading.JoblibFound:
+                if joblib:
+                    raise
+                joblib, stream = True, stack.enter_context(source.open())
+                while stream.read(min(BLOCK_BYTES, start - stream.tell())):
+                    pass
+                continue
+            yield from jobs
+
+
+def _load_torch(source: Source, stream: Stream, head: bytes, trust: bool) -> Any:
+    if not trust and not head.startswith(b"PK"):
+        return loading.load_legacy_torch(stream)
+    with random_access(source, stream) as file:
+        return loading.load_with_torch(file) if trust else loading.load_torch_archive(file)
