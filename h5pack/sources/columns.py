@@ -58,16 +58,16 @@ class Columns:
         place = position if self.names is self._rules.names else self._rules.find(self.names[position])
         return 0 if place is None else int(self._rules.traits[place])
 
-    def must_be_text(self, position: int) -> bool:
+    def must_be_text(self, position: int, *, gaps: bool = False) -> bool:
         """Whether a column has integers that float64 would round, beside values that int64 cannot hold."""
         known = self.known_traits(position)
-        return bool(known & Trait.BIG and known & (Trait.FLOAT | Trait.GAP | Trait.TEXT))
+        return bool(known & Trait.BIG and (gaps or known & (Trait.FLOAT | Trait.GAP | Trait.TEXT)))
 
     def add(self, position: int, values: Values) -> None:
         if isinstance(values, np.ndarray):
             if values.ndim > 1:
                 values = as_ragged(_native(values))
-            elif values.dtype.kind in "iuf" and self.must_be_text(position):
+            elif values.dtype.kind in "iuf" and self.must_be_text(position, gaps=values.dtype.kind == "f"):
                 values = Text.of(map(_spell_number, values.tolist()))
             else:
                 values = _native(values)
@@ -140,6 +140,11 @@ def _traits(values: Values) -> int:
     if isinstance(values, Ragged):
         return Trait.NESTED
     return Trait.TIME if values.dtype.kind in "Mm" else int(_number_traits(values[:, None])[0])
+
+
+def rules_of(table: Table) -> Rules | None:
+    """What a file's first table tells of its later ones, when the pipeline has no rules yet."""
+    return Rules(table.names, table.traits) if table.rows and table.traits is not None else None
 
 
 def wants_index(rules: Rules | None) -> bool:

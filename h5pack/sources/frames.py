@@ -13,7 +13,7 @@ from h5pack.schema import Array, Coded, Text, Values
 from h5pack.sources.columns import INDEX_NAME, Columns, name_of, offer_index, wants_index
 from h5pack.sources.options import ReadOptions
 from h5pack.sources.records import add_cells
-from h5pack.sources.rules import Rules
+from h5pack.sources.rules import Rules, Trait
 from h5pack.sources.table import Table
 from h5pack.sources.values import as_values, unmask
 
@@ -40,9 +40,11 @@ def frame_table(frame: Any, options: ReadOptions, rules: Rules | None) -> Table:
 
     by_dtype: dict[Any, list[int]] = {}
     singly = list(range(kept))
-    doubtful = rules is not None and any(map(columns.must_be_text, range(len(columns.names))))
+    doubtful = set() if rules is None else {rules.names[n] for n in np.flatnonzero(rules.traits & Trait.BIG)}
     for position, dtype in enumerate(frame.dtypes.tolist(), kept):
-        together = isinstance(dtype, np.dtype) and dtype.kind in "biufc" and not doubtful
+        together = (
+            isinstance(dtype, np.dtype) and dtype.kind in "biufc" and columns.names[position] not in doubtful
+        )
         (by_dtype.setdefault(dtype, []) if together else singly).append(position)
 
     block = None

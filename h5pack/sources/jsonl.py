@@ -5,21 +5,21 @@ from __future__ import annotations
 import codecs
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from h5pack.errors import DataError, quote
+from h5pack.sources.columns import rules_of
 from h5pack.sources.formats import HEAD_BYTES
+from h5pack.sources.objects import ready_job
 from h5pack.sources.options import ReadOptions
 from h5pack.sources.records import flatten, records_table
 from h5pack.sources.rules import Rules
+from h5pack.sources.source import Source, Stream
 from h5pack.sources.table import BLOCK_BYTES, Job, Table
-
-if TYPE_CHECKING:
-    from h5pack.sources.source import Source, Stream
 
 MAX_RECORD_BYTES = 256 << 20
 # Python objects take several times the room of the text that spells them.
@@ -29,14 +29,25 @@ _DOCUMENT = re.compile(r"\s*(?:\[\s*[{\]]|[\[{][ \t]*[\r\n])")
 _BLANKS = re.compile(r"[\s\ufeff]*")
 _DECODER = json.JSONDecoder()
 
+# For each part of a file, what makes its table, and the length of its text.
+_Parts = Iterator[tuple[Callable[[ReadOptions, Rules | None], Table], int]]
+
 
 def read_jsonl(source: Source, stream: Stream, options: ReadOptions, rules: Rules | None) -> Iterator[Job]:
     head = stream.peek(HEAD_BYTES)
     encoding = options.encoding or json.detect_encoding(head)
     pieces = _recoded(stream, encoding)
-    if _DOCUMENT.match(head.decode(encoding, "replace").lstrip("\ufeff")):
-        yield from _document_jobs(pieces, options, rules)
-        return
+    spans_lines = _DOCUMENT.match(head.decode(encoding, "replace").lstrip("\ufeff"))
+    for parse, nbytes in _cut_document(pieces) if spans_lines else _cut_lines(pieces):
+        if rules is None:
+            table = parse(options, None)
+            rules = rules_of(table)
+            yield ready_job(table)
+        else:
+            yield Job(partial(parse, options, rules), _SWELLING * nbytes)
+
+
+def _cut_lines(pieces: Iterator[bytes]) -> _Parts:
     rest = bytearray()
     piece = next(pieces, b"")
     while piece:
@@ -44,7 +55,7 @@ def read_jsonl(source: Source, stream: Stream, options: ReadOptions, rules: Rule
         cut = (piece.rfind(b"\n") + 1 or piece.rfind(b"\r", 0, -1) + 1) if following else len(piece)
         if cut:
             block = b"".join((rest, piece[:cut]))
-            yield Job(partial(_parse_lines, block, not following, options, rules), _SWELLING * len(block))
+            yield partial(_parse_lines, block, not following), len(block)
             rest.clear()
         rest += piece[cut:]
         _check_length(len(rest))
@@ -117,7 +128,7 @@ def _table(records: list[Mapping[str, Any]], last: bool, options: ReadOptions, r
     return table
 
 
-def _document_jobs(pieces: Iterator[bytes], options: ReadOptions, rules: Rules | None) -> Iterator[Job]:
+def _cut_document(pieces: Iterator[bytes]) -> _Parts:
     """Records that span lines. Only the parser can find their ends, so it runs here and not in the jobs."""
     document = _Document(pieces)
     records: list[Mapping[str, Any]] = []
@@ -125,12 +136,12 @@ def _document_jobs(pieces: Iterator[bytes], options: ReadOptions, rules: Rules |
     try:
         for value in document.values():
             if document.consumed - start > BLOCK_BYTES and records:
-                yield Job(partial(_table, records, False, options, rules), _SWELLING * BLOCK_BYTES)
+                yield partial(_table, records, False), document.consumed - start
                 records, start = [], document.consumed
             records.append(_as_record(value))
     except (ValueError, RecursionError) as fault:
         raise _explain(fault, document.line_of(fault), "") from None
-    yield Job(partial(_table, records, True, options, rules), _SWELLING * (document.consumed - start))
+    yield partial(_table, records, True), document.consumed - start
 
 
 class _Document:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import lru_cache
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -20,10 +20,8 @@ from h5pack.sources.options import ReadOptions
 from h5pack.sources.pickles.loading import load_object
 from h5pack.sources.rules import Rules
 from h5pack.sources.seeking import SPOOL_BYTES, random_access, read_array, read_into, spooled
+from h5pack.sources.source import Source, Stream
 from h5pack.sources.table import BLOCK_BYTES, Job
-
-if TYPE_CHECKING:
-    from h5pack.sources.source import Source, Stream
 
 MAX_HEADER_BYTES = 16 << 20
 
@@ -31,7 +29,7 @@ MAX_HEADER_BYTES = 16 << 20
 def read_npy(source: Source, stream: Stream, options: ReadOptions, rules: Rules | None) -> Iterator[Job]:
     while stream.peek(1):
         with ExitStack() as stack:
-            array = _open_array(stream, stack, options, eager_bytes=2 * BLOCK_BYTES, seeks=stream.seekable())
+            array = _open_array(source, stream, stack, options, eager_bytes=2 * BLOCK_BYTES)
             yield from object_jobs(array, options, rules)
             del array
 
@@ -49,7 +47,7 @@ def read_npz(source: Source, stream: Stream, options: ReadOptions, rules: Rules 
         for position, (name, info) in enumerate(members.items()):
             member = stack.enter_context(archive.open(info))
             try:
-                arrays[name] = _open_array(member, stack, options, eager_bytes=1 << 16, seeks=False)
+                arrays[name] = _open_array(source, member, stack, options, eager_bytes=1 << 16)
             except DataError as error:
                 if position not in dropped:
                     raise DataError(f"in its member {quote(info.filename)}, {error.problem}") from error
@@ -74,8 +72,10 @@ def _as_sparse(arrays: dict[str, Any]) -> dict[str, Sparse] | None:
     return {"data": Sparse.from_parts(name, parts)}
 
 
-def _open_array(file: Any, stack: ExitStack, options: ReadOptions, *, eager_bytes: int, seeks: bool) -> Any:
-    """The array that starts here: a `Lazy` if it is large, which must be read before ``file`` is used again."""
+def _open_array(
+    source: Source, file: Any, stack: ExitStack, options: ReadOptions, *, eager_bytes: int
+) -> Any:
+    """The array that starts here. A large one is a `Lazy`, to be read before ``file`` is used again."""
     shape, dtype, fortran = _read_header(file)
     if dtype.hasobject:
         return load_object(file, trust=options.trust_pickle)
@@ -85,7 +85,9 @@ def _open_array(file: Any, stack: ExitStack, options: ReadOptions, *, eager_byte
         return read_array(file, shape, dtype, fortran=fortran)
     if not fortran:
         return _Rows(file, shape, dtype)
-    return _FortranRows(file if seeks else stack.enter_context(spooled(file, nbytes)), shape, dtype)
+    if not (isinstance(file, Stream) and file.seekable()):  # a zip member seeks by reading from its start
+        file = stack.enter_context(spooled(source, file, nbytes))
+    return _FortranRows(file, shape, dtype)
 
 
 def _read_header(file: Any) -> tuple[tuple[int, ...], DType, bool]:

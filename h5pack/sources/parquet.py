@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,10 +19,8 @@ from h5pack.sources.options import ReadOptions
 from h5pack.sources.records import add_cells
 from h5pack.sources.rules import Rules
 from h5pack.sources.seeking import random_access
+from h5pack.sources.source import Source, Stream
 from h5pack.sources.table import BLOCK_BYTES, Job, Table
-
-if TYPE_CHECKING:
-    from h5pack.sources.source import Source, Stream
 
 # Each column of a batch costs some microseconds, which this many bytes of it outweigh.
 _LEAST_COLUMN_BYTES = 4096

@@ -83,10 +83,13 @@ def records_table(
     found: dict[int, list[Any]] = {}
     for key, column in cells.items():
         position = rules.find(key) if rules else None
-        if position is not None and (names[position] == key or names[position] not in cells):
-            if found.setdefault(position, column) is column:
-                continue
-        if key not in parents or any(cell is not None for cell in column):  # else a null in place of a dict
+        if (
+            position is not None
+            and position not in found
+            and (names[position] == key or names[position] not in cells)
+        ):
+            found[position] = column
+        elif key not in parents or any(cell is not None for cell in column):  # else a null in place of a dict
             found[len(names)] = column
             names.append(key)
 

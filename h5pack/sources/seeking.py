@@ -6,16 +6,14 @@ import io
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, TYPE_CHECKING, Any, cast
+from typing import IO, Any, cast
 
 import numpy as np
 
 from h5pack.errors import DataError
 from h5pack.schema import Array, DType
+from h5pack.sources.source import Source, Stream
 from h5pack.sources.table import BLOCK_BYTES
-
-if TYPE_CHECKING:
-    from h5pack.sources.source import Source, Stream
 
 #: More than this of a stream that cannot seek goes to an unnamed scratch file, and not to memory.
 SPOOL_BYTES = 32 << 20
@@ -37,9 +35,21 @@ def read_array(file: Any, shape: tuple[int, ...], dtype: DType, *, fortran: bool
     return array.T if fortran else array
 
 
+def is_member(source: Source) -> bool:
+    """Whether a source lies in an archive. Such a one is never written to disk."""
+    if source.origin is None:
+        return False
+    from h5pack.sources.members import TarMember, ZipMember
+
+    return isinstance(source.origin, TarMember | ZipMember)
+
+
 @contextmanager
-def spooled(file: Any, count: int | None = None) -> Iterator[IO[bytes]]:
-    """The next ``count`` bytes of a file, or the rest of it, as a file that can seek."""
+def spooled(source: Source, file: Any, count: int | None = None) -> Iterator[IO[bytes]]:
+    """The next ``count`` bytes of a file in ``source``, or the rest of it, as a file that can seek."""
+    if is_member(source):
+        yield io.BytesIO(file.read(count))
+        return
     start = file.read(SPOOL_BYTES if count is None else min(count, SPOOL_BYTES))
     if len(start) < SPOOL_BYTES:
         yield io.BytesIO(start)
@@ -63,5 +73,5 @@ def random_access(source: Source, stream: Stream) -> Iterator[IO[bytes]]:
     if stream.seekable() and not 0 <= source.size <= 2 * BLOCK_BYTES:
         yield cast("IO[bytes]", stream)
         return
-    with spooled(stream) as file:
+    with spooled(source, stream) as file:
         yield file

@@ -154,7 +154,7 @@ def _from_cells(cells: Sequence[Any], name: str, depth: int) -> Values:
         return _from_decimals(filled(None))
     if all(isinstance(cell, list | tuple | range) or is_array(cell) for cell in present):
         return _from_arrays(filled([]), name, depth)
-    kinds = ", ".join(sorted(kind.__name__ for kind in types))
+    kinds = ", ".join(sorted({"array" if issubclass(kind, np.ndarray) else kind.__name__ for kind in types}))
     raise DataError(
         f"values of type {kinds} make no field, which holds numbers, text, times or arrays, of one kind",
         column=name,
@@ -238,7 +238,7 @@ def _from_arrays(cells: Sequence[Any], name: str, depth: int) -> Values:
         cells = [cell if (array := as_array(cell)) is None else array for cell in cells]
         if all(isinstance(cell, np.ndarray) and not cell.ndim for cell in cells):
             return as_values([cell[()] for cell in cells], name, depth + 1)
-        values = _join_exactly([as_values(cell, name, depth + 1) for cell in cells], name)
+        values = join_exactly([as_values(cell, name, depth + 1) for cell in cells], name)
     if not isinstance(values, np.ndarray):
         what = (
             "lists of text" if isinstance(values, Text) else "rows that differ beyond their first dimension"
@@ -249,7 +249,7 @@ def _from_arrays(cells: Sequence[Any], name: str, depth: int) -> Values:
     return ragged if rectangle is None else rectangle
 
 
-def _join_exactly(parts: Sequence[Values], name: str) -> Values:
+def join_exactly(parts: Sequence[Values], name: str) -> Values:
     """Arrays end to end, in a new array that holds them all. Any other part is returned as it is."""
     arrays = []
     for part in parts:

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from h5pack.sources.columns import rules_of
 from h5pack.sources.formats import HEAD_BYTES
 from h5pack.sources.objects import object_jobs
 from h5pack.sources.options import ReadOptions
 from h5pack.sources.pickles import loading
 from h5pack.sources.rules import Rules
 from h5pack.sources.seeking import random_access
+from h5pack.sources.source import Source, Stream
 from h5pack.sources.table import BLOCK_BYTES, Job
-
-if TYPE_CHECKING:
-    from h5pack.sources.source import Source, Stream
 
 _TORCH_MAGIC = loading.TORCH_MAGIC.to_bytes(10, "little")
 
@@ -39,7 +38,10 @@ def read_pickle(source: Source, stream: Stream, options: ReadOptions, rules: Rul
                 while stream.read(min(BLOCK_BYTES, start - stream.tell())):
                     pass
                 continue
-            yield from jobs
+            for job in jobs:
+                rules = rules or rules_of(job.run())
+                yield job
+                del job  # it may hold the whole object, which must go before the next is loaded
 
 
 def _load_torch(source: Source, stream: Stream, head: bytes, trust: bool) -> Any:
