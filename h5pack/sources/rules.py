@@ -79,12 +79,34 @@ class Rules:
     def with_traits(self, traits: Array) -> Rules:
         return replace(self, traits=self.traits | traits)
 
-    def outgrown_by(self, traits: Array) -> bool:
-        """Whether rows read under these rules must be read again, now that ``traits`` have been seen."""
-        new = traits & ~self.traits
-        if (new & Trait.STRUCTURAL).any():
+    def joined(self, other: Rules) -> Rules:
+        """These rules with the traits of ``other``, and with the columns that only it has at the end."""
+        if other.names is self.names or other.names == self.names:
+            return self.with_traits(other.traits)
+        wider = replace(self, names=(*self.names, *(name for name in other.names if self.find(name) is None)))
+        traits = np.full(len(wider.names), Trait.GAP, np.uint32)
+        traits[: len(self.names)] = self.traits
+        traits[np.array([wider.find(name) for name in other.names], np.int64)] |= other.traits
+        return replace(wider, traits=traits)
+
+    def outgrown_by(self, wider: Rules) -> bool:
+        """Whether rows read under these rules must be read again under the wider ones."""
+        if len(wider.names) != len(self.names):
             return True
-        return bool((new & Trait.FLOAT).any() and (self.traits & Trait.BIG).any())
+        new = wider.traits & ~self.traits
+        # Large integers share `data` only for as long as it needs no floats.
+        evicts = (new & (Trait.FLOAT | Trait.GAP)).any() and (self.traits & Trait.BIG).any()
+        return bool(evicts or (new & Trait.STRUCTURAL).any())
+
+    def modelled_on(self, model: Rules) -> Rules:
+        """These columns, named, ordered and read as in a store's rules wherever it has them."""
+        found = [model.find(name) for name in self.names]
+        known = sorted({position for position in found if position is not None})
+        extra = [own for own, position in enumerate(found) if position is None]
+        names = (*(model.names[position] for position in known), *(self.names[own] for own in extra))
+        traits = np.concatenate([model.traits[known], self.traits[extra]])
+        dialect = self.dialect if names == self.names and names != model.names else model.dialect
+        return Rules(names, traits, {**self.originals, **model.originals}, dialect, frozen=True)
 
     def to_json(self) -> dict[str, Any]:
         traits = self.traits.tolist()

@@ -53,6 +53,10 @@ class Table:
     ends_object: bool = True
     #: The HDF5 group that the rows come from, which counts as a source of its own.
     member: str | None = None
+    #: Columns may come and go, as the keys of JSON records do. Those that are new end ``names``.
+    open_ended: bool = False
+    #: It was made from many Python objects, so more like it are better made in processes than in threads.
+    holds_gil: bool = False
 
     #: Lines and rows count from the start of this table: the pipeline adds those of the tables before.
     lines: int = 0

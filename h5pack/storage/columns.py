@@ -117,8 +117,9 @@ class Categories:
         self._codes = {name: code for code, name in enumerate(names)}
         self._save = save
 
-    def __len__(self) -> int:
-        return len(self._codes)
+    @property
+    def names(self) -> list[str]:
+        return list(self._codes)
 
     def add(self, names: list[str]) -> list[int]:
         new = [name for name in dict.fromkeys(names) if name not in self._codes]

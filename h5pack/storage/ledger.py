@@ -19,6 +19,8 @@ class Role(IntEnum):
     ROWS = 0
     SKIPPED = 1
     ATTACHED = 2
+    #: A group of an HDF5 source. The file's own entry follows those of its groups.
+    GROUP = 3
 
 
 class Entry(NamedTuple):

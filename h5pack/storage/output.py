@@ -12,6 +12,7 @@ from h5pack.errors import StoreError
 from h5pack.storage.access import open_shared
 from h5pack.storage.journal import (
     Journal,
+    journal_path,
     load_journal,
     published_end,
     remove_journal,
@@ -66,6 +67,10 @@ class Output:
     def held_bytes(self) -> int:
         return self._file.held_bytes if self._file else 0
 
+    @property
+    def size(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
     def start(self) -> None:
         """Begin afresh, dropping any checkpoint."""
         self._detach()
@@ -105,13 +110,15 @@ class Output:
         self._file.checkpoint(publish=publish)
 
     def commit(self) -> None:
-        self.checkpoint(publish=True)
+        # A work file that could be resumed stays so until it has been renamed.
+        self.checkpoint(publish=self._in_place or not os.path.exists(journal_path(self._work)))
         if not self._in_place:
             with suppress(FileNotFoundError):
                 shutil.copymode(self.path, self._work)
             os.replace(self._work, self.path)
             sync_folder(self.path)
             remove_journal(self.path)
+            remove_journal(self._work)
         self.close()
 
     def discard(self) -> None:
