@@ -1,0 +1,92 @@
+"""`h5pack convert`."""
+
+from typing import Any
+
+import click
+
+from h5pack.cli.flags import OUTPUT, Sectioned, as_keywords, flag, message_flags, section, tuning_flags
+
+
+@click.command(cls=Sectioned, short_help="Convert CSV, pickle and NumPy shards into a store.")
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True, type=click.Path(readable=False))
+@section(
+    "Output",
+    *OUTPUT,
+    flag("--append", None, "Add the sources that the store lacks, all or nothing. Creates it if absent."),
+    flag("--resume", None, "Go on from the checkpoint beside OUT, if there is a good one."),
+    flag("--like", "STORE", "Take fields, types, rules, category codes and tuning from STORE[:GROUP]."),
+    flag("--dry-run", None, "Show the plan and a forecast, and write nothing."),
+)
+@section(
+    "Fields",
+    flag("--field", "NAME=COLS", "A field from columns or keys: names, globs or a..b ranges.", multiple=True),
+    flag("--drop", "COLS", "Leave columns or keys out.", multiple=True),
+    flag("--shape", "NAME=DIMS", "Reshape each row: data=28,28 or data=-1.", multiple=True),
+    flag(
+        "--dtype",
+        "[NAMES=]TYPE",
+        "A NumPy type or, with NAMES, also text, category or datetime. "
+        "Without NAMES: data, and every number field with several values a row.",
+        multiple=True,
+    ),
+    flag("--attach", "NAME=SOURCE", "A field from other files, row for row.", multiple=True),
+    flag("--labels", "FILE", "Join a table by sample key, or else by file stem."),
+    flag("--path-field", "NAME=REGEX", "A category captured from each source's path.", multiple=True),
+    flag("--transform", "MODULE_OR_FILE:FUNC", "Call FUNC(fields, path) -> fields once for each file."),
+)
+@section(
+    "Rows",
+    flag("--stack", None, "Each file or pickled object is one row."),
+    flag("--concat", None, "Each is many rows; a 1-D array is then a column."),
+    flag("--ragged", None, "Each is one row, of varying length."),
+    flag("--sample-key", "REGEX", "Stack the files whose paths give the same capture into one row."),
+    flag(
+        "--on-error",
+        "stop|skip-row|skip-file",
+        "What to do with bad data. Default: stop.",
+        type=click.Choice(["stop", "skip-row", "skip-file"]),
+    ),
+)
+@section(
+    "Reading (detected unless given)",
+    flag("--include", "GLOB", "In folders and archives, take only these files.", multiple=True),
+    flag("--exclude", "GLOB", "Pass these files over.", multiple=True),
+    flag("--format", "NAME", "csv, jsonl, pickle, npy, npz, parquet or hdf5."),
+    flag("--delimiter", "CHAR", "One character, or tab or space."),
+    flag("--decimal", "CHAR", "The decimal mark: . or ,"),
+    flag("--encoding", "NAME", "Such as utf-8, utf-16 or cp1252."),
+    flag("--header/--no-header", None, "Whether the first row names the columns."),
+    flag("--skip-rows", "N", "Pass over the first N lines of each file.", type=int),
+    flag("--na", "VALUE", "One more spelling of a missing value.", multiple=True),
+    flag("--date-format", "FORMAT", "A strptime format, such as %d/%m/%Y."),
+    flag("--pad-rows", None, "Fill short rows with missing values."),
+    flag("--trust-pickle", None, "Let pickles name anything, and so run any code."),
+    flag("--from-group", "GLOB", "The groups or datasets to take from HDF5 sources."),
+    flag("--axis", "N", "The axis of HDF5 sources that holds the rows.", type=int),
+)
+@tuning_flags
+@section(
+    "Many machines",
+    flag("--part", "I/N", "Convert share I (from 0) of N, for `h5pack merge`."),
+    flag("--scheduler", "ADDRESS", "Convert the shares on a Dask cluster, and merge them."),
+)
+@message_flags
+def convert(sources: tuple[str, ...], output: str, as_json: bool, quiet: bool, **flags: Any) -> None:
+    """Convert files into one tuned HDF5 store.
+
+    \b
+      h5pack convert shards/ -o train.h5
+      h5pack convert 'data/*.csv' -o train.h5 --field y=label --dtype float32
+      h5pack convert X.npy --attach y=y.npy -o train.h5 --compression blosc
+      zcat log.csv.gz | h5pack convert - -o log.h5 --append
+
+    A SOURCE is a file, a folder, a quoted glob, @list.txt, a URL, or - for stdin.
+    """
+    from h5pack.cli.progress import Progress
+    from h5pack.cli.summary import print_summary
+    from h5pack.ingest.convert import run_conversion
+    from h5pack.ingest.options import Options
+
+    with Progress(quiet=quiet) as progress:
+        summary = run_conversion(Options.parse(sources, output, as_keywords(flags)), progress)
+    print_summary(summary, as_json=as_json, quiet=quiet)

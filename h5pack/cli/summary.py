@@ -1,0 +1,100 @@
+"""The summary of a conversion, or of a dry run, as text."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from h5pack.cli.terminal import say, show
+from h5pack.units import count, format_duration, format_size
+
+_SHOWN_FIELDS = 30
+_SHOWN_COLUMNS = 5
+
+
+def print_summary(summary: dict[str, Any], *, as_json: bool, quiet: bool) -> None:
+    if as_json:
+        click.echo(json.dumps(summary, indent=2))
+    elif summary.get("dry_run"):
+        show("\n".join(_plan(summary)))
+    elif not quiet:
+        say("\n".join(_outcome(summary)))
+
+
+def _outcome(summary: dict[str, Any]) -> Iterator[str]:
+    rows = count(summary["rows"], "row")
+    if summary["rows_added"] != summary["rows"]:
+        rows += f", {summary['rows_added']:,} of them new,"
+    yield (
+        f"{summary['output']}: {rows} from {count(summary['files'], 'file')} in "
+        f"{format_duration(summary['seconds'])}; {format_size(summary['bytes'])}, compression {summary['compression']}"
+    )
+    yield from _fields(summary, explain=False)
+    if summary["skipped_rows"] or summary["skipped_files"]:
+        yield f"skipped: {count(summary['skipped_rows'], 'row')}, {count(summary['skipped_files'], 'file')}"
+    yield from _decisions(summary)
+
+
+def _plan(summary: dict[str, Any]) -> Iterator[str]:
+    size = f", {format_size(summary['source_bytes'])}" if summary["source_bytes"] else ""
+    yield f"{summary['output']} would be made from {count(summary['files'], 'file')}{size}. Nothing was written."
+    yield from _fields(summary, explain=True)
+    yield from _decisions(summary)
+    forecast = summary["forecast"]
+    if forecast is None:
+        return
+    cache = summary["chunk_cache"]
+    yield f"chunk cache: {format_size(cache['bytes'])}, {cache['slots']:,} slots; by default, room for at least two rows' chunks"
+    memory = f"about {format_size(forecast['memory_bytes'])} of memory"
+    if forecast["rows"] is None:
+        yield f"forecast: {memory}; the length of a pipe is unknown"
+    else:
+        rows = ("" if forecast["exact"] else "about ") + count(forecast["rows"], "row")
+        yield f"forecast: {rows}, {format_size(forecast['bytes'])}, {format_duration(forecast['seconds'])}, {memory}"
+    yield f"measured on the first {format_size(forecast['sample_bytes'])} of rows:"
+    yield f"  {'--compression':<14}{'size':>10}{'ratio':>7}{'write':>13}{'random reads':>20}"
+    for codec in forecast["codecs"]:
+        yield (
+            f"  {codec['compression']:<14}{'?' if codec['bytes'] is None else format_size(codec['bytes']):>10}"
+            f"{codec['ratio']:>7.2f}{format_size(codec['write_bytes_per_second']):>11}/s"
+            f"{codec['random_rows_per_second']:>13,.0f} rows/s"
+        )
+
+
+def _fields(summary: dict[str, Any], *, explain: bool) -> Iterator[str]:
+    fields = summary["fields"][:_SHOWN_FIELDS]
+    widths = [max((len(field[key]) for field in fields), default=0) for key in ("name", "description")]
+    for field in fields:
+        columns = field["columns"] or []
+        names = ", ".join(columns[:_SHOWN_COLUMNS] + ["..."] * (len(columns) > _SHOWN_COLUMNS)).replace(
+            "\n", " "
+        )
+        yield f"  {field['name']:<{widths[0]}}  {field['description']:<{widths[1]}}  {names}".rstrip()
+        if explain:
+            chunks = f"chunks {tuple(field['chunks'])}, {format_size(field['chunk_bytes'])}"
+            yield f"  {'':<{widths[0]}}  {chunks}: {_why_chunks(field, summary)}"
+    if len(summary["fields"]) > len(fields):
+        yield f"  and {count(len(summary['fields']) - len(fields), 'more field')}"
+
+
+def _why_chunks(field: dict[str, Any], summary: dict[str, Any]) -> str:
+    if field["chunks"][1:] != field["row_shape"]:
+        return "a row is over 1 MiB, so it is cut into equal contiguous pieces"
+    if summary["access"] == "sequential":
+        return "whole rows, as many as fit, for reading in order"
+    if summary["compression"] == "none":
+        return "whole rows, and few, since a chunk is checked when a random read first touches it"
+    return "whole rows, and few, since a random read decompresses a whole chunk"
+
+
+def _decisions(summary: dict[str, Any]) -> Iterator[str]:
+    if summary["detected"]:
+        yield f"detected: {summary['detected']}"
+    if summary["files_passed_over"]:
+        yield f"passed over {count(summary['files_passed_over'], 'file')} that the store has already"
+    yield from (
+        f"note: {note}" for note in summary["notes"] if not note.startswith(("resuming", "starting afresh"))
+    )

@@ -1,0 +1,141 @@
+"""Making the plan: everything that can be found out, or found wrong, before a row is converted."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+
+import numpy as np
+from isal import isal_zlib
+
+from h5pack.errors import DataError, StoreError, UsageError
+from h5pack.ingest.destination import WORK_SUFFIXES, group_path
+from h5pack.ingest.fingerprints import leave_out_known
+from h5pack.ingest.labels import read_labels
+from h5pack.ingest.options import Options
+from h5pack.ingest.plan import Plan, digest_of, read_options
+from h5pack.ingest.recipe import Recipe
+from h5pack.ingest.samples import capture, group_samples, key_of
+from h5pack.ingest.transform import code_file
+from h5pack.ingest.tuning import choose_tuning
+from h5pack.sources.finding import Listing, find_sources
+from h5pack.sources.options import Layout, ReadOptions
+from h5pack.sources.source import Source
+from h5pack.sources.table import Note
+from h5pack.sources.text.sampling import learn_rules
+from h5pack.storage.existing import Existing, inspect
+
+
+def make_plan(options: Options, appended: Existing | None) -> Plan:
+    model = appended or (_read_model(options.like) if options.like else None)
+    recipe, notes = _inherit(options.recipe, model, appending=appended is not None)
+    old = model.manifest.tuning if model and model.manifest else None
+    tuning = choose_tuning(old, fixed=appended is not None, **options.tuning)
+
+    attached = {name: _find_attached(source, options, appended) for name, source in recipe.attach}
+    beside = [os.path.realpath(options.output) + suffix for suffix in ("", *WORK_SUFFIXES)]
+    beside += [f"{path}.journal" for path in beside]
+    others = [
+        *(path for listing in attached.values() for path in listing.paths()),
+        *filter(None, [recipe.labels]),
+    ]
+    listing = find_sources(
+        options.sources, read_options(recipe, options), ignore={*beside, *map(os.path.realpath, others)}
+    )
+    notes += listing.notes
+    _check_output_is_no_source(options, listing)
+    found = len(listing)
+    if appended is not None:
+        listing = leave_out_known(listing, appended, recipe.sample_key)
+    plan = Plan(
+        options, recipe, listing, tuning=tuning, model=model, passed_over=found - len(listing), notes=notes
+    )
+    return complete_plan(plan, attached) if len(listing) else plan
+
+
+def complete_plan(plan: Plan, attached: dict[str, Listing]) -> Plan:
+    """Add what follows from a plan's listing: its samples, labels, attachments and rules."""
+    recipe, listing, samples = plan.recipe, plan.listing, None
+    if recipe.sample_key is not None:
+        listing, samples = group_samples(listing, recipe.sample_key, equal=recipe.layout != "ragged")
+    if recipe.from_group is None:
+        for _, pattern in recipe.path_field:
+            for path in listing.paths():
+                capture(pattern, path, "--path-field")
+    plan = replace(plan, listing=listing, samples=samples)
+
+    stamps: list[object] = [[each.sizes.tolist(), each.mtimes.tolist()] for each in attached.values()]
+    if plan.transform is not None and (path := code_file(plan.transform)):
+        stamps.append(isal_zlib.crc32(Source(path, os.path.getsize(path), 0).read_bytes()))
+    labels = None
+    if recipe.labels is not None:
+        source = _one_file(recipe.labels, "--labels")
+        source = replace(source, data=source.read_bytes())
+        stamps.append(isal_zlib.crc32(source.data or b""))
+        firsts = map(listing.path, plan.unit_starts()[:-1].tolist())
+        keys = dict.fromkeys(key_of(path, recipe.sample_key) for path in firsts)
+        labels = read_labels(source, keys, recipe, plan.options.trust_pickle)
+
+    # Attached files give plain rows: a 1-D array is a column, and only --stack and --ragged carry over.
+    options = replace(plan.options, on_error="stop")
+    attachments = {
+        name: Plan(options, Recipe(layout=_attached_layout(plan, each), na=recipe.na), each)
+        for name, each in attached.items()
+    }
+    plan = replace(plan, labels=labels, attachments=attachments, side_inputs=digest_of(*stamps))
+    attachments.update({name: _with_rules(each, frozen=plan.frozen) for name, each in attachments.items()})
+    return _with_rules(plan, frozen=plan.frozen)
+
+
+def _attached_layout(plan: Plan, attached: Listing) -> Layout:
+    paired = len(attached) == len(plan.listing) > 1
+    return plan.recipe.layout if paired and plan.recipe.layout in ("stack", "ragged") else "concat"
+
+
+def _with_rules(plan: Plan, *, frozen: bool) -> Plan:
+    rules, notes = learn_rules(plan.listing, plan.reading, plan.model_rules)
+    rules = None if rules is None else plan.adopt(replace(rules, frozen=frozen))
+    return replace(plan, rules=rules, notes=[*plan.notes, *notes])
+
+
+def _read_model(like: str) -> Existing:
+    """``--like FILE`` or, for a store in a group, ``--like FILE:GROUP``."""
+    path, _, group = (like, "", "") if os.path.exists(like) or ":" not in like else like.rpartition(":")
+    model = inspect(path, group_path(group))
+    if model.manifest is None or not model.manifest.schema:
+        raise StoreError(f"--like: {like} is not an h5pack store; for one in a group, write {path}:GROUP")
+    return model
+
+
+def _inherit(recipe: Recipe, model: Existing | None, *, appending: bool) -> tuple[Recipe, list[Note]]:
+    if model is None or model.manifest is None or not model.manifest.runs:
+        return recipe, []
+    older = Recipe.parse(model.manifest.runs[-1]["recipe"])
+    notes = []
+    if older.transform is not None and recipe.transform is None:
+        problem = f"the store was made with --transform {older.transform}, which is run only when you name it"
+        if appending:
+            raise UsageError(f"{problem}; give it again")
+        notes.append(Note("transform", f"{problem}; these rows are not transformed"))
+    return recipe.inheriting(older), notes
+
+
+def _find_attached(source: str, options: Options, appended: Existing | None) -> Listing:
+    listing = find_sources([source], ReadOptions(), ignore={os.path.realpath(options.output)})
+    return listing if appended is None else leave_out_known(listing, appended, None)
+
+
+def _one_file(path: str, flag: str) -> Source:
+    listing = find_sources([path], ReadOptions())
+    if len(listing) != 1:
+        raise UsageError(f"{flag} takes one file, but {path} gives {len(listing)}")
+    return listing[0]
+
+
+def _check_output_is_no_source(options: Options, listing: Listing) -> None:
+    if not os.path.isfile(options.output):
+        return
+    for number in np.flatnonzero(listing.sizes == os.path.getsize(options.output)).tolist():
+        path = listing.path(number)
+        if os.path.exists(path) and os.path.samefile(path, options.output):
+            raise DataError("it is both a source and the output; write to another file", path=path)

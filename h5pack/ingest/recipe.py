@@ -1,0 +1,190 @@
+"""The options that decide what is stored. A store records them, and ``--like`` and ``--append`` reuse them."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from h5pack.errors import UsageError
+from h5pack.ingest.retype import parse_target
+from h5pack.schema import field_names
+from h5pack.sources.formats import FORMATS
+from h5pack.sources.options import Layout, Target
+
+Pairs: TypeAlias = tuple[tuple[str, str], ...]
+Transform: TypeAlias = Callable[[dict[str, Any], str], Mapping[str, Any]]
+
+_PAIRS = {
+    "field": "NAME=COLS",
+    "shape": "NAME=DIMS",
+    "dtype": "[NAMES=]TYPE",
+    "attach": "NAME=SOURCE",
+    "path_field": "NAME=REGEX",
+}
+_LISTS = ("drop", "na", "include", "exclude")
+_DELIMITER_NAMES = {"\\t": "\t", "tab": "\t", "space": " "}
+
+# What holds for a store's later sources too. The rest names files, or describes how some were saved.
+_INHERITED = (
+    *("field", "drop", "shape", "dtype", "layout", "sample_key", "path_field"),
+    *("delimiter", "decimal", "encoding", "header", "skip_rows", "na", "date_format", "pad_rows"),
+    *("from_group", "axis"),
+)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Each attribute is the flag of its name. ``layout`` is --stack, --concat or --ragged."""
+
+    field: Pairs = ()
+    drop: tuple[str, ...] = ()
+    shape: Pairs = ()
+    dtype: Pairs = ()
+    layout: Layout = "auto"
+    attach: Pairs = ()
+    sample_key: str | None = None
+    labels: str | None = None
+    path_field: Pairs = ()
+    transform: str | Transform | None = None
+
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    format: str | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    header: bool | None = None
+    skip_rows: int | None = None
+    na: tuple[str, ...] = ()
+    date_format: str | None = None
+    pad_rows: bool = False
+    from_group: str | None = None
+    axis: int | None = None
+
+    @classmethod
+    def parse(cls, flags: Mapping[str, Any]) -> Recipe:
+        """From keywords, or from what `to_json` gave. Keywords that are not a recipe's are passed over."""
+        given = {each.name: flags[each.name] for each in fields(cls) if flags.get(each.name) is not None}
+        for name in given.keys() & _PAIRS:
+            given[name] = _pairs(given[name], name)
+        for name in given.keys() & _LISTS:
+            given[name] = tuple(map(str, _several(given[name])))
+        if "labels" in given:
+            given["labels"] = os.fspath(given["labels"])
+        if "delimiter" in given:
+            given["delimiter"] = _DELIMITER_NAMES.get(given["delimiter"], given["delimiter"])
+        layouts = [name for name in ("stack", "concat", "ragged") if flags.get(name)]
+        if len(layouts) > 1:
+            raise UsageError(f"--{layouts[0]} and --{layouts[1]} exclude each other")
+        return cls(**{**given, **({"layout": layouts[0]} if layouts else {})})
+
+    def __post_init__(self) -> None:
+        made = [name for name, _ in (*self.field, *self.attach, *self.path_field)]
+        for name, safe in zip(made, field_names(made), strict=True):
+            if name != safe:
+                raise UsageError(f"{name!r} cannot name a field: it is given twice, or HDF5 cannot hold it")
+        if self.sample_key is not None:
+            _check_capture(self.sample_key, "--sample-key")
+            if self.layout == "concat":
+                raise UsageError("--sample-key stacks files into one row, so it excludes --concat")
+        for _, pattern in self.path_field:
+            _check_capture(pattern, "--path-field")
+        self._check_reading()
+        _ = self.targets, self.shapes
+
+    def _check_reading(self) -> None:
+        if self.format not in (None, *FORMATS):
+            raise UsageError(f"--format takes one of {', '.join(FORMATS)}; not {self.format!r}")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise UsageError(f"--delimiter takes one character, or tab or space; not {self.delimiter!r}")
+        if self.decimal not in (None, ".", ","):
+            raise UsageError(f"--decimal takes . or , and not {self.decimal!r}")
+        if (self.skip_rows or 0) < 0:
+            raise UsageError(f"--skip-rows cannot be negative, as {self.skip_rows} is")
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise UsageError(
+                f"--encoding {self.encoding!r} is not known; try utf-8, utf-16 or cp1252"
+            ) from None
+
+    @cached_property
+    def targets(self) -> list[tuple[str, Target]]:
+        """Each ``--dtype``: its NAMES (empty if there were none) and its type."""
+        targets = [(names, parse_target(target)) for names, target in self.dtype]
+        for names, target in targets:
+            if not names and (isinstance(target, str) or target.kind in "Mm"):
+                raise UsageError(f"--dtype {target} needs to know for what: write --dtype NAME={target}")
+        return targets
+
+    @cached_property
+    def default_target(self) -> Target | None:
+        return dict(self.targets).get("")
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        shapes = {}
+        for name, text in self.shape:
+            sides = [
+                side.strip() for side in re.split("[,x]", text.strip("()").rstrip(",")) if text.strip("()")
+            ]
+            if not all(re.fullmatch(r"-1|[1-9][0-9]*", side) for side in sides) or sides.count("-1") > 1:
+                raise UsageError(f"--shape takes sides such as {name}=28,28 or {name}=-1; not {text!r}")
+            shapes[name] = tuple(map(int, sides))
+        return shapes
+
+    @property
+    def stacks(self) -> bool:
+        return self.layout in ("stack", "ragged") or self.sample_key is not None
+
+    def inheriting(self, older: Recipe) -> Recipe:
+        """This recipe, with an older one's choice wherever it makes none."""
+        blank = Recipe()
+        unset = [name for name in _INHERITED if getattr(self, name) == getattr(blank, name)]
+        return replace(self, **{name: getattr(older, name) for name in unset})
+
+    def to_json(self) -> dict[str, Any]:
+        """Only what was set. A transform is recorded by name, and a recorded one is never run."""
+        from h5pack.sources.remote import redact
+
+        record = {each.name: getattr(self, each.name) for each in fields(self)}
+        if callable(self.transform):
+            record["transform"] = getattr(self.transform, "__qualname__", type(self.transform).__name__)
+        record["labels"] = self.labels and redact(self.labels)
+        record["attach"] = tuple((name, redact(source)) for name, source in self.attach)
+        return {each.name: record[each.name] for each in fields(self) if record[each.name] != each.default}
+
+
+def _several(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple | set) else [value]
+
+
+def _pairs(value: Any, name: str) -> Pairs:
+    """From ``"a=b"``, ``{"a": "b"}`` or a list of either, or of pairs."""
+    pairs = []
+    for item in value.items() if isinstance(value, Mapping) else _several(value):
+        if isinstance(item, list | tuple):
+            key, text = item
+        elif name == "dtype":
+            key, _, text = item.rpartition("=") if isinstance(item, str) else ("", "", item)
+        else:
+            key, _, text = str(item).partition("=")
+            if not key or not text:
+                raise UsageError(f"--{name.replace('_', '-')} takes {_PAIRS[name]}, not {item!r}")
+        text = parse_target(text) if name == "dtype" else text
+        pairs.append((str(key), ",".join(map(str, _several(text)))))
+    return tuple(pairs)
+
+
+def _check_capture(pattern: str, flag: str) -> None:
+    try:
+        groups = re.compile(pattern).groups
+    except re.error as error:
+        raise UsageError(f"{flag} {pattern!r} is not a regular expression: {error}") from None
+    if not groups:
+        raise UsageError(f"{flag} {pattern!r} captures nothing; put the part to keep in parentheses")
