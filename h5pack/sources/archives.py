@@ -92,7 +92,8 @@ def _list_zip(source: Source, stream: Stream) -> Contents | None:
     return Contents(Home(origin=index), members, list(natural_order(members)))
 
 
-class _TarIndex(NamedTuple):
+@dataclass
+class _TarIndex:
     archive: Archive
 
     def __call__(self, slot: int) -> TarMember:

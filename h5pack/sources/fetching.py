@@ -16,7 +16,7 @@ from h5pack.sources.source import Source
 T = TypeVar("T")
 
 #: Requests in flight. They wait for the network, so the number of cores has no bearing on it.
-CONNECTIONS = 32
+CONNECTIONS = 64
 
 
 def fetch_ahead(sources: Iterable[Source], *, budget_bytes: int, small_bytes: int) -> Iterator[Source]:
@@ -36,7 +36,7 @@ def fetch_ahead(sources: Iterable[Source], *, budget_bytes: int, small_bytes: in
 def concurrently(requests: Iterable[tuple[Callable[[], T], int]], budget_bytes: int) -> Iterator[T]:
     """The results, in order, of calls that wait for a network, each given with the bytes it will hold."""
     threads = ThreadPoolExecutor(CONNECTIONS, "h5pack-fetch")
-    queue: Queue[T] = Queue(4 * CONNECTIONS, budget_bytes)
+    queue: Queue[T] = Queue(2 * CONNECTIONS, budget_bytes)
 
     def start(request: Callable[[], T], nbytes: int) -> tuple[Future[T], int]:
         return threads.submit(request), nbytes

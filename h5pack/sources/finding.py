@@ -100,11 +100,14 @@ class _Finder:
                 raise DataError(problem, path=argument or "''") from error
 
     def add_urls(self, urls: Iterable[str]) -> None:
+        home = _NAMED
         for found in remote.look_up(urls):
             before = self._mark()
-            home = Home(found.is_file or spells_extension(found.pattern), found.origin)
+            named = found.is_file or spells_extension(found.pattern)
+            if home.origin is not found.origin or home.named != named:
+                home = Home(named, found.origin)
             for path, size, version in found.files:
-                self._offer(home, path, size, version, start=len(found.root))
+                self._offer(home, path, size, version, start=None if found.is_file else len(found.root))
             if not found.is_file:
                 self._require_more(found.root + found.pattern, before, is_folder=not found.pattern)
 
@@ -112,7 +115,7 @@ class _Finder:
         home = Home(True, Pipe())
         pipe = home.source(path, -1, -1, 0)
         # Only the first source may be looked at now: one program may be feeding several pipes in turn.
-        if not self.found and not self._options.format and (kind := self._archive_kind(pipe)):
+        if not self.found and (kind := self._archive_kind(pipe)):
             data = read_held(pipe)
             held = Source(path, len(data), -1, data, origin=pipe.origin)
             if not self._expand(held, kind, Glob(""), len(path), 0):
@@ -228,13 +231,8 @@ class _Finder:
     def _archive_kind(self, source: Source, head: bytes | None = None) -> str | None:
         head = head or self._head(source) or b""
         kind = archive_kind(head)
-        if kind == "zip":
-            # npz and torch files are zips too. A .zip of .npy files, though, is a set of shards.
-            format = sniff(head, "")
-            if format == "pickle" or (source.suffix != ".zip" and format == "npz"):
-                return None
-            if self._options.format == "npz" and format == "npz":
-                return None
+        if kind == "zip" and (sniff(head, source.suffix) or self._options.format == sniff(head, "") == "npz"):
+            return None  # npz and torch files are zips too
         return kind
 
     def _is_excluded(self, path: str, start: int | None = None) -> bool:

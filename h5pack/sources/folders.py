@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from h5pack.errors import DataError
 from h5pack.sources.natural import natural_order
-from h5pack.sources.patterns import is_glob, is_hidden, split_glob, translate
+from h5pack.sources.patterns import is_hidden, split_glob, translate
 
 
 class Glob:
@@ -67,7 +67,7 @@ class Glob:
 
 def split_search(argument: str, *, is_folder: bool) -> tuple[str, Glob]:
     """Where a search starts, as the prefix of all its paths, and what it looks for."""
-    if is_folder or not is_glob(argument):
+    if is_folder:
         return argument if argument.endswith("/") else argument + "/", Glob("")
     root, pattern = split_glob(argument)
     return root, Glob(pattern)

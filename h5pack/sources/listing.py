@@ -69,7 +69,7 @@ class Listing:
         return len(self.sizes)
 
     def __getitem__(self, index: int) -> Source:
-        home = self._homes[self._home_numbers.item(index)]
+        home: Home = self._homes[self._home_numbers.item(index)]
         path = self._paths[self._path_numbers.item(index)]
         return home.source(path, self.sizes.item(index), self.mtimes.item(index), self._slots.item(index))
 

@@ -41,7 +41,8 @@ def read_held(source: Source) -> bytes:
     held = io.BytesIO()
     with source.open() as stream:
         while piece := stream.read(MIB):
-            if held.write(piece) and held.tell() > HELD_BYTES:
+            held.write(piece)
+            if held.tell() > HELD_BYTES:
                 raise DataError(
                     f"an archive that is piped, or a zip that cannot seek, is limited to "
                     f"{format_size(HELD_BYTES)}; save it as a plain file first",
@@ -54,21 +55,29 @@ class _Shelf:
     """What a process keeps between members: a few streams where they stopped, and one archive's bytes."""
 
     def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
         self.lock = threading.RLock()
         self.streams: list[tuple[bytes, Stream]] = []
         self.held: dict[bytes, bytes] = {}
 
+    def keep(self, streams: list[tuple[bytes, Stream]]) -> None:
+        """Close all but these."""
+        before, self.streams = self.streams, streams
+        for entry in before:
+            if entry not in streams:
+                entry[1].close()
+
     def forget(self, token: bytes) -> None:
         with self.lock:
             self.held.pop(token, None)
-            self.streams = [entry for entry in self.streams if entry[0] != token]
+            self.keep([entry for entry in self.streams if entry[0] != token])
+
+    def after_fork(self) -> None:
+        self.lock = threading.RLock()
+        self.keep([])  # a child would share each file's offset with its parent
 
 
 _SHELF = _Shelf()
-os.register_at_fork(after_in_child=_SHELF.reset)  # a child would share each file's offset with its parent
+os.register_at_fork(after_in_child=_SHELF.after_fork)
 
 
 class Archive:
@@ -93,7 +102,11 @@ class Archive:
             stream = Stream(io.BytesIO(self.hold()), self.source.path)
         else:
             stream = self._nearest(offset) or self.source.open()
-        pass_over(stream, offset - stream.tell())
+        try:
+            pass_over(stream, offset - stream.tell())
+        except BaseException:
+            stream.close()
+            raise
         return stream
 
     def _nearest(self, offset: int) -> Stream | None:
@@ -110,7 +123,7 @@ class Archive:
     def give_back(self, stream: Stream) -> None:
         if not self.held:
             with _SHELF.lock:
-                _SHELF.streams = [*_SHELF.streams[1 - _IDLE_STREAMS :], (self._token, stream)]
+                _SHELF.keep([*_SHELF.streams[1 - _IDLE_STREAMS :], (self._token, stream)])
 
 
 class _Span(PieceReader):
@@ -149,6 +162,8 @@ class _Span(PieceReader):
     def close(self) -> None:
         if not self.closed and self._sound:
             self._archive.give_back(self._stream)
+        elif not self.closed:
+            self._stream.close()
         super().close()
 
 
@@ -177,6 +192,7 @@ class ZipMember(Origin):
         stream = self.archive.borrow(max(self.header_offset, 0))
         magic, *lengths = _ZIP_HEADER.unpack(stream.read(_ZIP_HEADER.size).ljust(_ZIP_HEADER.size))
         if magic != b"PK\x03\x04":
+            stream.close()
             raise damaged("zip", source.path, "the member's header is missing")
         pass_over(stream, sum(lengths))
         if self.method == 0:
@@ -197,6 +213,7 @@ class _Unzipped(PieceReader):
         try:
             self._file = zipfile.ZipExtFile(self._span, "r", entry)
         except (NotImplementedError, RuntimeError) as error:
+            span.close()
             raise DataError(
                 f"zip compression method {member.method} is not supported; unpack the zip first",
                 path=source.path,

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from h5pack.errors import DataError, H5packError, UsageError
+from h5pack.sources.fetching import CONNECTIONS
 
 T = TypeVar("T")
 
@@ -94,10 +95,9 @@ class Access:
             kind = fsspec.get_filesystem_class(self.scheme)
         except ImportError as error:
             package = "'fsspec[http]'" if self.is_http else _PACKAGES.get(self.scheme)
-            advice = f"a package that is not installed: pip install {package}" if package else None
-            raise DataError(
-                f"{self.scheme}:// needs {advice or f'fsspec and a back end: {error}'}", path=path
-            ) from None
+            advice = f"pip install {package}" if package else f"fsspec and its back end ({error})"
+            problem = f"{self.scheme}:// needs a package that is not installed: {advice}"
+            raise DataError(problem, path=path) from None
         options = {**kind._get_kwargs_from_urls(self._url(path)), **self._options()}
         try:
             return kind(skip_instance_cache=True, use_listings_cache=False, **options)
@@ -118,7 +118,7 @@ class Access:
         if self.scheme in ("s3", "s3a"):
             key, _, secret = map(unquote, self.login.partition(":"))
             # One layer of retries is enough: botocore's own would multiply with those of s3fs and ours.
-            config = {"max_pool_connections": 32, "retries": {"total_max_attempts": 1}}
+            config = {"max_pool_connections": CONNECTIONS, "retries": {"total_max_attempts": 1}}
             return {"config_kwargs": config, **({"key": key, "secret": secret} if secret else {})}
         return {}
 
@@ -179,14 +179,8 @@ def _diagnose(error: Exception) -> tuple[type[DataError], str, bool]:
     causes = list(_causes(error))
     root = causes[-1]
     # fsspec reports every HTTP failure, a refused connection included, as a file that is not found.
-    status = next(
-        (
-            cause.status
-            for cause in causes
-            if isinstance(getattr(cause, "status", 0), int) and getattr(cause, "status", 0)
-        ),
-        None,
-    )  # type: ignore[attr-defined]
+    statuses = (getattr(cause, "status", None) for cause in causes)
+    status = next((status for status in statuses if isinstance(status, int)), 0)
     unreachable = any(type(cause).__module__.startswith(("aiohttp", "asyncio")) for cause in causes)
     unreachable |= any(isinstance(cause, TimeoutError | ConnectionError) for cause in causes)
     if status in (404, 410) or (isinstance(error, FileNotFoundError) and not status and not unreachable):
