@@ -1,0 +1,159 @@
+"""Columns: the values of one field, built up from readers of plain datasets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, Protocol
+
+import numpy as np
+
+from h5pack.errors import StoreError, quote
+from h5pack.schema import Array, Ragged, Text, join_values, spans
+from h5pack.storage.datasets import DatasetInfo
+from h5pack.storage.direct import DirectReader
+from h5pack.storage.fallback import H5pyReader
+from h5pack.storage.index import DamageError
+from h5pack.storage.memory import Memory
+from h5pack.storage.runs import cut_at, group_equal
+
+
+class Column(Protocol):
+    rows: int
+
+    def read(self, starts: Array, lengths: Array | None, stream: bool) -> Any:
+        """An array or a `Ragged` of runs of rows, end to end, or of single rows if ``lengths`` is None.
+
+        ``stream`` says that the rows will not be needed again soon, and should not stay in memory.
+        """
+
+
+def open_dataset(info: DatasetInfo, name: str, axis: int, memory: Memory, *, verify: bool) -> Column:
+    if info.placement is None:
+        return H5pyReader(info, name, axis)
+    return DirectReader([info], name, axis, memory, verify=verify)
+
+
+def read_all(column: Column) -> Any:
+    return column.read(np.zeros(1, np.int64), np.array([column.rows]), True)
+
+
+class Mapped:
+    """A column with a function applied to whatever is read."""
+
+    def __init__(self, column: Column, function: Callable[[Any], Any]) -> None:
+        self._column = column
+        self._function = function
+        self.rows = column.rows
+
+    def read(self, starts: Array, lengths: Array | None, stream: bool) -> Any:
+        return self._function(self._column.read(starts, lengths, stream))
+
+
+class Varying:
+    """Text or ragged rows, stored as values and offsets."""
+
+    def __init__(
+        self, datasets: Sequence[DatasetInfo], name: str, kind: type[Ragged], memory: Memory, *, verify: bool
+    ) -> None:
+        self._offsets, self._values = (
+            open_dataset(info, name, 0, memory, verify=verify) for info in datasets[::-1]
+        )
+        self._info = datasets[0]
+        self._name = name
+        self._kind = kind
+        self.rows = self._offsets.rows - 1
+
+    def read(self, starts: Array, lengths: Array | None, stream: bool) -> Ragged:
+        counts = np.ones(len(starts), np.int64) if lengths is None else lengths
+        offsets = self._offsets.read(starts, counts + 1, stream).astype(np.int64, copy=False)
+        lasts = np.cumsum(counts + 1) - 1
+        sizes = np.delete(np.diff(offsets), lasts[:-1])
+        if len(offsets) and (offsets.min() < 0 or offsets.max() > self._values.rows or (sizes < 0).any()):
+            stop = int((starts + counts).max())
+            raise DamageError(
+                self._info, self._name, int(starts.min()), stop, "their offsets are out of order"
+            )
+        firsts = offsets[lasts - counts]
+        try:
+            values = self._values.read(firsts, offsets[lasts] - firsts, stream)
+        except DamageError as error:  # it counts values, and the user counts rows
+            begins, rows = np.delete(offsets, lasts), spans(starts, counts)
+            hit = rows[(begins < error.stop) & (begins + sizes > error.start)]
+            hit = hit if len(hit) else rows
+            raise DamageError(
+                self._info, self._name, int(hit.min()), int(hit.max()) + 1, error.problem
+            ) from None
+        return self._kind.from_lengths(values.astype(values.dtype.newbyteorder("="), copy=False), sizes)
+
+    def count_values(self, start: int, stop: int) -> int:
+        first, last = self._offsets.read(np.array([start, stop]), None, True).tolist()
+        return int(last - first)
+
+
+class Joined:
+    """Pieces of columns, end to end. A piece is a column, its first row there and its length."""
+
+    def __init__(self, pieces: Sequence[tuple[Column, int, int]]) -> None:
+        self._columns = list(dict.fromkeys(column for column, _, _ in pieces))
+        numbers = {column: number for number, column in enumerate(self._columns)}
+        self._owners = np.array([numbers[column] for column, _, _ in pieces])
+        self._firsts = np.array([first for _, first, _ in pieces])
+        self._bounds = np.cumsum([0, *(length for _, _, length in pieces)])
+        self.rows = int(self._bounds[-1])
+
+    def read(self, starts: Array, lengths: Array | None, stream: bool) -> Any:
+        if lengths is not None:
+            starts, lengths = starts[lengths > 0], lengths[lengths > 0]
+        if not len(starts):
+            return self._columns[0].read(starts, None, stream)
+        pieces, starts, lengths = cut_at(self._bounds, starts, lengths)
+        starts += self._firsts[pieces]
+        owners = self._owners[pieces]
+        order, edges = group_equal(owners)
+        groups = [order[first:last] for first, last in pairwise(edges)]
+        parts = [
+            self._columns[owners[runs[0]]].read(
+                starts[runs], None if lengths is None else lengths[runs], stream
+            )
+            for runs in groups
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        places = order if lengths is None else spans((np.cumsum(lengths) - lengths)[order], lengths[order])
+        if isinstance(parts[0], Ragged):
+            joined = join_values(parts)
+            width = len(joined) // len(places)  # other programs' rows can hold several strings
+            return joined[spans(places.argsort() * width, np.full(len(places), width))]
+        out = np.empty((len(places), *parts[0].shape[1:]), parts[0].dtype)
+        for part, (first, last) in zip(
+            parts, pairwise(np.cumsum([0, *map(len, parts)]).tolist()), strict=True
+        ):
+            out[places[first:last]] = part
+        return out
+
+
+def to_native(dtype: np.dtype[Any], values: Array) -> Array:
+    """Stored values in this machine's byte order. Times are stored as int64."""
+    if dtype.kind in "Mm" and values.dtype.kind == "i":
+        return values.astype(np.int64, copy=False).view(dtype)
+    return values.astype(dtype, copy=False).view(dtype)
+
+
+def to_text(values: Array) -> Text:
+    """HDF5's own strings, of fixed or varying length, which h5py gives as bytes."""
+    strings = values.reshape(-1).tolist()
+    return Text.from_lengths(np.frombuffer(b"".join(strings), np.uint8), map(len, strings))
+
+
+def to_ragged(dtype: np.dtype[Any], values: Array) -> Ragged:
+    return Ragged.from_lengths(np.concatenate([np.empty(0, dtype), *values], dtype=dtype), map(len, values))
+
+
+def recode(table: Array, place: str, name: str, codes: Array) -> Array:
+    """Category codes through a table, whose last entry is for -1."""
+    if len(codes) and not -1 <= codes.min() <= codes.max() < len(table) - 1:
+        raise StoreError(
+            f"{place}: field {quote(name)} has a code with no name; another program has changed it"
+        )
+    return np.asarray(table[codes])

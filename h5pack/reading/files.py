@@ -1,0 +1,234 @@
+"""The rows of the members of one or more files, end to end, under one schema."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import pairwise
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from h5pack.casting import conform, widen
+from h5pack.errors import DataError, StoreError, UsageError, quote, quote_some
+from h5pack.reading import columns
+from h5pack.reading.columns import Column, Joined, Mapped, Varying, open_dataset, read_all
+from h5pack.reading.origins import Origins
+from h5pack.reading.view import View
+from h5pack.schema import Array, Coded, Field, Ragged, Text
+from h5pack.storage.catalog import Member, Stored
+from h5pack.storage.direct import DirectReader, likeness
+from h5pack.storage.memory import Memory
+from h5pack.units import count
+
+# HDF5 does not say how long its own strings and sequences are without reading them.
+_GUESSED_ROW_BYTES = 1024
+
+
+class Files(View):
+    """Types are widened to hold every member's values exactly, and categories are renumbered."""
+
+    def __init__(self, members: Sequence[Member], names: Sequence[str] | None, *, verify: bool) -> None:
+        self.files = self
+        self.members = members
+        self.verify = verify
+        self.memory = Memory()
+        # An empty share of a conversion has no fields.
+        self._filled = [member for member in members if member.fields or not member.manifest or member.rows]
+        self.bounds = np.cumsum([0, *(member.rows for member in self._filled)])
+        self.rows = int(self.bounds[-1])
+        self.schema = {name: self._unite(name) for name in self._agree(names)}
+        self.categories: dict[str, tuple[str, ...]] = {}
+        self._varying: dict[tuple[str, int], Varying] = {}
+        # The smallest fields come first, as they gain the most from being kept decoded.
+        by_size = sorted(self.schema.values(), key=lambda each: (each.varies, each.item_bytes))
+        self._columns = {each.name: self._join(each) for each in by_size}
+
+    def _agree(self, names: Sequence[str] | None) -> Sequence[str]:
+        """The names of the fields, which every member must have."""
+        if not self._filled:
+            return ()
+        if names is None:
+            names = list(dict.fromkeys(name for member in self._filled for name in member.fields))
+        for member in self._filled:
+            if absent := [name for name in names if name not in member.fields]:
+                there = [each.name for each in member.manifest.schema] if member.manifest else member.fields
+                raise StoreError(
+                    f"{member.place} has no field {quote_some(absent)}"
+                    + (f", only {quote_some(there, 20)}" if there else "")
+                    + "; choose fields that every match has with fields=, or narrow group="
+                )
+        return names
+
+    def _unite(self, name: str) -> Field:
+        united = self._filled[0].fields[name].field
+        for member in self._filled[1:]:
+            own = member.fields[name].field
+            try:
+                if own != united:
+                    if own.kind == united.kind == "text" and own.shape != united.shape:
+                        raise DataError(
+                            f"field {quote(name)} has rows of {own.shape} here, but {united.shape} before"
+                        )
+                    united = own if (united.kind, own.kind) == ("category", "text") else widen(united, own)
+            except (DataError, TypeError) as error:
+                problem = str(error).partition("; if lengths")[0]
+                raise StoreError(
+                    f"{member.place}: {problem}; choose others with fields=, group= or axis="
+                ) from error
+        return united
+
+    def _join(self, field: Field) -> Column:
+        """One reader for all members whose datasets are alike, so that a batch costs one gather."""
+        families: dict[Any, list[int]] = {}
+        for number, member in enumerate(self._filled):
+            stored = member.fields[field.name]
+            info = stored.datasets[0]
+            alone = info.placement is None or len(stored.datasets) > 1 or stored.names is not None
+            key = number if alone else (stored.field, stored.axis, *likeness(info, stored.axis))
+            families.setdefault(key, []).append(number)
+        codes: dict[str, int] = {}
+        pieces: dict[int, tuple[Column, int, int]] = {}
+        for numbers in families.values():
+            column, first = self._open(field, numbers, codes), 0
+            for number in numbers:
+                pieces[number] = column, first, self._filled[number].rows
+                first += self._filled[number].rows
+        if field.kind == "category":
+            self.categories[field.name] = tuple(codes)
+        return pieces[0][0] if len(families) == 1 else Joined([pieces[number] for number in sorted(pieces)])
+
+    def _open(self, field: Field, numbers: list[int], codes: dict[str, int]) -> Column:
+        member = self._filled[numbers[0]]
+        stored, name = member.fields[field.name], field.name
+        own, info = stored.field, stored.datasets[0]
+        column: Column
+        if len(stored.datasets) > 1:
+            kind = Text if own.kind == "text" else Ragged
+            column = Varying(stored.datasets, name, kind, self.memory, verify=self.verify)
+            self._varying[name, numbers[0]] = column
+        elif len(numbers) > 1:
+            datasets = [self._filled[number].fields[name].datasets[0] for number in numbers]
+            column = DirectReader(datasets, name, stored.axis, self.memory, verify=self.verify)
+        else:
+            column = open_dataset(info, name, stored.axis, self.memory, verify=self.verify)
+
+        if len(stored.datasets) == 1 and own.varies:
+            column = Mapped(
+                column, columns.to_text if own.kind == "text" else partial(columns.to_ragged, own.dtype)
+            )
+        elif own.dtype.kind in "Mm" and own.varies:
+            column = Mapped(column, partial(_as_times, own))
+        elif not own.varies and (own.dtype != info.dtype or info.dtype.metadata):
+            column = Mapped(column, partial(columns.to_native, own.dtype))
+
+        if own.kind == "category":
+            names = self._read_names(stored)
+            shared = codes if field.kind == "category" else {}
+            table = np.array([*(shared.setdefault(each, len(shared)) for each in names), -1], np.int64)
+            column = Mapped(column, partial(columns.recode, table, member.place, name))
+            return column if field.kind == "category" else Mapped(column, partial(_spell, list(shared)))
+        if (own.kind, own.dtype) != (field.kind, field.dtype):
+            column = Mapped(column, partial(_widen, field, member.place))
+        return column
+
+    def _read_names(self, stored: Stored) -> list[str]:
+        assert stored.names is not None
+        names: Text = read_all(Varying(stored.names, stored.field.name, Text, Memory(), verify=self.verify))
+        return names.tolist()
+
+    @cached_property
+    def origins(self) -> Origins:
+        return Origins(self._filled, self.bounds, verify=self.verify)
+
+    def frame(self, name: str) -> tuple[int, ...]:
+        # Other programs' strings can have further axes, which `Text` cannot.
+        return self.schema[name].shape if self.schema[name].kind == "text" else ()
+
+    def read(self, name: str, starts: Array, lengths: Array | None, stream: bool) -> Any:
+        return self._columns[name].read(starts, lengths, stream)
+
+    def extent(self, rows: Array) -> tuple[Array, Array]:
+        return rows, rows
+
+    def segments(self) -> Array:
+        for member in self._filled:
+            if member.manifest and member.manifest.shuffle_seed is not None:
+                raise UsageError(
+                    f"{member.place} was shuffled on disk, so its rows are not in sequence; "
+                    "convert it without --shuffle to read windows"
+                )
+        return self.origins.segments()
+
+    def describe(self) -> str:
+        paths = {member.file.path for member in self.members}
+        if len(self.members) == 1:
+            return self.members[0].place
+        if len(paths) == 1:
+            return f"{count(len(self.members), 'group')} of {self.members[0].file.path}"
+        return f"{self.members[0].file.path} and {count(len(paths) - 1, 'more file')}"
+
+    def count_bytes(self, name: str, start: int, stop: int) -> int:
+        """The size in memory of a run of one field's rows."""
+        field = self.schema[name]
+        if not field.varies or start >= stop:
+            return max(stop - start, 0) * field.item_bytes
+        total = 8 * (stop - start)
+        first, last = self.bounds.searchsorted([start, stop - 1], side="right").tolist()
+        for number, (begin, end) in enumerate(
+            pairwise(self.bounds[first - 1 : last + 1].tolist()), first - 1
+        ):
+            low, high = max(start, begin) - begin, min(stop, end) - begin
+            if column := self._varying.get((name, number)):
+                total += column.count_values(low, high) * field.item_bytes
+            else:
+                own = self._filled[number].fields[name]
+                total += (high - low) * max(
+                    _GUESSED_ROW_BYTES, own.field.item_bytes, own.datasets[0].dtype.itemsize
+                )
+        return total
+
+    def row_bytes(self, name: str) -> int:
+        """The mean size of one field in a row."""
+        field = self.schema[name]
+        if not field.varies:
+            return field.item_bytes
+        stored = (member.fields[name].datasets[0] for member in self._filled)
+        return 8 + sum(prod(info.shape) * info.dtype.itemsize for info in stored) // max(self.rows, 1)
+
+    def chunk_around(self, row: int) -> tuple[int, int]:
+        """The rows that share a chunk of the largest field with this one."""
+        number = int(self.bounds.searchsorted(row, side="right")) - 1
+        member, first = self._filled[number], int(self.bounds[number])
+        stored = member.fields[self._largest]
+        chunks = stored.datasets[0].chunks
+        rows = chunks[stored.axis] if chunks and len(stored.datasets) == 1 else 1
+        start = (row - first) // rows * rows
+        return first + start, first + min(start + rows, member.rows)
+
+    @cached_property
+    def _largest(self) -> str:
+        return max(self.schema, key=self.row_bytes)
+
+    def close(self) -> None:
+        for file in {member.file for member in self.members}:
+            file.close()
+
+
+def _as_times(field: Field, values: Ragged) -> Ragged:
+    return replace(values, values=values.values.view(field.dtype))
+
+
+def _spell(names: list[str], codes: Array) -> Text:
+    return Text.of(Coded(codes, names).tolist())
+
+
+def _widen(field: Field, place: str, values: Any) -> Any:
+    if isinstance(values, Text):
+        values = Ragged(values.values, values.offsets)
+    try:
+        return conform(values, field, remedy="open it apart from the others")
+    except DataError as error:
+        raise StoreError(f"{place}: field {quote(field.name)}: {error.problem}") from error

@@ -1,0 +1,99 @@
+"""NumPy's ways of choosing rows, and the arrays that callers get back."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from h5pack.errors import UsageError
+from h5pack.reading.view import View
+from h5pack.schema import Array, Ragged, Text, spans
+
+
+class Choice(NamedTuple):
+    """Runs of rows, or single rows if ``lengths`` is None, and the shape that the index gives them."""
+
+    starts: Array
+    lengths: Array | None
+    shape: tuple[int, ...]
+    stream: bool = False
+
+    @classmethod
+    def run(cls, start: int, stop: int) -> Choice:
+        if stop <= start:
+            return cls(np.empty(0, np.int64), None, (0,))
+        return cls(np.array([start]), np.array([stop - start]), (stop - start,), True)
+
+    @property
+    def rows(self) -> Array:
+        return self.starts if self.lengths is None else spans(self.starts, self.lengths)
+
+
+def choose(index: Any, rows: int) -> Choice:
+    """The rows that ``array[index]`` would give, or NumPy's `IndexError`."""
+    if index is Ellipsis:
+        index = slice(None)
+    if isinstance(index, slice):
+        start, stop, step = index.indices(rows)
+        if step == 1:
+            return Choice.run(start, stop)
+        index = np.arange(start, stop, step)
+    if isinstance(index, int) and not -rows <= index < rows:
+        raise IndexError(f"row {index} is out of range for {rows:,} rows")
+    array = np.asarray(index)
+    kind = array.dtype.kind
+    if kind == "b" and array.ndim:
+        if array.shape != (rows,):
+            raise IndexError(
+                f"a mask needs one value for each of the {rows:,} rows, not the shape {array.shape}"
+            )
+        array = np.flatnonzero(array)
+    elif isinstance(index, tuple):
+        raise IndexError(
+            "rows are chosen by one index; give several as a list, and columns as store[field][rows, columns]"
+        )
+    elif kind not in "iu" and (array.size or isinstance(index, np.ndarray)):
+        raise IndexError(f"rows are chosen by integers, a slice or a mask, not by {array.dtype}")
+    flat = array.astype(np.int64, copy=False).reshape(-1)
+    # As unsigned, negative rows are huge, so one pass clears the usual case.
+    if len(flat) and np.maximum.reduce(flat.view(np.uint64)) >= rows:
+        for extreme in (int(array.min()), int(array.max())):
+            if not -rows <= extreme < rows:
+                raise IndexError(f"row {extreme} is out of range for {rows:,} rows")
+        flat = np.where(flat < 0, flat + rows, flat)
+    return Choice(flat, None, array.shape)
+
+
+def fetch(view: View, name: str, choice: Choice) -> Any:
+    values = view.read(name, choice.starts, choice.lengths, choice.stream)
+    return present(values, choice.shape + view.frame(name))
+
+
+def present(values: Array | Ragged, shape: tuple[int, ...]) -> Any:
+    """Values as callers see them: numbers as an array, text as an array of str, ragged rows as a list."""
+    if isinstance(values, Ragged):
+        items = np.fromiter(values.tolist(), object, len(values)).reshape(shape)
+        return items[()] if isinstance(values, Text) else items.tolist()
+    return values if shape == values.shape[:1] else values.reshape(shape + values.shape[1:])[()]
+
+
+def fetch_all(view: View, choice: Choice) -> dict[str, Any]:
+    return {name: fetch(view, name, choice) for name in view.fields}
+
+
+def whole_number(value: Any, name: str, least: int | None = None) -> int:
+    """An argument that must be an integer."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise UsageError(f"{name} takes a whole number, not {value!r}") from None
+    if least is not None and number < least:
+        raise UsageError(f"{name} must be at least {least}, not {number}")
+    return number
+
+
+def as_names(names: str | Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)

@@ -1,0 +1,122 @@
+"""The order of rows in an epoch, and its division into ranks and batches, as pure functions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import isqrt
+
+import numpy as np
+
+from h5pack.errors import UsageError
+from h5pack.hashing import hash_rows
+from h5pack.schema import Array
+
+_SORTED_ROWS = 1 << 16
+_ROUNDS = 6
+
+
+class Permutation:
+    """A random order of ``range(size)``, of which any part can be had without making the rest.
+
+    A small one is a sort by hash. A large one is a Feistel network over a grid that just covers it, so
+    a billion rows take a few megabytes and no time to start.
+    """
+
+    def __init__(self, size: int, *seeds: int) -> None:
+        self._size = size
+        self._sorted: Array | None = None
+        if size <= _SORTED_ROWS:
+            self._sorted = hash_rows(np.arange(size), *seeds).argsort()
+            return
+        self._side = isqrt(size - 1) + 1
+        hashes = (hash_rows(np.arange(self._side), *seeds, number) for number in range(_ROUNDS))
+        self._tables = [(each % np.uint64(self._side)).astype(np.int64) for each in hashes]
+
+    def __getitem__(self, positions: Array) -> Array:
+        if self._sorted is not None:
+            return np.asarray(self._sorted[positions])
+        rows = self._mix(positions)
+        outside = np.flatnonzero(rows >= self._size)
+        while len(outside):  # walking on from a cell beyond the end keeps it a bijection
+            rows[outside] = self._mix(rows[outside])
+            outside = outside[rows[outside] >= self._size]
+        return rows
+
+    def _mix(self, cells: Array) -> Array:
+        left = cells // self._side
+        right = cells - left * self._side
+        for table in self._tables:
+            left += table[right]
+            unsigned = left.view(np.uint64)
+            np.minimum(unsigned, unsigned - np.uint64(self._side), out=unsigned)  # modulo, without dividing
+            left, right = right, left
+        return np.asarray(left * self._side + right)
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's batches, as positions in the epoch's order.
+
+    Ranks take consecutive shares that differ by at most one row, and all get the same number of batches.
+    """
+
+    rows: int
+    batch_size: int
+    rank: int = 0
+    world_size: int = 1
+    drop_last: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.rank < self.world_size:
+            raise UsageError(
+                f"rank must be from 0 to world_size - 1 = {self.world_size - 1}, not {self.rank}"
+            )
+        if 0 < self.rows < self.world_size and not self.drop_last:
+            raise UsageError(f"{self.rows} rows cannot give each of {self.world_size} ranks a batch")
+
+    @cached_property
+    def batches(self) -> int:
+        # Batches of one row cannot be made smaller, so there the odd rows are left out as well.
+        if self.drop_last or self.batch_size == 1:
+            return self.rows // self.world_size // self.batch_size
+        return -(-self.rows // (self.world_size * self.batch_size))
+
+    @cached_property
+    def first(self) -> int:
+        return self.rows * self.rank // self.world_size
+
+    @cached_property
+    def stop(self) -> int:
+        end = self.rows * (self.rank + 1) // self.world_size
+        return min(end, self.first + self.batches * self.batch_size)
+
+    def edge(self, batch: int) -> int:
+        """Where a batch starts. If a rank's last batch would be empty, it takes a row from the one before."""
+        return (
+            self.stop if batch >= self.batches else min(self.first + batch * self.batch_size, self.stop - 1)
+        )
+
+
+class RunOrder:
+    """Runs of ``run_rows`` consecutive rows, in random order. One run is short, unless they divide evenly."""
+
+    def __init__(self, rows: int, run_rows: int, *seeds: int) -> None:
+        self._run_rows = run_rows
+        self._whole, self._short_rows = divmod(rows, run_rows)
+        self._order = Permutation(self._whole, *seeds)
+        self._short_slot = int(hash_rows(np.array([self._whole]), *seeds, 1)[0]) % (self._whole + 1)
+
+    def runs(self, start: int, stop: int) -> tuple[Array, Array]:
+        """The rows at these positions, as starts and lengths, sorted by start."""
+        size = self._run_rows
+        slots = np.arange(start // size, min((stop - 1) // size + 2, self._whole + 1))
+        after, short = slots > self._short_slot, slots == self._short_slot
+        begins = slots * size - after * (size - self._short_rows)
+        ends = begins + np.where(short, self._short_rows, size)
+        runs = np.full(len(slots), self._whole)
+        runs[~short] = self._order[(slots - after)[~short]]
+        low, high = np.maximum(begins, start), np.minimum(ends, stop)
+        starts, lengths = (runs * size + low - begins)[high > low], (high - low)[high > low]
+        order = starts.argsort()
+        return starts[order], lengths[order]

@@ -1,0 +1,130 @@
+"""Where each row came from: a store's own record of that, or else the group or file that holds it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from h5pack.errors import StoreError
+from h5pack.reading.columns import Column, Varying, open_dataset, read_all
+from h5pack.schema import Array, Text
+from h5pack.storage import layout
+from h5pack.storage.catalog import Member
+from h5pack.storage.datasets import DatasetInfo
+from h5pack.storage.ledger import Segments
+from h5pack.storage.memory import Memory
+from h5pack.storage.runs import cut_at, group_equal
+
+
+class Origins:
+    """Sources are numbered through all members. Nothing is read until it is asked for."""
+
+    def __init__(self, members: Sequence[Member], bounds: Array, *, verify: bool) -> None:
+        self._members = members
+        self._bounds = bounds
+        self._verify = verify
+        self._memory = Memory()
+        self._one_file = len({member.file for member in members}) == 1
+        self._paths: dict[int, Column] = {}
+        self._shuffled: dict[int, Column] = {}
+        counts = [1] * len(members)
+        for number, member in enumerate(members):
+            if member.manifest is not None:
+                datasets = [
+                    _record(member, f"{layout.SOURCE_PATHS}/{part}") for part in ("values", "offsets")
+                ]
+                self._paths[number] = Varying(
+                    datasets, layout.SOURCE_PATHS, Text, self._memory, verify=verify
+                )
+                counts[number] = self._paths[number].rows
+                if member.manifest.shuffle_seed is not None:
+                    self._shuffled[number] = self._open(member, layout.ORIGINS)
+                    if self._shuffled[number].rows != member.rows:
+                        raise _damaged(member)
+        self._source_bounds = np.cumsum([0, *counts])
+
+    def _open(self, member: Member, record: str) -> Column:
+        return open_dataset(_record(member, record), record, 0, self._memory, verify=self._verify)
+
+    @cached_property
+    def _segments(self) -> Segments:
+        """A shuffled store counts as one segment here."""
+        table = np.column_stack(
+            [self._bounds[:-1], self._source_bounds[:-1], np.zeros(len(self._members), int)]
+        )
+        plain = np.diff(self._bounds) > 0
+        tables = []
+        for number in self._paths.keys() - self._shuffled.keys():
+            member = self._members[number]
+            if member.rows:
+                own = read_all(self._open(member, layout.SEGMENTS))
+                if own.shape[1:] != (3,) or not len(own) or own[0, 0] or own[-1, 0] >= member.rows:
+                    raise _damaged(member)
+                if (np.diff(own[:, 0]) <= 0).any() or not 0 <= own[:, 1].min() <= own[
+                    :, 1
+                ].max() < self._paths[number].rows:
+                    raise _damaged(member)
+                tables.append(own + table[number])
+                plain[number] = False
+        table = np.concatenate([table[plain], *tables])
+        return Segments(table[table[:, 0].argsort(kind="stable")])
+
+    def segments(self) -> Array:
+        """The first row of each segment. A source that goes on in the next share of a conversion is one."""
+        table = self._segments.table
+        joined = np.zeros(len(table), bool)
+        shares = [
+            n
+            for n, member in enumerate(self._members)
+            if member.manifest and member.manifest.part and member.rows
+        ]
+        for line in table[:, 0].searchsorted(self._bounds[shares[1:]]).tolist():
+            before, after = table[line - 1 : line + 1]
+            same = len(set(self.names(np.array([before[1], after[1]])))) == 1
+            joined[line] = same and after[2] - before[2] == after[0] - before[0]
+        return np.asarray(table[~joined, 0])
+
+    @property
+    def shuffled(self) -> bool:
+        return bool(self._shuffled)
+
+    def find(self, rows: Array) -> tuple[Array, Array]:
+        """The number of each row's source, and its row there."""
+        found = self._segments.origins(rows)
+        for number, column in self._shuffled.items():
+            inside = (rows >= self._bounds[number]) & (rows < self._bounds[number + 1])
+            found[inside] = column.read(rows[inside] - self._bounds[number], None, False)
+            found[inside, 0] += self._source_bounds[number]
+        return found[:, 0], found[:, 1]
+
+    def names(self, sources: Array) -> Array:
+        distinct, inverse = np.unique(sources, return_inverse=True)
+        names = np.empty(len(distinct), object)
+        owners, within, _ = cut_at(self._source_bounds, distinct, None)
+        for first, last in pairwise(group_equal(owners)[1] if len(owners) else ()):
+            number = int(owners[first])
+            member = self._members[number]
+            if number in self._paths:
+                paths = self._paths[number].read(within[first:last], None, False).tolist()
+                names[first:last] = [path or self._name(member) for path in paths]
+            else:
+                names[first] = self._name(member)
+        return np.asarray(names[inverse])
+
+    def _name(self, member: Member) -> str:
+        return member.path[1:] if self._one_file and member.path != "/" else member.place
+
+
+def _record(member: Member, path: str) -> DatasetInfo:
+    if path not in member.records:
+        raise _damaged(member)
+    return member.records[path]
+
+
+def _damaged(member: Member) -> StoreError:
+    return StoreError(
+        f"{member.place}: the record of where its rows came from is damaged; convert the sources again"
+    )

@@ -1,0 +1,39 @@
+"""Cutting a view into runs of rows that can be read one after another in bounded memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from math import prod
+
+from h5pack.reading.files import Files
+from h5pack.reading.view import View
+
+# A run may exceed its size by this factor to take in whole chunks, which are then decoded only once.
+_STRETCH = 4
+
+
+def row_bytes(view: View, names: Iterable[str] | None = None) -> int:
+    """The mean size of a row in memory."""
+    sizes = (view.files.row_bytes(name) * prod(view.frame(name)) for name in names or view.fields)
+    return max(sum(sizes), 1)
+
+
+def scan_view(view: View, block_bytes: int, names: Iterable[str] | None = None) -> Iterator[slice]:
+    names = list(names or view.fields)
+    step = max(block_bytes // row_bytes(view, names), 1)
+    start = 0
+    while start < view.rows:
+        stop = min(start + step, view.rows)
+        if isinstance(view, Files):
+            if stop < view.rows:
+                before, after = view.chunk_around(stop)
+                stop = before if before > start else after if after - start <= _STRETCH * step else stop
+            # Rows of varying length can be far above their mean.
+            varying = [name for name in names if view.fields[name].varies]
+            while (
+                stop - start > 1
+                and sum(view.count_bytes(name, start, stop) for name in varying) > 2 * block_bytes
+            ):
+                stop = (start + stop) // 2
+        yield slice(start, stop)
+        start = stop

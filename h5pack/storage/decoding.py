@@ -1,0 +1,74 @@
+"""Undoing HDF5's filters on one chunk, outside h5py and its lock."""
+
+from __future__ import annotations
+
+import struct
+
+import imagecodecs
+import numpy as np
+
+from h5pack.storage.codecs import BLOSC, DEFLATE, FLETCHER32, SHUFFLE, fletcher32
+
+#: Filter numbers, in the order that they were applied on writing.
+Filters = tuple[int, ...]
+
+_PIPELINES = {
+    (*shuffle, *codec, *checksum)
+    for shuffle in ((), (SHUFFLE,))
+    for codec in ((), (DEFLATE,), (BLOSC,))
+    for checksum in ((), (FLETCHER32,))
+}
+_BLOSC_SIZES = struct.Struct("<4xI4xI")
+
+
+class ChunkError(Exception):
+    """A chunk or its index is damaged. The text completes "the file is damaged: ..."."""
+
+
+def can_decode(filters: Filters) -> bool:
+    return filters in _PIPELINES
+
+
+def without_skipped(filters: Filters, mask: int) -> Filters:
+    """The filters that one chunk went through: bit ``i`` of its mask says that filter ``i`` was skipped."""
+    return tuple(number for bit, number in enumerate(filters) if not mask >> bit & 1)
+
+
+def check(stored: memoryview) -> int:
+    """Check the Fletcher-32 at the end of a stored chunk, and return it."""
+    expected = int.from_bytes(stored[-4:], "little")
+    found = fletcher32(stored[:-4]) if len(stored) > 4 else -1
+    # HDF5 before 1.6.3 swapped the bytes of each half, and still accepts that.
+    if found != expected and found != (expected & 0x00FF00FF) << 8 | (expected >> 8) & 0x00FF00FF:
+        raise ChunkError("a chunk fails its checksum")
+    return found
+
+
+def decode(stored: memoryview, filters: Filters, itemsize: int, out: memoryview) -> None:
+    """Fill ``out``, which has the size of a whole chunk. A checksum is dropped, not checked."""
+    if FLETCHER32 in filters:
+        stored = stored[:-4]
+    shuffled = SHUFFLE in filters and itemsize > 1
+    target = np.empty(len(out), np.uint8).data if shuffled else out
+    try:
+        if BLOSC in filters:
+            # Blosc trusts the sizes in its header, and would read past the end of a short chunk.
+            fits = len(stored) >= 16 and _BLOSC_SIZES.unpack_from(stored) == (len(out), len(stored))
+            size = len(imagecodecs.blosc_decode(stored, numthreads=1, out=target)) if fits else -1
+        elif DEFLATE in filters:
+            size = len(imagecodecs.deflate_decode(stored, out=target))
+        elif (size := len(stored)) == len(out):
+            target[:] = stored
+    except (RuntimeError, ValueError) as error:
+        raise ChunkError("a chunk cannot be decompressed") from error
+    if size != len(out):
+        raise ChunkError("a chunk has the wrong size")
+    if shuffled:
+        _unshuffle(target, itemsize, out)
+
+
+def _unshuffle(shuffled: memoryview, itemsize: int, out: memoryview) -> None:
+    planes = np.frombuffer(shuffled, np.uint8).reshape(itemsize, -1)
+    items = np.frombuffer(out, np.uint8).reshape(-1, itemsize)
+    for position, plane in enumerate(planes):  # several times faster than one transposed copy
+        items[:, position] = plane

@@ -1,0 +1,97 @@
+"""What the readers of one store remember: tables that loader workers share, and decoded chunks."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import tempfile
+import weakref
+from collections import OrderedDict
+from contextlib import suppress
+from multiprocessing import context, reduction
+from typing import Any
+
+import numpy as np
+
+from h5pack.schema import Array
+from h5pack.units import MIB
+
+_KEPT_BYTES = 32 * MIB
+_RECENT_BYTES = 16 * MIB
+
+
+class Memory:
+    """Readers `reserve` room in it while a store is opened, and then `share` makes it visible to children.
+
+    The tables start as zeros and take memory only where they are written. Whoever writes a place writes
+    the same value, so nothing here needs a lock, which a fork could leave held.
+    """
+
+    def __init__(self) -> None:
+        self._words = 0
+        self._keepable_bytes = _KEPT_BYTES
+        self._start()
+
+    def _start(self) -> None:
+        self._descriptor: int | None = None
+        self._table: Array | None = None
+        self._recent: OrderedDict[tuple[int, int], memoryview] = OrderedDict()
+        self._recent_bytes = 0
+
+    def reserve(self, words: int) -> slice:
+        self._words += words
+        return slice(self._words - words, self._words)
+
+    def may_keep(self, nbytes: int) -> bool:
+        """Whether there is room to keep a whole compressed field of this size decoded. If so it is taken."""
+        granted = nbytes <= self._keepable_bytes
+        self._keepable_bytes -= nbytes * granted
+        return granted
+
+    def share(self) -> None:
+        with suppress(OSError):  # each process then has tables of its own
+            if hasattr(os, "memfd_create"):
+                descriptor = os.memfd_create("h5pack")
+            else:
+                with tempfile.TemporaryFile() as file:
+                    descriptor = os.dup(file.fileno())
+            self._attach(descriptor)
+
+    def _attach(self, descriptor: int) -> None:
+        weakref.finalize(self, os.close, descriptor)
+        size = 8 * max(self._words, 1)
+        os.ftruncate(descriptor, size)
+        self._table = np.frombuffer(mmap.mmap(descriptor, size), np.int64)
+        self._descriptor = descriptor
+
+    def table(self, place: slice) -> Array:
+        return np.zeros(place.stop - place.start, np.int64) if self._table is None else self._table[place]
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A descriptor can be handed only to a process that is being started.
+        handed = self._descriptor is not None and context.get_spawning_popen() is not None
+        return {
+            "words": self._words,
+            "descriptor": reduction.DupFd(self._descriptor or 0) if handed else None,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._words, self._keepable_bytes = state["words"], 0
+        self._start()
+        if state["descriptor"] is None:
+            self.share()
+        else:
+            self._attach(state["descriptor"].detach())
+
+    def recall(self, key: tuple[int, int]) -> memoryview | None:
+        return self._recent.get(key)
+
+    def remember(self, key: tuple[int, int], chunk: memoryview, wanted_bytes: int) -> None:
+        """Keep a decoded chunk, forgetting the oldest beyond ``wanted_bytes`` or a default, if that is more."""
+        if self._recent.setdefault(key, chunk) is chunk:
+            self._recent_bytes += len(chunk)
+        try:
+            while self._recent_bytes > max(wanted_bytes, _RECENT_BYTES):
+                self._recent_bytes -= len(self._recent.popitem(last=False)[1])
+        except KeyError:  # threads raced, and the count drifted
+            self._recent_bytes = 0

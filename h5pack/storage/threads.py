@@ -1,0 +1,51 @@
+"""Threads that share the decoding and checking of one large read."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+
+from h5pack.parallel import usable_cores
+from h5pack.units import KIB
+
+_MAX_THREADS = 8
+# Below these, handing the GIL back and forth costs more than a second core gives.
+_MIN_ITEM_BYTES = 32 * KIB
+_MIN_SHARE_BYTES = 256 * KIB
+
+
+@cache
+def _pool(process: int) -> tuple[ThreadPoolExecutor, int]:
+    """Each process has its own, since threads do not survive a fork."""
+    threads = min(usable_cores(), _MAX_THREADS)
+    return ThreadPoolExecutor(max(threads - 1, 1), "h5pack-decode"), threads
+
+
+def spread(work: Callable[[int, int], None], items: int, item_bytes: int) -> None:
+    """Call ``work(start, stop)`` for shares of ``range(items)``, side by side if that pays."""
+    shares = min(items, items * item_bytes // _MIN_SHARE_BYTES) if item_bytes >= _MIN_ITEM_BYTES else 1
+    if shares <= 1:
+        return work(0, items)
+    pool, threads = _pool(os.getpid())
+    # More shares than threads, so that a thread which starts late or is kept waiting takes fewer.
+    shares = min(shares, 8 * threads)
+    waiting = iter([(items * n // shares, items * (n + 1) // shares) for n in range(shares)])
+
+    def drain() -> None:
+        for start, stop in waiting:
+            work(start, stop)
+
+    helpers: list[Future[None]] = []
+    with suppress(RuntimeError):  # the interpreter is exiting, or no thread can be started
+        for _ in range(min(threads, shares) - 1):
+            helpers.append(pool.submit(drain))
+    try:
+        drain()
+    finally:
+        errors = [helper.exception() for helper in helpers if not helper.cancel()]
+    for error in filter(None, errors):
+        raise error
+    return None
