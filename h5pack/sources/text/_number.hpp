@@ -1,0 +1,217 @@
+// One cell to one double, equal bit for bit to Python's float(). decimals.py is the definition.
+#pragma once
+
+#include <algorithm>
+#include <cfloat>
+#include <charconv>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <string_view>
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "digits are read eight at a time, first byte lowest");
+static_assert(FLT_EVAL_METHOD == 0, "a division must round once, to double");
+
+namespace h5pack {
+
+// Trait and Mark bits. A cell that is not plain has none. EMPTY never leaves the extension.
+constexpr uint32_t DECLINED = 0, GAP = 1 << 0, INT = 1 << 2, FLOAT = 1 << 3, POINT = 1 << 9, EMPTY = 1u << 31;
+
+constexpr uint64_t EXACT_LIMIT = uint64_t{1} << 53;
+constexpr uint64_t EACH_BYTE = 0x0101010101010101;
+constexpr uint64_t INTEGER_POWERS[] = {1, 10, 100, 1000, 10000, 100000, 1000000, 10000000, 100000000};
+constexpr double POWERS[] = {1e0,  1e1,  1e2,  1e3,  1e4,  1e5,  1e6,  1e7,  1e8,  1e9,  1e10, 1e11,
+                             1e12, 1e13, 1e14, 1e15, 1e16, 1e17, 1e18, 1e19, 1e20, 1e21, 1e22};
+
+// Eight bytes, with digits as their values.
+inline uint64_t load_digits(const char* at) {
+    uint64_t word;
+    std::memcpy(&word, at, 8);
+    return word ^ (EACH_BYTE * '0');
+}
+
+// The high bit of the first byte that is no digit, and perhaps of later ones.
+inline uint64_t non_digits(uint64_t word) { return ((word + EACH_BYTE * 0x76) | word) & (EACH_BYTE * 0x80); }
+
+inline uint64_t value_of_eight(uint64_t word) {
+    word = (word * 2561 >> 8) & 0x00FF00FF00FF00FF;
+    word = (word * 6553601 >> 16) & 0x0000FFFF0000FFFF;
+    return word * 42949672960001 >> 32;
+}
+
+inline bool is_digit(char c) { return static_cast<unsigned char>(c - '0') < 10; }
+
+inline double with_sign(double value, bool negative) {
+    uint64_t bits;
+    std::memcpy(&bits, &value, 8);
+    bits |= uint64_t{negative} << 63;
+    std::memcpy(&value, &bits, 8);
+    return value;
+}
+
+// digits * 10**exponent, where one correctly rounded operation gives it.
+inline bool scale_exactly(uint64_t digits, int64_t exponent, double& value) {
+    if (digits <= EXACT_LIMIT && exponent >= -22 && exponent <= 22) {
+        const double whole = static_cast<double>(static_cast<int64_t>(digits));
+        value = exponent < 0 ? whole / POWERS[-exponent] : whole * POWERS[exponent];
+        return true;
+    }
+#if LDBL_MANT_DIG == 64 && defined(__linux__)
+    // The x87 type holds 19 digits and 10**27 exactly. Rounding its result again to double goes wrong only
+    // from the very midpoint of two doubles.
+    if (exponent >= -27 && exponent <= 27) {
+        const int64_t size = exponent < 0 ? -exponent : exponent;
+        const long double power = static_cast<long double>(POWERS[size / 2]) * POWERS[size - size / 2];
+        const long double wide = exponent < 0 ? digits / power : digits * power;
+        uint64_t significand;
+        std::memcpy(&significand, &wide, 8);
+        value = static_cast<double>(wide);
+        return (significand & 0x7FF) != 0x400;
+    }
+#endif
+    return false;
+}
+
+class NumberReader {
+  public:
+    // `words` are the lower-case spellings of a missing value, one to a line; `numbers` are packed doubles.
+    NumberReader(char mark, std::string_view words, std::string_view numbers)
+        : mark_(mark), point_(mark == '.' ? POINT : 0), words_(words), numbers_(numbers) {}
+
+    // Reads the cell from `at` to `stop` and returns its traits. Bytes up to `end` may be looked at.
+    [[gnu::always_inline]] uint32_t read(const char* at, const char* stop, const char* end, double& value) const {
+        uint32_t traits = end - at >= 24 ? read_short(at, stop, value) : DECLINED;
+        if (traits == DECLINED) traits = read_any(at, stop, value);
+        if (!numbers_.empty() && traits != DECLINED && is_missing(value)) {
+            value = NOT_A_NUMBER;
+            return GAP;
+        }
+        return traits;
+    }
+
+  private:
+    static constexpr double NOT_A_NUMBER = std::numeric_limits<double>::quiet_NaN();
+
+    // Up to seven digits, then perhaps the mark and up to eight more: most cells, with hardly a branch.
+    [[gnu::always_inline]] uint32_t read_short(const char* at, const char* stop, double& value) const {
+        const bool negative = *at == '-';
+        at += negative;
+        const int64_t length = stop - at;
+        const uint64_t first = load_digits(at), others = non_digits(first);
+        const int64_t whole = std::min<int64_t>(others ? __builtin_ctzll(others) / 8 : 8, length);
+        const int64_t places = length - whole - 1;
+        if (whole < 1 || whole > 7 || places > 8 || ((whole > 1) & (*at == '0'))) return DECLINED;
+        const uint64_t integer = value_of_eight(first << (64 - 8 * whole));
+        if (places < 0) {
+            value = with_sign(static_cast<double>(static_cast<int64_t>(integer)), negative);
+            return INT;
+        }
+        if (places == 0 || at[whole] != mark_) return DECLINED;
+        const uint64_t fraction = load_digits(at + whole + 1) << (64 - 8 * places);
+        if (non_digits(fraction)) return DECLINED;
+        const auto digits = static_cast<int64_t>(integer * INTEGER_POWERS[places] + value_of_eight(fraction));
+        value = with_sign(static_cast<double>(digits) / POWERS[places], negative);
+        return fraction_traits(at, whole, places);
+    }
+
+    // 1.234 could be a thousand and more, so it is no evidence for a decimal point.
+    uint32_t fraction_traits(const char* at, int64_t whole, int64_t places) const {
+        return places == 3 && whole >= 1 && whole <= 3 && *at != '0' ? FLOAT : FLOAT | point_;
+    }
+
+    // Appends digits to `digits`, which wraps around past 19 of them.
+    static const char* take_digits(const char* at, const char* stop, uint64_t& digits) {
+        for (; stop - at >= 8 && !non_digits(load_digits(at)); at += 8) {
+            digits = digits * 100000000 + value_of_eight(load_digits(at));
+        }
+        for (; at < stop && is_digit(*at); ++at) digits = digits * 10 + (*at - '0');
+        return at;
+    }
+
+    [[gnu::noinline]] uint32_t read_any(const char* cell, const char* stop, double& value) const {
+        while (cell < stop && (*cell == ' ' || *cell == '\t')) ++cell;
+        while (cell < stop && (stop[-1] == ' ' || stop[-1] == '\t')) --stop;
+        if (cell == stop) {
+            value = NOT_A_NUMBER;
+            return GAP | EMPTY;
+        }
+        const bool negative = *cell == '-';
+        const char* const start = cell + (negative | (*cell == '+'));
+        uint64_t digits = 0;
+        const char* at = take_digits(start, stop, digits);
+        const int64_t whole = at - start;
+        const bool marked = at < stop && *at == mark_;
+        if (marked) at = take_digits(at + 1, stop, digits);
+        const int64_t places = marked ? at - start - whole - 1 : 0;
+        if (whole + places == 0) return read_word(cell, start, stop, value);
+        if (whole > 1 && *start == '0') return DECLINED;
+
+        int64_t exponent = 0;
+        const bool scaled = stop - at >= 2 && (*at | 0x20) == 'e';
+        if (scaled) {
+            const bool down = at[1] == '-';
+            at += 1 + (down | (at[1] == '+'));
+            if (at == stop || stop - at > 4) return DECLINED;
+            for (; at < stop && is_digit(*at); ++at) exponent = exponent * 10 + (*at - '0');
+            exponent = down ? -exponent : exponent;
+        }
+        if (at != stop) return read_word(cell, start, stop, value);
+        if (!marked && !scaled && (whole > 16 || digits > EXACT_LIMIT)) return DECLINED;
+
+        int64_t significant = whole + places;
+        if (significant > 19) {
+            for (at = start; at < stop && (*at == '0' || *at == mark_); ++at) significant -= *at == '0';
+        }
+        if (significant > 19 || !scale_exactly(digits, exponent - places, value)) {
+            if (!read_long(start, stop, value)) return DECLINED;
+        }
+        value = with_sign(value, negative);
+        if (!marked) return scaled ? FLOAT : INT;
+        return scaled ? FLOAT | point_ : fraction_traits(start, whole, places);
+    }
+
+    bool read_long(const char* start, const char* stop, double& value) const {
+        char copy[64];
+        if (mark_ != '.') {
+            if (stop - start > static_cast<int64_t>(sizeof copy)) return false;
+            stop = std::replace_copy(start, stop, copy, mark_, '.');
+            start = copy;
+        }
+        const auto result = std::from_chars(start, stop, value);
+        return result.ec == std::errc() && result.ptr == stop;
+    }
+
+    static bool spells(const char* at, const char* stop, std::string_view word) {
+        return std::equal(at, stop, word.begin(), word.end(),
+                          [](char c, char lower) { return (c >= 'A' && c <= 'Z' ? c + 32 : c) == lower; });
+    }
+
+    uint32_t read_word(const char* cell, const char* after_sign, const char* stop, double& value) const {
+        for (size_t at = 0; at < words_.size();) {
+            const size_t next = std::min(words_.find('\n', at), words_.size());
+            if (spells(cell, stop, words_.substr(at, next - at))) {
+                value = NOT_A_NUMBER;
+                return GAP;
+            }
+            at = next + 1;
+        }
+        if (!spells(after_sign, stop, "inf") && !spells(after_sign, stop, "infinity")) return DECLINED;
+        value = with_sign(std::numeric_limits<double>::infinity(), *cell == '-');
+        return FLOAT;
+    }
+
+    bool is_missing(double value) const {
+        for (size_t at = 0; at + sizeof(double) <= numbers_.size(); at += sizeof(double)) {
+            double number;
+            std::memcpy(&number, numbers_.data() + at, sizeof number);
+            if (number == value) return true;
+        }
+        return false;
+    }
+
+    const char mark_;
+    const uint32_t point_;
+    const std::string_view words_, numbers_;
+};
+
+}  // namespace h5pack

@@ -1,0 +1,138 @@
+"""Telling a row of names from a row of data, by the rows below it."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple, TypeAlias
+
+from h5pack.sources.text.decimals import BOOLEANS, missing_values, read_number
+from h5pack.sources.text.times import read_time
+
+Row: TypeAlias = "list[bytes]"
+
+GAP, WORD, NUMBER, BOOL, TIME = "gap", "word", "number", "bool", "time"
+
+# Evidence beyond so many rows and columns would change no verdict, and only cost time.
+_ROWS, _COLUMNS = 60, 100
+_YEAR = re.compile(rb"(1[89]|2[01])\d\d")
+_INTEGER = re.compile(rb"[+-]?\d+")
+
+
+class Verdict(NamedTuple):
+    header: bool
+    sure: bool
+
+
+@lru_cache(maxsize=8192)
+def _kind_of_short(cell: bytes, na: tuple[str, ...]) -> str:
+    text = cell.decode(errors="replace").strip()
+    if text.lower() in missing_values(na).words:
+        return GAP
+    if read_number(text) or read_number(text, comma=True):
+        return NUMBER
+    if text.lower() in BOOLEANS:
+        return BOOL
+    return TIME if read_time(text) else WORD
+
+
+def kind_of(cell: bytes, na: tuple[str, ...] = ()) -> str:
+    return _kind_of_short(cell, na) if len(cell) < 200 else WORD
+
+
+def ends(row: Row) -> Row:
+    """The first and last cells of a wide row, where labels are found."""
+    return row if len(row) <= _COLUMNS else row[: _COLUMNS - 10] + row[-10:]
+
+
+def typed_share(rows: list[Row]) -> float:
+    """The share of the filled cells that are numbers, booleans or dates."""
+    kinds = Counter(kind_of(cell) for row in rows[:_ROWS] for cell in ends(row))
+    filled = sum(kinds.values()) - kinds[GAP]
+    return (filled - kinds[WORD]) / filled if filled else 0.0
+
+
+def counts_up(cells: Row, first: int) -> bool:
+    return all(cell.strip() == b"%d" % number for number, cell in enumerate(cells, first))
+
+
+def judge(first: Row, below: list[Row], na: tuple[str, ...] = ()) -> Verdict:
+    """Whether ``first`` is a header. The rows are lined up at the left."""
+    width = len(first)
+    others = [(row + [b""] * width)[:width] if len(row) != width else row for row in below[:_ROWS]]
+    body = [[cell.strip() for cell in ends(row)] for row in others if row != first]
+    names = [cell.strip() for cell in ends(first)]
+    columns = [[row[position] for row in body] for position in range(len(names))]
+    tops = [kind_of(name, na) for name in names]
+    kinds = [_column_kind(column, na) for column in columns]
+
+    # Words or dates above numbers speak for a header, and a cell of its column's own type against.
+    unlike = sum(
+        top not in (GAP, kind) and kind not in (GAP, WORD) for top, kind in zip(tops, kinds, strict=True)
+    )
+    typed = [position for position, top in enumerate(tops) if top not in (GAP, WORD)]
+    alike = [position for position in typed if kinds[position] in (tops[position], GAP)]
+    if not alike:
+        if unlike:
+            return Verdict(True, True)
+        if WORD not in tops and not typed:
+            return Verdict(False, True)
+        if typed:
+            numbered = counts_up(first, 0) or (not names[0] and counts_up(first[1:], 0))
+            return Verdict(numbered or all(_YEAR.fullmatch(names[p]) for p in typed), numbered)
+        recurs = any(name and name in column for name, column in zip(names, columns, strict=True))
+        if recurs or any(
+            top == GAP and kind not in (GAP, WORD) for top, kind in zip(tops[1:], kinds[1:], strict=True)
+        ):
+            return Verdict(False, False)
+        return Verdict(True, not body)
+
+    values = [cell for position in alike for cell in columns[position] if kind_of(cell, na) != GAP]
+    if not names[0] and width > 1 and counts_up(first[1:], 0) and body and all(columns[0]):
+        return Verdict(True, True)
+    if counts_up(first, 0) and values:
+        return _judge_numbered(width, body, values)
+    numbers = [names[position] for position in typed]
+    years = all(map(_YEAR.fullmatch, numbers)) and _is_monotonic(numbers)
+    if unlike:
+        return Verdict(True, years or counts_up(numbers[:50], 0) or counts_up(numbers[:50], 1))
+    fractions = bool(values) and not any(map(_INTEGER.fullmatch, values))
+    if years and not values:
+        return Verdict(len(numbers) > 2, False)
+    if years and sum(bool(_YEAR.fullmatch(value)) for value in values) < len(values) / 2:
+        steps = {int(b) - int(a) for a, b in pairwise(numbers)}
+        even = len(steps) == 1 and abs(min(steps)) <= 10
+        return Verdict(even or fractions or (len(numbers) > 2 and max(map(abs, steps)) <= 10), even)
+    # Rising integers above nothing but fractions may be wavelengths, say.
+    rising = len(numbers) > 2 and all(map(bytes.isdigit, numbers)) and _is_monotonic(numbers)
+    if rising and fractions and WORD in tops and counts_up(numbers[:50], int(numbers[0]) % 2):
+        return Verdict(True, False)
+    return Verdict(False, not (rising and fractions))
+
+
+def _judge_numbered(width: int, body: list[Row], values: Row) -> Verdict:
+    """A first row of 0, 1, 2, ..., which is what pandas writes for columns without names."""
+    integers = [abs(int(value)) for value in values if _INTEGER.fullmatch(value)]
+    if not integers:
+        return Verdict(True, width > 2)
+    if width == 1:
+        return Verdict(False, True)
+    second = body[0][:50]
+    if _INTEGER.fullmatch(second[0]) and counts_up(second, int(second[0])):
+        return Verdict(False, int(second[0]) in (1, width))
+    return Verdict(width > 4 or (width > 2 and (max(integers) > 9 or len(integers) < len(values))), False)
+
+
+def _is_monotonic(cells: Row) -> bool:
+    steps = [int(b) - int(a) for a, b in pairwise(cells)]
+    return all(step > 0 for step in steps) or all(step < 0 for step in steps)
+
+
+def _column_kind(cells: Row, na: tuple[str, ...]) -> str:
+    kinds = Counter(kind for cell in cells if (kind := kind_of(cell, na)) != GAP)
+    if not kinds:
+        return GAP
+    kind, count = kinds.most_common(1)[0]
+    return kind if count > kinds[WORD] else WORD

@@ -1,0 +1,25 @@
+"""Builds the C++ number parser where there is a compiler. Everything else is in pyproject.toml."""
+
+import sys
+import sysconfig
+
+from setuptools import Extension, setup
+
+# The buffer protocol joined the stable ABI in 3.11, so from there on one build serves every later Python.
+STABLE = sys.version_info >= (3, 11) and not sysconfig.get_config_var("Py_GIL_DISABLED")
+
+setup(
+    ext_modules=[
+        Extension(
+            "h5pack.sources.text._grid",
+            sources=["h5pack/sources/text/_grid.cpp"],
+            depends=["h5pack/sources/text/_number.hpp"],
+            language="c++",
+            extra_compile_args=["-std=c++17", "-O3"],
+            define_macros=[("Py_LIMITED_API", "0x030B0000")] if STABLE else [],
+            py_limited_api=STABLE,
+            optional=True,
+        )
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}} if STABLE else {},
+)
