@@ -77,7 +77,8 @@ def _check_length(count: int) -> None:
 
 def _parse_lines(block: bytes, last: bool, options: ReadOptions, rules: Rules | None) -> Table:
     records: list[Mapping[str, Any]] = []
-    numbers, skipped = [], []
+    numbers: list[int] = []
+    skipped: list[DataError] = []
     lines = block.splitlines()
     for number, line in enumerate(lines, 1):
         try:

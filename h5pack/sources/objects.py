@@ -55,8 +55,8 @@ def object_jobs(obj: Any, options: ReadOptions, rules: Rules | None) -> Iterator
         return
     table = _plan(obj, options, rules)
     del obj
-    runs = _runs(table.rows, _count_bytes(table))
-    for start, stop in runs:
+    stacks = options.layout in ("stack", "ragged")  # the object will be one row, which must come whole
+    for start, stop in [(0, table.rows)] if stacks else _runs(table.rows, _count_bytes(table)):
         yield ready_job(_piece(table, start, stop, copy=stop - start < table.rows))
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from h5pack.errors import DataError, quote
 from h5pack.schema import Text, Values
 from h5pack.sources.columns import Columns, check_width, name_of
+from h5pack.sources.lazy import as_lazy
 from h5pack.sources.options import ReadOptions
 from h5pack.sources.rules import Rules, Trait
 from h5pack.sources.table import Table
@@ -39,7 +40,7 @@ def named_items(mapping: Mapping[Any, Any], prefix: str = "", depth: int = 0) ->
             )
     for key, value in mapping.items():
         name = prefix + (key if type(key) is str else name_of(key))
-        if type(value) not in _PLAIN and isinstance(value, Mapping):
+        if type(value) not in _PLAIN and isinstance(value, Mapping) and as_lazy(value) is None:
             yield from named_items(value, name + ".", depth + 1)
         else:
             yield name, value

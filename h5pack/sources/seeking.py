@@ -21,7 +21,7 @@ SPOOL_BYTES = 32 << 20
 
 def read_into(file: Any, array: Array) -> Array:
     """Fill a contiguous array."""
-    view = memoryview(array.reshape(-1).view(np.uint8)) if array.nbytes else memoryview(b"")
+    view = array.reshape(-1).view(np.uint8).data if array.nbytes else memoryview(b"")
     while len(view):
         count = file.readinto(view[: 8 * BLOCK_BYTES])
         if not count:

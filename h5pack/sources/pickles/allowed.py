@@ -38,7 +38,7 @@ _REAL = {
     "pandas.core.indexes.interval": "_new_IntervalIndex",
     "pandas.core.indexes.timedeltas": "_new_TimedeltaIndex",
     "pandas.core.internals.managers": "BlockManager SingleBlockManager",
-    "pyarrow.lib": "_reconstruct_field binary decimal128 dictionary duration field large_list list_ "
+    "pyarrow.lib": "binary decimal128 dictionary duration field large_list list_ "
     "py_buffer time32 time64 timestamp type_for_alias",
 }
 

@@ -75,7 +75,7 @@ class _JoblibUnpickler(pickle._Unpickler):
         return _find(module, name, self._trust, super().find_class)
 
     def _build(self) -> None:
-        pickle._Unpickler.dispatch[pickle.BUILD[0]](self)
+        pickle._Unpickler.dispatch[pickle.BUILD[0]](self)  # type: ignore[arg-type]
         wrapper = self.stack[-1]
         if not isinstance(wrapper, JoblibArray):
             return
