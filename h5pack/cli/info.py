@@ -1,0 +1,30 @@
+"""`h5pack info`."""
+
+import click
+
+from h5pack.cli.terminal import show
+
+
+@click.command(short_help="Show what a store holds.")
+@click.argument("file", type=click.Path(readable=False))
+@click.option("--group", metavar="GLOB", help="The store to show, in a file with several.")
+@click.option("--stats", is_flag=True, help="Read all rows, and add figures and a histogram for each column.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with every source, column and category.")
+def info(file: str, group: str | None, stats: bool, as_json: bool) -> None:
+    """Show a store's fields, chunks, sizes and sources, and how to open it in plain h5py.
+
+    \b
+      h5pack info train.h5
+      h5pack info train.h5 --stats
+
+    A file with several stores gets a list of them, which in JSON is under the key "stores".
+    """
+    import json
+
+    from h5pack.reports.info import describe, lines
+
+    records = describe(file, group, stats=stats, complete=as_json)
+    if as_json:
+        show(json.dumps(records[0] if len(records) == 1 else {"path": file, "stores": records}, indent=2))
+    else:
+        show("\n".join(lines(records)))

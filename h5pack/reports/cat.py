@@ -1,0 +1,71 @@
+"""A store's rows as CSV."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Generator
+from functools import partial
+from itertools import product
+from math import prod
+
+from h5pack.errors import UsageError
+from h5pack.parallel import Workers
+from h5pack.reading.blocks import read_block, scan, schema_of
+from h5pack.reading.store import Store
+from h5pack.reports.cells import as_bytes, fill_empty, join, to_cells
+from h5pack.schema import Field, Schema, Text, unique_names
+from h5pack.units import MIB
+
+
+def parse_rows(spec: str) -> slice:
+    """``A:B`` as Python reads it, or one row."""
+    if match := re.fullmatch(r"(-?\d+)?:(-?\d+)?", spec):
+        return slice(*(None if number is None else int(number) for number in match.groups()))
+    if re.fullmatch(r"-?\d+", spec):
+        return slice(int(spec), int(spec) + 1 or None)
+    raise UsageError(f"--rows takes a range such as 10:20, :5 or -5:, not {spec!r}")
+
+
+def to_csv(
+    store: Store, rows: slice = slice(None), *, spreadsheet: bool = False
+) -> Generator[bytes, None, None]:
+    """The header and then the rows, in UTF-8 and in pieces of whole lines."""
+    schema = schema_of(store)
+    if not schema:
+        return
+    names = Text.of(column_names(schema))
+    yield as_bytes(join(to_cells(names, spreadsheet=spreadsheet, missing_time=""), ","))[:-1] + b"\n"
+
+    # Readers pass over a line that has nothing in its cells, which a row without numbers might be.
+    missing_time = "" if any(field.kind in ("array", "ragged") for field in schema) else "NA"
+
+    def lines(part: slice) -> bytes:
+        block = read_block(store, part).values()
+        cells = [to_cells(values, spreadsheet=spreadsheet, missing_time=missing_time) for values in block]
+        line = join(*cells, separator=",") if len(cells) > 1 else fill_empty(cells[0], '""')
+        return as_bytes(join(line, "\n"))
+
+    start, stop, _ = rows.indices(len(store))
+    parts = (slice(max(part.start, start), min(part.stop, stop)) for part in scan(store, MIB))
+    with Workers() as workers:
+        yield from workers.in_order(
+            (partial(lines, part), 8 * MIB) for part in parts if part.start < part.stop
+        )
+
+
+def column_names(schema: Schema) -> list[str]:
+    return unique_names(name for field in schema for name in names_of(field))
+
+
+def names_of(field: Field) -> list[str]:
+    name = field.name if field.original is None else field.original
+    if field.varies or not field.shape:
+        return [name]
+    if field.columns and len(field.columns) == prod(field.shape):
+        return list(field.columns)
+    if name == "data" and len(field.shape) == 1:
+        return [f"c{n}" for n in range(field.shape[0])]
+    axes = [list(map(str, range(side))) for side in field.shape]
+    if field.columns and len(field.columns) == field.shape[-1]:
+        axes[-1] = list(field.columns)
+    return ["_".join(parts) for parts in product([name], *axes)]

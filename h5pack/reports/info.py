@@ -1,0 +1,180 @@
+"""What a store holds and how it is laid out. The text is made from the JSON record, so they agree."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from typing import Any
+
+from h5pack.reports.text import one_line, some, table
+from h5pack.schema import Field
+from h5pack.storage import layout
+from h5pack.storage.inventory import Inventory, take_inventory
+from h5pack.storage.ledger import Role
+from h5pack.storage.survey import find_stores, opened
+from h5pack.units import count, format_size
+
+Record = dict[str, Any]
+
+_SHOWN = 5
+
+
+def describe(path: str, group: str | None, *, stats: bool, complete: bool) -> list[Record]:
+    """A record for the store in ``group`` or, without one, for each store in the file.
+
+    Unless ``complete``, the lists that can have millions of entries are cut to what the text shows.
+    """
+    with opened(path) as file:
+        groups = find_stores(file, path, group)
+        records = [_record(path, name, take_inventory(file[name], path), complete) for name in groups]
+    if stats:
+        from h5pack.reports.stats import gather
+
+        for record in records:
+            record["stats"] = gather(path, record["group"])
+    return records
+
+
+def _record(path: str, group: str, store: Inventory, complete: bool) -> Record:
+    manifest, listed = store.manifest, slice(None if complete else _SHOWN)
+    fields = [_field(field, store, listed) for field in manifest.schema]
+    cache = f"rdcc_nbytes={manifest.cache.nbytes}, rdcc_nslots={manifest.cache.slots}"
+    sources = zip(store.source_paths[listed].tolist(), store.source_facts[listed].tolist(), strict=True)
+    return {
+        "path": path,
+        "group": group,
+        "format": layout.FORMAT,
+        "rows": manifest.rows,
+        "file_bytes": os.path.getsize(path),
+        "fields": fields,
+        "compression": manifest.tuning.compression,
+        "access": manifest.tuning.access,
+        "checksum": manifest.tuning.checksum,
+        "cache": {"rdcc_nbytes": manifest.cache.nbytes, "rdcc_nslots": manifest.cache.slots},
+        "h5py": f'h5py.File({path!r}, "r", {cache})' + f"[{group!r}]" * (group != "/"),
+        "needs_plugin": any(
+            each.needs_plugin for dataset in store.datasets.values() for each in dataset.filters
+        ),
+        "shuffle_seed": manifest.shuffle_seed,
+        "part": manifest.part and {key: manifest.part.get(key) for key in ("index", "count")},
+        "dialect": (manifest.rules or {}).get("dialect"),
+        "segments": store.segments,
+        "source_count": len(store.source_paths),
+        "source_bytes": int(store.source_facts[:, 0].clip(0).sum()),
+        "sources": [
+            {"path": name, "bytes": None if size < 0 else size, "role": Role(role).name.lower()}
+            for name, (size, _, _, role) in sources
+        ],
+        "skipped_rows": manifest.skipped_rows,
+        "skipped_files": manifest.skipped_files,
+        "skipped": store.skipped[listed].tolist(),
+    }
+
+
+def _field(field: Field, store: Inventory, listed: slice) -> Record:
+    paths = [path for path, *_ in layout.datasets_of(field)]
+    values, names = store.datasets[paths[0]], store.categories.get(field.name)
+    row_shape = () if field.kind == "text" else (None,) * field.varies + field.shape
+    return {
+        "name": field.name,
+        "original": field.original,
+        "kind": field.kind,
+        "type": field.describe(),
+        "dtype": "str" if field.kind == "text" else str(field.dtype),
+        "shape": [store.manifest.rows, *row_shape],
+        "columns": field.columns,
+        "category_count": None if names is None else len(names),
+        "categories": None if names is None else names[listed].tolist(),
+        "chunks": values.chunks,
+        "chunk_bytes": values.chunk_bytes,
+        "bytes": sum(store.datasets[path].nbytes for path in paths),
+        "stored_bytes": sum(store.stored_bytes[path] for path in paths),
+    }
+
+
+def lines(records: list[Record]) -> list[str]:
+    """One store in full. Of several, a list, or each in full if there are statistics to show."""
+    if len(records) == 1 or "stats" in records[0]:
+        return [line for record in records for line in ("", *_store_lines(record))][1:]
+    path = records[0]["path"]
+    rows = [
+        [
+            record["group"],
+            count(record["rows"], "row"),
+            format_size(sum(field["stored_bytes"] for field in record["fields"])),
+            some([field["name"] for field in record["fields"][:_SHOWN]], len(record["fields"])),
+        ]
+        for record in records
+    ]
+    command = shlex.join(["h5pack", "info", path, "--group", records[-1]["group"]])
+    return [
+        f"{one_line(path)}: {len(records)} stores, {format_size(records[0]['file_bytes'])}",
+        *table(rows, right=(1, 2)),
+        one_line(f"For one of them: {command}"),
+    ]
+
+
+def _store_lines(record: Record) -> list[str]:
+    fields = record["fields"]
+    name = record["path"] if record["group"] == "/" else f"{record['path']}, group {record['group']}"
+    head = f"{count(record['rows'], 'row')}, {count(len(fields), 'field')}"
+    text = [f"{one_line(name)}: {head}; the file has {format_size(record['file_bytes'])}", ""]
+    if fields:
+        titles = ["field", "row", "chunks", "chunk", "data", "on disk"]
+        text += [*table([titles, *map(_field_row, fields)], right=(3, 4, 5)), ""]
+    text += table([*(note for field in fields for note in _field_notes(field)), *_facts(record)])
+    text += ["", "In plain h5py:"]
+    if record["needs_plugin"]:
+        text.append("  import hdf5plugin  # blosc needs this plugin; other HDF5 tools need HDF5_PLUGIN_PATH")
+    text.append(f"  {record['h5py']}")
+    if "stats" in record:
+        from h5pack.reports.stats import stats_lines
+
+        text += stats_lines(record["stats"])
+    return text
+
+
+def _field_row(field: Record) -> list[str]:
+    sizes = (field[key] for key in ("chunk_bytes", "bytes", "stored_bytes"))
+    return [field["name"], field["type"], str(field["chunks"] or "-"), *map(format_size, sizes)]
+
+
+def _field_notes(field: Record) -> list[list[str]]:
+    notes = []
+    if field["original"] is not None:
+        notes.append([field["name"], f"named {field['original']!r} in the sources"])
+    if field["columns"]:
+        notes.append(
+            [f"{field['name']} columns", some(field["columns"][: 2 * _SHOWN], len(field["columns"]))]
+        )
+    if field["categories"]:
+        notes.append([f"{field['name']} categories", some(field["categories"], field["category_count"])])
+    return notes
+
+
+def _facts(record: Record) -> list[list[str]]:
+    checksums = "checksums" if record["checksum"] else "no checksums"
+    facts = [["tuning", f"compression {record['compression']}, {record['access']} access, {checksums}"]]
+    if record["shuffle_seed"] is not None:
+        facts.append(["order", f"shuffled with seed {record['shuffle_seed']}"])
+    if record["part"]:
+        facts.append(["part", "{index}/{count}; `h5pack merge` joins the parts".format(**record["part"])])
+    if record["dialect"]:
+        from h5pack.sources.text.sampling import describe_dialect
+
+        facts.append(["read as", describe_dialect(record["dialect"])])
+    totals = [count(record["source_count"], "source")]
+    totals += [format_size(record["source_bytes"])] * bool(record["source_bytes"])
+    totals += [count(record["segments"] or 0, "segment")] * bool(record["segments"])
+    facts.append(["sources", ", ".join(totals)])
+    if any(source["path"] for source in record["sources"]):
+        names = [source["path"] or "(unnamed)" for source in record["sources"]]
+        facts.append(["", some(names, record["source_count"])])
+    if record["skipped_rows"] or record["skipped_files"]:
+        facts.append(
+            ["skipped", f"{count(record['skipped_rows'], 'row')}, {count(record['skipped_files'], 'file')}"]
+        )
+        facts += [["", message] for message in record["skipped"]]
+        if record["skipped_rows"] + record["skipped_files"] > len(record["skipped"]):
+            facts.append(["", "--json lists all that are recorded"])
+    return facts
