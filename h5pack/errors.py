@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import TypeVar
 
@@ -74,3 +74,14 @@ def quote_some(values: Iterable[object], limit: int = 6) -> str:
     """The first few of many names."""
     shown = [quote(value) for value in islice(values, limit + 1)]
     return ", ".join(shown[:limit] + ["..."] * (len(shown) > limit))
+
+
+def describe_difference(missing: Sequence[str], extra: Sequence[str]) -> str:
+    """``lacks 'a' and adds 'b', 'c'``."""
+    faults = [(verb, names) for verb, names in (("lacks", missing), ("adds", extra)) if names]
+    return " and ".join(f"{verb} {quote_some(names)}" for verb, names in faults)
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """`BaseException.add_note`, which Python 3.10 lacks."""
+    vars(error).setdefault("__notes__", []).append(note)

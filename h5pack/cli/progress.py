@@ -58,7 +58,8 @@ class Progress(Observer):
             rate = (done_bytes - self._first_bytes) / (now - self._began)
             line = f"{stage}: {format_size(done_bytes)}, {format_size(rate)}/s"
             if total_bytes:
-                line += f", {done_bytes / total_bytes:.0%}, {format_duration((total_bytes - done_bytes) / rate)} left"
+                left = format_duration((total_bytes - done_bytes) / rate)
+                line += f", {done_bytes / total_bytes:.0%}, {left} left"
             say(line)
 
     def _close_bar(self) -> None:

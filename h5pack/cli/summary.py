@@ -30,7 +30,8 @@ def _outcome(summary: dict[str, Any]) -> Iterator[str]:
         rows += f", {summary['rows_added']:,} of them new,"
     yield (
         f"{summary['output']}: {rows} from {count(summary['files'], 'file')} in "
-        f"{format_duration(summary['seconds'])}; {format_size(summary['bytes'])}, compression {summary['compression']}"
+        f"{format_duration(summary['seconds'])}; "
+        f"{format_size(summary['bytes'])}, compression {summary['compression']}"
     )
     yield from _fields(summary, explain=False)
     if summary["skipped_rows"] or summary["skipped_files"]:
@@ -40,25 +41,29 @@ def _outcome(summary: dict[str, Any]) -> Iterator[str]:
 
 def _plan(summary: dict[str, Any]) -> Iterator[str]:
     size = f", {format_size(summary['source_bytes'])}" if summary["source_bytes"] else ""
-    yield f"{summary['output']} would be made from {count(summary['files'], 'file')}{size}. Nothing was written."
+    files = count(summary["files"], "file")
+    yield f"{summary['output']} would be made from {files}{size}. Nothing was written."
     yield from _fields(summary, explain=True)
     yield from _decisions(summary)
     forecast = summary["forecast"]
     if forecast is None:
         return
     cache = summary["chunk_cache"]
-    yield f"chunk cache: {format_size(cache['bytes'])}, {cache['slots']:,} slots; by default, room for at least two rows' chunks"
+    reason = "by default, room for the chunks of two rows or more"
+    yield f"chunk cache: {format_size(cache['bytes'])}, {cache['slots']:,} slots: {reason}"
     memory = f"about {format_size(forecast['memory_bytes'])} of memory"
     if forecast["rows"] is None:
         yield f"forecast: {memory}; the length of a pipe is unknown"
     else:
         rows = ("" if forecast["exact"] else "about ") + count(forecast["rows"], "row")
-        yield f"forecast: {rows}, {format_size(forecast['bytes'])}, {format_duration(forecast['seconds'])}, {memory}"
+        size, duration = format_size(forecast["bytes"]), format_duration(forecast["seconds"])
+        yield f"forecast: {rows}, {size}, {duration}, {memory}"
     yield f"measured on the first {format_size(forecast['sample_bytes'])} of rows:"
     yield f"  {'--compression':<14}{'size':>10}{'ratio':>7}{'write':>13}{'random reads':>20}"
     for codec in forecast["codecs"]:
+        size = "?" if codec["bytes"] is None else format_size(codec["bytes"])
         yield (
-            f"  {codec['compression']:<14}{'?' if codec['bytes'] is None else format_size(codec['bytes']):>10}"
+            f"  {codec['compression']:<14}{size:>10}"
             f"{codec['ratio']:>7.2f}{format_size(codec['write_bytes_per_second']):>11}/s"
             f"{codec['random_rows_per_second']:>13,.0f} rows/s"
         )

@@ -64,8 +64,8 @@ class Arrangement:
         if len(pooled):
             if any(part.name == pool_name for part in parts):
                 raise UsageError(
-                    f"the columns {quote_some(self._names[n] for n in pooled)} are left over for {pool_name!r}, "
-                    "which --field has taken; give them a --field, or --drop them"
+                    f"the columns {quote_some(self._names[n] for n in pooled)} are left over for "
+                    f"{pool_name!r}, which --field has taken; give them a --field, or --drop them"
                 )
             parts.append(self._part(table, pool_name, pooled, wide=True))
             free[pooled] = False
@@ -93,7 +93,9 @@ class Arrangement:
         big = traits & Trait.BIG != 0
         if big.any():
             dtypes = {
-                np.asarray(table.column(n)).dtype for n in np.flatnonzero(poolable) if n not in self._declared
+                np.asarray(table.column(n)).dtype
+                for n in np.flatnonzero(poolable).tolist()
+                if n not in self._declared
             }
             floats = (traits[poolable] & (Trait.FLOAT | Trait.GAP)).any() or np.result_type(
                 bool, *dtypes

@@ -194,9 +194,10 @@ class Assembler:
         if recipe.sample_key or labels:
             files = [path.removesuffix(f":{piece.member}") if piece.member else path for path in paths]
             keys = [key_of(path, recipe.sample_key) for path in files]
-            added += [{"key": Text.of(keys)}] * bool(recipe.sample_key) + (
-                [labels.of(keys)] if labels else []
-            )
+            if recipe.sample_key:
+                added.append({"key": Text.of(keys)})
+            if labels:
+                added.append(labels.of(keys))
         extra = Piece(paths=piece.paths)
         for name, values in (item for block in added for item in block.items()):
             if name in piece.block or name in extra.block:

@@ -6,7 +6,7 @@ from collections.abc import Generator
 
 import numpy as np
 
-from h5pack.errors import DataError, quote, quote_some
+from h5pack.errors import DataError, quote_some
 from h5pack.ingest.flow import Flow
 from h5pack.ingest.forming import join_pieces
 from h5pack.ingest.pieces import Heading, Piece
@@ -82,7 +82,7 @@ class Attachment:
     def _only_field(self, piece: Piece) -> tuple[Values, Heading]:
         names = [name for name in piece.block if name != "index"] or ["index"]
         if self.name not in names and len(names) > 1:
-            problem = f"{self._label} needs one field, or one called {quote(self.name)}, but has {quote_some(names)}"
+            problem = f"{self._label} needs one field, or one of its name, but has {quote_some(names)}"
             raise piece.locate(DataError(problem))
         name = self.name if self.name in names else names[0]
         values, heading = piece.block[name], piece.headings.get(name, Heading())

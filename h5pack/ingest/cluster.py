@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from h5pack.errors import H5packError, UsageError
+from h5pack.errors import H5packError, UsageError, add_note
 from h5pack.ingest.checkpoints import Stale, check_checkpoint
 from h5pack.ingest.merge import common_rules, manifest_of, merge_stores
 from h5pack.ingest.observer import Observer
@@ -62,7 +62,7 @@ def run_on_cluster(plan: Plan, sink: Sink, folder: str, workers: Workers, observ
                 pending, resume = _outgrown(shares), False
         except BaseException as error:
             if os.listdir(folder):
-                error.__notes__ = [f"Finished shares are kept in {folder}: --resume uses them."]  # type: ignore[attr-defined]
+                add_note(error, f"Finished shares are kept in {folder}: --resume uses them.")
             else:
                 os.rmdir(folder)
             raise

@@ -109,7 +109,7 @@ def _plan_again(
 
 def _find_again(entries: list[Entry], options: ReadOptions) -> Listing:
     """Exactly these files, in this order. A member of an archive is found through the archive."""
-    arguments = {}
+    arguments: dict[str, None] = {}
     for entry in entries:
         if entry.size < 0 and "://" not in entry.path:
             raise DataError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from h5pack.casting import CastError, as_rectangle, conform, widen
-from h5pack.errors import DataError, quote_some
+from h5pack.errors import DataError, describe_difference
 from h5pack.ingest.pieces import Piece
 from h5pack.schema import Ragged, Schema
 
@@ -30,7 +30,7 @@ class Fitter:
         names = [field.name for field in self.schema]
         try:
             if piece.block.keys() != set(names):
-                raise DataError(_describe_difference(names, list(piece.block)))
+                raise DataError(_other_fields(names, list(piece.block)))
             wider = tuple(widen(field, piece.describe(field.name)) for field in self.schema)
             if not self._frozen and any(
                 new is not old and new != old for new, old in zip(wider, self.schema, strict=True)
@@ -62,8 +62,8 @@ class Fitter:
                     piece.block[name] = array
 
 
-def _describe_difference(wanted: list[str], found: list[str]) -> str:
+def _other_fields(wanted: list[str], found: list[str]) -> str:
     missing = [name for name in wanted if name not in found]
     extra = [name for name in found if name not in wanted]
-    faults = [f"lacks {quote_some(missing)}"] * bool(missing) + [f"adds {quote_some(extra)}"] * bool(extra)
-    return f"its fields differ from those before: it {' and '.join(faults)}; --drop or --field can make them agree"
+    fault = describe_difference(missing, extra)
+    return f"its fields differ from those before: it {fault}; --drop or --field can make them agree"

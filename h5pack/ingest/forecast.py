@@ -122,7 +122,7 @@ def _read_start(plan: Plan, feed: Feed, limit: int, observer: Observer) -> _Samp
             sample.complete = True
     for note in hints.notes():
         observer.note(note)
-    sample.schema, sample.rules = feed.schema or (), feed.rules and feed.rules.to_json()
+    sample.schema, sample.rules = feed.schema or (), feed.rules.to_json() if feed.rules else None
     return sample
 
 
@@ -131,7 +131,7 @@ def _forecast(plan: Plan, sample: _Sample, workers: Workers) -> dict[str, Any]:
     scale = 1.0 if sample.complete else plan.total_bytes / sample.source_bytes
     kept_bytes = sum(map(count_bytes, sample.blocks))
     tunings = [replace(plan.tuning, compression=codec) for codec in _CODECS]
-    codecs = []
+    codecs: list[dict[str, Any]] = []
     for tuning in dict.fromkeys([plan.tuning, *tunings]):
         fixed, growing, write_seconds, read_rate = _try_tuning(sample, tuning, workers)
         codecs.append(
@@ -159,7 +159,7 @@ def _forecast(plan: Plan, sample: _Sample, workers: Workers) -> dict[str, Any]:
 
 
 def _try_tuning(sample: _Sample, tuning: Tuning, workers: Workers) -> tuple[int, int, float, float]:
-    """The bytes of an empty store, the bytes that the sample adds, its write time, and random rows a second."""
+    """The bytes of an empty store, the bytes and seconds that the sample adds, and random rows a second."""
     with tempfile.TemporaryDirectory(prefix="h5pack-") as folder:
         path = os.path.join(folder, "trial.h5")
         with closing(Output(path, "/", work=f"{path}.partial")) as output:

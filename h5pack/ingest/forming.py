@@ -82,9 +82,8 @@ def _reshape(values: Values, name: str, shape: tuple[int, ...]) -> np.ndarray:
         size, known = prod(values.shape[1:]), abs(prod(shape))
         if size == known or (-1 in shape and not size % known):
             return values.reshape(len(values), *(size // known if side < 0 else side for side in shape))
-    raise DataError(
-        f"field {quote(name)} has rows of {Field.of(name, values).describe()}, which --shape {shape} does not fit"
-    )
+    rows = Field.of(name, values).describe()
+    raise DataError(f"field {quote(name)} has rows of {rows}, which --shape {shape} does not fit")
 
 
 def join_pieces(pieces: list[Piece]) -> Block:

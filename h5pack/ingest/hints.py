@@ -58,11 +58,10 @@ class Hints:
                 False,
             )
         columns = self._data.columns or ()
-        if 1 < len(columns) <= _MAX_NAMES_SEARCHED and (
-            label := next(filter(_LABEL.fullmatch, columns), None)
-        ):
-            if label != "y" or "x" not in columns:
-                yield Note("label", f"`{label}` is inside `data`; --field y={label} takes it out", False)
+        searched = columns if 1 < len(columns) <= _MAX_NAMES_SEARCHED else ()
+        label = next(filter(_LABEL.fullmatch, searched), None)
+        if label and not (label == "y" and "x" in columns):  # beside x, y is a coordinate
+            yield Note("label", f"`{label}` is inside `data`; --field y={label} takes it out", False)
         if self._narrower:
             yield Note(
                 "dtype",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -57,8 +58,8 @@ def _check(keys: Collection[str], found: list[str]) -> None:
     times = Counter(found)
     if missing := [key for key in keys if not times[key]]:
         raise DataError(
-            f"no label for {count(len(missing), 'key')}: {quote_some(missing)}. Keys are compared as text, and "
-            f"this file has {quote_some(found)}; add the labels, or --exclude those files"
+            f"no label for {count(len(missing), 'key')}: {quote_some(missing)}. Keys are compared as text, "
+            f"and this file has {quote_some(found)}; add the labels, or --exclude those files"
         )
     if doubled := [key for key in keys if times[key] > 1]:
         raise DataError(f"the key {quote(doubled[0])} has {times[doubled[0]]} labels; keep one")
@@ -80,9 +81,9 @@ def _by_first_column(source: Source, options: ReadOptions, recipe: Recipe) -> tu
 def _by_header(source: Source, options: ReadOptions) -> tuple[list[str], Block]:
     try:
         names, columns = _read_columns(source, options)
-        cells = [column.tolist() if isinstance(column, Text) else column for column in columns]
+        cells: list[Any] = [column.tolist() if isinstance(column, Text) else column for column in columns]
         if all(len(column) == 1 for column in cells):
-            cells = [column[0] for column in cells]  # type: ignore[index, call-overload]
+            cells = [column[0] for column in cells]
         return names, {"label": as_values(cells, "label")}
     except DataError:
         return [], {}  # not a table of this kind

@@ -177,9 +177,8 @@ def _common_schema(parts: list[tuple[str, Manifest]]) -> Schema:
         theirs = {field.name: field for field in other}
         try:
             if theirs.keys() != {field.name for field in schema}:
-                raise DataError(
-                    f"it has the fields {quote_some(theirs)}, but {first} has {quote_some(f.name for f in schema)}"
-                )
+                ours = quote_some(field.name for field in schema)
+                raise DataError(f"it has the fields {quote_some(theirs)}, but {first} has {ours}")
             schema = tuple(widen(field, theirs[field.name]) for field in schema)
         except DataError as error:
             remedy = (

@@ -68,7 +68,9 @@ class Options:
             given["like"] = os.fspath(given["like"])
         paths = [sources] if isinstance(sources, str | os.PathLike) else sources
         asked = {name: flags[name] for name in tuning if flags.get(name) is not None}
-        return cls(tuple(map(os.fspath, paths)), os.fspath(output), Recipe.parse(flags), asked, **given)
+        return cls(
+            tuple(os.fspath(path) for path in paths), os.fspath(output), Recipe.parse(flags), asked, **given
+        )
 
     def __post_init__(self) -> None:
         choose_tuning(None, **self.tuning)

@@ -9,7 +9,7 @@ import time
 from contextlib import closing, suppress
 from dataclasses import replace
 
-from h5pack.errors import DataError, StoreError, quote, quote_some
+from h5pack.errors import DataError, StoreError, add_note, quote, quote_some
 from h5pack.ingest import checkpoints
 from h5pack.ingest.assembly import entry_of
 from h5pack.ingest.checkpoints import Cursor, Stale, check_checkpoint
@@ -196,9 +196,8 @@ class _Attempt:
     def _define(self) -> None:
         assert self._feed.schema is not None
         self._writer.define(self._feed.schema)
-        for name, categories in self._plan.model.categories.items() if self._plan.model else ():
-            if any(field.name == name for field in self._feed.schema):
-                self._writer.categories(name).add(categories)
+        for name, categories in self._model_categories().items():
+            self._writer.categories(name).add(categories)
         self._cursor.mark = replace(
             self._cursor.mark, records={**self._writer.mark().records, **self._cursor.mark.records}
         )
@@ -212,13 +211,17 @@ class _Attempt:
                 break
             self._observer.note(Note(f"skip {error}", f"skipped {error}"))
 
+    def _model_categories(self) -> dict[str, list[str]]:
+        known = self._plan.model.categories if self._plan.model else {}
+        return {
+            field.name: known[field.name] for field in self._writer.manifest.schema if field.name in known
+        }
+
     def _note_new_categories(self) -> None:
-        for name, old in self._plan.model.categories.items() if self._plan.model else ():
-            if any(field.name == name for field in self._writer.manifest.schema):
-                if new := self._writer.categories(name).names[len(old) :]:
-                    self._observer.note(
-                        Note(f"new {name}", f"field {quote(name)} has new categories: {quote_some(new)}")
-                    )
+        for name, old in self._model_categories().items():
+            if new := self._writer.categories(name).names[len(old) :]:
+                text = f"field {quote(name)} has new categories: {quote_some(new)}"
+                self._observer.note(Note(f"new {name}", text))
 
     def _record_rules(self) -> None:
         manifest, rules = self._writer.manifest, self._feed.rules
@@ -249,8 +252,7 @@ class _Attempt:
             with suppress(OSError):
                 self._checkpoint()
         if self._sink.keeps:
-            note = "The work so far is kept: the same command with --resume goes on from it."
-            error.__notes__ = [*getattr(error, "__notes__", ()), note]  # type: ignore[attr-defined]
+            add_note(error, "The work so far is kept: the same command with --resume goes on from it.")
 
     def _begin_forecast(self) -> None:
         self._first_bytes = self._feed.done_bytes

@@ -60,7 +60,7 @@ class Plan:
 
     @property
     def frozen(self) -> bool:
-        """Whether types are fixed by the first rows or by a store, as there is no reading everything again."""
+        """Whether types are fixed, by a pipe's first rows or by a store, as nothing can be read again."""
         return self.model is not None or self.has_pipe
 
     @property

@@ -65,8 +65,8 @@ def complete_plan(plan: Plan, attached: dict[str, Listing]) -> Plan:
     plan = replace(plan, listing=listing, samples=samples)
 
     stamps: list[object] = [[each.sizes.tolist(), each.mtimes.tolist()] for each in attached.values()]
-    if plan.transform is not None and (path := code_file(plan.transform)):
-        stamps.append(isal_zlib.crc32(Source(path, os.path.getsize(path), 0).read_bytes()))
+    if plan.transform is not None and (code := code_file(plan.transform)):
+        stamps.append(isal_zlib.crc32(Source(code, os.path.getsize(code), 0).read_bytes()))
     labels = None
     if recipe.labels is not None:
         source = _one_file(recipe.labels, "--labels")

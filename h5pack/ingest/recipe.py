@@ -1,4 +1,4 @@
-"""The options that decide what is stored. A store records them, and ``--like`` and ``--append`` reuse them."""
+"""The options that decide what is stored. A store records them, for ``--like`` and ``--append``."""
 
 from __future__ import annotations
 

@@ -49,6 +49,7 @@ def retype(values: Values, field: Field, target: Target) -> Values:
         if Field.of(field.name, values).dtype.kind != "M":
             raise DataError(f"field {quote(field.name)} holds {field.describe()}, which is no datetime")
         return values
+    assert not isinstance(values, Coded)
     return cast_values(values, replace(field, dtype=target), rounding=True, remedy="choose a wider --dtype")
 
 

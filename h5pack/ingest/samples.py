@@ -51,8 +51,9 @@ def group_samples(listing: Listing, pattern: str, *, equal: bool) -> tuple[Listi
         usual = int(sizes[tally[sizes].argmax()])
         odd = np.flatnonzero(sizes != usual)
         raise DataError(
-            f"sample {quote(list(numbers)[odd[0]])} has {count(int(sizes[odd[0]]), 'file')}, but most have {usual}"
-            f" ({count(len(odd), 'sample')} like this); add or --exclude files, or let the number vary with --ragged",
+            f"sample {quote(list(numbers)[odd[0]])} has {count(int(sizes[odd[0]]), 'file')}, "
+            f"but most have {usual} (odd samples: {len(odd):,}); "
+            "add or --exclude files, or let the number vary with --ragged",
             path=listing.path(int((sample_of == odd[0]).argmax())),
         )
     if (np.diff(sample_of) < 0).any():

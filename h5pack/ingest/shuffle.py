@@ -153,9 +153,9 @@ class Interleaver:
 
     def _open(self, output: Output, tuning: Tuning, saved: Existing | None) -> tuple[StoreWriter, int]:
         """The writer, and the least hash that it still lacks."""
-        if saved and saved.manifest and saved.manifest.cursor and saved.manifest.runs == self._manifest.runs:
-            if saved.entries == self._scratch.entries:
-                return StoreWriter(output, saved.manifest, self._workers), saved.manifest.cursor["hash"]
+        begun = saved.manifest if saved and saved.entries == self._scratch.entries else None
+        if begun and begun.cursor and begun.runs == self._manifest.runs:
+            return StoreWriter(output, begun, self._workers), begun.cursor["hash"]
         output.start()
         blank = replace(self._manifest, schema=(), rows=0, tuning=tuning, shuffle_seed=self._seed)
         writer = StoreWriter(output, blank, self._workers)

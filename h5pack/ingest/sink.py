@@ -36,7 +36,7 @@ def open_destination(options: Options) -> Iterator[Destination]:
             yield destination
         except OSError as error:
             failure = StoreError(f"{error.filename or path}: {error.strerror or error}")
-            failure.__notes__ = getattr(error, "__notes__", [])  # type: ignore[attr-defined]
+            vars(failure).update(vars(error))  # its notes
             raise failure from error
         if is_remote:
             try:

@@ -116,7 +116,8 @@ class TableReader:
         return replace(table, names=names, others={}, grid=grid, grid_columns=np.arange(width), traits=traits)
 
     def _arrangement(self, table: Table) -> Arrangement:
-        rules, key = self.rules, None
+        rules = self.rules
+        key: object = None
         if table.traits is None:
             rules, key = None, (table.names, tuple(table.labels.items()))
         elif rules is None:  # a table among arrays, which must give the same fields by itself

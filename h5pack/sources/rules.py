@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from h5pack.errors import DataError, quote_some
+from h5pack.errors import DataError, describe_difference
 from h5pack.schema import Array
 
 
@@ -68,12 +68,9 @@ class Rules:
             return np.array(found, np.int64)
         missing = [name for position, name in enumerate(self.names) if position not in places]
         extra = [name for name, position in zip(names, found, strict=True) if position is None]
-        faults = [f"lacks {quote_some(missing)}"] * bool(missing) + [f"adds {quote_some(extra)}"] * bool(
-            extra
-        )
+        fault = describe_difference(missing, extra) or "repeats a name"
         raise DataError(
-            f"its columns differ from those before: it {' and '.join(faults) or 'repeats a name'}; "
-            "mend the file, or leave it out with --exclude"
+            f"its columns differ from those before: it {fault}; mend the file, or leave it out with --exclude"
         )
 
     def with_traits(self, traits: Array) -> Rules:
