@@ -87,6 +87,17 @@ def test_a_folder_is_searched_in_natural_order_and_arguments_keep_theirs():
     assert (listing.sizes[3], listing.mtimes[3]) == (4, os.stat("d/2.csv").st_mtime_ns)
 
 
+@pytest.mark.parametrize("argument", ["d", "d/*1*.csv", "@list"])
+def test_the_shortcut_for_plain_files_matches_the_full_check(argument):
+    names = [f"d/{i}.csv" for i in range(1500)]
+    for i, name in enumerate(names):
+        make(name, data=b"1" * (i % 7))
+    Path("list").write_text("\n".join(names))
+    quick, full = find("d/7.csv", argument), find("d/7.csv", argument, exclude=("nothing",))
+    assert list(quick) == list(full)
+    assert list(quick.paths())[1:] == [name for name in names if "*" not in argument or "1" in name]
+
+
 def test_what_a_folder_passes_over():
     make("d/1.csv", "d/part-0", "d/shard.001", "d/.2.csv", "d/.git/3.csv", "d/__MACOSX/4.csv", "d/_SUCCESS")
     make("d/out.h5", "d/labels.csv", "d/notes.md", "d/README.txt", "d/LICENSE")

@@ -173,6 +173,7 @@ def test_http_files_folders_and_globs(web):
         assert list(listing.paths()) == expected
         assert [read(source) for source in listing] == [b"2.csv", b"10.csv", b"sub dir/1.csv"]
     assert list(find(f"{web.url}/d/1*", *expected[::-1]).paths()) == [expected[1], *expected[::-1]]
+    assert list(find_sources([f"{web.url}/d"], ReadOptions(), ignore=expected[:2]).paths()) == expected[2:]
     assert (listing.all_local, listing.sizes.tolist()) == (False, [5, 6, 13])
     assert pickle.loads(pickle.dumps(listing))[0].read_bytes() == b"2.csv"
     for argument, message in {"no.csv": "no such file", "d/*.npy": "no file matches"}.items():

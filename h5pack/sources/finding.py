@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import groupby
 
 from h5pack.errors import DataError, UsageError, quote, quote_some
@@ -14,7 +14,9 @@ from h5pack.sources.archives import ARCHIVE_SUFFIXES, archive_kind, list_archive
 from h5pack.sources.folders import Glob, split_search, walk
 from h5pack.sources.formats import SUFFIXES, sniff
 from h5pack.sources.listing import Home, Listing, ListingBuilder
+from h5pack.sources.lists import expand_lists
 from h5pack.sources.members import read_held
+from h5pack.sources.natural import batched
 from h5pack.sources.options import ReadOptions
 from h5pack.sources.patterns import Patterns, is_glob, is_paperwork, spells_extension
 from h5pack.sources.source import STDIN, Pipe, Source, format_suffix
@@ -24,47 +26,29 @@ from h5pack.units import count
 __all__ = ["Listing", "find_sources"]
 
 _HEAD_BYTES = 4096
-_LONGEST_LINE_BYTES = 1 << 16
 _DEEPEST_ARCHIVE = 4
+_PLAIN_SUFFIXES = tuple(suffix for suffix in SUFFIXES if suffix != ".txt")  # README.txt needs a look
 _NAMED, _FOUND = Home(named=True), Home()
 
 
 def find_sources(arguments: Sequence[str], options: ReadOptions, *, ignore: Collection[str] = ()) -> Listing:
     """The files that the arguments stand for: in their order, and in natural order within each.
 
-    ``ignore`` holds the real paths of files to pass over in folders and globs, such as the output.
+    ``ignore`` holds the real paths of files to pass over in folders and globs, such as the output, and
+    the redacted URLs of remote ones.
     """
     if sum(argument in (STDIN, "@" + STDIN) for argument in arguments) > 1:
         raise UsageError("stdin can be read only once, but - or @- is given twice")
     finder = _Finder(options, ignore)
-    for is_url, group in groupby(_expand_lists(arguments), remote.is_url):
+    for is_url, group in groupby(expand_lists(arguments), remote.is_url):
         if is_url:
             finder.add_urls(group)
         else:
-            for argument in group:
-                finder.add_local(argument)
+            for batch in batched(group, 1024):
+                finder.add_local(batch)
     if not finder.found:
         raise DataError(f"no files to read in {quote_some(map(remote.redact, arguments))}{finder.why_none()}")
     return finder.found.finish(finder.notes())
-
-
-def _expand_lists(arguments: Sequence[str]) -> Iterator[str]:
-    for argument in arguments:
-        if not argument.startswith("@") or (os.path.lexists(argument) and not os.path.exists(argument[1:])):
-            yield argument
-            continue
-        path = argument[1:]
-        if path != STDIN and not os.path.exists(path):
-            raise DataError("no such list of files", path=remote.redact(path))
-        with Source(path, -1, -1, origin=Pipe() if path == STDIN else None).open() as stream:
-            rest = stream.read(3).removeprefix(b"\xef\xbb\xbf")
-            # A list from `find -print0` has NULs, and then its names may hold newlines.
-            separator = b"\0" if b"\0" in rest + stream.peek(_HEAD_BYTES) else b"\n"
-            while rest := rest + (block := stream.read(_LONGEST_LINE_BYTES)):
-                *lines, rest = rest.split(separator) if block else [*rest.split(separator), b""]
-                if len(rest) > _LONGEST_LINE_BYTES or any(b"\0" in line for line in lines):
-                    raise DataError("this is not a list of paths, one a line", path=path)
-                yield from (os.fsdecode(line.removesuffix(b"\r")) for line in lines if line.strip())
 
 
 class _Finder:
@@ -78,12 +62,18 @@ class _Finder:
         self._asked_for = Patterns([glob for glob in options.include if spells_extension(glob)])
         self._filtering = bool(options.include or options.exclude)
         self._ignored = {(s.st_dev, s.st_ino) for s in map(_status, ignore) if s}
+        self._ignored_urls = set(filter(remote.is_url, ignore))
         self._filtered = 0
         self._unknown: Counter[str] = Counter()
         self._first_unknown = ""
         self._notes: list[Note] = []
 
-    def add_local(self, argument: str) -> None:
+    def add_local(self, arguments: list[str]) -> None:
+        if not self._add_plain_files(_NAMED, arguments):
+            for argument in arguments:
+                self._add_argument(argument)
+
+    def _add_argument(self, argument: str) -> None:
         status = None if argument == STDIN else _status(argument)
         if status and stat.S_ISREG(status.st_mode):
             self._offer(_NAMED, argument, status.st_size, status.st_mtime_ns)
@@ -106,8 +96,10 @@ class _Finder:
             named = found.is_file or spells_extension(found.pattern)
             if home.origin is not found.origin or home.named != named:
                 home = Home(named, found.origin)
+            start = None if found.is_file else len(found.root)
             for path, size, version in found.files:
-                self._offer(home, path, size, version, start=None if found.is_file else len(found.root))
+                if found.is_file or path not in self._ignored_urls:
+                    self._offer(home, path, size, version, start=start)
             if not found.is_file:
                 self._require_more(found.root + found.pattern, before, is_folder=not found.pattern)
 
@@ -138,17 +130,32 @@ class _Finder:
         self._require_more(argument, before, is_folder=is_folder)
 
     def _walk(self, root: str, glob: Glob, home: Home) -> None:
-        for folder, name in walk(root, glob, self._is_excluded):
-            path = folder + name
-            try:
-                status = os.stat(path)
-            except OSError:  # such as a broken link: if it looks like data, reading it will report that
-                self._offer(home, path, -1, -1, start=len(root))
+        for paths in walk(root, glob, self._is_excluded):
+            if self._add_plain_files(home, paths):
                 continue
-            if not stat.S_ISREG(status.st_mode):
-                self._pass_over(path, "")
-            elif (status.st_dev, status.st_ino) not in self._ignored:
-                self._offer(home, path, status.st_size, status.st_mtime_ns, 0, len(root))
+            for path in paths:
+                status = _status(path)
+                if status is None:  # such as a broken link: if it looks like data, reading will report it
+                    self._offer(home, path, -1, -1, start=len(root))
+                elif not stat.S_ISREG(status.st_mode):
+                    self._pass_over(path, "")
+                elif (status.st_dev, status.st_ino) not in self._ignored:
+                    self._offer(home, path, status.st_size, status.st_mtime_ns, start=len(root))
+
+    def _add_plain_files(self, home: Home, paths: list[str]) -> bool:
+        """A shortcut for the usual case, in which `_offer` would take every one as it is."""
+        if self._filtering or not paths or not all(path.endswith(_PLAIN_SUFFIXES) for path in paths):
+            return False
+        try:
+            statuses = list(map(os.stat, paths))
+        except (OSError, ValueError):
+            return False
+        if not all(map(stat.S_ISREG, {status.st_mode for status in statuses})):
+            return False
+        if not {inode for _, inode in self._ignored}.isdisjoint([status.st_ino for status in statuses]):
+            return False
+        self.found.add_many(home, paths, [s.st_size for s in statuses], [s.st_mtime_ns for s in statuses])
+        return True
 
     def _add_inside_archive(self, argument: str) -> bool:
         """Take ``a.zip/in.csv`` or ``a.zip/*.csv``, since that is how members are shown."""

@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterator
+from itertools import groupby
+from operator import itemgetter
 
 from h5pack.errors import DataError
-from h5pack.sources.natural import natural_order
+from h5pack.sources.natural import batched, natural_order
 from h5pack.sources.patterns import is_hidden, split_glob, translate
 
 
@@ -56,6 +58,15 @@ class Glob:
         last = self._end - 1
         return last in state and not self._folders_only and self._accepts(last, name, hidden)
 
+    def select(self, state: frozenset[int], names: list[str]) -> list[str]:
+        """The names that `takes` would accept."""
+        if {".", "_"}.isdisjoint(map(itemgetter(0), names)):  # none is hidden
+            if self._end in state:
+                return names
+            if self._end - 1 in state and not self._folders_only and self._parts[-1] not in names:
+                return list(filter(self._tests[-1], names))
+        return [name for name in names if self.takes(state, name)]
+
     def matches(self, path: str) -> bool:
         """The same for a whole relative path, from a flat list such as an archive's."""
         *folders, name = path.split("/")
@@ -73,8 +84,8 @@ def split_search(argument: str, *, is_folder: bool) -> tuple[str, Glob]:
     return root, Glob(pattern)
 
 
-def walk(root: str, glob: Glob, skip_folder: Callable[[str], bool]) -> Iterator[tuple[str, str]]:
-    """The folder (as a prefix) and name of each file that matches. Links are followed, except in a circle."""
+def walk(root: str, glob: Glob, skip_folder: Callable[[str], bool]) -> Iterator[list[str]]:
+    """The paths of the files that match, many at a time. Links are followed, except in a circle."""
     return _walk(root, glob, glob.start, skip_folder, set())
 
 
@@ -84,28 +95,32 @@ def _walk(
     state: frozenset[int],
     skip_folder: Callable[[str], bool],
     above: set[tuple[int, int]],
-) -> Iterator[tuple[str, str]]:
+) -> Iterator[list[str]]:
     try:
         status = os.stat(folder or ".")
         identity = status.st_dev, status.st_ino
         if identity in above:
             return
         with os.scandir(folder or ".") as entries:
-            names = natural_order(_name_of(entry) for entry in entries)
+            names = natural_order(_names_of(entries))
     except OSError as error:
         raise DataError(
             f"the folder cannot be listed: {error.strerror}; --exclude passes over it", path=folder
         ) from error
-    for name in names:
-        if name[-1] != "/":
-            if glob.takes(state, name):
-                yield folder, name
-        elif (inside := glob.enter(state, name[:-1])) and not skip_folder(folder + name[:-1]):
-            yield from _walk(folder + name, glob, inside, skip_folder, above | {identity})
+    for is_folder, run in groupby(names, lambda name: name[-1] == "/"):
+        if is_folder:
+            for name in run:
+                if (inside := glob.enter(state, name[:-1])) and not skip_folder(folder + name[:-1]):
+                    yield from _walk(folder + name, glob, inside, skip_folder, above | {identity})
+        else:
+            for batch in batched(run, 1024):
+                yield [folder + name for name in glob.select(state, batch)]
 
 
-def _name_of(entry: os.DirEntry[str]) -> str:
-    try:
-        return entry.name + "/" if entry.is_dir() else entry.name
-    except OSError:  # a link that leads to itself
-        return entry.name
+def _names_of(entries: Iterator[os.DirEntry[str]]) -> Iterator[str]:
+    """Those of folders end in a slash."""
+    for entry in entries:
+        try:
+            yield entry.name + "/" if entry.is_dir() else entry.name
+        except OSError:  # a link that leads to itself
+            yield entry.name

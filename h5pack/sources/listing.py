@@ -123,10 +123,19 @@ class ListingBuilder:
         if len(self._page) == _PAGE:
             self._close_page()
 
+    def add_many(self, home: Home, paths: list[str], sizes: list[int], mtimes: list[int]) -> None:
+        numbers = np.zeros((len(paths), 4), np.int64)
+        numbers[:, 0], numbers[:, 1] = sizes, mtimes
+        numbers[:, 2] = self._homes.setdefault(home, len(self._homes))
+        self._numbers.frombytes(numbers.tobytes())
+        self._page += paths
+        while len(self._page) >= _PAGE:
+            self._close_page()
+
     def _close_page(self) -> None:
+        page, self._page = self._page[:_PAGE], self._page[_PAGE:]
         # A copy, since the codec's result is a large buffer cut down, which would leave a hole in the heap.
-        self._pages.append(bytes(memoryview(isal_zlib.compress(join_names(self._page), 1))))
-        self._page = []
+        self._pages.append(bytes(memoryview(isal_zlib.compress(join_names(page), 1))))
 
     def finish(self, notes: list[Note]) -> Listing:
         self._close_page()
