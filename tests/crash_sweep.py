@@ -1,0 +1,185 @@
+"""Kill conversions at their write steps, and check what is left: `python crash_sweep.py SCENARIO KILLS`.
+
+It works in the current folder. Each run is a fork of this process, which has done the imports already.
+The last line of output counts the kills by phase and by system call.
+"""
+
+import json
+import os
+import random
+import shutil
+import signal
+import sys
+import traceback
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import h5py
+import hdf5plugin  # noqa: F401
+import numpy as np
+
+import h5pack
+from h5pack.ingest import checkpoints
+from h5pack.reports.verify import verify
+from h5pack.storage.journal import Journal
+
+CALLS = ["pwrite", "fsync", "ftruncate", "replace", "unlink"]
+OUT = "out/s.h5"
+FIRST, ALL = ["in/0.csv"], ["in/0.csv", "in/1.csv", "in/2.csv", "in/3.csv"]
+
+#: What is converted beforehand, if anything, and the options of the run that is killed.
+SCENARIOS = {
+    "create": (None, {}),
+    "shuffle": (None, {"shuffle": True, "seed": 1}),
+    "overwrite": ({}, {"overwrite": True, "compression": "blosc"}),
+    "append": ({}, {"append": True}),
+    "append-gzip": ({"compression": "gzip"}, {"append": True}),
+    "new-group": ({"to_group": "other"}, {"to_group": "g"}),
+    "replace-group": ({"to_group": "g"}, {"to_group": "g", "overwrite": True}),
+}
+
+
+def make_sources():
+    os.mkdir("in")
+    numbers = np.random.default_rng(0)
+    for path, rows in zip(ALL, (700, 30, 9000, 1500), strict=True):
+        table = numbers.integers(0, 10**6, (rows, 6)).tolist()
+        lines = [f"{','.join(map(str, row))},kind{row[0] % 9},note {row[1]}\n" for row in table]
+        Path(path).write_text("a,b,c,d,e,f,kind,note\n" + "".join(lines))
+
+
+def convert(sources, **options):
+    h5pack.convert(sources, OUT, dtype={"kind": "category"}, memory="1M", workers=2, **options)
+
+
+def run_forked(action, stop=None):
+    """The write steps that the action took. With ``stop`` = (step, torn), None if it was killed there."""
+    reader, writer = os.pipe()
+    if process := os.fork():
+        os.close(writer)
+        with open(reader) as pipe:
+            steps = pipe.read()
+        code = os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])
+        assert code == 0 or (stop and code == -signal.SIGKILL), f"the run ended with {code}"
+        return None if code else json.loads(steps)
+    try:
+        signal.alarm(60)
+        steps = []
+        for name in CALLS:
+            setattr(os, name, watched(name, steps, stop))
+        action()
+        os.write(writer, json.dumps(steps).encode())
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+
+
+def watched(name, steps, stop):
+    real = getattr(os, name)
+
+    def call(*arguments, **keywords):
+        if stop and len(steps) == stop[0]:
+            if name == "pwrite" and stop[1]:
+                descriptor, data, offset = arguments
+                real(descriptor, data[: int(len(data) * stop[1])], offset)
+            os.kill(os.getpid(), signal.SIGKILL)
+        steps.append(name)
+        return real(*arguments, **keywords)
+
+    return call
+
+
+def restore(folder):
+    shutil.rmtree("out")
+    shutil.copytree(folder, "out", copy_function=shutil.copy)
+
+
+def contents():
+    """Every dataset as plain h5py reads it, but for the manifests, which tell how the runs went."""
+    found = {}
+
+    def take(name, node):
+        if isinstance(node, h5py.Dataset) and not name.endswith(("manifest", "sources/facts")):
+            found[name] = node.shape, node[:].tobytes()
+
+    if os.path.exists(OUT):
+        with h5py.File(OUT) as file:
+            file.visititems(take)
+    return found
+
+
+def commit_is_pending():
+    journal = Path(f"{OUT}.journal")
+    return journal.exists() and not Journal.from_bytes(journal.read_bytes()).floor
+
+
+def recover():
+    assert verify(OUT, None, 1, int).ok
+
+
+class Sweep:
+    def __init__(self, scenario):
+        before, self.options = SCENARIOS[scenario]
+        self.random = random.Random(scenario)
+        self.kills = Counter()
+        os.mkdir("out")
+        if "to_group" in self.options:
+            with h5py.File(OUT, "w") as file:
+                file.create_dataset("theirs", data=np.arange(5000), chunks=(100,))
+        if before is not None:
+            convert(FIRST, **before)
+        shutil.copytree("out", "before")
+        self.old = contents()
+        convert(ALL, **self.options)
+        self.new = contents()
+        restore("before")
+        self.steps = run_forked(lambda: convert(ALL, **self.options))
+
+    def kill(self, phase, action, steps):
+        """Most steps write data, so the others, and the commit at the end, get equal shares of the kills."""
+        pools = [
+            range(len(steps)),
+            [n for n, name in enumerate(steps) if name != "pwrite"],
+            range(len(steps))[-30:],
+        ]
+        stop = self.random.choice(self.random.choice(pools)), self.random.choice([0, self.random.random()])
+        print(phase, steps[stop[0]], stop, flush=True)
+        if run_forked(action, stop) is None:
+            self.kills[f"{phase} {steps[stop[0]]}"] += 1
+        if not commit_is_pending():
+            assert contents() in (self.old, self.new), "plain h5py sees neither the old rows nor all rows"
+
+    def resume(self):
+        convert(ALL, resume=True, **self.options)
+
+    def is_finished(self):
+        if commit_is_pending():
+            self.kill("recovery", recover, ["pwrite"] * 4 + ["ftruncate", "fsync", "unlink"])
+            recover()
+            assert contents() == self.new
+        elif os.path.exists(OUT):
+            recover()
+        return contents() == self.new
+
+    def round(self):
+        restore("before")
+        self.kill("run", lambda: convert(ALL, **self.options), self.steps)
+        if not self.is_finished():
+            self.kill("resume", self.resume, self.steps[: self.random.randrange(10, len(self.steps) + 1)])
+        if not self.is_finished() or self.options.keys() & {"append", "overwrite"}:
+            run_forked(self.random.choice([self.resume] * 4 + [lambda: convert(ALL, **self.options)]))
+            assert os.listdir("out") == ["s.h5"], os.listdir("out")
+        recover()
+        assert contents() == self.new
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", h5pack.H5packWarning)
+    checkpoints.INTERVAL_SECONDS = 0
+    make_sources()
+    sweep = Sweep(sys.argv[1])
+    while sweep.kills.total() < int(sys.argv[2]):
+        sweep.round()
+    print(json.dumps(sweep.kills))
