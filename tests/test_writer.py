@@ -199,6 +199,14 @@ def test_appends_add_up(codec):
     assert os.listdir() == ["s.h5"]
 
 
+@pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "f8", "c16"])
+def test_blosc_shuffles_by_the_size_of_a_value(dtype):
+    with Writer("s.h5", compression="blosc") as writer:
+        writer.extend(np.ones(100, dtype))
+    with h5py.File("s.h5") as file:
+        assert file["data"].id.read_direct_chunk((0,))[1][3] == np.dtype(dtype).itemsize
+
+
 def test_append_to_blosc_text_loads_the_plugin_itself():
     script = "import h5pack\nwith h5pack.Writer('s.h5', append=True, compression='blosc') as w: w.append('a')"
     for _ in range(2):

@@ -61,9 +61,11 @@ class Codec:
         if self.name == "none":
             return chunk.data
         if self.name == "blosc":
+            # imagecodecs shuffles by the item size of the buffer, whatever typesize says.
+            items = chunk.view(f"V{itemsize}")
             return bytes(
                 imagecodecs.blosc_encode(
-                    chunk.data, self.level, compressor=self.inner, shuffle=1, typesize=itemsize, numthreads=1
+                    items, self.level, compressor=self.inner, shuffle=1, typesize=itemsize, numthreads=1
                 )
             )
         shuffled = np.ascontiguousarray(chunk.reshape(-1, itemsize).T).reshape(-1).data
