@@ -204,13 +204,14 @@ def test_a_column_that_is_empty_in_one_frame():
 
 @pytest.mark.parametrize("codec", plain.CODECS)
 def test_workers_and_memory_change_no_value(codec):
-    random = np.random.default_rng(0)
+    random, frames = np.random.default_rng(0), []
     for number, rows in enumerate([5, 120_000, 40, 40, 3]):
         frame = pd.DataFrame(
             {"x": random.random(rows), "z": random.random(rows), "n": random.integers(0, 50, rows)}
         )
-        frame.assign(kind=[f"k{n}" for n in frame["n"]]).to_csv(f"{number}.csv", index=False)
-    expected = pd.concat(pd.read_csv(f"{number}.csv", float_precision="round_trip") for number in range(5))
+        frames.append(frame.assign(kind=[f"k{n}" for n in frame["n"]]))
+        frames[-1].to_csv(f"{number}.csv", index=False)
+    expected = pd.concat(frames)
     seen = []
     for workers, memory in [(1, "512M"), (2, "1M"), (5, "16M")]:
         rows = convert("*.csv", workers=workers, memory=memory, compression=codec, dtype="kind=category")

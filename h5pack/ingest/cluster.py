@@ -120,7 +120,7 @@ def _run_shares(
     done = total - sum(shares[path].total_bytes for path in pending)
     outcomes: dict[str, list[Note] | BaseException] = {}
     waiting = pending[::-1]
-    for future in as_completed(futures):
+    for future in as_completed(futures, loop=client.loop):
         try:
             outcomes[futures[future]] = future.result()
         except KilledWorker:

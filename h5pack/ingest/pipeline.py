@@ -244,9 +244,10 @@ class _Attempt:
 
     def _save_work(self, error: BaseException) -> None:
         """Whatever stopped the run, keep what was done if that is worth keeping."""
-        worth = (
-            self._plan.options.resume or time.monotonic() - self._began >= checkpoints.WORTH_KEEPING_SECONDS
-        )
+        worth = time.monotonic() - self._began >= checkpoints.WORTH_KEEPING_SECONDS
+        if self._plan.options.append and isinstance(error, DataError):
+            worth = self._sink.keeps  # unless that costs real work, a refused append changes no byte
+        worth = worth or self._plan.options.resume
         done = self._writer.manifest.rows > self._writer.manifest.runs[-1]["first_row"]
         if worth and done and not self._torn and not self._plan.has_pipe:
             with suppress(OSError):

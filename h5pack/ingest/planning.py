@@ -18,12 +18,15 @@ from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.samples import capture, group_samples, key_of
 from h5pack.ingest.transform import code_file
 from h5pack.ingest.tuning import choose_tuning
+from h5pack.sources.fetching import fetch_ahead
 from h5pack.sources.finding import Listing, find_sources
 from h5pack.sources.options import Layout, ReadOptions
+from h5pack.sources.remote import redact
 from h5pack.sources.source import Source
 from h5pack.sources.table import Note
 from h5pack.sources.text.sampling import learn_rules
 from h5pack.storage.existing import Existing, inspect
+from h5pack.units import MIB
 
 
 def make_plan(options: Options, appended: Existing | None) -> Plan:
@@ -34,7 +37,7 @@ def make_plan(options: Options, appended: Existing | None) -> Plan:
 
     attached = {name: _find_attached(source, options, appended) for name, source in recipe.attach}
     beside = [os.path.realpath(options.output) + suffix for suffix in ("", *WORK_SUFFIXES)]
-    beside += [f"{path}.journal" for path in beside]
+    beside += [f"{path}.journal" for path in beside] + [redact(options.output)]
     others = [
         *(path for listing in attached.values() for path in listing.paths()),
         *filter(None, [recipe.labels]),
@@ -93,7 +96,8 @@ def _attached_layout(plan: Plan, attached: Listing) -> Layout:
 
 
 def _with_rules(plan: Plan, *, frozen: bool) -> Plan:
-    rules, notes = learn_rules(plan.listing, plan.reading, plan.model_rules)
+    sources = fetch_ahead(plan.listing, budget_bytes=8 * MIB, small_bytes=MIB)
+    rules, notes = learn_rules(sources, plan.reading, plan.model_rules)
     rules = None if rules is None else plan.adopt(replace(rules, frozen=frozen))
     return replace(plan, rules=rules, notes=[*plan.notes, *notes])
 

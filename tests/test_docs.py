@@ -1,0 +1,77 @@
+"""The manual's snippets and the examples run, and the command reference is current."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+ENVIRONMENT = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+
+
+def snippets(page):
+    return re.findall(r"^```(python|bash)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+
+
+def run(*command):
+    done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
+def test_snippets_run_in_order(page):
+    """A page's Python blocks share their names, so they run as one script that calls the shell for the rest."""
+    os.symlink(ROOT / "examples", "examples")
+    shell = "__import__('subprocess').run(['bash', '-euo', 'pipefail', '-c', {!r}], check=True)"
+    script = [code if language == "python" else shell.format(code) for language, code in snippets(page)]
+    run(sys.executable, "-c", "\n".join(script))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_command_reference_is_current():
+    made = run(sys.executable, ROOT / "docs/make_commands.py")
+    assert made.split() == (ROOT / "docs/commands.md").read_text().split(), "run `make reference`"
+
+
+@pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda script: script.name)
+def test_examples_run(script):
+    assert run(sys.executable, script)
+
+
+def test_the_example_makefile_rebuilds_only_when_shards_change():
+    def rebuilds():
+        return "h5pack convert" in run("make", "-f", ROOT / "examples/Makefile")
+
+    run(sys.executable, ROOT / "examples/make_shards.py")
+    assert [rebuilds(), rebuilds()] == [True, False]
+    for change in (Path.touch, Path.unlink):
+        time.sleep(0.02)  # past the granularity of file times
+        change(Path("shards/part-1.csv"))
+        assert [rebuilds(), rebuilds()] == [True, False]
+
+
+def test_shell_completion():
+    completing = {
+        "_H5PACK_COMPLETE": "bash_complete",
+        "COMP_WORDS": "h5pack convert --comp",
+        "COMP_CWORD": "2",
+    }
+    assert "--compression" in subprocess.check_output(
+        ["h5pack"], env={**ENVIRONMENT, **completing}, text=True
+    )
