@@ -20,8 +20,8 @@ import hdf5plugin  # noqa: F401
 import numpy as np
 
 import h5pack
-from h5pack.ingest import checkpoints
 from h5pack.reports.verify import verify
+from h5pack.sources import table
 from h5pack.storage.journal import Journal
 
 CALLS = ["pwrite", "fsync", "ftruncate", "replace", "unlink"]
@@ -31,7 +31,7 @@ FIRST, ALL = ["in/0.csv"], ["in/0.csv", "in/1.csv", "in/2.csv", "in/3.csv"]
 #: What is converted beforehand, if anything, and the options of the run that is killed.
 SCENARIOS = {
     "create": (None, {}),
-    "shuffle": (None, {"shuffle": True, "seed": 1}),
+    "shuffle": (None, {"shuffle": True, "seed": 1, "memory": "12M"}),
     "overwrite": ({}, {"overwrite": True, "compression": "blosc"}),
     "append": ({}, {"append": True}),
     "append-gzip": ({"compression": "gzip"}, {"append": True}),
@@ -43,14 +43,14 @@ SCENARIOS = {
 def make_sources():
     os.mkdir("in")
     numbers = np.random.default_rng(0)
-    for path, rows in zip(ALL, (700, 30, 9000, 1500), strict=True):
-        table = numbers.integers(0, 10**6, (rows, 6)).tolist()
-        lines = [f"{','.join(map(str, row))},kind{row[0] % 9},note {row[1]}\n" for row in table]
+    for path, rows in zip(ALL, (700, 30, 1900, 300), strict=True):
+        values = numbers.integers(0, 10**6, (rows, 6)).tolist()
+        lines = [f"{','.join(map(str, row))},kind{row[0] % 9},note {row[1]}\n" for row in values]
         Path(path).write_text("a,b,c,d,e,f,kind,note\n" + "".join(lines))
 
 
 def convert(sources, **options):
-    h5pack.convert(sources, OUT, dtype={"kind": "category"}, memory="1M", workers=2, **options)
+    h5pack.convert(sources, OUT, **{"dtype": {"kind": "category"}, "memory": "1M", "workers": 2, **options})
 
 
 def run_forked(action, stop=None):
@@ -110,6 +110,10 @@ def contents():
     return found
 
 
+def differences(one, other):
+    return [name for name in one | other if one.get(name) != other.get(name)]
+
+
 def commit_is_pending():
     journal = Path(f"{OUT}.journal")
     return journal.exists() and not Journal.from_bytes(journal.read_bytes()).floor
@@ -158,7 +162,7 @@ class Sweep:
         if commit_is_pending():
             self.kill("recovery", recover, ["pwrite"] * 4 + ["ftruncate", "fsync", "unlink"])
             recover()
-            assert contents() == self.new
+            assert differences(contents(), self.new) == []
         elif os.path.exists(OUT):
             recover()
         return contents() == self.new
@@ -172,11 +176,14 @@ class Sweep:
             run_forked(self.random.choice([self.resume] * 4 + [lambda: convert(ALL, **self.options)]))
             assert os.listdir("out") == ["s.h5"], os.listdir("out")
         recover()
-        assert contents() == self.new
+        assert differences(contents(), self.new) == []
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", h5pack.H5packWarning)
+    table.BLOCK_BYTES = 40_000  # before the readers import it, so that checkpoints fall inside a file
+    from h5pack.ingest import checkpoints
+
     checkpoints.INTERVAL_SECONDS = 0
     make_sources()
     sweep = Sweep(sys.argv[1])
