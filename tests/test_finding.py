@@ -75,6 +75,8 @@ def test_natural_order_matches_a_plain_sort(names, run):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(natural, "_RUN", run)
         assert list(natural.natural_order(names)) == sorted(names, key=plain_key)
+        tagged = natural.natural_order(f"{name}{natural.TAG}{i}" for i, name in enumerate(names))
+        assert [names[int(line.partition(natural.TAG)[2])] for line in tagged] == sorted(names, key=plain_key)
 
 
 def test_a_folder_is_searched_in_natural_order_and_arguments_keep_theirs():

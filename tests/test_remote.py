@@ -296,6 +296,15 @@ def test_s3_listings_go_through_every_page(s3):
             find(f"s3://{argument}")
 
 
+def test_other_back_ends_are_listed_and_read_alike():
+    os.makedirs("d/sub")
+    for name, data in {"10.csv": BIG, "9.csv": b"9\n", "sub/1.csv": b"1\n"}.items():
+        Path("d", name).write_bytes(data)
+    root = Path("d").resolve().as_uri()
+    assert [read(source) for source in find(root)] == [b"9\n", BIG, b"1\n"]
+    assert list(find(f"{root}/*.csv").paths()) == [f"{root}/9.csv", f"{root}/10.csv"]
+
+
 def test_s3_versions_follow_the_content(s3):
     s3.pipe("bucket/big/a.csv", BIG)
     source = find("s3://dummy-key:dummy/secret@bucket/big/")[0]

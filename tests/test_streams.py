@@ -87,6 +87,23 @@ def test_seeking():
         stream.seek(5)
 
 
+def test_any_mix_of_seeks_and_reads_matches_a_plain_file():
+    rng, plain = random.Random(0), io.BytesIO(TEXT)
+    with saved(TEXT).open() as stream:
+        for _ in range(5000):
+            size, step = rng.randrange(2 ** rng.randrange(18)), rng.randrange(4)
+            if step == 0:
+                target = max(0, plain.tell() + rng.choice([-4, -1, 1]) * size)
+                assert stream.seek(target) == plain.seek(target)
+            elif step == 1:
+                assert stream.peek(size) == TEXT[plain.tell() :][:size]
+            elif step == 2:
+                assert stream.read(size) == plain.read(size)
+            else:
+                buffer = bytearray(size)
+                assert buffer[: stream.readinto(buffer)] == plain.read(size)
+
+
 def test_readinto_fills_an_array():
     values = np.arange(60_000.0).reshape(-1, 3)
     result = np.empty_like(values)

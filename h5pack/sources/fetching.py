@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from h5pack.errors import DataError
 from h5pack.parallel import Queue
-from h5pack.sources.source import Source
+from h5pack.sources.source import Origin, Source
 
 T = TypeVar("T")
 
@@ -62,6 +62,7 @@ def _plan(source: Source, small_bytes: int) -> tuple[Callable[[], Source], int]:
 
 def _fetch(source: Source) -> Source:
     try:
-        return replace(source, data=source.read_bytes())
+        # The real origin is left behind, as it could drag a whole archive into a worker process.
+        return replace(source, data=source.read_bytes(), origin=Origin())
     except DataError:
         return source

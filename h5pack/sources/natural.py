@@ -15,6 +15,10 @@ T = TypeVar("T")
 # Sort keys take several times the memory of the names, so only one run of names has keys at a time.
 _RUN = 1 << 17
 _PAGE = 1 << 10
+#: What follows this in a name is carried along and not sorted by. No file system or server can produce it.
+TAG = "\ud800"
+
+_TAGGED = re.compile(TAG.encode("utf-8", "surrogatepass") + rb"[^\0]*")
 _LEADING_ZEROS = re.compile(rb"0(?<![0-9]0)0*(?=[0-9])")
 
 
@@ -54,7 +58,8 @@ def _drain(pages: list[bytes]) -> Iterator[tuple[bytes, str]]:
 
 def _sort_keys(joined: bytes) -> list[bytes]:
     """Each number becomes ``0``, its length and its digits, so that bytes compare as numbers do."""
-    text = np.frombuffer(_LEADING_ZEROS.sub(b"", joined.lower().replace(b"/", b"\1")), np.uint8)
+    folded = _TAGGED.sub(b"", joined).lower().replace(b"/", b"\1")
+    text = np.frombuffer(_LEADING_ZEROS.sub(b"", folded), np.uint8)
     edges = np.flatnonzero(np.diff(text - np.uint8(ord("0")) < 10, prepend=False, append=False))
     starts = edges[::2]
     marks = np.full((len(starts), 2), ord("0"), np.uint8)

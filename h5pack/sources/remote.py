@@ -6,13 +6,13 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from h5pack.errors import DataError, StoreError
 from h5pack.sources.download import File, Remote, describe, file_from
 from h5pack.sources.fetching import concurrently
 from h5pack.sources.folders import Glob
-from h5pack.sources.natural import natural_order
+from h5pack.sources.natural import TAG, natural_order
 from h5pack.sources.patterns import is_glob, split_glob
 from h5pack.sources.urls import Access, Missing, is_url, redact, split_url
 
@@ -66,23 +66,39 @@ def _look_up(origin: Remote, path: str) -> Found:
 
 
 def _list_bucket(access: Access, root: str, pattern: str) -> Iterator[File]:
-    """One flat listing, which the back end fetches page by page."""
     glob = Glob(pattern)
+    lead = re.split(r"[*?\[/]", pattern)[0]
+    files = _page_through_s3(access, root, lead) if access.is_s3 else _find(access, root)
+    tagged = (f"{name}{TAG}{size} {version}" for name, size, version in files if glob.matches(name))
+    for line in natural_order(tagged):
+        name, _, numbers = line.partition(TAG)
+        yield File(root + name, *map(int, numbers.split()))
 
-    def find(system: Any, url: str) -> dict[str, File]:
-        base = system._strip_protocol(url).rstrip("/") + "/"
-        # S3 can narrow the listing to names that start as the glob does.
-        lead = re.split(r"[*?\[/]", pattern)[0] if access.scheme in ("s3", "s3a") else ""
-        entries = system.find(url, detail=True, **({"prefix": lead} if lead else {}))
-        return {
-            name: file_from(root + name, details)
-            for key, details in entries.items()
-            if key.startswith(base) and details["type"] == "file" and not key.endswith("/")
-            if glob.matches(name := key[len(base) :])
-        }
 
-    files = access.call(root, find)
-    yield from (files.pop(name) for name in natural_order(files))
+def _page_through_s3(access: Access, root: str, lead: str) -> Iterator[File]:
+    """The keys that start with ``lead``. s3fs would hold every page, and begin again when one fails."""
+    bucket, _, prefix = root.partition("://")[2].partition("/")
+    query = {"Bucket": bucket, "Prefix": prefix + lead}
+    while True:
+        page = access.call(
+            root, lambda system, _: system.call_s3("list_objects_v2", **query, **system.req_kw)
+        )
+        for entry in page.get("Contents", ()):
+            if not entry["Key"].endswith("/"):  # consoles make such keys to show empty folders
+                yield file_from(entry["Key"][len(prefix) :], {**entry, "size": entry["Size"]})
+        if not page.get("IsTruncated"):
+            return
+        query["ContinuationToken"] = page["NextContinuationToken"]
+
+
+def _find(access: Access, root: str) -> Iterator[File]:
+    base, entries = access.call(
+        root,
+        lambda system, url: (system._strip_protocol(url).rstrip("/") + "/", system.find(url, detail=True)),
+    )
+    for key, details in entries.items():
+        if key.startswith(base) and details["type"] == "file" and not key.endswith("/"):
+            yield file_from(key[len(base) :], details)
 
 
 def _list_site(access: Access, root: str, pattern: str) -> Iterator[File]:

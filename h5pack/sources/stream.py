@@ -100,7 +100,8 @@ class Stream(io.BufferedIOBase):
         if not self.seekable():
             raise io.UnsupportedOperation(f"{self._path} can only be read from start to end")
         start = self._start + offset - self._position
-        if whence == io.SEEK_SET and 0 <= start <= len(self._buffer):
+        # A buffer that is used up may be stale, as large reads go past it.
+        if whence == io.SEEK_SET and self._start < len(self._buffer) and 0 <= start <= len(self._buffer):
             self._start, self._position = start, offset
         else:
             self._position = self._raw.seek(offset, whence)

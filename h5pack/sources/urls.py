@@ -72,9 +72,13 @@ class Access:
         return self.scheme in ("http", "https")
 
     @property
+    def is_s3(self) -> bool:
+        return self.scheme in ("s3", "s3a")
+
+    @property
     def single_request(self) -> dict[str, int]:
         """Options for ``cat_file``, without which s3fs may first ask for the size."""
-        return {"start": 0} if self.scheme in ("s3", "s3a") else {}
+        return {"start": 0} if self.is_s3 else {}
 
     def connect(self, path: str) -> Any:
         """The fsspec file system, shared by all threads of the process."""
@@ -115,7 +119,7 @@ class Access:
             timeout = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=60)
             client = {"timeout": timeout, "auto_decompress": False}
             return {"client_kwargs": client, "headers": {"Accept-Encoding": "identity"}, "encoded": True}
-        if self.scheme in ("s3", "s3a"):
+        if self.is_s3:
             key, _, secret = map(unquote, self.login.partition(":"))
             # One layer of retries is enough: botocore's own would multiply with those of s3fs and ours.
             config = {"max_pool_connections": CONNECTIONS, "retries": {"total_max_attempts": 1}}
@@ -132,7 +136,7 @@ class Access:
             return f"{self.scheme}://{login}{head}{slash}" + quote(
                 tail + self.query, safe="%/:=&?~+!$,;'@()*[]"
             )
-        if self.login and self.scheme not in ("s3", "s3a"):
+        if self.login and not self.is_s3:
             path = path.replace("://", f"://{self.login}@", 1)
         return path + self.query
 
