@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import compileall
 import os
 import shutil
 import subprocess
@@ -19,9 +20,8 @@ from benchmarks.harness import HEADER, ROOT, Bench, describe_machine, results_fo
 def read(bench: Bench) -> None:
     """Random batches from a store, against h5py and other formats. It prints a table of its own."""
     print(flush=True)
-    subprocess.run(
-        [sys.executable, "-m", "benchmarks.read", *["--quick"] * bench.quick], cwd=ROOT, check=True
-    )
+    command = [sys.executable, "-m", "benchmarks.read", "--folder", str(bench.disk)]
+    subprocess.run(command + ["--quick"] * bench.quick, cwd=ROOT, check=True)
 
 
 BENCHMARKS = {
@@ -77,6 +77,8 @@ def main() -> None:
     names = options.names or [*BENCHMARKS, "chart"]
     inputs = options.work.resolve() / ("h5pack-bench-inputs" + "-quick" * options.quick)
     notes, failed = [], []
+    # pip compiles what it installs, the peers included. A checkout may otherwise be compiled at every start.
+    compileall.compile_dir(ROOT / "h5pack", quiet=1)
     if names != ["chart"]:
         print(f"{describe_machine()}\n\n{HEADER}", flush=True)
     try:

@@ -341,6 +341,22 @@ def test_a_damaged_zip_never_gives_other_bytes(method):
             assert "a.zip" in str(error)
 
 
+def test_any_tar_header_gives_members_or_a_clear_error():
+    whole, rng = pack("a.tar", {"1.csv": b"1\n", LONG: b"2\n"}), random.Random(0)
+    for _ in range(500):
+        data, start = bytearray(whole), rng.choice([0, 1024, 2048])
+        places = [start + 124, start + rng.randrange(124, 136), start + 156, 1536 + rng.randrange(12)]
+        for place in rng.sample(places, 2):
+            data[place] = rng.choice(b"\0\x80\xff -01257xgLKS")
+        data[start + 148 : start + 156] = b" " * 8
+        data[start + 148 : start + 155] = b"%06o\0" % sum(data[start : start + 512])
+        make("a.tar", data=data)
+        try:
+            contents(find("a.tar"))
+        except DataError as error:
+            assert "a.tar" in str(error)
+
+
 def test_converting_archives_and_compressed_files(cli):
     pack("a.tar.gz", {"10.csv": b"a,b\n5,6\n", "9.csv.gz": gzip.compress(b"a,b\n3,4\n")})
     cli("convert", "-", "a.tar.gz", "-o", "out.h5", stdin=gzip.compress(b"a,b\n1,2\n"))

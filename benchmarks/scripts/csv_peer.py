@@ -220,14 +220,16 @@ def main():
     parser.add_argument("--fsync", action="store_true")
     options = parser.parse_args()
     modules = {"polars": ["polars"], "pyarrow": ["pyarrow.csv"], "pandas": ["pandas"], "loadtxt": []}
+    with open(next(os.scandir(options.source))) as file:
+        cells = file.readline().rstrip("\n").split(",")
+    names = cells if options.header else [f"c{i}" for i in range(len(cells))]
     for module in modules.get(options.peer.partition("-")[0], ["pandas", "tables"]):
         import_module(module)
+    if TIME in names:
+        import_module("pyarrow.compute")
 
     began = time.perf_counter()
     files = [os.path.join(options.source, name) for name in sorted(os.listdir(options.source))]
-    with open(files[0]) as file:
-        cells = file.readline().rstrip("\n").split(",")
-    names = cells if options.header else [f"c{i}" for i in range(len(cells))]
     if options.peer == "hdfstore":
         write_hdfstore(files, options)
     else:
