@@ -97,6 +97,19 @@ def test_quoted_numbers_stay_text_unless_asked(write):
     same(pack(write([{"n": "7"}, {"n": "12"}]), dtype={"n": "int16"}), n=np.array([7, 12], np.int16))
 
 
+def test_dates_are_read_as_in_csv(write):
+    days = np.array(["2024-01-31", "NaT", "2024-02-01"], "M8[D]")
+    assert np.array_equal(
+        pack(write([{"d": d} for d in ("31/01/2024", "NA", "01/02/2024")]))["d"], days, True
+    )
+    unsure = write([{"d": "01/02/2024"}])
+    with pytest.warns(h5pack.H5packWarning, match="--date-format"):
+        same(pack(unsure), d=["01/02/2024"])
+    assert pack(unsure, date_format="%d/%m/%Y")["d"] == days[2]
+    with pytest.warns(h5pack.H5packWarning, match="'d'"):
+        same(pack(write([{"d": "2024-01-31"}] * 3 + [{"d": "soon"}])), d=["2024-01-31"] * 3 + ["soon"])
+
+
 def test_lines_of_arrays_are_rows(write):
     same(pack(write([[1, 2], [3, 4]])), data=np.array([[1, 2], [3, 4]]))
 

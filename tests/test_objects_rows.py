@@ -47,6 +47,12 @@ def test_unequal_arrays_are_ragged_rows():
     same(pack([dump(GRID, "a.pkl"), dump(GRID[:1], "b.pkl")], ragged=True), data=rows[:2])
 
 
+@pytest.mark.parametrize("rows", [[GRID, GRID], [GRID, GRID[:1]]])
+def test_alike_arrays_are_joined_as_lists_are(rows):
+    rows = [row.astype(float) for row in rows]
+    same(pack(dump(rows)), **pack(dump([row.tolist() for row in rows], "lists.pkl")))
+
+
 def test_a_list_of_strings_is_rows_of_text():
     same(pack(dump(["a", "é", None])), data=["a", "é", ""])
 

@@ -181,6 +181,11 @@ def test_one_pickle_is_in_memory_at_a_time(protocol):
     assert rows == 9000 and peak < 1.4 * array.nbytes
 
 
+def test_a_list_of_arrays_is_not_held_twice():
+    rows, peak = peak_bytes(dump([np.zeros(10_000) for _ in range(300)]))
+    assert rows == 300 and peak < 1.4 * 300 * 80_000
+
+
 def test_arrays_load_without_heavy_imports():
     torch, joblib = pytest.importorskip("torch"), pytest.importorskip("joblib")
     torch.save(torch.tensor(GRID), "a.pt")

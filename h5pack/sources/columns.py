@@ -50,6 +50,7 @@ class Columns:
         self._originals = {new: old for new, old in zip(names, spelled, strict=True) if new != old}
         self._rules = rules
         self._values: dict[int, Values] = {}
+        self._traits: dict[int, int] = {}
 
     def known_traits(self, position: int) -> int:
         """What other tables have shown of a column."""
@@ -63,7 +64,10 @@ class Columns:
         known = self.known_traits(position)
         return bool(known & Trait.BIG and (gaps or known & (Trait.FLOAT | Trait.GAP | Trait.TEXT)))
 
-    def add(self, position: int, values: Values) -> None:
+    def add(self, position: int, values: Values, traits: int = 0) -> None:
+        """``traits`` are those that the values themselves do not show."""
+        if traits:
+            self._traits[position] = traits
         if isinstance(values, np.ndarray):
             if values.ndim > 1:
                 values = as_ragged(_native(values))
@@ -90,7 +94,7 @@ class Columns:
             grid = _native(grid)
             traits[positions] = _number_traits(grid)
         for position, values in others.items():
-            traits[position] = _traits(values) if self.rows else 0
+            traits[position] = _traits(values) | self._traits.get(position, 0) if self.rows else 0
         traits[list(labels)] |= Trait.INDEX
         return Table(
             self.names, self.rows, others, grid, positions, traits, self._originals, notes=self.notes

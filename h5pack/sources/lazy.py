@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -33,6 +33,16 @@ class Lazy(ABC):
 
     def __len__(self) -> int:
         return self.shape[0]
+
+
+class Stacked(Lazy):
+    """Arrays of one shape and type, which are joined a few at a time so as not to be held twice."""
+
+    def __init__(self, arrays: Sequence[Array]) -> None:
+        self._arrays, self.shape, self.dtype = arrays, (len(arrays), *arrays[0].shape), arrays[0].dtype
+
+    def take(self, start: int, stop: int) -> Array:
+        return np.array(self._arrays[start:stop])
 
 
 class Sparse(Lazy):

@@ -13,7 +13,7 @@ from h5pack.errors import DataError, quote
 from h5pack.schema import Coded, Ragged, Text, Values, unique_names
 from h5pack.sources.columns import check_width, name_of
 from h5pack.sources.frames import frame_table, is_pandas, named_parts, pandas_values, structured_table
-from h5pack.sources.lazy import Lazy, as_lazy
+from h5pack.sources.lazy import Lazy, Stacked, as_lazy
 from h5pack.sources.options import Layout, ReadOptions
 from h5pack.sources.records import (
     MAX_UNNAMED_KEYS,
@@ -25,7 +25,7 @@ from h5pack.sources.records import (
 )
 from h5pack.sources.rules import Rules
 from h5pack.sources.table import BLOCK_BYTES, Job, Table
-from h5pack.sources.values import as_array, as_values
+from h5pack.sources.values import are_alike_arrays, as_array, as_values
 
 # A list this long takes more time in Python than its file takes to read.
 _MANY_OBJECTS = 256
@@ -163,6 +163,9 @@ def _length(value: Any) -> int | None:
 def _rows(value: Any, name: str) -> Any:
     if isinstance(value, Lazy):
         return value
+    alike = isinstance(value, list) and are_alike_arrays(value, set(map(type, value)))
+    if alike and len(set(map(len, value))) == 1 and len(value[0]):
+        return Stacked(value)
     if is_pandas(value, "Series", "Index"):
         typed = pandas_values(value, name)
         return as_values(value.tolist(), name) if typed is None else typed
@@ -172,7 +175,9 @@ def _rows(value: Any, name: str) -> Any:
 def _one_row(value: Any, name: str) -> Values:
     if _length(value) is None:
         return as_values(value.reshape(1) if isinstance(value, np.ndarray) else [value], name)
-    values = as_values(value.whole(), name) if isinstance(value, Lazy) else _rows(value, name)
+    values = _rows(value, name)
+    if isinstance(values, Lazy):
+        values = as_values(values.whole(), name)
     if isinstance(values, np.ndarray):
         return values[None]
     what = "a list of text" if isinstance(values, Text | Coded) else "a list of unequal arrays"

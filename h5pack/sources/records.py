@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,15 +17,16 @@ from h5pack.sources.columns import Columns, check_width, name_of
 from h5pack.sources.lazy import as_lazy
 from h5pack.sources.options import ReadOptions
 from h5pack.sources.rules import Rules, Trait
-from h5pack.sources.table import Table
+from h5pack.sources.table import MAX_COLUMNS, Note, Table
 from h5pack.sources.values import MAX_NESTING, as_array, as_values, check_nesting, is_missing
 
 #: More keys than this that are not text mean a look-up table, and not named fields.
 MAX_UNNAMED_KEYS = 100
 
 _MISSING = frozenset(["", "na", "n/a", "nan", "null", "none", "#n/a", "?"])
-_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:|$)")
 _PLAIN = frozenset([int, float, str, bool, list, type(None)])
+_TEXT = frozenset([str])
+_NOT_TEXT = Trait.BOOL | Trait.INT | Trait.FLOAT | Trait.TIME | Trait.NESTED
 
 
 def named_items(mapping: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
@@ -40,21 +43,25 @@ def named_items(mapping: Mapping[Any, Any], prefix: str = "", depth: int = 0) ->
             )
     for key, value in mapping.items():
         name = prefix + (key if type(key) is str else name_of(key))
-        if type(value) not in _PLAIN and isinstance(value, Mapping) and as_lazy(value) is None:
+        if type(value) not in _PLAIN and (type(value) is dict or _is_other_mapping(value)):
             yield from named_items(value, name + ".", depth + 1)
         else:
             yield name, value
 
 
+def _is_other_mapping(value: Any) -> bool:
+    return isinstance(value, Mapping) and as_lazy(value) is None  # SciPy's dok matrices are dicts
+
+
 def flatten(record: Mapping[Any, Any]) -> Mapping[str, Any]:
-    if _PLAIN.issuperset(map(type, record.values())) and {str}.issuperset(map(type, record)):
+    if _PLAIN.issuperset(map(type, record.values())) and _TEXT.issuperset(map(type, record)):
         return record
-    flat: dict[str, Any] = {}
-    for name, value in named_items(record):
-        if name in flat:
-            raise DataError("two keys of one record get this name", column=name)
-        flat[name] = value
-        check_width(len(flat))
+    items = list(islice(named_items(record), MAX_COLUMNS + 1))
+    check_width(len(items))
+    flat = dict(items)
+    if len(flat) < len(items):
+        [(name, _)] = Counter(name for name, _ in items).most_common(1)
+        raise DataError("two keys of one record get this name", column=name)
     return flat
 
 
@@ -77,7 +84,7 @@ def transpose(records: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
 def records_table(
     records: Sequence[Mapping[str, Any]], options: ReadOptions, rules: Rules | None, *, dates: bool = False
 ) -> Table:
-    """Flat records under the names of ``rules``, then any new keys. ``dates`` reads ISO strings as such."""
+    """Flat records under the names of ``rules``, then any new keys. With ``dates``, strings may be dates."""
     cells = transpose(records)
     names = list(rules.names) if rules else []
     parents = {name[:dot] for name in (*names, *cells) for dot in _dots(name)}
@@ -121,57 +128,67 @@ def add_cells(
     if str in types and not as_text:
         cells = _without_missing_words(cells, types, known, options)
         types = set(map(type, cells))
-        if dates and (times := _as_dates(cells, name)) is not None:
-            columns.add(position, times)
+        if dates and types - {type(None)} == {str} and _add_dates(columns, position, cells, options):
             return
     if list in types or tuple in types:
-        for cell in cells:
-            check_nesting(cell, name)
+        check_nesting(cells, name)
 
     values: Values | None = None
-    refusal = None
+    refused = False
     if not (as_text and types & {int, float, bool, list}):
         try:
             values = as_values(cells, name)
-        except DataError as error:
-            refusal = error
+        except DataError:
+            refused = True
     if values is None:
         try:
             values = Text.of(map(_spell, cells))
         except (TypeError, ValueError):
             values = as_values(cells, name)  # bytes beside gaps, or else the refusal
-        if refusal or (known & ~(Trait.TEXT | Trait.GAP) and position not in columns.declared):
-            nested = types - {str, int, float, bool, type(None)}
-            columns.warn_as_text(
-                position, "lists that make no array" if nested else "values of several kinds"
-            )
+    mixed = known & Trait.TEXT and known & _NOT_TEXT and position not in columns.declared
+    if refused or mixed:
+        nested = types - {str, int, float, bool, type(None)} or known & Trait.NESTED
+        what = "lists that make no array" if nested else "values of several kinds"
+        if type(values) is Text:
+            columns.warn_as_text(position, what)
     columns.add(position, values)
+
+
+def _means_missing(word: str, options: ReadOptions) -> bool:
+    return word in options.na or word.strip().lower() in _MISSING
 
 
 def _without_missing_words(cells: list[Any], types: set[type], known: int, options: ReadOptions) -> list[Any]:
     """Among numbers and dates, words such as ``NA`` are missing values. Among other words they are words."""
-    words = {cell for cell in cells if type(cell) is str}
-    gaps = {word for word in words if word in options.na or word.strip().lower() in _MISSING}
     typed = known & ~Trait.GAP or types - {str, type(None), float} or _has_float(cells, types)
-    if not gaps or not (typed if gaps == words else all(map(_ISO_DATE.match, words - gaps))):
-        return cells
-    return [None if type(cell) is str and cell in gaps else cell for cell in cells]
+    if typed and all(_means_missing(cell, options) for cell in cells if type(cell) is str):
+        return [None if type(cell) is str else cell for cell in cells]
+    return cells
 
 
 def _has_float(cells: list[Any], types: set[type]) -> bool:
     return float in types and any(type(cell) is float and cell == cell for cell in cells)
 
 
-def _as_dates(cells: list[Any], name: str) -> Values | None:
-    present = [cell for cell in cells if cell is not None]
-    if not present or not all(type(cell) is str and _ISO_DATE.match(cell) for cell in present):
-        return None
-    from h5pack.sources.text.cells import parse_strings
+def _add_dates(columns: Columns, position: int, cells: list[Any], options: ReadOptions) -> bool:
+    """Add strings as datetimes, if a CSV column of them would be such."""
+    from h5pack.sources.text.cells import Column, find_distinct
+    from h5pack.sources.text.times import read_time
 
-    try:
-        return parse_strings([cell or "" for cell in cells], name, times=True)
-    except DataError:
-        return None
+    words = (cell.strip() for cell in cells if cell and not _means_missing(cell, options))
+    if not read_time(next(words, ""), options.date_format):
+        return False
+    distinct, codes = find_distinct(cell or "" for cell in cells)
+    column = Column(columns.names[position], columns.known_traits(position), None, options)
+    reading = column.read(distinct, np.bincount(codes).tolist())
+    if reading.warning:
+        columns.notes.append(Note(f"dates:{column.name}", reading.warning))
+    if reading.faults:
+        columns.warn_as_text(position, f"{quote(distinct[min(reading.faults)])} among dates (see --na)")
+    if reading.faults or reading.values is None or reading.values.dtype.kind != "M":
+        return False
+    columns.add(position, reading.values[codes], reading.traits & ~Trait.GAP)
+    return True
 
 
 def _spell(cell: Any) -> str:

@@ -17,6 +17,7 @@ from h5pack.sources.lazy import as_lazy
 
 MAX_NESTING = 30
 
+_LISTS = (list, tuple, range)
 _WHOLE = (int, np.integer, np.bool_)
 _NUMBERS = (*_WHOLE, float, complex, np.number)
 _TIMES = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
@@ -67,8 +68,8 @@ def as_values(rows: Any, name: str, depth: int = 0) -> Values:
     """
     if type(rows) is list and len(rows) == 1:
         cell = rows[0]
-        if isinstance(cell, np.ndarray | np.generic) and cell.dtype.kind in "biufc" and cell.size:
-            if not isinstance(cell, np.ma.MaskedArray):
+        if isinstance(cell, (np.ndarray, np.generic)) and cell.dtype.kind in "biufc" and cell.size:
+            if not hasattr(cell, "mask"):
                 return np.array(cell, order="C")[None]
         elif type(cell) in (float, bool) or (type(cell) is int and abs(cell) < 2**63):
             return np.array(rows)
@@ -76,7 +77,7 @@ def as_values(rows: Any, name: str, depth: int = 0) -> Values:
         return rows
     if depth > MAX_NESTING:
         raise _too_deep(name)
-    if isinstance(rows, list | tuple | range):
+    if isinstance(rows, _LISTS):
         check_nesting(rows, name)
         return _from_cells(rows, name, depth)
     array = as_array(rows)
@@ -130,7 +131,9 @@ def _from_cells(cells: Sequence[Any], name: str, depth: int) -> Values:
     types = set(map(type, cells))
     if types <= {float}:
         return np.array(cells, np.float64)
-    gaps = [is_missing(cell) for cell in cells] if not types <= {int, str, list, np.ndarray} else []
+    if are_alike_arrays(cells, types):
+        return _in_rows(np.concatenate([np.asarray(cell) for cell in cells]), cells)
+    gaps = [is_missing(cell) for cell in cells] if not types <= {bool, int, str, list, np.ndarray} else []
     present = cells
     if any(gaps):
         present = [cell for cell, gap in zip(cells, gaps, strict=True) if not gap]
@@ -152,13 +155,21 @@ def _from_cells(cells: Sequence[Any], name: str, depth: int) -> Values:
         return _from_strings(filled(""), name)
     if all_are((Decimal, int)):
         return _from_decimals(filled(None))
-    if all(isinstance(cell, list | tuple | range) or is_array(cell) for cell in present):
+    if all_are(_LISTS) or all(isinstance(cell, _LISTS) or is_array(cell) for cell in present):
         return _from_arrays(filled([]), name, depth)
     kinds = ", ".join(sorted({"array" if issubclass(kind, np.ndarray) else kind.__name__ for kind in types}))
     raise DataError(
         f"values of type {kinds} make no field, which holds numbers, text, times or arrays, of one kind",
         column=name,
     )
+
+
+def are_alike_arrays(cells: Sequence[Any], types: set[type]) -> bool:
+    """Whether the cells, of these types, are unmasked arrays of numbers that differ at most in length."""
+    if not all(issubclass(kind, np.ndarray) and not hasattr(kind, "mask") for kind in types):
+        return False
+    kinds = {(cell.dtype, cell.ndim, cell.shape[1:]) for cell in cells}
+    return len(kinds) == 1 and cells[0].ndim > 0 and cells[0].dtype.kind in "biufc"
 
 
 def is_missing(cell: Any) -> bool:
@@ -232,7 +243,7 @@ def _from_times(cells: Sequence[Any], name: str) -> Array:
 
 def _from_arrays(cells: Sequence[Any], name: str, depth: int) -> Values:
     """Rows that are arrays: one array if their lengths agree, else ragged."""
-    if all(isinstance(cell, list | tuple | range) for cell in cells):
+    if all(isinstance(cell, _LISTS) for cell in cells):
         values = as_values([item for cell in cells for item in cell], name, depth + 1)
     else:
         cells = [cell if (array := as_array(cell)) is None else array for cell in cells]
@@ -244,7 +255,11 @@ def _from_arrays(cells: Sequence[Any], name: str, depth: int) -> Values:
             "lists of text" if isinstance(values, Text) else "rows that differ beyond their first dimension"
         )
         raise DataError(f"{what} cannot be stored; --drop leaves them out", column=name)
-    ragged = Ragged.from_lengths(values, map(len, cells))
+    return _in_rows(values, cells)
+
+
+def _in_rows(elements: Array, cells: Sequence[Any]) -> Values:
+    ragged = Ragged.from_lengths(elements, map(len, cells))
     rectangle = as_rectangle(ragged)
     return ragged if rectangle is None else rectangle
 

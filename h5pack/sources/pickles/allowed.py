@@ -103,6 +103,10 @@ MOVED = {
         ("pandas.core.indexes.numeric", f"{kind}64Index"): ("pandas", "Index")
         for kind in ("Int", "UInt", "Float")
     },
+    **{
+        ("scipy.sparse._arrays", f"{format}_array"): ("scipy.sparse", f"{format}_array")
+        for format in ("bsr", "dia", "dok", "lil")
+    },
     ("pandas._libs.tslibs.nattype", "__nat_unpickle"): ("pandas._libs.tslibs.nattype", "_nat_unpickle"),
     ("pandas.core.internals.blocks", "new_block"): ("pandas._libs.internals", "_unpickle_block"),
 }
