@@ -20,13 +20,13 @@ from h5pack.schema import Array, Block, Coded, Field, Schema, Text, Values
 
 
 def schema_of(store: Store) -> Schema:
-    """The fields. A dataset of records gives one for each member, and one of several strings a row likewise."""
+    """The fields. Rows that are records, or several strings, give one for each member or string."""
     view = store._view
     return tuple(part for name in view.fields for part, _ in _parts(view, name))
 
 
 def read_block(store: Store, rows: slice | Array, fields: Iterable[str] | None = None) -> Block:
-    """Rows of the fields of `schema_of`. Thread-safe. A slice is not mapped, so streaming keeps memory flat."""
+    """Rows of the fields of `schema_of`. Thread-safe. A slice is not mapped, so memory stays flat."""
     view = store._view
     choice = choose(rows, view.rows)
     parts = {part.name: (name, part, key) for name in view.fields for part, key in _parts(view, name)}

@@ -52,5 +52,6 @@ def as_html(view: View, names: Sequence[str]) -> str:
     rows = (f"<tr>{''.join(cell.format(escape(text)) for text in line)}</tr>" for line in _lines(view, names))
     return (
         f'<table><caption style="text-align:left">{escape(_heading(view))}</caption>'
-        f"<thead><tr><th>field</th><th>each row</th><th></th></tr></thead><tbody>{''.join(rows)}</tbody></table>"
+        "<thead><tr><th>field</th><th>each row</th><th></th></tr></thead>"
+        f"<tbody>{''.join(rows)}</tbody></table>"
     )

@@ -36,7 +36,7 @@ class Files(View):
         self.verify = verify
         self.memory = Memory()
         # An empty share of a conversion has no fields.
-        self._filled = [member for member in members if member.fields or not member.manifest or member.rows]
+        self._filled = [member for member in members if not member.manifest or member.manifest.schema]
         self.bounds = np.cumsum([0, *(member.rows for member in self._filled)])
         self.rows = int(self.bounds[-1])
         self.schema = {name: self._unite(name) for name in self._agree(names)}
@@ -54,7 +54,7 @@ class Files(View):
             names = list(dict.fromkeys(name for member in self._filled for name in member.fields))
         for member in self._filled:
             if absent := [name for name in names if name not in member.fields]:
-                there = [each.name for each in member.manifest.schema] if member.manifest else member.fields
+                there = member.others or member.fields
                 raise StoreError(
                     f"{member.place} has no field {quote_some(absent)}"
                     + (f", only {quote_some(there, 20)}" if there else "")

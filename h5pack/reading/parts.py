@@ -30,8 +30,8 @@ def order_parts(parts: Sequence[tuple[str, Manifest]]) -> list[int]:
             raise StoreError(f"{name}: the record of which part it is has been damaged; convert it again")
         if (count, part.get("plan")) != (model["count"], model.get("plan")):
             raise StoreError(
-                f"{name} (part {index}/{count}) and {first} (part {model['index']}/{model['count']}) come from "
-                "different conversions; every part needs the same sources and options"
+                f"{name} (part {index}/{count}) and {first} (part {model['index']}/{model['count']}) "
+                "come from different conversions; every part needs the same sources and options"
             )
         if index in positions:
             raise StoreError(

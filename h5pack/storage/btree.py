@@ -82,7 +82,7 @@ class BTree:
         firsts[eldest] = level.firsts
         limits = np.append(firsts[1:], level.limits[-1])
         addresses = self._addresses(entries)
-        # Distinct children, with heights that must fall, rule out cycles and bound the work by the file's size.
+        # Heights that must fall rule out cycles, and distinct children bound the work by the file's size.
         if (limits < firsts).any() or not np.diff(np.sort(addresses)).all():
             raise ChunkError("the chunk index is out of order")
         return _Level(addresses, firsts, limits)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import islice
@@ -53,6 +54,8 @@ class Member:
     fields: dict[str, Stored]
     manifest: Manifest | None = None
     records: dict[str, DatasetInfo] = field(default_factory=dict)
+    #: The names of the fields that it could give, if it lacks one that was asked for.
+    others: Sequence[str] = ()
 
     @property
     def place(self) -> str:
@@ -77,7 +80,7 @@ def find_members(
             ]
             if "**" in steps:  # it also matches groups that only hold groups, and may match one twice
                 members = list({each.path: each for each in members if each.fields}.values())
-            if not any(member.fields or member.manifest for member in members):
+            if not any(member.fields or member.others or member.manifest for member in members):
                 raise _nothing_found(file, handle, pattern, bool(members) and fields is not None)
     except (KeyError, OSError, RuntimeError, UnicodeError) as error:
         raise StoreError(f"{file.path} is damaged: {error}") from error
@@ -104,6 +107,13 @@ def _child(group: h5py.h5g.GroupID, name: str) -> Any:
         if "/" not in name and name and group.links.exists(encoded):
             raise KeyError(f"{quote(name)} cannot be opened; it may be a link to something missing") from None
         return None
+
+
+def _has_rows(group: h5py.h5g.GroupID, name: str) -> bool:
+    with suppress(KeyError):
+        child = _child(group, name)
+        return isinstance(child, h5py.h5d.DatasetID) and child.rank > 0
+    return False
 
 
 def _is_store(node: Any) -> bool:
@@ -136,8 +146,7 @@ def _match(node: Any, path: str, steps: list[str], above: tuple[Any, ...]) -> It
 
 def _nothing_found(file: OpenFile, handle: h5py.File, pattern: str | None, named: bool) -> StoreError:
     def holds_rows(node: Any) -> bool:
-        children = (_child(node, name) for name in _names(node))
-        return _is_store(node) or any(isinstance(each, h5py.h5d.DatasetID) and each.rank for each in children)
+        return _is_store(node) or any(_has_rows(node, name) for name in _names(node))
 
     groups = islice(_match(handle["/"].id, "", ["**"], ()), 1000)
     found = list(islice((path[1:] or "/" for node, path in groups if holds_rows(node)), 7))
@@ -190,7 +199,11 @@ class _Reader:
                 f"{place}: the datasets do not line up along axis {self._axis}: {shapes}"
                 f"{', ...' * (len(fields) > 20)}; name those that do with fields=, or give another axis="
             )
-        return Member(self._file, path, max(lengths, default=0), fields)
+        member = Member(self._file, path, max(lengths, default=0), fields)
+        if self._fields is not None and len(fields) < len(self._fields):
+            is_group = isinstance(node, h5py.h5g.GroupID)
+            member.others = [name for name in _names(node) if _has_rows(node, name)] if is_group else ["data"]
+        return member
 
     def _datasets(self, group: Any, path: str, names: Sequence[str]) -> Iterator[tuple[str, DatasetInfo]]:
         for name in names:
@@ -211,7 +224,8 @@ class _Reader:
             return Stored(Field(name, "ragged", inner.newbyteorder("=")), [info], axis)
         if info.dtype.kind == "O":
             raise StoreError(
-                f"{place}: {name} holds references or another type that is not data; leave it out with fields="
+                f"{place}: {name} holds references or another type that is not data; "
+                "leave it out with fields="
             )
         dtype = np.dtype(info.dtype.str if info.dtype.names is None else info.dtype).newbyteorder("=")
         return Stored(Field(name, "datetime" if dtype.kind in "Mm" else "array", dtype, shape), [info], axis)
@@ -226,6 +240,7 @@ class _Reader:
         member = Member(self._file, path, manifest.rows, {}, manifest)
         member.records = self._own(group, path, _RECORDS)
         schema = {each.name: each for each in manifest.schema}
+        member.others = list(schema)
         for name in schema if self._fields is None else self._fields:
             if name in schema:
                 member.fields[name] = self._field(group, member, schema[name])

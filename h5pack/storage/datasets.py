@@ -82,9 +82,8 @@ class Describer:
         usual = all(settings == (dtype.itemsize,) for number, _, settings, _ in filters if number == SHUFFLE)
         if standard and usual and can_decode(numbers) and shape and 0 not in shape:
             info.placement = self._place(dataset, info)
-        if info.placement and chunks and properties.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED:
-            if properties.get_fill_time() != h5py.h5d.FILL_TIME_NEVER:
-                info.fill = np.array(h5py.Dataset(dataset).fillvalue, dtype).tobytes()
+        if info.placement and chunks and _has_own_fill(properties):
+            info.fill = np.array(h5py.Dataset(dataset).fillvalue, dtype).tobytes()
         return info
 
     def _type_of(self, dataset: h5py.h5d.DatasetID) -> tuple[DType, bool]:
@@ -128,3 +127,8 @@ class Describer:
                 raise StoreError(
                     f"{self._file.path}: the virtual dataset {path} needs {name}, which is missing"
                 )
+
+
+def _has_own_fill(properties: h5py.h5p.PropDCID) -> bool:
+    defined = properties.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
+    return bool(defined and properties.get_fill_time() != h5py.h5d.FILL_TIME_NEVER)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from itertools import accumulate
 
 import imagecodecs
 import numpy as np
@@ -19,6 +20,9 @@ _PIPELINES = {
     for checksum in ((), (FLETCHER32,))
 }
 _BLOSC_SIZES = struct.Struct("<4xI4xI")
+# Version, flags and type size; the decoded size, a block's size, the frame's size; the first block's start.
+_BLOSC_HEAD = struct.Struct("<4sIIII")
+_BLOSC_UNCOMPRESSED = 2
 
 
 class ChunkError(Exception):
@@ -65,6 +69,26 @@ def decode(stored: memoryview, filters: Filters, itemsize: int, out: memoryview)
         raise ChunkError("a chunk has the wrong size")
     if shuffled:
         _unshuffle(target, itemsize, out)
+
+
+def decode_blosc_frames(frames: list[memoryview], out: memoryview) -> bool:
+    """Decode frames of one size, end to end, in one call. False if they must be decoded one by one.
+
+    A small chunk is a frame of one block, so several make a frame of several blocks. That saves the cost
+    of a call for each, and frees the GIL for long enough that threads can share the work.
+    """
+    size, unpack, head = len(out) // len(frames), _BLOSC_HEAD.unpack_from, _BLOSC_HEAD.size
+    kind = bytes(frames[0][:4])
+    try:
+        if not all(unpack(frame) == (kind, size, size, len(frame), head) for frame in frames):
+            return False
+        if kind[2] & _BLOSC_UNCOMPRESSED:
+            return False
+        *starts, end = accumulate(map(len, frames), initial=16 + 4 * len(frames) + head)
+        header = struct.pack(f"<4s{3 + len(frames)}I", kind, len(out), size, end - head, *starts)
+        return len(imagecodecs.blosc_decode(b"".join([header, *frames]), numthreads=1, out=out)) == len(out)
+    except (RuntimeError, ValueError, struct.error):
+        return False
 
 
 def _unshuffle(shuffled: memoryview, itemsize: int, out: memoryview) -> None:

@@ -56,7 +56,7 @@ class H5pyReader:
         except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
             self._check_filters()
             raise DamageError(info, self._name, start, stop, f"HDF5 cannot read them ({error})") from error
-        return np.moveaxis(run, self._axis, 0)
+        return np.moveaxis(np.asarray(run), self._axis, 0)
 
     def _check_filters(self) -> None:
         from h5py import h5z

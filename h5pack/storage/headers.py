@@ -23,7 +23,7 @@ class Placement(NamedTuple):
 
 
 def find_placement(file: OpenFile, base: int, header: int) -> Placement | None:
-    """None for layouts that only HDF5 can read. Addresses in the file count from ``base`` and take 8 bytes."""
+    """None for layouts that only HDF5 can read. Addresses count from ``base`` and take 8 bytes."""
     try:
         body = next((body for kind, body in _messages(file, base, base + header) if kind == _LAYOUT), b"")
         version, layout = body[:2]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import pairwise
 from math import prod
 from typing import Any
 
@@ -58,7 +59,7 @@ class ChunkIndex:
         if len(unknown):
             owners, numbers, _ = cut_at(self.bounds, unknown, None)
             order, edges = group_equal(owners)
-            for start, stop in zip(edges, edges[1:], strict=False):
+            for start, stop in pairwise(edges):
                 try:
                     self._load(int(owners[order[start]]), numbers[order[start:stop]])
                 except ChunkError as error:
@@ -119,7 +120,8 @@ class DamageError(StoreError):
         self.start, self.stop, self.problem = start, stop, problem
         if not isinstance(info, str):  # pickle and DataLoader rebuild an error from its message alone
             within = "" if info.path.split("/")[1] == name else f" (dataset {info.path})"
-            info = f"{info.file.path} is damaged: field {quote(name)}{within}, rows {start} to {stop - 1}: {problem}"
+            place = f"field {quote(name)}{within}, rows {start} to {stop - 1}"
+            info = f"{info.file.path} is damaged: {place}: {problem}"
         super().__init__(info)
 
 

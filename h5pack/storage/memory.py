@@ -35,6 +35,7 @@ class Memory:
     def _start(self) -> None:
         self._descriptor: int | None = None
         self._table: Array | None = None
+        self._private: dict[tuple[int, int], Array] = {}
         self._recent: OrderedDict[tuple[int, int], memoryview] = OrderedDict()
         self._recent_bytes = 0
 
@@ -65,7 +66,11 @@ class Memory:
         self._descriptor = descriptor
 
     def table(self, place: slice) -> Array:
-        return np.zeros(place.stop - place.start, np.int64) if self._table is None else self._table[place]
+        if self._table is not None:
+            return self._table[place]
+        return self._private.setdefault(
+            (place.start, place.stop), np.zeros(place.stop - place.start, np.int64)
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         # A descriptor can be handed only to a process that is being started.
@@ -87,7 +92,7 @@ class Memory:
         return self._recent.get(key)
 
     def remember(self, key: tuple[int, int], chunk: memoryview, wanted_bytes: int) -> None:
-        """Keep a decoded chunk, forgetting the oldest beyond ``wanted_bytes`` or a default, if that is more."""
+        """Keep a decoded chunk, forgetting the oldest beyond ``wanted_bytes`` or a larger default."""
         if self._recent.setdefault(key, chunk) is chunk:
             self._recent_bytes += len(chunk)
         try:

@@ -24,14 +24,17 @@ def _pool(process: int) -> tuple[ThreadPoolExecutor, int]:
     return ThreadPoolExecutor(max(threads - 1, 1), "h5pack-decode"), threads
 
 
-def spread(work: Callable[[int, int], None], items: int, item_bytes: int) -> None:
-    """Call ``work(start, stop)`` for shares of ``range(items)``, side by side if that pays."""
-    shares = min(items, items * item_bytes // _MIN_SHARE_BYTES) if item_bytes >= _MIN_ITEM_BYTES else 1
-    if shares <= 1:
+def spread(work: Callable[[int, int], None], items: int, item_bytes: int, *, joined: bool = False) -> None:
+    """Call ``work(start, stop)`` for shares of ``range(items)``, side by side if that pays.
+
+    ``joined`` says that ``work`` gives up the GIL once for many items, and not for each.
+    """
+    shares = min(items, items * item_bytes // _MIN_SHARE_BYTES)
+    if shares <= 1 or not (joined or item_bytes >= _MIN_ITEM_BYTES):
         return work(0, items)
     pool, threads = _pool(os.getpid())
     # More shares than threads, so that a thread which starts late or is kept waiting takes fewer.
-    shares = min(shares, 8 * threads)
+    shares = min(shares - shares % threads or shares, 4 * threads)
     waiting = iter([(items * n // shares, items * (n + 1) // shares) for n in range(shares)])
 
     def drain() -> None:

@@ -1,0 +1,173 @@
+"""The PyTorch adapters, with real workers and a real distributed run."""
+
+import json
+import os
+import subprocess
+import sys
+from itertools import islice
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+import h5pack
+
+torch = pytest.importorskip("torch")
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:This DataLoader will create"),
+    pytest.mark.filterwarnings("ignore:This process .* is multi-threaded"),
+]
+
+
+@pytest.fixture
+def store():
+    n = np.arange(101)
+    with h5pack.Writer("a.h5", compression="blosc", chunk_rows=4) as writer:
+        writer.extend(
+            {"n": n, "x": np.outer(n, np.ones(999, "u1")), "t": list(map(str, n)), "when": n.astype("M8[s]")}
+        )
+    with h5pack.open("a.h5") as store:
+        yield store
+
+
+def rows_of(batches):
+    found = []
+    for batch in batches:
+        assert batch["x"][:, -1].tolist() == batch["when"].tolist() == list(map(int, batch["t"]))
+        found.append(batch["n"].tolist())
+    return found
+
+
+def expected(store, epoch, shuffle=True, **options):
+    return [batch["n"].tolist() for batch in store.batches(8, shuffle=shuffle, epoch=epoch, **options)]
+
+
+def test_importing_h5pack_does_not_import_torch(store):
+    code = "import sys, h5pack; h5pack.open('a.h5')[0]; assert not {'torch', 'pandas'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("shuffle", [True, "blocks"])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_loader_moves_through_epochs_and_resumes(store, shuffle, workers):
+    def make():
+        return h5pack.torch.loader(
+            store, 8, shuffle=shuffle, num_workers=workers, persistent_workers=workers > 0
+        )
+
+    loader = make()
+    assert isinstance(loader, torch.utils.data.DataLoader) and (len(loader), len(loader.dataset)) == (13, 101)
+    assert rows_of(loader) == expected(store, 0, shuffle)
+    assert rows_of(islice(loader, 5)) == expected(store, 1, shuffle)[:5]
+    state = json.loads(json.dumps(loader.state_dict()))
+    assert (state["epoch"], state["batches"]) == (1, 5)
+    assert rows_of(loader) == expected(store, 2, shuffle)
+    loader.set_epoch(7)
+    assert rows_of(loader) == expected(store, 7, shuffle)
+
+    resumed = make()
+    resumed.load_state_dict(state)
+    resumed.set_epoch(1)
+    assert rows_of(resumed) == expected(store, 1, shuffle)[5:]
+    assert rows_of(resumed) == expected(store, 2, shuffle)
+    with pytest.raises(h5pack.UsageError, match="batch_size=8"):
+        h5pack.torch.loader(store, 9, shuffle=shuffle).load_state_dict(state)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_workers_start_any_way_after_use_in_the_parent(store, method):
+    with h5py.File("b.h5", "w") as file:  # a filter that only h5py reads
+        for name in ("n", "x"):
+            file.create_dataset(name, data=store[name][:], compression="lzf")
+    both = h5pack.open(["a.h5", "b.h5"], fields=["n", "x"])
+    both[[0, -1]]
+    checked = both._view._columns["x"]._columns[0]._chunks.index.checked
+    assert not checked.all()
+    loader = h5pack.torch.loader(both, 16, shuffle=True, num_workers=1, multiprocessing_context=method)
+    assert sorted(row for batch in loader for row in batch["x"][:, 0].tolist()) == sorted([*range(101)] * 2)
+    assert checked.all()  # the worker's checks are the parent's too
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_dataset_under_a_default_data_loader(store, workers):
+    dataset = h5pack.torch.Dataset(store)
+    assert dataset[3]["t"] == "3" and dataset[3]["n"] == 3
+    subset, joined = (
+        torch.utils.data.Subset(dataset, [9, 2, 2]),
+        torch.utils.data.ConcatDataset([dataset] * 2),
+    )
+    assert rows_of(torch.utils.data.DataLoader(subset, 2, num_workers=workers)) == [[9, 2], [2]]
+    assert rows_of(torch.utils.data.DataLoader(joined, 101, num_workers=workers)) == [list(range(101))] * 2
+
+
+def test_types_and_transforms(store):
+    batch = next(iter(h5pack.torch.loader(store.windows(2, stride=2), 3, dtype=torch.float32)))
+    assert (batch["x"].dtype, batch["x"].shape, batch["n"].dtype) == (torch.float32, (3, 2, 999), torch.int64)
+    assert batch["t"] == [["0", "1"], ["2", "3"], ["4", "5"]]
+    options = {"dtype": {"n": torch.float16}, "transform": lambda fields: fields["n"] / 2}
+    halves, rows = next(iter(h5pack.torch.loader(store, 3, with_index=True, **options)))
+    assert (halves.dtype, halves.tolist(), rows.tolist()) == (torch.float16, [0, 0.5, 1], [0, 1, 2])
+    assert next(iter(torch.utils.data.DataLoader(h5pack.torch.Dataset(store, **options), 2))).tolist() == [
+        0,
+        0.5,
+    ]
+    with h5pack.Writer("r.h5", ragged=["r"]) as writer:
+        writer.extend({"r": [[1], [2, 3]]})
+    assert [row.tolist() for row in next(iter(h5pack.torch.loader(h5pack.open("r.h5"), 2)))["r"]] == [
+        [1],
+        [2, 3],
+    ]
+    for options in ({"dtype": "float32"}, {"dtype": {"t": torch.int8}}, {"sampler": []}, {"world_size": 2}):
+        with pytest.raises(h5pack.UsageError):
+            h5pack.torch.loader(store, 3, **options)
+
+
+def test_damage_in_a_worker_reaches_the_loop(store):
+    with h5py.File("a.h5") as file:
+        address = file["x"].id.get_chunk_info(2).byte_offset
+    with open("a.h5", "r+b") as file:
+        file.seek(address + 20)
+        file.write(b"harm")
+    with pytest.raises(h5pack.StoreError, match="field 'x', rows 8 to 11"):
+        list(h5pack.torch.loader(store, 8, num_workers=1))
+
+
+RANK = """
+import json, os, sys, torch, h5pack
+rank = int(sys.argv[1])
+torch.distributed.init_process_group("gloo", init_method=f"file://{os.getcwd()}/meet", rank=rank, world_size=2)
+store, seen = h5pack.open("a.h5"), []
+def step(batch):
+    torch.distributed.all_reduce(torch.ones(1))  # hangs unless both ranks take as many steps
+    seen.append(batch["n"].tolist())
+loader = h5pack.torch.loader(store, 8, shuffle=True, num_workers=1, multiprocessing_context="fork")
+for batch in loader:
+    step(batch)
+    if len(seen) == 3:
+        state = [loader.state_dict() if rank == 0 else None]
+        break
+torch.distributed.broadcast_object_list(state)
+loader = h5pack.torch.loader(store, 8, shuffle=True)
+loader.load_state_dict(state[0])
+for _ in range(2):
+    for batch in loader:
+        step(batch)
+json.dump(seen, open(f"{rank}.json", "w"))
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_two_ranks_resume_in_mid_epoch(store):
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    ranks = [subprocess.Popen([sys.executable, "-c", RANK, str(rank)], env=environment) for rank in range(2)]
+    try:
+        assert [each.wait(120) for each in ranks] == [0, 0]
+    finally:
+        for each in ranks:
+            each.kill()
+    seen = [json.loads(Path(f"{rank}.json").read_text()) for rank in range(2)]
+    assert sorted(row for each in seen for rows in each[:7] for row in rows) == list(range(101))
+    for rank, each in enumerate(seen):
+        assert each == [rows for epoch in (0, 1) for rows in expected(store, epoch, rank=rank, world_size=2)]
