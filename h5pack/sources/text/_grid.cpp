@@ -5,10 +5,6 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
-
 #include "_number.hpp"
 
 namespace {
@@ -54,48 +50,72 @@ struct Output {
     size_t width;
 };
 
+// Hands out the ends of cells in turn. The end of the data comes last, as often as it is asked for.
+class Ends {
+  public:
+    Ends(std::string_view data, char a, char b)
+        : at_(data.data()), end_(at_ + data.size()), found_(find_ends(at_, end_, a, b)), a_(a), b_(b) {}
+
+    [[gnu::always_inline]] const char* next() {
+        while (!found_) {
+            if (end_ - at_ <= 64) return end_;
+            at_ += 64;
+            found_ = find_ends(at_, end_, a_, b_);
+        }
+        const char* const stop = at_ + __builtin_ctzll(found_);
+        found_ &= found_ - 1;
+        return stop;
+    }
+
+  private:
+    const char *at_, *const end_;
+    uint64_t found_;
+    const char a_, b_;
+};
+
 // The last line has no line end. A space as the delimiter stands for any run of spaces and tabs.
 template <bool RUNS>
-bool parse_lines(std::string_view data, Output out, char delimiter, bool trailing, const NumberReader reader) {
-    const char* const end = data.data() + data.size();
-    const char* cell = data.data();
-    size_t filled = 0, column = 0;
-    uint32_t in_every_cell = EMPTY;
-
-    const auto take = [&](const char* stop, bool ends_line) __attribute__((always_inline)) {
-        const char* const start = cell;
-        cell = stop + (stop < end);
-        if (ends_line && stop > start && stop[-1] == '\r') --stop;
-        if (column < out.width && (!RUNS || stop > start)) {
-            if (filled == out.size) return false;
-            const uint32_t traits = reader.read(start, stop, end, out.values[filled++]);
-            if (traits == DECLINED) return false;
-            out.traits[column++] |= traits;
-            in_every_cell &= traits;
-        } else if (stop > start || !(RUNS || trailing)) {
-            return false;
-        }
-        if (ends_line) {
-            // A row of empty cells is no row, unless the file has only one column.
-            if (column != out.width || (in_every_cell && out.width > 1)) return false;
-            column = 0;
-            in_every_cell = EMPTY;
-        }
-        return true;
+bool parse_lines(std::string_view data, Output out, char delimiter, bool trailing, const NumberReader& reader) {
+    const char *const begin = data.data(), *const end = begin + data.size();
+    const auto ends_line = [end](const char* stop) { return stop == end || *stop == '\n'; };
+    Ends ends(data, delimiter, RUNS ? '\t' : delimiter);
+    const char *cell = begin, *stop = begin;
+    const auto find_cell = [&]() __attribute__((always_inline)) {
+        for (stop = ends.next(); RUNS && stop == cell && !ends_line(stop); stop = ends.next()) ++cell;
     };
 
-    for (size_t offset = 0; offset < data.size(); offset += 64) {
-        const char* const at = data.data() + offset;
-        for (uint64_t ends = find_ends(at, end, delimiter, RUNS ? '\t' : delimiter); ends; ends &= ends - 1) {
-            const char* const stop = at + __builtin_ctzll(ends);
-            if (!take(stop, *stop == '\n')) return false;
+    for (double* row = out.values; row != out.values + out.size; row += out.width) {
+        if (row != out.values && stop == end) return false;
+        uint32_t in_every_cell = EMPTY;
+        const size_t last = out.width - 1;
+        for (size_t column = 0; column < last; ++column, cell = stop + 1) {
+            find_cell();
+            if (ends_line(stop)) return false;
+            const uint32_t traits = reader.read(begin, cell, stop, row[column]);
+            if (traits == DECLINED) return false;
+            out.traits[column] |= traits;
+            in_every_cell &= traits;
         }
+
+        const auto without_return = [&] { return stop - (stop > cell && stop[-1] == '\r' && ends_line(stop)); };
+        find_cell();
+        if (RUNS && last && without_return() == cell) return false;
+        const uint32_t traits = reader.read(begin, cell, without_return(), row[last]);
+        // A row of empty cells is no row, unless the file has only one column.
+        if (traits == DECLINED || (last && (in_every_cell & traits))) return false;
+        out.traits[last] |= traits;
+        while (!ends_line(stop)) {
+            cell = stop + 1;
+            stop = ends.next();
+            if (!(RUNS || trailing) || without_return() != cell) return false;
+        }
+        cell = stop + (stop != end);
     }
-    return take(end, true) && filled == out.size;
+    return out.size && stop == end;
 }
 
 // Cell i is data[offsets[i]:offsets[i + 1]], and the cells come column after column.
-bool parse_cells(std::string_view data, Output out, const int64_t* offsets, const NumberReader reader) {
+bool parse_cells(std::string_view data, Output out, const int64_t* offsets, const NumberReader& reader) {
     const char* const start = data.data();
     const size_t rows = out.size / out.width;
     for (size_t column = 0, i = 0; column < out.width; ++column) {
@@ -103,7 +123,7 @@ bool parse_cells(std::string_view data, Output out, const int64_t* offsets, cons
         for (size_t row = 0; row < rows; ++row, ++i) {
             const int64_t from = offsets[i], to = offsets[i + 1];
             if (from < 0 || to < from || static_cast<size_t>(to) > data.size()) return false;
-            const uint32_t traits = reader.read(start + from, start + to, start + data.size(), out.values[i]);
+            const uint32_t traits = reader.read(start, start + from, start + to, out.values[i]);
             if (traits == DECLINED) return false;
             seen |= traits;
         }

@@ -9,6 +9,10 @@
 #include <limits>
 #include <string_view>
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "digits are read eight at a time, first byte lowest");
 static_assert(FLT_EVAL_METHOD == 0, "a division must round once, to double");
 
@@ -19,7 +23,6 @@ constexpr uint32_t DECLINED = 0, GAP = 1 << 0, INT = 1 << 2, FLOAT = 1 << 3, POI
 
 constexpr uint64_t EXACT_LIMIT = uint64_t{1} << 53;
 constexpr uint64_t EACH_BYTE = 0x0101010101010101;
-constexpr uint64_t INTEGER_POWERS[] = {1, 10, 100, 1000, 10000, 100000, 1000000, 10000000, 100000000};
 constexpr double POWERS[] = {1e0,  1e1,  1e2,  1e3,  1e4,  1e5,  1e6,  1e7,  1e8,  1e9,  1e10, 1e11,
                              1e12, 1e13, 1e14, 1e15, 1e16, 1e17, 1e18, 1e19, 1e20, 1e21, 1e22};
 
@@ -78,40 +81,63 @@ class NumberReader {
     NumberReader(char mark, std::string_view words, std::string_view numbers)
         : mark_(mark), point_(mark == '.' ? POINT : 0), words_(words), numbers_(numbers) {}
 
-    // Reads the cell from `at` to `stop` and returns its traits. Bytes up to `end` may be looked at.
-    [[gnu::always_inline]] uint32_t read(const char* at, const char* stop, const char* end, double& value) const {
-        uint32_t traits = end - at >= 24 ? read_short(at, stop, value) : DECLINED;
-        if (traits == DECLINED) traits = read_any(at, stop, value);
-        if (!numbers_.empty() && traits != DECLINED && is_missing(value)) {
-            value = NOT_A_NUMBER;
-            return GAP;
+    // Reads the cell from `at` to `stop` and returns its traits. Bytes from `begin` on may be looked at.
+    [[gnu::always_inline]] uint32_t read(const char* begin, const char* at, const char* stop, double& value) const {
+#ifdef __SSE2__
+        if (__builtin_expect(stop - begin >= 16 && stop > at && numbers_.empty(), true)) {
+            if (const uint32_t traits = read_short(at, stop, value); __builtin_expect(traits, INT)) return traits;
         }
-        return traits;
+#endif
+        return read_unless_missing(at, stop, value);
     }
 
   private:
     static constexpr double NOT_A_NUMBER = std::numeric_limits<double>::quiet_NaN();
 
-    // Up to seven digits, then perhaps the mark and up to eight more: most cells, with hardly a branch.
+#ifdef __SSE2__
+    // All ones in the last `count` of 16 bytes.
+    static __m128i last_bytes(int64_t count) {
+        static constexpr uint64_t halves[] = {0, 0, ~uint64_t{0}, ~uint64_t{0}};
+        return _mm_loadu_si128(reinterpret_cast<const __m128i*>(reinterpret_cast<const char*>(halves) + count));
+    }
+
+    static int64_t value_of_sixteen(__m128i digits) {
+        const __m128i twos = _mm_srli_epi16(_mm_mullo_epi16(digits, _mm_set1_epi16(2561)), 8);
+        const __m128i fours = _mm_madd_epi16(twos, _mm_set1_epi32(0x00010064));
+        const __m128i eights = _mm_madd_epi16(_mm_packs_epi32(fours, fours), _mm_set1_epi32(0x00012710));
+        const uint64_t both = _mm_cvtsi128_si64(eights);
+        return (both & 0xFFFFFFFF) * 100000000 + (both >> 32);
+    }
+
+    // Up to 15 digits and marks after any minus, which is most cells: all at once, from the cell's end.
     [[gnu::always_inline]] uint32_t read_short(const char* at, const char* stop, double& value) const {
         const bool negative = *at == '-';
         at += negative;
         const int64_t length = stop - at;
-        const uint64_t first = load_digits(at), others = non_digits(first);
-        const int64_t whole = std::min<int64_t>(others ? __builtin_ctzll(others) / 8 : 8, length);
-        const int64_t places = length - whole - 1;
-        if (whole < 1 || whole > 7 || places > 8 || ((whole > 1) & (*at == '0'))) return DECLINED;
-        const uint64_t integer = value_of_eight(first << (64 - 8 * whole));
-        if (places < 0) {
-            value = with_sign(static_cast<double>(static_cast<int64_t>(integer)), negative);
-            return INT;
+        if (static_cast<uint64_t>(length - 1) >= 15) return DECLINED;
+        const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(stop - 16));
+        __m128i digits = _mm_and_si128(_mm_sub_epi8(bytes, _mm_set1_epi8('0')), last_bytes(length));
+        const unsigned others = _mm_movemask_epi8(_mm_adds_epu8(digits, _mm_set1_epi8(0x76)));
+        if (!others) {
+            value = with_sign(static_cast<double>(value_of_sixteen(digits)), negative);
+            return (length > 1) & (*at == '0') ? DECLINED : INT;
         }
-        if (places == 0 || at[whole] != mark_) return DECLINED;
-        const uint64_t fraction = load_digits(at + whole + 1) << (64 - 8 * places);
-        if (non_digits(fraction)) return DECLINED;
-        const auto digits = static_cast<int64_t>(integer * INTEGER_POWERS[places] + value_of_eight(fraction));
-        value = with_sign(static_cast<double>(digits) / POWERS[places], negative);
+        const int64_t places = 15 - __builtin_ctz(others), whole = length - places - 1;
+        if ((others & (others - 1)) || stop[-places - 1] != mark_) return DECLINED;
+        if (whole != 1 && (whole == 0 || *at == '0')) return DECLINED;
+        // The whole part moves up by one byte, over the mark.
+        const __m128i fraction = last_bytes(places);
+        digits = _mm_or_si128(_mm_and_si128(fraction, digits), _mm_andnot_si128(fraction, _mm_slli_si128(digits, 1)));
+        value = with_sign(static_cast<double>(value_of_sixteen(digits)) / POWERS[places], negative);
         return fraction_traits(at, whole, places);
+    }
+#endif
+
+    [[gnu::noinline]] uint32_t read_unless_missing(const char* at, const char* stop, double& value) const {
+        const uint32_t traits = read_any(at, stop, value);
+        if (traits == DECLINED || !is_missing(value)) return traits;
+        value = NOT_A_NUMBER;
+        return GAP;
     }
 
     // 1.234 could be a thousand and more, so it is no evidence for a decimal point.
@@ -128,7 +154,7 @@ class NumberReader {
         return at;
     }
 
-    [[gnu::noinline]] uint32_t read_any(const char* cell, const char* stop, double& value) const {
+    uint32_t read_any(const char* cell, const char* stop, double& value) const {
         while (cell < stop && (*cell == ' ' || *cell == '\t')) ++cell;
         while (cell < stop && (stop[-1] == ' ' || stop[-1] == '\t')) --stop;
         if (cell == stop) {

@@ -1,26 +1,29 @@
-"""Parsing one block of whole rows, by the first of three paths that takes it."""
+"""Parsing one block of whole rows, by the first of several paths that takes it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
 from h5pack.errors import DataError
-from h5pack.schema import Array
+from h5pack.schema import Array, Text
 from h5pack.sources.table import Note, Table
 from h5pack.sources.text import columns, grid, limits
 from h5pack.sources.text.columns import Cells, Converter, needs_exact
 from h5pack.sources.text.dialect import BLANKS, Dialect
-from h5pack.sources.text.header import Row, typed_share
+from h5pack.sources.text.header import WORD, Row, kind_of
+from h5pack.sources.text.labelled import peel
 from h5pack.sources.text.plan import Plan
 from h5pack.sources.text.splitter import regular_quotes
 from h5pack.sources.text.tokens import BOM, Bytes, Record, count_line_ends, tokenizer
 
 #: pyarrow spends so long on each column that plain Python splits wider tables sooner.
 _COLUMNAR_WIDTH = 2000
+_TOTALS = re.compile(rb'"?(?:grand )?(?:totals?|sum):?"?[,;|\t]', re.IGNORECASE)
 
 
 @dataclass
@@ -43,18 +46,21 @@ class Parser:
     top: bytes = b""
 
     def parse(self, block: Bytes) -> Table:
-        table = self.as_grid(block)
-        if table is None and len(block) > 8 * columns.BULK_CELLS:
+        table = self.as_grid(block) or self.as_labelled_grid(block)
+        if table is None and is_large(block):
             table = self.as_columns(block)
         table = table or self.as_rows(block)
         table.notes += self.plan.notes
+        if table.others and _ends_with_total(block):
+            text = "the last row looks like a row of totals, and was stored like the others"
+            table.notes.append(Note("totals", text))
         table.ends_object = False
         return table
 
     def as_grid(self, block: Bytes) -> Table | None:
         """The C++ path, for nothing but plain numbers."""
         plan, stop = self.plan, _end_of_rows(block)
-        if plan.grid_mark is None or not stop or (self._header_is_numbers and self._has_header(block)):
+        if plan.grid_mark is None or not stop or self._may_hide_header(block):
             return None
         found = grid.parse_grid(memoryview(block)[:stop], self.dialect, plan.grid_mark, plan.missing)
         if found is None or needs_exact(found[0], plan.integers):
@@ -67,34 +73,61 @@ class Parser:
             plan.names, len(values), {}, values, plan.kept_columns, traits | plan.traits, lines=lines
         )
 
+    def as_labelled_grid(self, block: Bytes) -> Table | None:
+        """The same, once a few other cells are taken off the ends of each line."""
+        plan, stop = self.plan, _end_of_rows(block)
+        run = plan.middle
+        if run is None or not stop or not grid.extension() or self._may_hide_header(block):
+            return None
+        peeled = peel(bytes(memoryview(block)[:stop]), self.dialect, run)
+        if peeled is None:
+            return None
+        inner, mark = replace(self.dialect, width=len(run)), "," if plan.comma[run.start] else "."
+        found = grid.parse_grid(memoryview(peeled[1]), inner, mark, plan.missing)
+        if found is None or needs_exact(found[0], plan.integers, run.start):
+            return None
+        converter = Converter(Cells.from_rows(peeled[0]).around(run), plan, bulk=False, middle=found)
+        if converter.faults:
+            return None
+        table = converter.table()
+        table.lines = table.rows - 1 + count_line_ends(block[stop:])
+        return table
+
     def as_columns(self, block: Bytes) -> Table | None:
         """The pyarrow path, for regular rows of any types."""
+        split = self.split_columns(block)
+        if split is None:
+            return None
+        found, quotes = split
+        converter = Converter(Cells.from_columns(found), self.plan, bulk=True)
+        if converter.faults:
+            return None
+        table, stop = converter.table(), _end_of_rows(block)
+        table.lines = table.rows - 1
+        body = memoryview(block)[:stop]
+        if len(quotes) and (b"\r" in block or grid.feed_counter()(body) != table.lines):
+            ends = _find_line_ends(body)
+            if len(ends) > table.lines:
+                outside = np.flatnonzero(np.searchsorted(quotes, ends) % 2 == 0)
+                table.lines, table.line_numbers = len(ends), np.concatenate([[1], outside + 2])
+        table.lines += count_line_ends(block[stop:])
+        return table
+
+    def split_columns(self, block: Bytes) -> tuple[list[Text], Array] | None:
+        """The columns of a block whose every line is part of a good row, and where its quotes are."""
         dialect, stop = self.dialect, _end_of_rows(block)
         simple = len(dialect.delimiter.encode()) == 1 and dialect.delimiter != BLANKS and not dialect.padded
-        if not simple or not stop or not 1 < dialect.width <= _COLUMNAR_WIDTH or self._has_header(block):
+        if not simple or not stop or not 1 < dialect.width <= _COLUMNAR_WIDTH:
             return None
         quotes = regular_quotes(block, tokenizer(dialect.delimiter, False)) if b'"' in block else np.empty(0)
         if quotes is None or len(quotes) % 2 or (BOM[:1] in block and BOM in block):
             return None
         from h5pack.sources.text import columnar
 
-        body = memoryview(block)[:stop]
-        found = columnar.split_columns(body, dialect, quoted=len(quotes) > 0)
-        if found is None or _has_empty_row(column.lengths for column in found):
+        found = columnar.split_columns(memoryview(block)[:stop], dialect, quoted=len(quotes) > 0)
+        if found is None or any(_may_hold(found, row) for row in ([b""] * dialect.width, *self._top_rows)):
             return None
-        converter = Converter(Cells.from_columns(found), self.plan, bulk=True)
-        if converter.faults:
-            return None
-        table = converter.table()
-        table.lines = table.rows - 1
-        if len(quotes):
-            ends = _find_line_ends(body)
-            table.lines = len(ends)
-            if len(ends) >= table.rows:
-                outside = np.flatnonzero(np.searchsorted(quotes, ends) % 2 == 0)
-                table.line_numbers = np.concatenate([[1], outside + 2])
-        table.lines += count_line_ends(block[stop:])
-        return table
+        return found, quotes
 
     def as_rows(self, block: Bytes) -> Table:
         """The plain path, for anything."""
@@ -113,8 +146,8 @@ class Parser:
 
         lines = np.array(rows.lines, np.int64)
         rows.faults.sort(key=lambda fault: fault.line or 0)
-        for fault in rows.faults:
-            fault.row = int(np.searchsorted(lines, fault.line or 0))
+        for earlier, fault in enumerate(rows.faults):
+            fault.row = earlier + int(np.searchsorted(lines, fault.line or 0))
         if rows.faults and not self.plan.options.skip_bad_rows:
             raise rows.faults[0]
         table = converter.table()
@@ -142,6 +175,8 @@ class Parser:
                     rows.notes["empty"] = Note("empty rows", "rows of empty cells were passed over", False)
             elif firsts and cells and _fold(cells[0]) in firsts and self._is_top_row(cells):
                 rows.notes["header"] = Note("header again", "repeats of the header were passed over", False)
+            elif len(cells) != width and cells and data.startswith(b"# ", record.start):
+                rows.notes["comment"] = Note("comments", "lines that start with '# ' were passed over", False)
             elif len(cells) == width or (cells := self._fit(record, rows)):
                 rows.cells.append(cells)
                 rows.lines.append(record.line)
@@ -189,24 +224,31 @@ class Parser:
         )
 
     @cached_property
-    def _header_line(self) -> bytes:
-        lines = self.top.removeprefix(BOM).strip(b"\r\n").splitlines() if self.dialect.header_repeats else []
-        return lines[-1] if lines else b""
+    def _numeric_header(self) -> bytes:
+        """The header's line, if the parser of numbers could take a repeat of it for data."""
+        names = self.plan.names
+        middle = names[len(names) // 2].encode(errors="replace")
+        if not self.dialect.header_repeats or kind_of(middle) == WORD:
+            return b""
+        return b"".join(self.top.removeprefix(BOM).strip(b"\r\n").splitlines()[-1:])
 
-    @cached_property
-    def _header_is_numbers(self) -> bool:
-        names = [name.encode(errors="replace") for name in self.plan.names[self.dialect.index :][:3]]
-        return self.dialect.header_repeats and typed_share([names]) > 0
+    def _may_hide_header(self, block: Bytes) -> bool:
+        line = self._numeric_header
+        return bool(line) and (block.startswith(line) or b"\n" + line in block or b"\r" + line in block)
 
-    def _has_header(self, block: Bytes) -> bool:
-        line = self._header_line
-        return bool(line) and (
-            block.startswith(line) or b"\n" + line in block or (b"\r" in block and b"\r" + line in block)
-        )
+
+def _ends_with_total(block: Bytes) -> bool:
+    stop = _end_of_rows(block)
+    return bool(_TOTALS.match(block, block.rfind(b"\n", 0, stop) + 1))
+
+
+def is_large(block: Bytes) -> bool:
+    """Whether it is worth importing pyarrow for."""
+    return len(block) > 8 * columns.BULK_CELLS
 
 
 def _fold(cell: bytes) -> bytes:
-    return cell.strip().lower()
+    return cell.lower()
 
 
 def _end_of_rows(block: Bytes) -> int:
@@ -215,11 +257,16 @@ def _end_of_rows(block: Bytes) -> int:
     return len(block) - len(block[-16:]) + len(tail) if tail else len(block.rstrip(b"\r\n"))
 
 
-def _has_empty_row(lengths: Iterable[Array]) -> bool:
-    empty: Array | bool = True
-    for column in lengths:
-        empty = empty & (column == 0)
-        if not np.any(empty):
+def _may_hold(found: list[Text], row: Row) -> bool:
+    """Whether some row could be this one, in any letter case."""
+    places = np.arange(len(found[0]))
+    for column, cell in zip(found, map(_fold, row), strict=False):
+        starts = column.offsets[places]
+        alike = column.offsets[places + 1] - starts == len(cell)
+        if cell and alike.any():
+            alike &= column.values.take(starts, mode="clip") | 32 == cell[0] | 32
+            alike &= column.values.take(starts + len(cell) - 1, mode="clip") | 32 == cell[-1] | 32
+        if not len(places := places[alike]):
             return False
     return True
 

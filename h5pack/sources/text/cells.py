@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Any
+from itertools import islice
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from h5pack.schema import Array
 from h5pack.sources.options import ReadOptions, Target
 from h5pack.sources.rules import Trait
 from h5pack.sources.text.decimals import BOOLEANS, EXACT_LIMIT, Number, missing_values, read_number
-from h5pack.sources.text.marks import Mark, decimal_unsure, order_unsure, time_unit
+from h5pack.sources.text.marks import Mark, decimal_unsure, is_unsure, order_unsure, time_unit
 from h5pack.sources.text.times import NANOSECONDS, read_formatted, read_time
 
 #: With this share of its cells of one type, a column has that type, and its other cells are faults.
@@ -24,6 +25,7 @@ TYPED_SHARE = 0.99
 
 _NUMBER = Trait.INT | Trait.FLOAT | Trait.BIG | Mark.COMMA_UNSURE
 _TIME = Trait.TIME | Mark.SWAPPABLE
+_EARLY_CELLS = 300
 _NO_TIME = -(2**63)
 _ADDRESS = re.compile(r"[12]\d\d(?:\.[012]\d\d){3}")
 _ADORNED = re.compile(
@@ -44,6 +46,9 @@ class Reading:
     warning: str | None = None
 
 
+_Reader: TypeAlias = Callable[[list[str], Counter[str]], Reading]
+
+
 @dataclass(frozen=True)
 class Column:
     """A column's name, its traits so far, and the type that the user gave it, if any."""
@@ -52,6 +57,7 @@ class Column:
     known: int
     target: Target | None
     options: ReadOptions
+    delimiter: str | None = None
 
     @property
     def kind(self) -> str:
@@ -66,8 +72,7 @@ class Column:
 
     @property
     def is_unsure(self) -> bool:
-        """Whether it is held as text until some cell settles how to read it."""
-        return not self.kind and (decimal_unsure(self.known) or order_unsure(self.known))
+        return not self.kind and is_unsure(self.known)
 
     def read(self, cells: list[str], counts: Iterable[int]) -> Reading:
         """Read distinct cells, each of which occurs ``counts`` times."""
@@ -93,7 +98,10 @@ class Column:
         readers = [self._read_numbers, self._read_times]
         if (spelling := self.options.date_format) and any(read_formatted(c, spelling) for c in present):
             readers.reverse()
+        early = list(islice(present, _EARLY_CELLS))
         for reader in readers:
+            if len(present) > _EARLY_CELLS and self._none_fit(reader, early, present, total):
+                continue
             reading = reader(cells, present)
             strays = [cells[position] for position in reading.faults]
             fitting = total - sum(present[cell] for cell in set(strays))
@@ -110,9 +118,14 @@ class Column:
             (_ADORNED, "its numbers carry signs or units; --transform can take them off"),
             (_SHORT_YEAR, "its dates have no century; --date-format can say how to read them"),
         ):
-            if sum(count for cell, count in present.items() if pattern.fullmatch(cell)) > total / 2:
+            if sum(present[cell] * (1 if pattern.fullmatch(cell) else -1) for cell in early) > 0:
                 return self._demote(advice)
         return Reading(None, Trait.TEXT)
+
+    def _none_fit(self, reader: _Reader, cells: list[str], present: Counter[str], total: int) -> bool:
+        """Whether these few cells rule a type out, which spares trying it on every cell of a text column."""
+        some = Counter({cell: present[cell] for cell in cells})
+        return some.total() > (1 - TYPED_SHARE) * total and len(reader(cells, some).faults) == len(cells)
 
     def _demote(self, reason: str) -> Reading:
         return Reading(None, Trait.TEXT | Mark.DEMOTED, warning=self._kept_as_text(reason))
@@ -150,7 +163,9 @@ class Column:
         comma = {cell: number for cell, number in read_all(True).items() if not _ADDRESS.fullmatch(cell)}
         only_point = sum(present[cell] for cell in point if cell not in comma)
         only_comma = sum(present[cell] for cell in comma if cell not in point)
-        if only_comma > only_point:
+        # Between commas, a rare "2,3" among integers is likelier a list than a number.
+        rare = self.delimiter == "," and not unsure and 4 * only_comma < present.total()
+        if only_comma > only_point and not rare:
             return comma, Mark.COMMA
         if only_point:
             return point, Mark.POINT | (Mark.POINT_SETTLES if unsure else 0)
@@ -204,9 +219,10 @@ class Column:
             reading = self._demote(f"it has integers beyond 2**53 beside gaps or fractions; {advice}")
         else:
             exact = [int(number.digits[:40]) if number else 0 for number in found]
-            unsigned = bool(self.known & Mark.UNSIGNED) or max(exact) >= 2**63
+            least, most = min(exact, default=0), max(exact, default=0)
+            unsigned = bool(self.known & Mark.UNSIGNED) or most >= 2**63
             limits = np.iinfo(np.uint64) if unsigned else np.iinfo(np.int64)
-            if limits.min <= min(exact) and max(exact) <= limits.max:
+            if limits.min <= least and most <= limits.max:
                 return Reading(np.array(exact, limits.dtype), traits | Mark.UNSIGNED * unsigned, faults)
             reading = self._demote(f"its integers do not fit 64 bits; {advice}")
         return reading

@@ -41,20 +41,35 @@ class Cells:
     def from_columns(cls, columns: list[Text]) -> Cells:
         return cls(len(columns[0]), lambda start, _: columns[start], False)
 
+    def around(self, gap: range) -> Cells:
+        """These columns, numbered as if those of ``gap`` lay among them."""
+
+        def take(start: int, stop: int) -> Text:
+            shift = len(gap) if start >= gap.stop else 0
+            return self.take(start - shift, stop - shift)
+
+        return Cells(self.rows, take, self.joined)
+
 
 class Converter:
     """Makes ``table``, which is of use only if there are no ``faults``. Its traits hold either way."""
 
-    def __init__(self, cells: Cells, plan: Plan, *, bulk: bool) -> None:
+    def __init__(
+        self, cells: Cells, plan: Plan, *, bulk: bool, middle: tuple[Array, Array] | None = None
+    ) -> None:
+        """``middle`` is the rows and traits of `Plan.middle`, if they are parsed already."""
         self._cells, self._plan, self._bulk = cells, plan, bulk
         self._numbers: list[tuple[int, Array]] = []
         self._others: dict[int, Values] = {}
         self.traits = plan.traits.copy()
-        self.notes: list[Note] = []
+        self.notes: dict[int, Note] = {}
         #: The first fault of each bad row, without its line.
         self.faults: dict[int, DataError] = {}
         for start, stop in self._runs():
-            if plan.ordinary[start]:
+            if middle and range(start, stop) == plan.middle:
+                self._numbers.append((start, middle[0].T))
+                self.traits[start:stop] |= middle[1]
+            elif plan.ordinary[start]:
                 self._read_ordinary(start, stop)
             elif plan.kept[start]:
                 for position in range(start, stop):
@@ -65,7 +80,7 @@ class Converter:
         plan, width = self._plan, len(self._plan.names)
         if not self._cells.joined:
             return pairwise(range(width + 1))
-        ways = plan.kept + 2 * plan.ordinary + 4 * plan.comma
+        ways = plan.kept + 2 * plan.ordinary + 4 * (plan.comma & plan.ordinary)
         return pairwise([0, *(np.flatnonzero(np.diff(ways)) + 1).tolist(), width])
 
     def _read_ordinary(self, start: int, stop: int) -> None:
@@ -96,7 +111,7 @@ class Converter:
         elif self._bulk and len(cells) and (found := self._read_in_bulk(column, cells)):
             values, traits = found
         else:
-            values, traits = self._read_plainly(column, cells)
+            values, traits = self._read_plainly(position, column, cells)
         self.traits[position] |= traits
         if values is not None and values.dtype == np.float64:
             self._numbers.append((position, values[None]))
@@ -108,13 +123,19 @@ class Converter:
 
         if column.is_unsure or column.options.date_format:
             return None
+        if not column.known & ~(Trait.GAP | Trait.INDEX) and not column.kind and not self._plan.frozen:
+            # What the first cells show is a guess at a column of no type so far, and the cast checks it.
+            first = cells[:50].tolist()
+            guess = column.read(first, [1] * len(first)).traits
+            if guess & Trait.TIME and (found := columnar.parse_iso_times(cells, guess, self._plan.missing)):
+                return found[0], found[1] | guess
         if column.known & (Trait.TIME | Trait.INT | Trait.FLOAT) == Trait.TIME and column.kind in ("", "M"):
             return columnar.parse_iso_times(cells, column.known, self._plan.missing)
         if column.known & (Trait.BIG | Trait.TIME) == Trait.BIG and not column.kind:
             return columnar.parse_big_integers(cells, column.known, self._plan.missing)
         return None
 
-    def _read_plainly(self, column: Column, cells: Text) -> tuple[Array | None, int]:
+    def _read_plainly(self, position: int, column: Column, cells: Text) -> tuple[Array | None, int]:
         if self._bulk and len(cells) > 100:
             from h5pack.sources.text import columnar
 
@@ -126,7 +147,7 @@ class Converter:
         if fixed := self._fixed_traits(column, reading):
             reading.faults |= _blame(column, distinct, fixed, reading)
         if reading.warning and len(self.notes) < MAX_COLUMN_NOTES:
-            self.notes.append(column_note(column.name, reading.warning))
+            self.notes[position] = column_note(column.name, reading.warning)
         if reading.faults:
             for row in np.flatnonzero(np.isin(codes, list(reading.faults))).tolist():
                 self.faults.setdefault(row, DataError(reading.faults[int(codes[row])], column=column.name))
@@ -145,7 +166,8 @@ class Converter:
 
     def table(self) -> Table:
         starts = [np.arange(start, start + len(values)) for start, values in self._numbers]
-        table = Table(self._plan.names, self._cells.rows, self._others, traits=self.traits, notes=self.notes)
+        table = Table(self._plan.names, self._cells.rows, self._others, traits=self.traits)
+        table.notes += self.notes.values()
         if starts:
             table.grid_columns = np.concatenate(starts)
             table.grid = np.empty((self._cells.rows, len(table.grid_columns)))

@@ -10,7 +10,7 @@ from itertools import islice
 from h5pack.errors import DataError
 from h5pack.sources.text.dialect import BLANKS
 from h5pack.sources.text.header import NUMBER, Row, counts_up, judge, kind_of, typed_share
-from h5pack.sources.text.tokens import QUOTED, Record, tokenizer
+from h5pack.sources.text.tokens import QUOTED, Record, lines_of, tokenizer
 
 #: In order of preference: the rarer a mark is inside values, the more its presence on every line says.
 CANDIDATES = ("\t", ";", "|", ",")
@@ -43,6 +43,10 @@ def usual_width(rows: list[Row]) -> int:
 def find_delimiter(head: bytes) -> tuple[str, str | None]:
     """The delimiter, and a warning if it is in doubt."""
     head = head[past_comments(head) :] or head.replace(b"#", b"")
+
+    present = [mark for mark in (*CANDIDATES, BLANKS) if mark.encode() in head]
+    if len(present) == 1 and head.count(present[0].encode(), 0, next(lines_of(head))[0]) > 1000:
+        return present[0], None  # with such long lines, trials would be slow as well as needless
 
     def split(delimiter: str) -> list[Row]:
         return [record.cells for record in first_records(head, delimiter, True, _TRIAL_ROWS)]
@@ -110,7 +114,7 @@ def _is_blank_separated(head: bytes, rows: list[Row]) -> bool:
 
 def is_padded(head: bytes, delimiter: str) -> bool:
     """Whether blanks touch most delimiters, or some delimiter on every line."""
-    if delimiter == BLANKS:
+    if delimiter == BLANKS or (b" " not in head and b"\t" not in head):
         return False
     mark = delimiter.encode()
     blank = rb"[ ]" if delimiter == "\t" else rb"[ \t]"

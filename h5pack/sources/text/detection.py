@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 from dataclasses import dataclass, field, replace
 
 from h5pack.errors import DataError, quote
-from h5pack.schema import unique_names
 from h5pack.sources.options import ReadOptions
 from h5pack.sources.rules import Rules
 from h5pack.sources.table import MAX_COLUMNS, Note
@@ -20,8 +18,27 @@ from h5pack.sources.text.delimiters import (
     usual_width,
 )
 from h5pack.sources.text.dialect import BLANKS, Dialect
-from h5pack.sources.text.header import WORD, Row, Verdict, counts_up, ends, judge, kind_of, typed_share
-from h5pack.sources.text.tokens import BOM, LINE_END, Bytes, Record, count_line_ends, tokenizer
+from h5pack.sources.text.header import (
+    WORD,
+    Row,
+    Verdict,
+    counts_up,
+    ends,
+    filled_width,
+    judge,
+    kind_of,
+    lacks_label_name,
+    name_columns,
+    typed_share,
+)
+from h5pack.sources.text.shards import digest
+from h5pack.sources.text.tokens import (
+    BOM,
+    LINE_END,
+    Record,
+    count_line_ends,
+    tokenizer,
+)
 
 _ROWS = 1000
 _MAX_TITLES = 40
@@ -37,31 +54,6 @@ class Layout:
     names: tuple[str, ...]
     originals: dict[str, str] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
-
-
-def digest(top: Bytes) -> str:
-    return hashlib.blake2b(top, digest_size=12).hexdigest()
-
-
-def starts_like(data: Bytes, dialect: Dialect) -> bool:
-    """Whether a shard has the very top lines of a known file, and a first row laid out like that file's."""
-    start = dialect.top_bytes
-    end = LINE_END.search(data, start)
-    if end is None or digest(data[:start]) != dialect.top_digest:
-        return False
-    line = bytes(data[start : end.start()])
-    if line.startswith((b"#", b"\n", BOM)) or not line:
-        return False
-    if dialect.delimiter == BLANKS:
-        return len(line.split()) == dialect.width
-    mark = dialect.delimiter.encode()
-    return (
-        line.count(mark) + 1 == dialect.width + dialect.trailing
-        and line.endswith(mark * dialect.trailing)
-        and (
-            (b" " not in line and not dialect.padded) or is_padded(line, dialect.delimiter) == dialect.padded
-        )
-    )
 
 
 def detect(head: bytes, encoding: str, options: ReadOptions, reference: Rules | None) -> Layout | None:
@@ -104,7 +96,9 @@ class _Detector:
 
     def _pass_comments(self, start: int) -> tuple[int, bytes]:
         """Where the ``#`` lines end, and the last of them. ``#id,x`` and ``#ff0000,1`` are rows."""
-        below = self.head[start + past_comments(self.head[start:]) :]
+        if not (size := past_comments(self.head[start:])):
+            return start, b""
+        below = self.head[start + size :]
         rows = [record.cells for record in first_records(below, self.delimiter, True, 20)]
         width, comment = usual_width(rows), b""
         for line in self.head[start : len(self.head) - len(below)].splitlines(keepends=True):
@@ -176,7 +170,7 @@ class _Detector:
             if any(rows[count][1:]) or (len(rows[count]) > 1 and not spaced):
                 break
             count += 1
-        if count == 1 and _lacks_label_name(rows[0], rows[1:]) and records[1].start == records[0].stop:
+        if count == 1 and lacks_label_name(rows[0], rows[1:]) and records[1].start == records[0].stop:
             labels = [row[0] for row in rows[1:]]
             if counts_up(labels, 1) or self.head.startswith(b'"', self.start + records[1].start):
                 return 0
@@ -198,7 +192,7 @@ class _Detector:
                 continue
             if len(names) == 1 and (mostly_words or b" " in text):
                 continue
-            if len(names) in (len(rows[0]), _filled_width(rows[0])) and judge(names, rows).header:
+            if len(names) in (len(rows[0]), filled_width(rows[0])) and judge(names, rows).header:
                 return names
         return None
 
@@ -208,7 +202,7 @@ class _Detector:
             return False
         return any(
             len(cells) == len(known.names) and None not in map(known.find, self._name(cells)[0])
-            for cells in (row, [b"", *row], row[: _filled_width(row)])
+            for cells in (row, [b"", *row], row[: filled_width(row)])
         )
 
     def _is_sure_header(self, rows: list[Row]) -> bool:
@@ -216,7 +210,7 @@ class _Detector:
 
     def _judge_alone(self, rows: list[Row]) -> Verdict:
         first, below = rows[0], rows[1:]
-        if _lacks_label_name(first, below):
+        if lacks_label_name(first, below):
             below = [row[1:] for row in below]
         return judge(first, below, self.options.na)
 
@@ -235,20 +229,21 @@ class _Detector:
         return Verdict(verdict.header, verdict.header)
 
     def _lay_out(self, header: Row | None, rows: list[Row], top: int) -> Layout:
-        if header is not None and _lacks_label_name(header, rows):
+        if header is not None and lacks_label_name(header, rows):
             header = [b"", *header]
             text = (
                 "the header is one name short, so the first column was read as row labels, as R writes them"
             )
             self.notes.append(Note("labels", text, warning=not counts_up([row[0] for row in rows], 1)))
-        used = [_filled_width(row) for row in rows]
+        used = [filled_width(row) for row in rows]
         if header is not None:
-            width = max(_filled_width(header), min(len(header), max(used, default=0)))
-        elif self.known is not None and len(self.known.names) >= used[0]:
-            pads = self.options.pad_rows or len(rows[0]) >= len(self.known.names)
-            width = len(self.known.names) if pads else len(rows[0])
+            width = max(filled_width(header), min(len(header), max(used, default=0)))
         else:
             width = max(used) if self.options.pad_rows else min(usual_width(rows), max(used))
+            expected = len(self.known.names) if self.known else 0
+            if used[0] <= expected and (self.options.pad_rows or expected <= len(rows[0])):
+                width = expected
+        width = max(width, 1)
         extra = [
             len(row) - width for row, filled in zip(rows, used, strict=True) if filled <= width < len(row)
         ]
@@ -260,7 +255,7 @@ class _Detector:
         elif self.known is not None and len(self.known.names) == width:
             names = self.known.names
         else:
-            names = tuple(f"c{position}" for position in range(width))
+            names = tuple([f"c{position}" for position in range(width)])
         repeats = header is not None and (width > 1 or typed_share(rows) > 0.5)
         if header is not None and width < 5 and counts_up(header, 0):
             repeats = width > 1 and not any(all(map(bytes.isdigit, row)) for row in rows if row != header)
@@ -277,6 +272,9 @@ class _Detector:
         return Layout(dialect, names, originals, self.notes)
 
     def _name(self, header: Row) -> tuple[tuple[str, ...], dict[str, str]]:
+        joined = b"\n".join(header)
+        if joined.count(b"\n") == len(header) - 1:
+            return name_columns(self._decode(joined).split("\n"))
         return name_columns([self._decode(cell) for cell in header])
 
     def _decode(self, cell: bytes) -> str:
@@ -284,35 +282,3 @@ class _Detector:
 
     def _warn(self, topic: str, text: str) -> None:
         self.notes.append(Note(topic, text))
-
-
-def name_columns(cells: list[str]) -> tuple[tuple[str, ...], dict[str, str]]:
-    """Distinct names for a header's cells, and the cells that had to be renamed."""
-    given = [cell.strip() for cell in cells]
-    if given and re.match(r"#\w", given[0]):
-        given[0] = given[0][1:]
-    labels = len(given) > 1 and not given[0]
-    named = (
-        name or ("index" if labels and not position else f"c{position}")
-        for position, name in enumerate(given)
-    )
-    names = unique_names(named)
-    return tuple(names), {name: cell for name, cell in zip(names, given, strict=True) if name != cell}
-
-
-def _filled_width(row: Row) -> int:
-    """The number of cells up to the last that holds something."""
-    width = len(row)
-    while width and not row[width - 1].strip():
-        width -= 1
-    return width
-
-
-def _lacks_label_name(header: Row, rows: list[Row]) -> bool:
-    """Whether every row starts with a label of its own that the header has no name for."""
-    return (
-        all(len(row) == len(header) + 1 for row in rows)
-        and any(row[-1].strip() for row in rows)
-        and len({row[0] for row in rows}) == len(rows)
-        and not any(b"." in row[0] and kind_of(row[0]) != WORD for row in rows[:20])
-    )

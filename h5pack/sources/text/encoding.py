@@ -58,7 +58,7 @@ def _is_utf8(data: Bytes) -> bool:
 
 
 def _first_utf8_line(block: Bytes) -> int | None:
-    lines = enumerate(block.splitlines(), 1)
+    lines = enumerate(bytes(block).splitlines(), 1)
     return next((number for number, line in lines if not line.isascii() and _is_utf8(line)), None)
 
 

@@ -1,4 +1,4 @@
-"""Telling a row of names from a row of data, by the rows below it."""
+"""Telling a row of names from a row of data, by the rows below it, and naming the columns."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
+from h5pack.schema import unique_names
 from h5pack.sources.text.decimals import BOOLEANS, missing_values, read_number
 from h5pack.sources.text.times import read_time
 
@@ -136,3 +137,38 @@ def _column_kind(cells: Row, na: tuple[str, ...]) -> str:
         return GAP
     kind, count = kinds.most_common(1)[0]
     return kind if count > kinds[WORD] else WORD
+
+
+def name_columns(cells: list[str]) -> tuple[tuple[str, ...], dict[str, str]]:
+    """Distinct names for a header's cells, and the cells that had to be renamed."""
+    given = [cell.strip() for cell in cells]
+    if given and re.match(r"#\w", given[0]):
+        given[0] = given[0][1:]
+    distinct = set(given)
+    if len(distinct) == len(given) and "" not in distinct:
+        return tuple(given), {}
+    labels = len(given) > 1 and not given[0]
+    named = (
+        name or ("index" if labels and not position else f"c{position}")
+        for position, name in enumerate(given)
+    )
+    names = unique_names(named)
+    return tuple(names), {name: cell for name, cell in zip(names, given, strict=True) if name != cell}
+
+
+def filled_width(row: Row) -> int:
+    """The number of cells up to the last that holds something."""
+    width = len(row)
+    while width and not row[width - 1].strip():
+        width -= 1
+    return width
+
+
+def lacks_label_name(header: Row, rows: list[Row]) -> bool:
+    """Whether every row starts with a label of its own that the header has no name for."""
+    return (
+        all(len(row) == len(header) + 1 for row in rows)
+        and any(row[-1].strip() for row in rows)
+        and len({row[0] for row in rows}) == len(rows)
+        and not any(b"." in row[0] and kind_of(row[0]) != WORD for row in rows[:20])
+    )

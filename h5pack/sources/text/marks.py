@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from h5pack.sources.rules import Trait
+
 
 class Mark:
     """Evidence of how a column's cells are spelled. Like `Trait`, it is stored, and must not change."""
@@ -39,6 +41,11 @@ def decimal_unsure(traits: int) -> bool:
 
 def order_unsure(traits: int) -> bool:
     return traits & (Mark.SWAPPABLE | Mark.DAY_FIRST | Mark.MONTH_FIRST) == Mark.SWAPPABLE
+
+
+def is_unsure(traits: int) -> bool:
+    """Whether a column is held as text until some cell settles how to read it."""
+    return not traits & Trait.TEXT and (decimal_unsure(traits) or order_unsure(traits))
 
 
 def time_unit(traits: int) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,18 +11,18 @@ from h5pack.sources.options import ReadOptions
 from h5pack.sources.rules import Rules
 from h5pack.sources.table import Note
 from h5pack.sources.text import limits
-from h5pack.sources.text.detection import Layout, detect, starts_like
+from h5pack.sources.text.detection import Layout, detect
 from h5pack.sources.text.dialect import Dialect
 from h5pack.sources.text.encoding import GUESS, UTF8, Recoder, encoding_at_start, guess_encoding, to_utf8
+from h5pack.sources.text.shards import known_dialect, starts_like
 from h5pack.sources.text.splitter import Splitter, row_too_long
-from h5pack.sources.text.tokens import Bytes, tokenizer
+from h5pack.sources.text.tokens import Bytes, lines_of, tokenizer
 
 if TYPE_CHECKING:
     from h5pack.sources.source import Source, Stream
 
 #: Detection sees at least this much, and at least so many lines that are neither blank nor comments.
-_HEAD_BYTES, _HEAD_LINES = 64 << 10, 4
-_FILLED_LINE = re.compile(rb"(?<![^\r\n])[^#\r\n][^\r\n]*[\r\n]?")
+_HEAD_BYTES, _HEAD_LINES = 64 << 10, 3
 
 
 class Block(NamedTuple):
@@ -52,17 +51,17 @@ class TextFile:
         self._splitter.fill(max(table.BLOCK_BYTES, _HEAD_BYTES))
 
         self.top = b""
-        self.layout = self._recognise(reference) or self._detect(options, reference)
+        self.layout = self._recognise(options, reference) or self._detect(options, reference)
         if self.layout is not None:
             size = self.layout.dialect.top_bytes
             self.top = bytes(self._label(self._splitter.buffer[:size]).as_utf8())
             self._splitter.drop(size)
             self.notes += self.layout.notes
 
-    def _recognise(self, reference: Rules | None) -> Layout | None:
-        if reference is None or reference.dialect is None:
+    def _recognise(self, options: ReadOptions, reference: Rules | None) -> Layout | None:
+        if reference is None or (dialect := known_dialect(reference, options)) is None:
             return None
-        dialect = Dialect.from_json(reference.dialect)
+        self._splitter.fill(dialect.top_bytes + 32 * dialect.width)  # enough for a row of any numbers
         return Layout(dialect, reference.names) if starts_like(self._splitter.buffer, dialect) else None
 
     def _detect(self, options: ReadOptions, reference: Rules | None) -> Layout | None:
@@ -75,21 +74,33 @@ class TextFile:
         splitter, size = self._splitter, _HEAD_BYTES
         while True:
             splitter.fill(size + 1)
-            head = bytes(splitter.buffer[:size])
-            if len(splitter.buffer) <= size:
-                return head
-            head = head[: max(head.rfind(b"\n"), head.rfind(b"\r", 0, -1)) + 1]
-            enough = len(_FILLED_LINE.findall(head)) >= skipped_lines + _HEAD_LINES
-            # A quoted cell may hold any number of lines, so the head must not end inside the first rows.
-            if enough and (head.count(b'"') % 2 == 0 or size >= 16 * _HEAD_BYTES):
-                return head
+            data = splitter.buffer
+            if len(data) <= size:
+                return bytes(data)
+            filled = start = 0
+            for end, stop in lines_of(data):
+                if stop >= size or (start >= _HEAD_BYTES and filled >= skipped_lines + _HEAD_LINES):
+                    break
+                filled += end > start and not data.startswith(b"#", start)
+                start = stop
+            if filled >= skipped_lines + _HEAD_LINES:
+                return self._with_quotes_closed(start)
             if size > limits.MAX_ROW_BYTES:
-                if not head:
-                    raise row_too_long(splitter.buffer, tokenizer(",", False))
-                if not _FILLED_LINE.search(head) or (not enough and skipped_lines):
+                if not start:
+                    raise row_too_long(data, tokenizer(",", False))
+                if filled <= skipped_lines:
                     raise DataError(f"it has no table in its first {limits.MAX_ROW_BYTES >> 20} MiB")
-                return head
+                return bytes(data[:start])
             size = min(2 * size, limits.MAX_ROW_BYTES + 1)
+
+    def _with_quotes_closed(self, size: int) -> bytes:
+        """The first bytes, and as many lines more as a long quoted cell among them needs."""
+        splitter = self._splitter
+        if b'"' in splitter.buffer and splitter.buffer.count(b'"', 0, size) % 2:
+            splitter.fill(size + table.BLOCK_BYTES)
+            for _, stop in lines_of(splitter.buffer, max(splitter.buffer.find(b'"', size), size)):
+                return bytes(splitter.buffer[:stop])
+        return bytes(splitter.buffer[:size])
 
     def _label(self, data: Bytes) -> Block:
         """Settle the encoding at the first bytes that are not ASCII."""

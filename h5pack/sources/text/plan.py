@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -19,6 +19,8 @@ from h5pack.sources.text.marks import Mark
 #: Columns with none of these traits hold ordinary numbers, or nothing so far.
 _SPECIAL = Trait.BOOL | Trait.STRUCTURAL & ~(Trait.INDEX | Mark.COMMA)
 MAX_COLUMN_NOTES = 5
+#: With this many numbers to each other cell, it pays to take the others off line by line.
+MIDDLE_PER_SIDE = 30
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +35,7 @@ class Plan:
     frozen: bool = False
     #: Set for a file that settles its decimal mark for itself, and cannot make other files be read again.
     own_decimal: bool = False
+    delimiter: str | None = None
 
     @classmethod
     def of(cls, rules: Rules, options: ReadOptions) -> Plan:
@@ -40,7 +43,8 @@ class Plan:
         for known, plan in _latest[:]:
             if known is rules and plan.options is options:
                 return plan
-        plan = cls(rules.names, rules.traits, options, options.declared(rules.names), rules.frozen)
+        targets, delimiter = options.declared(rules.names), (rules.dialect or {}).get("delimiter")
+        plan = cls(rules.names, rules.traits, options, targets, rules.frozen, delimiter=delimiter)
         _latest[:] = [(rules, plan)]
         return plan
 
@@ -49,12 +53,11 @@ class Plan:
         places = order.tolist()
         targets = {own: self.targets[place] for own, place in enumerate(places) if place in self.targets}
         names = tuple(self.names[place] for place in places)
-        return Plan(names, self.traits[order], self.options, targets, self.frozen)
+        return replace(self, names=names, traits=self.traits[order], targets=targets)
 
     def column(self, position: int) -> Column:
-        return Column(
-            self.names[position], int(self.traits[position]), self.targets.get(position), self.options
-        )
+        known, target = int(self.traits[position]), self.targets.get(position)
+        return Column(self.names[position], known, target, self.options, self.delimiter)
 
     @cached_property
     def missing(self) -> Missing:
@@ -100,6 +103,16 @@ class Plan:
         if not len(comma) or not self.ordinary[self.kept].all() or comma.any() != comma.all():
             return None
         return "," if comma.any() else "."
+
+    @cached_property
+    def middle(self) -> range | None:
+        """A long run of ordinary columns with one decimal mark, if only a few lie outside it."""
+        ways = self.ordinary * (1 + self.comma)
+        edges = np.flatnonzero(np.diff(ways, prepend=-1, append=-1))
+        longest = int(np.diff(edges).argmax())
+        run = range(int(edges[longest]), int(edges[longest + 1]))
+        outside = len(ways) - len(run)
+        return run if ways[run.start] and 0 < outside * MIDDLE_PER_SIDE <= len(run) else None
 
     @cached_property
     def kept_columns(self) -> Array:

@@ -16,13 +16,12 @@ from h5pack.sources.rules import Rules
 from h5pack.sources.table import Job, Note, Table
 from h5pack.sources.text import grid
 from h5pack.sources.text.blocks import Parser
-from h5pack.sources.text.detection import starts_like
-from h5pack.sources.text.dialect import Dialect
 from h5pack.sources.text.encoding import UTF8, to_utf8
 from h5pack.sources.text.marks import Mark, decimal_unsure
 from h5pack.sources.text.opening import Block, TextFile
 from h5pack.sources.text.plan import Plan
 from h5pack.sources.text.sampling import Sample
+from h5pack.sources.text.shards import known_dialect, starts_like
 
 if TYPE_CHECKING:
     from h5pack.sources.source import Source, Stream
@@ -100,7 +99,7 @@ def _with_own_decimal(plan: Plan, own: Rules) -> Plan:
     keep = np.array([decimal_unsure(traits) for traits in plan.traits.tolist()])
     settled = own.traits & np.uint32(Mark.POINT | Mark.COMMA)
     traits = np.where(keep, plan.traits, plan.traits & ~np.uint32(Mark.DECIMAL_MARK) | settled)
-    return replace(plan, traits=traits, own_decimal=True)
+    return replace(plan, traits=traits, own_decimal=True, delimiter=(own.dialect or {})["delimiter"])
 
 
 @dataclass(frozen=True)
@@ -148,9 +147,9 @@ def parse_joined(files: list[bytes], options: ReadOptions, rules: Rules) -> tupl
 
     None unless each starts just as the first text file did and has one good row on every further line.
     """
-    if rules.dialect is None or not files or options.pad_rows:
+    dialect = known_dialect(rules, options)
+    if dialect is None or not files or options.pad_rows:
         return None
-    dialect = Dialect.from_json(rules.dialect)
     size, top = dialect.top_bytes, files[0][: dialect.top_bytes]
     if dialect.encoding not in (None, UTF8) or not starts_like(files[0], dialect):
         return None

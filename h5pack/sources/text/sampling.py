@@ -5,21 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from h5pack.errors import DataError, quote_some
-from h5pack.schema import Array
+from h5pack.schema import Array, Text, join_values
+from h5pack.sources.fetching import fetch_ahead
+from h5pack.sources.formats import detect_format
 from h5pack.sources.options import ReadOptions
 from h5pack.sources.rules import Rules, Trait
 from h5pack.sources.table import Note
 from h5pack.sources.text import columns, grid
-from h5pack.sources.text.blocks import Parser
+from h5pack.sources.text.blocks import Parser, is_large
 from h5pack.sources.text.columns import Cells, Converter
 from h5pack.sources.text.dialect import Dialect
 from h5pack.sources.text.header import Row
-from h5pack.sources.text.marks import Mark, decimal_unsure, order_unsure
+from h5pack.sources.text.marks import Mark, is_unsure
 from h5pack.sources.text.opening import Block, TextFile
 from h5pack.sources.text.plan import Plan
 from h5pack.sources.text.tokens import Bytes, count_line_ends
@@ -69,19 +71,13 @@ class Sample:
     def settle(self) -> tuple[Rules, list[Note]]:
         traits, notes = self._traits_of_grids(), list[Note]()
         if traits is None:
-            rows = self._split()
-            bulk = not grid.extension() and len(rows) * len(self.rules.names) > columns.BULK_CELLS
-            converter = Converter(Cells.from_rows(rows), self._plan, bulk=bulk)
+            cells = self._first_columns() or Cells.from_rows(self._split())
+            bulk = cells.rows * len(self.rules.names) > columns.BULK_CELLS
+            converter = Converter(cells, self._plan, bulk=bulk and not (cells.joined and grid.extension()))
             traits = converter.traits
             # Later rows may settle an unsure column, so its warning is left to the tables.
-            marks = [
-                int(traits[self.rules.names.index(note.topic.removeprefix("column "))])
-                for note in converter.notes
-            ]
             notes = [
-                n
-                for n, t in zip(converter.notes, marks, strict=True)
-                if not decimal_unsure(t) and not order_unsure(t)
+                note for position, note in converter.notes.items() if not is_unsure(int(traits[position]))
             ]
         dialect = dict(self.rules.dialect or {})
         if self._plan.options.decimal == "," or self._spread_comma(traits, notes):
@@ -97,6 +93,19 @@ class Sample:
             elif data.strip():
                 return None
         return traits if self._plan.grid_mark else None
+
+    def _first_columns(self) -> Cells | None:
+        """The sample by way of pyarrow, if its blocks are large and regular."""
+        parts, wanted = [], SAMPLE_ROWS
+        for parser, order, data in self._blocks:
+            if wanted > 0:
+                split = parser.split_columns(data) if is_large(data) and order is None else None
+                if split is None:
+                    return None
+                parts.append([column[:wanted] for column in split[0]])
+                wanted -= len(parts[-1][0])
+        joined = [cast(Text, join_values(pieces)) for pieces in zip(*parts, strict=True)]
+        return Cells.from_columns(joined) if joined else None
 
     def _split(self) -> list[Row]:
         rows: list[Row] = []
@@ -131,10 +140,8 @@ def learn_rules(
 
     ``model`` is the rules of an existing store, which help to tell a header from data.
     """
-    from h5pack.sources.formats import detect_format
-
     sample, notes = None, []
-    for count, source in enumerate(sources):
+    for count, source in enumerate(fetch_ahead(sources, budget_bytes=SAMPLE_BYTES, small_bytes=1 << 20)):
         with suppress(DataError, OSError), source.open(peek_only=True) as stream:
             if not stream.peek(1):
                 continue

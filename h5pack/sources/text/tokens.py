@@ -19,8 +19,6 @@ BOM = b"\xef\xbb\xbf"
 LINE_END = re.compile(rb"\r\n?|\n")
 QUOTED = re.compile(rb'"([^"]*(?:""[^"]*)*)"(?!")')
 
-_LINE = re.compile(rb"([^\r\n]*)(?:\r\n?|\n|\Z)")
-
 
 class Record(NamedTuple):
     """One row's cells, none if the line is blank, and where it is in the data."""
@@ -34,6 +32,17 @@ class Record(NamedTuple):
 def count_line_ends(data: Bytes) -> int:
     feeds = data.count(b"\n")
     return feeds + data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else feeds
+
+
+def lines_of(data: Bytes, start: int = 0) -> Iterator[tuple[int, int]]:
+    """Where each line's text ends, and where the next line starts."""
+    size, feed = len(data), -1
+    while start < size:
+        if feed < start and (feed := data.find(b"\n", start)) < 0:
+            feed = size
+        end = data.find(b"\r", start, feed)
+        start = min(feed + 1, size) if end < 0 or end + 1 == feed else end + 1
+        yield feed if end < 0 else end, start
 
 
 def unclosed_quote(line: int) -> DataError:
@@ -55,15 +64,14 @@ class Tokenizer:
 
     def records(self, data: bytes, start: int = 0) -> Iterator[Record]:
         line = 1
-        while start < len(data):
-            match = _LINE.match(data, start)
-            assert match is not None
-            text, stop, lines = match[1], match.end(), 1
+        for end, stop in lines_of(data, start):
+            if stop <= start:
+                continue  # inside the quotes of the row before
+            text, lines = data[start:end], 1
             mark = len(BOM) if text.startswith(BOM) else 0  # as files joined by `cat` have
             if b'"' in text:
                 cells, stop = self._split_quoted(data, start + mark, line)
-                if stop > match.end():
-                    lines = count_line_ends(data[start:stop])
+                lines = count_line_ends(data[start:stop])
             else:
                 cells = self._split(text[mark:])
             yield Record(cells, line, start, stop)
@@ -75,7 +83,8 @@ class Tokenizer:
         if self.runs:
             return text.split()
         cells = text.split(self.delimiter)
-        return [cell.strip(self.padding) for cell in cells] if self.padding else cells
+        padded = self.padding and (b" " in text or b"\t" in text)
+        return [cell.strip(self.padding) for cell in cells] if padded else cells
 
     def _split_quoted(self, data: bytes, start: int, line: int) -> tuple[list[bytes], int]:
         cells = []
