@@ -159,7 +159,8 @@ def _from_cells(cells: Sequence[Any], name: str, depth: int) -> Values:
         return _from_arrays(filled([]), name, depth)
     kinds = ", ".join(sorted({"array" if issubclass(kind, np.ndarray) else kind.__name__ for kind in types}))
     raise DataError(
-        f"values of type {kinds} make no field, which holds numbers, text, times or arrays, of one kind",
+        f"values of type {kinds} make no field, which holds numbers, text, times or arrays of one kind; "
+        "--drop leaves them out",
         column=name,
     )
 
