@@ -92,7 +92,7 @@ class Bench:
         return self.folder / name
 
     def flush(self) -> None:
-        """Only pages that are on disk can be dropped from the cache, and writing them would disturb a race."""
+        """Pages must be on disk to be dropped from the cache, and writing them would disturb a race."""
         for path in (*self.folder.glob("*.h5"), *self.folder.glob("*.npy")):
             with open(path, "rb") as file:
                 os.fsync(file.fileno())

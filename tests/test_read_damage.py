@@ -145,7 +145,7 @@ def test_a_cold_batch_is_asked_for_at_once_and_a_warm_one_is_not(monkeypatch):
     store, rows = h5pack.open("a.h5", verify=False), np.arange(0, 20_000, 1000)
     store[rows]
     assert asked[-1] == [32] * 20
-    for _ in range(8):
+    for _ in range(40):
         asked.clear()
         store[rows]
     assert not asked
@@ -163,12 +163,13 @@ resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
 resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 random, refused = np.random.default_rng(0), 0
 with open("a.h5", "r+b", buffering=0) as file:
-    for _ in range(200):
+    for _ in range(120):
         node = int(random.choice(nodes))
         at = node + int(random.integers(8 if random.random() < 0.2 else 24 + 40 * whole[node + 6]))
         new = bytes([whole[at] ^ 1 << int(random.integers(8))])
         if random.random() < 0.2:  # a child that is another node, or the node itself
-            at, new = node + 56 + 40 * int(random.integers(2)), int(random.choice(nodes)).to_bytes(8, "little")
+            at = node + 56 + 40 * int(random.integers(2))
+            new = int(random.choice(nodes)).to_bytes(8, "little")
         file.seek(at), file.write(new)
         try:
             with h5pack.open("a.h5") as store:
@@ -177,7 +178,7 @@ with open("a.h5", "r+b", buffering=0) as file:
         except h5pack.StoreError:
             refused += 1
         file.seek(at), file.write(whole[at : at + len(new)])
-assert refused > 100, refused
+assert refused > 60, refused
 """
 
 

@@ -305,6 +305,6 @@ def test_scan_cuts_on_chunk_edges():
     with h5py.File("a.h5", "w") as file:
         file.create_dataset("x", data=numbers((1000, 100)), chunks=(59, 7), compression="gzip")
     store = h5pack.open("a.h5")
-    assert [rows.stop for rows in scan(store, 400 * 150)] == [*range(118, 1000, 118)][:-1] + [944, 1000]
+    assert [rows.stop for rows in scan(store, 400 * 150)] == [*range(118, 1000, 118), 1000]
     assert [rows.stop for rows in scan(store, 400 * 20)][:2] == [59, 118]
     assert max(rows.stop - rows.start for rows in scan(store, 400 * 5)) <= 20

@@ -137,7 +137,8 @@ def test_damage_in_a_worker_reaches_the_loop(store):
 RANK = """
 import json, os, sys, torch, h5pack
 rank = int(sys.argv[1])
-torch.distributed.init_process_group("gloo", init_method=f"file://{os.getcwd()}/meet", rank=rank, world_size=2)
+meet = f"file://{os.getcwd()}/meet"
+torch.distributed.init_process_group("gloo", init_method=meet, rank=rank, world_size=2)
 store, seen = h5pack.open("a.h5"), []
 def step(batch):
     torch.distributed.all_reduce(torch.ones(1))  # hangs unless both ranks take as many steps

@@ -6,6 +6,7 @@ import os
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from itertools import pairwise
 from math import prod
 from typing import Any, Literal
@@ -157,4 +158,5 @@ def _read_ahead(epoch: Epoch, first: int, with_index: bool) -> Generator[Any, No
                 yield (batch, rows) if with_index else batch
     finally:
         if process == os.getpid():
-            pool.shutdown(cancel_futures=True)
+            with suppress(RuntimeError):  # the garbage collector may run this in the pool's own thread
+                pool.shutdown(cancel_futures=True)

@@ -17,6 +17,7 @@ from h5pack.reading.scanning import scan_view
 from h5pack.reading.store import Store
 from h5pack.reading.view import View
 from h5pack.schema import Array, Block, Coded, Field, Schema, Text, Values
+from h5pack.storage.memory import Memory
 
 
 def schema_of(store: Store) -> Schema:
@@ -55,7 +56,11 @@ def members(store: Store) -> list[tuple[str, str, Store]]:
         return [(files.members[0].file.path, files.members[0].path, Store(files))]
     names = list(files.schema)
     return [
-        (each.file.path, each.path, Store(Files([each], names, verify=files.verify)))
+        (
+            each.file.path,
+            each.path,
+            Store(Files([each], names, verify=files.verify, memory=Memory(files.memory))),
+        )
         for each in files.members
     ]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
 from math import prod
 from typing import Any
@@ -20,6 +20,7 @@ from h5pack.reading.view import View
 from h5pack.schema import Array, Coded, Field, Ragged, Text
 from h5pack.storage.catalog import Member, Stored
 from h5pack.storage.direct import DirectReader, likeness
+from h5pack.storage.lazy import lazy
 from h5pack.storage.memory import Memory
 from h5pack.units import count
 
@@ -30,11 +31,13 @@ _GUESSED_ROW_BYTES = 1024
 class Files(View):
     """Types are widened to hold every member's values exactly, and categories are renumbered."""
 
-    def __init__(self, members: Sequence[Member], names: Sequence[str] | None, *, verify: bool) -> None:
+    def __init__(
+        self, members: Sequence[Member], names: Sequence[str] | None, *, verify: bool, memory: Memory
+    ) -> None:
         self.files = self
         self.members = members
         self.verify = verify
-        self.memory = Memory()
+        self.memory = memory
         # An empty share of a conversion has no fields.
         self._filled = [member for member in members if not member.manifest or member.manifest.schema]
         self.bounds = np.cumsum([0, *(member.rows for member in self._filled)])
@@ -136,10 +139,12 @@ class Files(View):
 
     def _read_names(self, stored: Stored) -> list[str]:
         assert stored.names is not None
-        names: Text = read_all(Varying(stored.names, stored.field.name, Text, Memory(), verify=self.verify))
+        names: Text = read_all(
+            Varying(stored.names, stored.field.name, Text, Memory(self.memory), verify=self.verify)
+        )
         return names.tolist()
 
-    @cached_property
+    @lazy
     def origins(self) -> Origins:
         return Origins(self._filled, self.bounds, verify=self.verify)
 
@@ -208,7 +213,7 @@ class Files(View):
         start = (row - first) // rows * rows
         return first + start, first + min(start + rows, member.rows)
 
-    @cached_property
+    @lazy
     def _largest(self) -> str:
         return max(self.schema, key=self.row_bytes)
 

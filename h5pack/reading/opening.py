@@ -15,6 +15,7 @@ from h5pack.reading.store import Store
 from h5pack.storage.catalog import Member, find_members, natural_key
 from h5pack.storage.handle import OpenFile
 from h5pack.storage.layout import Manifest
+from h5pack.storage.memory import Memory
 
 Path = str | os.PathLike[str]
 
@@ -52,7 +53,7 @@ def open(
             members = [
                 members[n] for n in order_parts([(each.place, each.manifest or plain) for each in members])
             ]
-        files = Files(members, names, verify=verify)
+        files = Files(members, names, verify=verify, memory=Memory())
         files.memory.share()
         on_error.pop_all()
     return Store(files)

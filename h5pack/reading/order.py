@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 from math import isqrt
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from h5pack.errors import UsageError
 from h5pack.hashing import hash_rows
 from h5pack.schema import Array
+from h5pack.storage.lazy import lazy
 
 _SORTED_ROWS = 1 << 16
 _ROUNDS = 6
@@ -75,18 +75,18 @@ class Share:
         if 0 < self.rows < self.world_size and not self.drop_last:
             raise UsageError(f"{self.rows} rows cannot give each of {self.world_size} ranks a batch")
 
-    @cached_property
+    @lazy
     def batches(self) -> int:
         # Batches of one row cannot be made smaller, so there the odd rows are left out as well.
         if self.drop_last or self.batch_size == 1:
             return self.rows // self.world_size // self.batch_size
         return -(-self.rows // (self.world_size * self.batch_size))
 
-    @cached_property
+    @lazy
     def first(self) -> int:
         return self.rows * self.rank // self.world_size
 
-    @cached_property
+    @lazy
     def stop(self) -> int:
         end = self.rows * (self.rank + 1) // self.world_size
         return min(end, self.first + self.batches * self.batch_size)

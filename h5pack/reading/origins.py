@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -14,6 +13,7 @@ from h5pack.schema import Array, Text
 from h5pack.storage import layout
 from h5pack.storage.catalog import Member
 from h5pack.storage.datasets import DatasetInfo
+from h5pack.storage.lazy import lazy
 from h5pack.storage.ledger import Segments
 from h5pack.storage.memory import Memory
 from h5pack.storage.runs import cut_at, group_equal
@@ -49,7 +49,7 @@ class Origins:
     def _open(self, member: Member, record: str) -> Column:
         return open_dataset(_record(member, record), record, 0, self._memory, verify=self._verify)
 
-    @cached_property
+    @lazy
     def _segments(self) -> Segments:
         """A shuffled store counts as one segment here."""
         table = np.column_stack(

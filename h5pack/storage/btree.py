@@ -57,8 +57,8 @@ class BTree:
             level = self._descend(level, height)
         self._leaves = level
 
-    def find(self, numbers: Array) -> tuple[Entries, Array, Array]:
-        """All entries of the leaves that would hold these chunks, and the range that each leaf covers."""
+    def find(self, numbers: Array) -> Entries:
+        """All entries of the leaves that would hold these chunks."""
         wanted = np.unique(np.searchsorted(self._leaves.firsts, numbers, side="right") - 1)
         level = _Level(*(column[wanted] for column in self._leaves))
         entries, parents = (np.empty(0, self._entry), wanted[:0]) if self._empty else self._read(level, 0)
@@ -71,7 +71,7 @@ class BTree:
         if outside.any() or (np.diff(found) <= 0).any():
             raise ChunkError("the chunk index is out of order")
         addresses = self._addresses(entries)
-        return Entries(found, addresses, entries["size"], entries["mask"]), level.firsts, level.limits
+        return Entries(found, addresses, entries["size"], entries["mask"])
 
     def _descend(self, level: _Level, height: int) -> _Level:
         entries, parents = self._read(level, height)

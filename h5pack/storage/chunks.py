@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from h5pack.storage.codecs import BLOSC, FLETCHER32, SHUFFLE
 from h5pack.storage.datasets import DatasetInfo
 from h5pack.storage.decoding import ChunkError
 from h5pack.storage.index import UNWRITTEN, ChunkIndex
+from h5pack.storage.lazy import lazy
 from h5pack.storage.memory import Memory
 from h5pack.storage.threads import spread
 
@@ -90,7 +90,7 @@ class Chunks:
                     chunk, "a chunk has been zeroed (if that was done on purpose, open with verify=False)"
                 )
 
-    @cached_property
+    @lazy
     def _blank(self) -> set[tuple[Any, ...]]:
         recorded = ((info.path, info.blank) for info in self.index.datasets if info.blank is not None)
         return {(path, *corner) for path, corners in recorded for corner in corners.tolist()}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,13 +12,14 @@ from h5pack.storage.chunks import Chunks, Ticket
 from h5pack.storage.datasets import DatasetInfo
 from h5pack.storage.geometry import Fragments, Geometry, without_axis
 from h5pack.storage.handle import disk_reads
+from h5pack.storage.lazy import lazy
 from h5pack.storage.memory import Memory
 from h5pack.storage.runs import Moves, gather
 from h5pack.storage.threads import spread
 from h5pack.units import KIB, MIB
 
 # How many reads in a row must find everything in the page cache before advice is dropped as a waste.
-_WARM_READS = 4
+_WARM_READS = 16
 # Small chunks are decoded this much at a time, which stays in the CPU's cache until it is copied out.
 _GROUP_BYTES = 512 * KIB
 _SMALL_CHUNK_BYTES = 64 * KIB
@@ -53,6 +53,7 @@ class DirectReader:
         # Labels and offsets are small, yet a batch would decode a chunk of them for every row.
         self._keeps = not self._chunks.plain and memory.may_keep(self._largest * len(self._chunks.index))
         self._cold = 1
+        self._token = object()
         self.rows = self._geometry.rows
 
     def __getstate__(self) -> dict[str, Any]:
@@ -97,7 +98,7 @@ class DirectReader:
             self._file.request(addresses, np.broadcast_to(sizes, addresses.shape))
         return gather(mapped, addresses, sizes, self._geometry.step)
 
-    @cached_property
+    @lazy
     def _kept(self) -> tuple[Array, Array]:
         """Room for every chunk, decoded, and which of them are there."""
         count = len(self._chunks.index)
@@ -171,12 +172,12 @@ class DirectReader:
                 elif (whole := moves.only_target(number, size)) is not None:
                     self._chunks.decode(ticket, mapped, whole)
                 else:
-                    key = id(self), ticket[0]
-                    if (decoded := self._memory.recall(key)) is None:
+                    key = self._token, ticket[0]
+                    if (decoded := self._memory.recent.get(key)) is None:
                         decoded = np.empty(size, np.uint8).data
                         self._chunks.decode(ticket, mapped, decoded)
                         if remember and not self._chunks.plain:
-                            self._memory.remember(key, decoded, band_bytes)
+                            self._memory.recent.put(key, decoded, band_bytes)
                     moves.copy(number, number + 1, decoded, size)
 
         spread(work, len(tickets), self._largest)

@@ -7,7 +7,6 @@ next row. Whole-row chunks have one strip; a (3, T) dataset read along its secon
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ import numpy as np
 
 from h5pack.schema import Array, spans
 from h5pack.storage.datasets import DatasetInfo
+from h5pack.storage.lazy import lazy
 from h5pack.storage.runs import cut_at
 
 
@@ -55,7 +55,7 @@ class Geometry:
         #: The decoded size of a chunk of each dataset.
         self.chunk_bytes = self._chunk_rows * (self.dtype.itemsize * prod(self._tile))
 
-    @cached_property
+    @lazy
     def _strips(self) -> tuple[Array, Array, Array]:
         """Each strip's chunk along the axes before the rows, its lane within that, and its chunk after."""
         axis = self._axis

@@ -6,7 +6,6 @@ No copy of it is ever stored: after an edit with h5py, a stale entry would give 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import pairwise
 from math import prod
 from typing import Any
@@ -14,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from h5pack.errors import StoreError, quote
-from h5pack.schema import Array, spans
+from h5pack.schema import Array
 from h5pack.storage.btree import BTree, Entries
 from h5pack.storage.datasets import DatasetInfo
 from h5pack.storage.decoding import ChunkError
+from h5pack.storage.lazy import lazy
 from h5pack.storage.memory import Memory
 from h5pack.storage.runs import cut_at, group_equal
 
@@ -36,14 +36,16 @@ class ChunkIndex:
         self._memory = memory
         self._place = memory.reserve(4 * len(self))
         self._trees: dict[int, BTree] = {}
+        self._listed: set[int] = set()
 
     def __len__(self) -> int:
         return int(self.bounds[-1])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_table"} | {"_trees": {}}
+        state = {name: value for name, value in vars(self).items() if name != "_table"}
+        return state | {"_trees": {}, "_listed": set()}
 
-    @cached_property
+    @lazy
     def _table(self) -> tuple[Array, ...]:
         return tuple(self._memory.table(self._place).reshape(4, -1))
 
@@ -80,22 +82,28 @@ class ChunkIndex:
 
     def _load(self, owner: int, numbers: Array) -> None:
         info, first = self.datasets[owner], self.bounds[owner]
-        assert info.placement is not None
-        if info.placement.kind == "btree":
-            if owner not in self._trees:
-                self._trees[owner] = BTree(info)
-            entries, firsts, limits = self._trees[owner].find(numbers)
-        else:
-            entries, firsts, limits = _list_chunks(info), np.array([0]), np.array([prod(info.grid)])
-        if (entries.addresses + entries.sizes > info.file.size).any():
-            raise ChunkError("the chunk index points outside the file")
         addresses, sizes, masks, _ = self._table
-        # The address goes in last, and once: other threads and processes take it as the sign of a full entry.
-        sizes[first + entries.numbers] = entries.sizes
-        masks[first + entries.numbers] = entries.masks
-        addresses[first + entries.numbers] = entries.addresses
-        covered = first + (spans(firsts, limits - firsts) if info.placement.kind == "listed" else numbers)
-        addresses[covered[addresses[covered] == 0]] = UNWRITTEN
+        if owner not in self._listed:
+            entries = self._find(owner, numbers)
+            if (entries.addresses + entries.sizes > info.file.size).any():
+                raise ChunkError("the chunk index points outside the file")
+            # The address goes in last: other threads and processes take it as the sign of a full entry.
+            sizes[first + entries.numbers] = entries.sizes
+            masks[first + entries.numbers] = entries.masks
+            addresses[first + entries.numbers] = entries.addresses
+            if owner not in self._trees:
+                self._listed.add(owner)
+        addresses[first + numbers[addresses[first + numbers] == 0]] = UNWRITTEN
+
+    def _find(self, owner: int, numbers: Array) -> Entries:
+        """Entries of one dataset that include these, if they were written."""
+        info = self.datasets[owner]
+        assert info.placement is not None
+        if info.placement.kind != "btree":
+            return _list_chunks(info)
+        if owner not in self._trees:
+            self._trees[owner] = BTree(info)
+        return self._trees[owner].find(numbers)
 
     def locate(self, chunk: int) -> tuple[DatasetInfo, tuple[int, ...]]:
         """A chunk's dataset, and its first element there."""

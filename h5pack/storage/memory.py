@@ -20,6 +20,27 @@ _KEPT_BYTES = 32 * MIB
 _RECENT_BYTES = 16 * MIB
 
 
+class Recent:
+    """The decoded chunks that were last used in part, as the next read may want the rest."""
+
+    def __init__(self) -> None:
+        self._chunks: OrderedDict[tuple[object, int], memoryview] = OrderedDict()
+        self._nbytes = 0
+
+    def get(self, key: tuple[object, int]) -> memoryview | None:
+        return self._chunks.get(key)
+
+    def put(self, key: tuple[object, int], chunk: memoryview, wanted_bytes: int) -> None:
+        """Keep a chunk, forgetting the oldest beyond ``wanted_bytes`` or a larger default."""
+        if self._chunks.setdefault(key, chunk) is chunk:
+            self._nbytes += len(chunk)
+        try:
+            while self._nbytes > max(wanted_bytes, _RECENT_BYTES):
+                self._nbytes -= len(self._chunks.popitem(last=False)[1])
+        except KeyError:  # threads raced, and the count drifted
+            self._nbytes = 0
+
+
 class Memory:
     """Readers `reserve` room in it while a store is opened, and then `share` makes it visible to children.
 
@@ -27,17 +48,13 @@ class Memory:
     the same value, so nothing here needs a lock, which a fork could leave held.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, parent: Memory | None = None) -> None:
+        """With a ``parent``, decoded chunks stay within its budget."""
+        self.recent: Recent = Recent() if parent is None else parent.recent
         self._words = 0
-        self._keepable_bytes = _KEPT_BYTES
-        self._start()
-
-    def _start(self) -> None:
+        self._keepable_bytes = _KEPT_BYTES if parent is None else 0
         self._descriptor: int | None = None
         self._table: Array | None = None
-        self._private: dict[tuple[int, int], Array] = {}
-        self._recent: OrderedDict[tuple[int, int], memoryview] = OrderedDict()
-        self._recent_bytes = 0
 
     def reserve(self, words: int) -> slice:
         self._words += words
@@ -66,11 +83,8 @@ class Memory:
         self._descriptor = descriptor
 
     def table(self, place: slice) -> Array:
-        if self._table is not None:
-            return self._table[place]
-        return self._private.setdefault(
-            (place.start, place.stop), np.zeros(place.stop - place.start, np.int64)
-        )
+        """The room at a place. Unless it is shared, each call makes it anew."""
+        return np.zeros(place.stop - place.start, np.int64) if self._table is None else self._table[place]
 
     def __getstate__(self) -> dict[str, Any]:
         # A descriptor can be handed only to a process that is being started.
@@ -81,22 +95,9 @@ class Memory:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._words, self._keepable_bytes = state["words"], 0
-        self._start()
+        self.recent, self._words, self._keepable_bytes = Recent(), state["words"], 0
+        self._descriptor = self._table = None
         if state["descriptor"] is None:
             self.share()
         else:
             self._attach(state["descriptor"].detach())
-
-    def recall(self, key: tuple[int, int]) -> memoryview | None:
-        return self._recent.get(key)
-
-    def remember(self, key: tuple[int, int], chunk: memoryview, wanted_bytes: int) -> None:
-        """Keep a decoded chunk, forgetting the oldest beyond ``wanted_bytes`` or a larger default."""
-        if self._recent.setdefault(key, chunk) is chunk:
-            self._recent_bytes += len(chunk)
-        try:
-            while self._recent_bytes > max(wanted_bytes, _RECENT_BYTES):
-                self._recent_bytes -= len(self._recent.popitem(last=False)[1])
-        except KeyError:  # threads raced, and the count drifted
-            self._recent_bytes = 0

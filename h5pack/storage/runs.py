@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from h5pack.schema import Array, spans
+from h5pack.storage.lazy import lazy
 from h5pack.storage.threads import spread
 from h5pack.units import KIB, MIB
 
@@ -99,7 +99,7 @@ class Moves:
         self.out = np.empty(total, np.uint8)
         self._target = self.out.data
 
-    @cached_property
+    @lazy
     def _listed(self) -> list[list[int]]:
         listed: list[list[int]] = np.array([self._ranks, self._offsets, self._places, self._ends]).T.tolist()
         return listed
