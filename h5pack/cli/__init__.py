@@ -1,5 +1,6 @@
 """The command line: options in, text out. A command imports the library only when it runs."""
 
+import gc
 import os
 import sys
 
@@ -46,6 +47,10 @@ def h5pack() -> None:
 def main() -> None:
     # h5pack does no linear algebra, and starting a BLAS thread for each core slows NumPy's import.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Start-up makes many objects and no garbage, and the process ends without a last collection.
+    gc.set_threshold(100_000)
     from h5pack.cli.process import run
 
-    sys.exit(run(h5pack))
+    code = run(h5pack)
+    gc.freeze()
+    sys.exit(code)

@@ -82,11 +82,13 @@ def convert(sources: tuple[str, ...], output: str, as_json: bool, quiet: bool, *
 
     A SOURCE is a file, a folder, a quoted glob, @list.txt, a URL, or - for stdin.
     """
+    from h5pack.cli.allocator import reuse_freed_blocks
     from h5pack.cli.progress import Progress
     from h5pack.cli.summary import print_summary
     from h5pack.ingest.convert import run_conversion
     from h5pack.ingest.options import Options
 
+    reuse_freed_blocks()
     with Progress(quiet=quiet) as progress:
         summary = run_conversion(Options.parse(sources, output, as_keywords(flags)), progress)
     print_summary(summary, as_json=as_json, quiet=quiet)

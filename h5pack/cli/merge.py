@@ -24,11 +24,13 @@ def merge(
     Parts made with --part are put in order, and a missing, doubled or foreign one is refused.
     The tuning is that of the first part, unless flags say otherwise.
     """
+    from h5pack.cli.allocator import reuse_freed_blocks
     from h5pack.cli.progress import Progress
     from h5pack.cli.summary import print_summary
     from h5pack.ingest.merge import run_merge
     from h5pack.ingest.options import Options
 
+    reuse_freed_blocks()
     with Progress(quiet=quiet) as progress:
         summary = run_merge(Options.parse(parts, output, as_keywords(flags)), group, progress)
     print_summary(summary, as_json=as_json, quiet=quiet)

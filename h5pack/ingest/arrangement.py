@@ -153,6 +153,8 @@ class Arrangement:
         return values
 
     def _gather(self, table: Table, part: _Part, traits: Array) -> Array:
+        if table.grid is not None and np.array_equal(table.grid_columns, part.positions):
+            return table.grid
         slots = np.searchsorted(table.grid_columns, part.positions)
         in_grid = np.append(table.grid_columns, -1)[slots] == part.positions
         if table.grid is not None and in_grid.all():

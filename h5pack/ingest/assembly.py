@@ -142,16 +142,13 @@ class Assembler:
         sources = [source for unit in units for source in unit]
         if (parsed := self.tables.parse_joined(sources)) is None:
             return None
-        sources, table, counts = parsed
+        table, counts = parsed
         size = len(units[0])
         even = (counts == counts[0]).all() and all(len(unit) == size for unit in units)
         if self.plan.transform or (self._recipe.stacks and not even):
             tables = iter(self.tables.split(table, counts))
-            fetched = iter(sources)
             return [
-                piece
-                for unit in units
-                for piece in self._convert_unit([next(fetched) for _ in unit], [next(tables) for _ in unit])
+                piece for unit in units for piece in self._convert_unit(unit, [next(tables) for _ in unit])
             ]
         entries = [entry_of(source, _crc32(source)) for source in sources]
         try:

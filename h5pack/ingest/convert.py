@@ -18,6 +18,7 @@ from h5pack.ingest.planning import make_plan
 from h5pack.ingest.sink import Sink, open_destination
 from h5pack.ingest.summary import summarize
 from h5pack.parallel import Workers
+from h5pack.signals import relaying_signals
 from h5pack.sources.table import Note
 from h5pack.storage.layout import Manifest
 
@@ -34,7 +35,7 @@ def convert(sources: Path | Iterable[Path], output: Path, **flags: Any) -> dict[
 
 def run_conversion(options: Options, observer: Observer) -> dict[str, Any]:
     began = time.monotonic()
-    with Workers(options.workers, options.memory) as workers:
+    with relaying_signals(), Workers(options.workers, options.memory) as workers:
         if options.dry_run:
             from h5pack.ingest.forecast import dry_run
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -42,8 +43,8 @@ class Hints:
         self._files += piece.files
         self._open_rows += piece.rows
         if piece.files and len(self._rows_of_files) < 2:
-            starts = piece.segments.table[:, 0] if piece.files > 1 else [0]
-            self._rows_of_files.update(np.diff(starts, append=self._open_rows).tolist())
+            starts = piece.segments.table[:, 0].tolist() if piece.files > 1 else [0]
+            self._rows_of_files.update(stop - start for start, stop in pairwise([*starts, self._open_rows]))
             self._open_rows = 0
 
     def notes(self) -> Iterator[Note]:

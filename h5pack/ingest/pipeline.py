@@ -19,8 +19,9 @@ from h5pack.ingest.observer import Observer
 from h5pack.ingest.pieces import Piece
 from h5pack.ingest.plan import Plan
 from h5pack.ingest.sink import Sink
-from h5pack.parallel import Workers, uninterrupted
+from h5pack.parallel import Workers
 from h5pack.schema import Schema, count_bytes
+from h5pack.signals import uninterrupted
 from h5pack.sources.rules import Rules
 from h5pack.sources.table import Note
 from h5pack.storage.existing import Existing

@@ -133,25 +133,22 @@ class TableReader:
                 self._arrangements[key] = arrangement
         return arrangement
 
-    def parse_joined(self, sources: list[Source]) -> tuple[list[Source], Table, Array] | None:
-        """Small text files as one table: the sources with their bytes, the table, and the rows of each."""
+    def parse_joined(self, sources: list[Source]) -> tuple[Table, Array] | None:
+        """Small text files as one table, with the rows of each. The sources keep the bytes that were read."""
         options, rules = self._plan.reading, self.rules
         if len(sources) < 2 or rules is None or rules.dialect is None or options.format not in (None, "csv"):
             return None
         if rules.frozen and self._plan.options.on_error == "skip-file":
             return None  # the writer may refuse a value, and must then know which file to skip
-        if not all(
-            0 < each.size <= BLOCK_BYTES and SUFFIXES.get(each.suffix, "csv") == "csv" for each in sources
-        ):
+        if not all(map(_may_be_small_text, sources)):
             return None
         try:
-            files = [source.read_bytes() for source in sources]
-            parsed = parse_joined(files, options, rules)
+            for source in sources:
+                source.data = source.read_bytes()
+            parsed = parse_joined([source.read_bytes() for source in sources], options, rules)
         except DataError:
             return None
-        if parsed is None or not parsed[1].all():
-            return None
-        return [replace(source, data=data) for source, data in zip(sources, files, strict=True)], *parsed
+        return parsed if parsed is not None and parsed[1].all() else None
 
     @staticmethod
     def split(table: Table, counts: Array) -> list[Table]:
@@ -167,6 +164,11 @@ class TableReader:
             )
             for start, stop in pairwise([0, *np.cumsum(counts).tolist()])
         ]
+
+
+def _may_be_small_text(source: Source) -> bool:
+    is_text = source.path.endswith(".csv") or SUFFIXES.get(source.suffix, "csv") == "csv"
+    return is_text and 0 < source.size <= BLOCK_BYTES
 
 
 def _bare_piece(table: Table, path: str) -> Piece:

@@ -11,8 +11,9 @@ import h5py
 import numpy as np
 
 from h5pack.errors import StoreError
-from h5pack.parallel import Queue, Workers, uninterrupted
+from h5pack.parallel import Queue, Workers
 from h5pack.schema import Array, DType
+from h5pack.signals import uninterrupted
 from h5pack.storage.codecs import FLETCHER32, Codec, fletcher32
 from h5pack.units import MIB
 

@@ -42,7 +42,9 @@ class FieldWriter:
         attributes = self._values.dataset.attrs
         if self._field.columns:
             # HDF5's strings cannot hold these characters. The manifest has the exact names.
-            names = [_UNSTORABLE.sub("\ufffd", name) for name in self._field.columns]
+            names = self._field.columns
+            if _UNSTORABLE.search("".join(names)):
+                names = tuple(_UNSTORABLE.sub("\ufffd", name) for name in names)
             attributes["columns"] = np.array(names, h5py.string_dtype())
         if self._field.dtype.kind in "Mm":
             attributes["units"] = layout.time_units(self._field.dtype)

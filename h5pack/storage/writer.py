@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from h5pack.errors import DataError, StoreError, quote
-from h5pack.parallel import Workers, uninterrupted
+from h5pack.parallel import Workers
 from h5pack.schema import Block, Coded, Schema, Text, count_rows
+from h5pack.signals import uninterrupted
 from h5pack.storage import layout
 from h5pack.storage.arrays import ChunkQueue
 from h5pack.storage.columns import (

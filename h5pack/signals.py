@@ -1,0 +1,58 @@
+"""Holding SIGINT and SIGTERM back, so that a write is never left half recorded."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class _Relay(threading.local):
+    """Stands in for the program's own handlers. Only the main thread's is ever called."""
+
+    def __init__(self) -> None:
+        self.handlers: dict[int, Any] | None = None
+        self.depth = 0
+        self.held: list[int] = []
+
+    def __call__(self, number: int, frame: object) -> None:
+        if self.depth:
+            self.held.append(number)
+        elif self.handlers:
+            self.handlers[number](number, frame)
+
+
+_relay = _Relay()
+
+
+@contextmanager
+def relaying_signals() -> Iterator[None]:
+    """Changes nothing, but makes `uninterrupted` cheap: swapping handlers costs as much as a chunk."""
+    if _relay.handlers is not None or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    found = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    handlers = _relay.handlers = {number: handler for number, handler in found.items() if callable(handler)}
+    try:
+        for number in handlers:
+            signal.signal(number, _relay)
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        _relay.handlers = None
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    with relaying_signals():
+        _relay.depth += 1
+        try:
+            yield
+        finally:
+            _relay.depth -= 1
+            if _relay.held and not _relay.depth:
+                number, _relay.held = _relay.held[0], []
+                _relay(number, None)
