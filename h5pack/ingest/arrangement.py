@@ -90,6 +90,8 @@ class Arrangement:
             return np.zeros(len(self._names), bool)
         traits = self._rules.traits
         poolable: Array = traits & (_NOT_NUMBERS | Trait.INDEX) == 0
+        # A column such as 1,234 is text without the trait, as it may yet settle as numbers.
+        poolable[[n for n, values in table.others.items() if isinstance(values, Text)]] = False
         big = traits & Trait.BIG != 0
         if big.any():
             dtypes = {

@@ -18,7 +18,7 @@ from h5pack.schema import Array
 DEFLATE, SHUFFLE, FLETCHER32, BLOSC = 1, 2, 3, 32001
 
 # Blosc multiplies this by the item size. Its own choice for a 1 MB float64 chunk overflows the L2 cache,
-# which cost a third of lz4's speed on wide rows and saved 2% of the size.
+# and is slower for a file only a little smaller.
 _BLOSC_BLOCK = 32 << 10
 _BLOSC_CODES = {"blosclz": 0, "lz4": 1, "lz4hc": 2, "zlib": 4, "zstd": 5}
 _SPECS = f"none, gzip[:LEVEL] or blosc[:CODEC[:LEVEL]], with LEVEL 1 to 9 and CODEC {', '.join(_BLOSC_CODES)}"
