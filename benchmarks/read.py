@@ -53,8 +53,8 @@ class Line:
 class Bench:
     def __init__(self, folder: Path, quick: bool) -> None:
         self.folder = folder
-        self.nbytes = (48 if quick else 384) << 20
-        self.seconds = 0.03 if quick else 0.15
+        self.nbytes = (48 if quick else 256) << 20
+        self.seconds = 0.03 if quick else 0.1
         self.chunks = 50_000 if quick else 1_000_000
         self.random = np.random.default_rng(0)
 
@@ -70,9 +70,10 @@ class Bench:
     def race(self, readers: dict[str, Read], batches: list[np.ndarray], truth: Read) -> dict[str, float]:
         for name, read in readers.items():
             assert np.array_equal(read(batches[0]), truth(batches[0])), name
+        self.warm()
         rates = dict.fromkeys(readers, 0.0)
         endless = cycle(batches)
-        for _ in range(3):
+        for _ in range(5):
             for name, read in readers.items():
                 rates[name] = max(rates[name], self.rate(read, endless))
         return rates
@@ -96,6 +97,14 @@ class Bench:
         for path in (*self.folder.glob("*.h5"), *self.folder.glob("*.npy")):
             with open(path, "rb") as file:
                 os.fsync(file.fileno())
+        self.warm()
+
+    def warm(self) -> None:
+        """Read every file, in case the system has let some of it go."""
+        for path in filter(Path.is_file, self.folder.rglob("*")):
+            with open(path, "rb", buffering=0) as file:
+                while file.read(1 << 20):
+                    pass
 
     def clear(self) -> None:
         shutil.rmtree(self.folder)

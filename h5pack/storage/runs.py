@@ -8,8 +8,7 @@ import numpy as np
 
 from h5pack.schema import Array, spans
 from h5pack.storage.lazy import lazy
-from h5pack.storage.threads import spread
-from h5pack.units import KIB, MIB
+from h5pack.units import KIB
 
 # NumPy's copy of one slice releases the GIL, which a gather of few items does not.
 _LARGE_BYTES = 64 * KIB
@@ -17,8 +16,6 @@ _LARGE_BYTES = 64 * KIB
 _ITEMS_PER_STEP = 32
 # From this size a loop is faster than a gather and a scatter, which copy twice.
 _LOOP_BYTES = 4 * KIB
-# Copying is so fast that only this much is worth waking a thread for.
-_SHARED_BYTES = 4 * MIB
 
 
 def cut_at(bounds: Array, starts: Array, lengths: Array | None) -> tuple[Array, Array, Array | None]:
@@ -66,15 +63,8 @@ def gather(buffer: memoryview, starts: Array, sizes: Array | int, unit: int) -> 
     large = total >= _LARGE_BYTES * len(starts)
     source: Any = np.frombuffer(buffer, np.uint8) if large else buffer
     target: Any = out if large else out.data
-
-    def work(first: int, last: int) -> None:
-        for start, stop, place, end in moves[first:last]:
-            target[place:end] = source[start:stop]
-
-    if large and total >= _SHARED_BYTES:
-        spread(work, len(moves), total // len(moves))
-    else:
-        work(0, len(moves))
+    for start, stop, place, end in moves:
+        target[place:end] = source[start:stop]
     return out
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
+from multiprocessing import current_process
 
 from h5pack.parallel import usable_cores
 from h5pack.units import KIB
@@ -20,7 +21,8 @@ _MIN_SHARE_BYTES = 256 * KIB
 @cache
 def _pool(process: int) -> tuple[ThreadPoolExecutor, int]:
     """Each process has its own, since threads do not survive a fork."""
-    threads = min(usable_cores(), _MAX_THREADS)
+    # Loader workers are daemons, and fill the cores between them.
+    threads = 1 if current_process().daemon else min(usable_cores(), _MAX_THREADS)
     return ThreadPoolExecutor(max(threads - 1, 1), "h5pack-decode"), threads
 
 
