@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import h5pack
 from h5pack.reading.blocks import members, read_block, scan, schema_of
-from h5pack.storage import datasets, handle, memory
+from h5pack.storage import datasets, handle, memory, threads
 
 FILTERS = {
     "none": {},
@@ -86,6 +86,7 @@ def test_any_layout_reads_like_numpy(data):
 @pytest.mark.parametrize(("width", "chunk_rows"), [(32, 128), (3000, 1), (40_000, 1), (3000, 30)])
 def test_large_reads_that_threads_share(name, width, chunk_rows, monkeypatch):
     monkeypatch.setattr(memory, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(threads, "_team", lambda _: threads._Team())  # one that has not learnt to rest
     expected = numbers((400_000 // width, width))
     with h5py.File("a.h5", "w") as file:
         file.create_dataset("data", data=expected, chunks=(chunk_rows, width), **FILTERS[name])
