@@ -151,6 +151,7 @@ def test_an_unsure_header_is_reported_and_flags_settle_it():
     assert convert(words, header=False) == {"c0": ["first", "Ada"], "c1": ["last", "Lovelace"]}
     assert convert("a,yes\nb,no\nc,yes\n", warns="--header")["c0"] == ["a", "b", "c"]
     assert convert("0,1,2\n17,4,90\n", warns="--no-header") == {"0": [17], "1": [4], "2": [90]}
+    assert convert("id,400,410,420\ns1,0.5,0.6,0.7\n", warns="--no-header")["410"] == [0.6]
     assert convert("7,8\n1,2\n", header=True) == {"7": [1], "8": [2]}
 
 
@@ -203,6 +204,8 @@ def test_rows_of_the_wrong_width():
     assert "line 3, row 1: expected 2 cells, found 3" in refusal("a,b\n1,2\n3,4,\n6,7\n")
     assert "line 3, row 1: expected 2 cells, found 1; --pad-rows" in refusal("a,b\n1,2\n3\n6,7\n")
     assert "line 2, row 0: expected 3 cells, found 2" in refusal("a,b,c\n1,2\n3,4\n")
+    assert "line 2, row 0: expected 2 cells, found 3" in refusal("a,b\n1,2,3\n")
+    assert "line 2, row 0: expected 2 cells, found 3" in refusal("a,b\n1,2,3\n4,5,6\n")
     assert "line 1, row 0: expected 3 cells, found 2" in refusal("1,2\n3,4,5\n6,7,8\n")
     assert convert("a,b,s\n1,2,x\n3\n", pad_rows=True) == {"a": [1, 3], "b": [2, None], "s": ["x", ""]}
     assert convert("1\n2,3\n4,5,6\n", pad_rows=True)["c2"] == [None, None, 6]

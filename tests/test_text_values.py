@@ -154,6 +154,7 @@ def test_dates_in_doubt():
     assert values("13/01/2024", "01/13/2024", warns="--date-format") == ["13/01/2024", "01/13/2024"]
     assert values("1/2/24", warns="--date-format") == ["1/2/24"]
     assert values("01/02/2024", date_format="%m/%d/%Y") == ["2024-01-02"]
+    assert values("13/02/2024", date_format="%m/%d/%Y", warns="--date-format") == ["13/02/2024"]
     assert values("20240131", date_format="%Y%m%d") == ["2024-01-31"]
     assert (
         values("2024-01-31 10:00Z", "2024-01-31 10:00", warns="count as UTC") == ["2024-01-31T10:00:00"] * 2
@@ -208,6 +209,13 @@ def test_a_late_value_in_a_pipe_names_the_flag_that_helps(cli, usual, odd, dtype
     assert f"--dtype 'x={dtype}'" in said
     cli("convert", "-", "-o", "out.h5", "--dtype", f"x={dtype}", stdin=data)
     assert str(columns_of("out.h5")["x"][-1]).startswith(odd)
+
+
+def test_a_pipe_warns_of_unsettled_columns(cli):
+    said = cli("convert", "-", "-o", "out.h5", stdin=b"x;on\n1,234;01/02/2024\n").stderr
+    assert "--decimal" in said
+    assert "--date-format" in said
+    assert columns_of("out.h5") == {"x": ["1,234"], "on": ["01/02/2024"]}
 
 
 @pytest.mark.parametrize("before", [0, 150, LATE])

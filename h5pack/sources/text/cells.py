@@ -114,11 +114,12 @@ class Column:
                 return self._demote(
                     f"most cells are {noun}, but not {quote(strays[0])}; see --na, {flag} and --dtype"
                 )
-        for pattern, advice in (
-            (_ADORNED, "its numbers carry signs or units; --transform can take them off"),
-            (_SHORT_YEAR, "its dates have no century; --date-format can say how to read them"),
+        for fits, advice in (
+            (read_time, "not all of its dates are spelled alike, or as --date-format says"),
+            (_ADORNED.fullmatch, "its numbers carry signs or units; --transform can take them off"),
+            (_SHORT_YEAR.fullmatch, "its dates have no century; --date-format can say how to read them"),
         ):
-            if sum(present[cell] * (1 if pattern.fullmatch(cell) else -1) for cell in early) > 0:
+            if sum(present[cell] * (1 if fits(cell) else -1) for cell in early) > 0:
                 return self._demote(advice)
         return Reading(None, Trait.TEXT)
 

@@ -79,10 +79,15 @@ def find_distinct(cells: Text) -> tuple[list[str], Array]:
 
 def _without_missing(cells: Text, missing: Missing) -> tuple[Text, Array]:
     """The cells that hold a value, and a mask of them."""
-    present = cells.lengths > max(map(len, missing.words))
-    if not present.all():
-        found = pc.is_in(pc.ascii_lower(_strings(cells)), value_set=_strings(Text.of(missing.words)))
-        present = _numbers(pc.cast(found, pa.uint8()), np.uint8) == 0
+    present = cells.lengths > 0
+    if present.all():
+        # Most columns have no cell that even ends like a missing value.
+        endings = "".join(word[-1:] for word in missing.words)
+        last = cells.values[cells.offsets[1:] - 1].tobytes()
+        if len(last.translate(None, (endings + endings.upper()).encode())) == len(last):
+            return cells, present
+    found = pc.is_in(pc.ascii_lower(_strings(cells)), value_set=_strings(Text.of(missing.words)))
+    present = _numbers(pc.cast(found, pa.uint8()), np.uint8) == 0
     if present.all():
         return cells, present
     return Text.from_lengths(cells.values[np.repeat(present, cells.lengths)], cells.lengths[present]), present
@@ -93,7 +98,9 @@ def _scan_numbers(cells: Text) -> tuple[Array, Array] | None:
     if not len(cells):
         return np.empty(0, np.uint8), np.empty(0, np.int64)
     data, starts = cells.values, cells.offsets[:-1]
-    classes = np.bitwise_or.reduceat(_CLASSES[data], starts)
+    classes = np.bitwise_or.reduceat(
+        np.frombuffer(data.tobytes().translate(_CLASSES.tobytes()), np.uint8), starts
+    )
     first = starts + ((data[starts] == ord("-")) | (data[starts] == ord("+")))
     second = data.take(first + 1, mode="clip")
     zeros = (data.take(first, mode="clip") == _ZERO) & (first + 1 < cells.offsets[1:])

@@ -9,7 +9,7 @@ from itertools import islice
 
 from h5pack.errors import DataError
 from h5pack.sources.text.dialect import BLANKS
-from h5pack.sources.text.header import NUMBER, Row, counts_up, judge, kind_of, typed_share
+from h5pack.sources.text.header import NUMBER, WORD, Row, judge, kind_of, typed_share
 from h5pack.sources.text.tokens import QUOTED, Record, lines_of, tokenizer
 
 #: In order of preference: the rarer a mark is inside values, the more its presence on every line says.
@@ -68,7 +68,7 @@ def find_delimiter(head: bytes) -> tuple[str, str | None]:
         return ",", None
 
     first, *rest = trials[best]
-    if len(first) == 1 and best == "," and _has_decimal_commas(rest):
+    if len(first) == 1 and best == "," and b'"' not in head and _has_decimal_commas(rest):
         return ";", "read as one column with decimal commas; --delimiter , reads two columns"
     if len(first) == 1 and steadiness < 0.5:
         return ",", None
@@ -87,9 +87,7 @@ def _steadiness(rows: list[Row]) -> float:
 
 
 def _has_decimal_commas(rows: list[Row]) -> bool:
-    if counts_up([row[0] for row in rows], 1) and all(len(row) == 2 for row in rows):
-        return False  # R's row labels
-    return all(len(row) < 3 and kind_of(b",".join(row)) != "word" for row in rows)
+    return all(len(row) < 3 and kind_of(b",".join(row)) != WORD for row in rows)
 
 
 def _is_blank_separated(head: bytes, rows: list[Row]) -> bool:

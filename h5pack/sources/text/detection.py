@@ -170,7 +170,7 @@ class _Detector:
             if any(rows[count][1:]) or (len(rows[count]) > 1 and not spaced):
                 break
             count += 1
-        if count == 1 and lacks_label_name(rows[0], rows[1:]) and records[1].start == records[0].stop:
+        if count == 1 and self._lacks_label_name(rows[0], rows[1:]) and records[1].start == records[0].stop:
             labels = [row[0] for row in rows[1:]]
             if counts_up(labels, 1) or self.head.startswith(b'"', self.start + records[1].start):
                 return 0
@@ -205,12 +205,17 @@ class _Detector:
             for cells in (row, [b"", *row], row[: filled_width(row)])
         )
 
+    def _lacks_label_name(self, header: Row, rows: list[Row]) -> bool:
+        return lacks_label_name(
+            header, rows, quoted=self.head.startswith(b'"', self.start) and b'\n"' in self.head
+        )
+
     def _is_sure_header(self, rows: list[Row]) -> bool:
         return self._is_known_header(rows[0]) or self._judge_alone(rows) == _SURE_HEADER
 
     def _judge_alone(self, rows: list[Row]) -> Verdict:
         first, below = rows[0], rows[1:]
-        if lacks_label_name(first, below):
+        if self._lacks_label_name(first, below):
             below = [row[1:] for row in below]
         return judge(first, below, self.options.na)
 
@@ -229,7 +234,7 @@ class _Detector:
         return Verdict(verdict.header, verdict.header)
 
     def _lay_out(self, header: Row | None, rows: list[Row], top: int) -> Layout:
-        if header is not None and lacks_label_name(header, rows):
+        if header is not None and self._lacks_label_name(header, rows):
             header = [b"", *header]
             text = (
                 "the header is one name short, so the first column was read as row labels, as R writes them"

@@ -19,7 +19,7 @@ GAP, WORD, NUMBER, BOOL, TIME = "gap", "word", "number", "bool", "time"
 # Evidence beyond so many rows and columns would change no verdict, and only cost time.
 _ROWS, _COLUMNS = 60, 100
 _YEAR = re.compile(rb"(1[89]|2[01])\d\d")
-_INTEGER = re.compile(rb"[+-]?\d+")
+_INTEGER = re.compile(rb"[+-]?\d{1,100}")
 
 
 class Verdict(NamedTuple):
@@ -106,11 +106,11 @@ def judge(first: Row, below: list[Row], na: tuple[str, ...] = ()) -> Verdict:
         steps = {int(b) - int(a) for a, b in pairwise(numbers)}
         even = len(steps) == 1 and abs(min(steps)) <= 10
         return Verdict(even or fractions or (len(numbers) > 2 and max(map(abs, steps)) <= 10), even)
-    # Rising integers above nothing but fractions may be wavelengths, say.
-    rising = len(numbers) > 2 and all(map(bytes.isdigit, numbers)) and _is_monotonic(numbers)
-    if rising and fractions and WORD in tops and counts_up(numbers[:50], int(numbers[0]) % 2):
-        return Verdict(True, False)
-    return Verdict(False, not (rising and fractions))
+    # Numbers that rise along the row may be wavelengths, say.
+    if len(numbers) > 2 and fractions and all(map(bytes.isdigit, numbers)) and _is_monotonic(numbers):
+        return Verdict(WORD in tops, False)
+    axis = len(numbers) > 7 and bool(body) and _is_monotonic(numbers)
+    return Verdict(False, not axis or _is_monotonic([body[0][position] for position in typed]))
 
 
 def _judge_numbered(width: int, body: list[Row], values: Row) -> Verdict:
@@ -127,7 +127,10 @@ def _judge_numbered(width: int, body: list[Row], values: Row) -> Verdict:
 
 
 def _is_monotonic(cells: Row) -> bool:
-    steps = [int(b) - int(a) for a, b in pairwise(cells)]
+    try:
+        steps = [float(b) - float(a) for a, b in pairwise(cells)]
+    except ValueError:
+        return False
     return all(step > 0 for step in steps) or all(step < 0 for step in steps)
 
 
@@ -164,11 +167,14 @@ def filled_width(row: Row) -> int:
     return width
 
 
-def lacks_label_name(header: Row, rows: list[Row]) -> bool:
-    """Whether every row starts with a label of its own that the header has no name for."""
-    return (
-        all(len(row) == len(header) + 1 for row in rows)
-        and any(row[-1].strip() for row in rows)
-        and len({row[0] for row in rows}) == len(rows)
-        and not any(b"." in row[0] and kind_of(row[0]) != WORD for row in rows[:20])
-    )
+def lacks_label_name(header: Row, rows: list[Row], *, quoted: bool) -> bool:
+    """Whether every row starts with a label of its own that the header has no name for.
+
+    Numbers could as well be a column whose name is lost, so they must count the rows, or be ``quoted``.
+    """
+    if not all(len(row) == len(header) + 1 for row in rows) or not any(row[-1].strip() for row in rows):
+        return False
+    labels = [row[0] for row in rows]
+    counting = len(labels) > 1 and (counts_up(labels, 0) or counts_up(labels, 1))
+    named = quoted or any(kind_of(label) in (WORD, TIME) for label in labels[:_ROWS])
+    return counting or (named and len(set(labels)) == len(labels))

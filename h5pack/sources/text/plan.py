@@ -120,11 +120,22 @@ class Plan:
 
     @cached_property
     def notes(self) -> list[Note]:
-        """Warnings that outlive the reading in which their cause was seen."""
-        demoted = [p for p in np.flatnonzero(self.traits & Mark.DEMOTED).tolist() if p not in self.targets]
-        reason = "is kept as text, as not all of its cells fit one type exactly; see --dtype and --na"
-        names = [self.names[position] for position in demoted[:MAX_COLUMN_NOTES]]
-        return [column_note(name, f"column {quote(name)} {reason}") for name in names]
+        """Warnings about columns that are text for good, whose cells are no longer looked at."""
+        doubts = Mark.COMMA_UNSURE | Mark.SWAPPABLE if self.frozen else 0
+        notes: list[Note] = []
+        for position in np.flatnonzero(self.traits & (Mark.DEMOTED | doubts)).tolist():
+            column = self.column(position)
+            if position in self.targets or len(notes) == MAX_COLUMN_NOTES:
+                continue
+            if column.known & Mark.DEMOTED:
+                reason = "not all of its cells fit one type exactly; see --dtype and --na"
+            elif column.is_unsure:
+                flag = "--date-format" if column.known & Mark.SWAPPABLE else "--decimal"
+                reason = f"its first cells can be read in two ways; say which with {flag}"
+            else:
+                continue
+            notes.append(column_note(column.name, f"column {quote(column.name)} is kept as text: {reason}"))
+        return notes
 
 
 def column_note(name: str, text: str) -> Note:
