@@ -34,6 +34,8 @@ class Choice(NamedTuple):
 
 def choose(index: Any, rows: int) -> Choice:
     """The rows that ``array[index]`` would give, or NumPy's `IndexError`."""
+    if type(index) is np.ndarray and index.dtype == np.int64 and index.ndim == 1 and _all_below(index, rows):
+        return Choice(index, None, index.shape)
     if index is Ellipsis:
         index = slice(None)
     if isinstance(index, slice):
@@ -58,13 +60,18 @@ def choose(index: Any, rows: int) -> Choice:
     elif kind not in "iu" and (array.size or isinstance(index, np.ndarray)):
         raise IndexError(f"rows are chosen by integers, a slice or a mask, not by {array.dtype}")
     flat = array.astype(np.int64, copy=False).reshape(-1)
-    # As unsigned, negative rows are huge, so one pass clears the usual case.
-    if len(flat) and np.maximum.reduce(flat.view(np.uint64)) >= rows:
+    if not _all_below(flat, rows):
         for extreme in (int(array.min()), int(array.max())):
             if not -rows <= extreme < rows:
                 raise IndexError(f"row {extreme} is out of range for {rows:,} rows")
         flat = np.where(flat < 0, flat + rows, flat)
     return Choice(flat, None, array.shape)
+
+
+def _all_below(index: Array, rows: int) -> bool:
+    """Whether all are in ``range(rows)``. As unsigned, negative rows are huge, so one pass does it."""
+    unsigned = index.view(np.uint64)
+    return not len(index) or bool(unsigned.item(unsigned.argmax()) < rows)
 
 
 def fetch(view: View, name: str, choice: Choice) -> Any:

@@ -87,8 +87,8 @@ class DirectReader:
         """None if a chunk was never written."""
         chunks, offsets, sizes = fragments
         checked = self._chunks.index.checked
-        addresses = checked[chunks]
-        if not addresses.all():
+        addresses = checked.take(chunks)
+        if np.count_nonzero(addresses) < len(addresses):  # several times faster than all()
             new = np.unique(chunks[addresses == 0])
             if not self._chunks.check_plain(new, self._decoded_sizes(new), mapped, request=self._cold > 0):
                 return None

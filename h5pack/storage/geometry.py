@@ -52,6 +52,8 @@ class Geometry:
         self._row_bounds = np.concatenate([[0], np.cumsum(lengths)])
         self._first_chunks = (np.cumsum(self._bands) - self._bands) * self.tiles
         self.rows = int(self._row_bounds[-1])
+        # The usual case, whole rows of one dataset, needs the least arithmetic.
+        self._only_chunk_rows = self._chunk_rows if len(datasets) == self._strip_count == 1 else None
         #: The decoded size of a chunk of each dataset.
         self.chunk_bytes = self._chunk_rows * (self.dtype.itemsize * prod(self._tile))
 
@@ -73,6 +75,10 @@ class Geometry:
 
     def fragments(self, starts: Array, lengths: Array | None) -> Fragments:
         """Where runs of rows are: all runs for the first strip, then for the next. No run may be empty."""
+        if lengths is None and self._only_chunk_rows is not None:
+            bands, within = np.divmod(starts, self._only_chunk_rows)
+            within *= self.step
+            return Fragments(bands, within, self.step)
         owners: Array | int = 0
         if len(self._bands) > 1:
             owners, starts, lengths = cut_at(self._row_bounds, starts, lengths)
@@ -107,7 +113,7 @@ class Geometry:
         """Rows, from the bytes of their fragments end to end."""
         values = data.view(self.dtype)
         if self._whole:
-            return values.reshape(-1, *self.row_shape)
+            return values.reshape((-1, *self.row_shape))
         axis, shape = self._axis, self.row_shape
         grid, tile = self._grid[axis:], self._tile[axis:]
         strips = values.reshape(*shape[:axis], *grid, -1, *tile)

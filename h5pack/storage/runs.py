@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from h5pack.schema import Array, spans
+from h5pack.schema import Array, DType, spans
 from h5pack.storage.lazy import lazy
-from h5pack.units import KIB
+from h5pack.storage.threads import spread
+from h5pack.units import KIB, MIB
 
 # NumPy's copy of one slice releases the GIL, which a gather of few items does not.
 _LARGE_BYTES = 64 * KIB
@@ -16,6 +18,8 @@ _LARGE_BYTES = 64 * KIB
 _ITEMS_PER_STEP = 32
 # From this size a loop is faster than a gather and a scatter, which copy twice.
 _LOOP_BYTES = 4 * KIB
+# Copying is so fast that only this much is worth waking a thread for.
+_SHARED_BYTES = 4 * MIB
 
 
 def cut_at(bounds: Array, starts: Array, lengths: Array | None) -> tuple[Array, Array, Array | None]:
@@ -42,9 +46,14 @@ def group_equal(keys: Array) -> tuple[Array, list[int]]:
     return order, [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(keys)]
 
 
+@lru_cache(256)
+def _void(size: int) -> DType:
+    return np.dtype(f"V{size}")
+
+
 def items_of(buffer: memoryview, size: int) -> Array:
     """The ``size`` bytes at each position of a buffer, as one item each, so that indexing is a gather."""
-    return np.ndarray((len(buffer) - size + 1,), f"V{size}", buffer, strides=(1,))
+    return np.ndarray((len(buffer) - size + 1,), _void(size), buffer, 0, (1,))
 
 
 def gather(buffer: memoryview, starts: Array, sizes: Array | int, unit: int) -> Array:
@@ -63,8 +72,15 @@ def gather(buffer: memoryview, starts: Array, sizes: Array | int, unit: int) -> 
     large = total >= _LARGE_BYTES * len(starts)
     source: Any = np.frombuffer(buffer, np.uint8) if large else buffer
     target: Any = out if large else out.data
-    for start, stop, place, end in moves:
-        target[place:end] = source[start:stop]
+
+    def work(first: int, last: int) -> None:
+        for start, stop, place, end in moves[first:last]:
+            target[place:end] = source[start:stop]
+
+    if large and total >= _SHARED_BYTES:
+        spread(work, len(moves), total // len(moves))
+    else:
+        work(0, len(moves))
     return out
 
 
