@@ -119,6 +119,10 @@ class Assembler:
         piece = combine(pieces, block)
         single = single and piece.rows == 1
         piece.block = call_transform(self.plan.transform, block, path, unwrap=single, wrap=single)
+        if piece.skipped and not stacks and piece.rows == sum(own.rows for _, own in filled):
+            # The rows are taken to be where they were, so each gap still ends a segment.
+            origins = [own.segments.origins(np.arange(own.rows)) for _, own in filled]
+            piece.segments = Segments.of_origins(np.concatenate(origins))
         self._cast(piece, will_stack=False)
         return [piece]
 

@@ -71,10 +71,12 @@ def compare_sources(
                     transform=f"{os.path.abspath(file)}:{function}" if os.path.isfile(file) else transform,
                 )
             entries = existing.entries[run["first_source"] : end["first_source"]]
+            rows = range(run["first_row"], end["first_row"])
+            if not rows and all(entry.role != Role.ROWS for entry in entries):
+                continue  # an empty share, or an append that skipped every file
             try:
                 with _inside(run["folder"]):
                     plan = _plan_again(options, recipe, run, entries, existing)
-                    rows = range(run["first_row"], end["first_row"])
                     for difference in _compare_run(plan, pool, store, rows, positions):
                         differences.append(difference)
                         if len(differences) >= _MAX_DIFFERENCES:

@@ -11,7 +11,7 @@ from h5pack.errors import DataError, UsageError, quote, quote_some
 from h5pack.ingest.attachments import Attachment
 from h5pack.ingest.fitting import Fitter
 from h5pack.ingest.flow import Flow
-from h5pack.ingest.forming import cast_fields, reshape_fields
+from h5pack.ingest.forming import cast_fields, chosen_types, reshape_fields
 from h5pack.ingest.pieces import Piece, Position
 from h5pack.ingest.plan import Plan
 from h5pack.ingest.selection import Selector
@@ -141,11 +141,12 @@ class Feed:
                 continue
             if kept is not None:
                 added.block = {name: values[kept] for name, values in added.block.items()}
-            added.segments, added.paths = piece.segments, piece.paths
-            cast_fields(added, self._plan.recipe, skip_bad_rows=False)
-            reshape_fields(added, self._plan.recipe)
             piece.block.update(added.block)
             piece.headings = {**piece.headings, **added.headings}
+        if piece.rows:
+            plan, names = self._plan, list(self._plan.attachments)
+            cast_fields(piece, plan.recipe, skip_bad_rows=plan.reading.skip_bad_rows, only=names)
+            reshape_fields(piece, plan.recipe, only=names)
 
     def _check_names(self, piece: Piece) -> None:
         """With the first rows it is known which fields there are, and so whether flags name others."""
@@ -154,6 +155,7 @@ class Feed:
         self._checked_names = True
         plan, schema = self._plan, self._fitter.schema
         if plan.model is not None:
+            self._check_types(piece)
             absent = [field.name for field in schema or () if field.name not in piece.block]
             if (
                 schema
@@ -177,4 +179,15 @@ class Feed:
             if name not in fields and not (or_column and (fields.find(name) or columns.find(name))):
                 raise UsageError(
                     f"{flag}: there is no {quote(name)}; the fields are {quote_some(piece.block, 12)}"
+                )
+
+    def _check_types(self, piece: Piece) -> None:
+        """Values that were rounded for one type must not be stored as another."""
+        kept = {field.name: field for field in self._fitter.schema or ()}
+        for field, chosen in chosen_types(piece, self._plan.options.recipe):
+            own = kept.get(field.name, field)
+            if not isinstance(chosen, str) and field.dtype == chosen != own.dtype:
+                raise UsageError(
+                    f"--dtype asks for {chosen}, but the store's {quote(own.name)} is {own.describe()}, "
+                    "which --append and --like keep; leave --dtype out"
                 )

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from h5pack.casting import CastError, as_rectangle, conform, widen
-from h5pack.errors import DataError, describe_difference
+from h5pack.errors import DataError, describe_difference, quote
 from h5pack.ingest.pieces import Piece
-from h5pack.schema import Ragged, Schema
+from h5pack.schema import Field, Ragged, Schema
 
 _FROZEN_REMEDY = (
     "the type was fixed before this value came (by a pipe's first rows, or by the store); "
@@ -31,7 +31,7 @@ class Fitter:
         try:
             if piece.block.keys() != set(names):
                 raise DataError(_other_fields(names, list(piece.block)))
-            wider = tuple(widen(field, piece.describe(field.name)) for field in self.schema)
+            wider = tuple(_widen(field, piece.describe(field.name)) for field in self.schema)
             if not self._frozen and any(
                 new is not old and new != old for new, old in zip(wider, self.schema, strict=True)
             ):
@@ -60,6 +60,16 @@ class Fitter:
                 known = [field for field in self.schema or () if field.name == name]
                 if not known or (known[0].kind != "ragged" and known[0].shape == array.shape[1:]):
                     piece.block[name] = array
+
+
+def _widen(field: Field, other: Field) -> Field:
+    if field.columns and other.columns and len(field.columns) != len(other.columns):
+        ours, theirs = set(field.columns), set(other.columns)
+        missing = [name for name in field.columns if name not in theirs]
+        fault = describe_difference(missing, [name for name in other.columns if name not in ours])
+        remedy = "mend the file" if missing else "--drop leaves columns out"
+        raise DataError(f"the columns of {quote(field.name)} differ from those before: it {fault}; {remedy}")
+    return widen(field, other)
 
 
 def _other_fields(wanted: list[str], found: list[str]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import prod
 
@@ -18,10 +19,29 @@ from h5pack.sources.options import Target
 from h5pack.sources.values import join_exactly
 
 
-def cast_fields(piece: Piece, recipe: Recipe, *, skip_bad_rows: bool, will_stack: bool = False) -> None:
+def cast_fields(
+    piece: Piece, recipe: Recipe, *, skip_bad_rows: bool, will_stack: bool = False, only: Sequence[str] = ()
+) -> None:
+    for field, chosen in chosen_types(piece, recipe, will_stack=will_stack, only=only):
+        name = field.name
+        try:
+            piece.block[name] = retype(piece.block[name], field, chosen)
+        except CastError as error:
+            if not skip_bad_rows:
+                raise piece.locate(error) from None
+            piece.skip(error)
+            piece.block[name] = retype(piece.block[name], field, chosen)
+        except DataError as error:
+            raise piece.locate(error) from None
+
+
+def chosen_types(
+    piece: Piece, recipe: Recipe, *, will_stack: bool = False, only: Sequence[str] = ()
+) -> Iterator[tuple[Field, Target]]:
+    """The fields that ``--dtype`` gives a type, each with that type."""
     if not recipe.dtype:
         return
-    names = list(piece.block)
+    names = list(only or piece.block)
     selector = Selector(names)
     targets: dict[str, Target | None] = {name: heading.target for name, heading in piece.headings.items()}
     for spec, target in recipe.targets:
@@ -32,17 +52,8 @@ def cast_fields(piece: Piece, recipe: Recipe, *, skip_bad_rows: bool, will_stack
         several = name == "data" or will_stack or field.kind == "ragged" or prod(field.shape) > 1
         if chosen is None and field.kind in ("array", "ragged") and field.dtype.kind in "biufc":
             chosen = recipe.default_target if several or field.columns else None
-        if chosen is None:
-            continue
-        try:
-            piece.block[name] = retype(piece.block[name], field, chosen)
-        except CastError as error:
-            if not skip_bad_rows:
-                raise piece.locate(error) from None
-            piece.skip(error)
-            piece.block[name] = retype(piece.block[name], field, chosen)
-        except DataError as error:
-            raise piece.locate(error) from None
+        if chosen is not None:
+            yield field, chosen
 
 
 def stack(block: Block, groups: int = 1) -> Block:
@@ -66,9 +77,9 @@ def loosen(block: Block) -> Block:
     }
 
 
-def reshape_fields(piece: Piece, recipe: Recipe) -> None:
+def reshape_fields(piece: Piece, recipe: Recipe, *, only: Sequence[str] = ()) -> None:
     for name, shape in recipe.shapes.items():
-        if name not in piece.block:
+        if name not in (only or piece.block):
             continue
         values = piece.block[name]
         if isinstance(values, Ragged) and not isinstance(values, Text):

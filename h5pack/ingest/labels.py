@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from h5pack.errors import DataError, quote, quote_some
 from h5pack.ingest.arrangement import Arrangement
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.retype import retype
-from h5pack.ingest.selection import declared_columns
+from h5pack.ingest.selection import declared_columns, is_declared_text
 from h5pack.schema import Block, Field, Text, Values, field_names, join_blocks, take_rows
 from h5pack.sources.formats import detect_format, read_jobs
 from h5pack.sources.options import ReadOptions, Target
@@ -41,10 +41,8 @@ def read_labels(source: Source, keys: Collection[str], recipe: Recipe, trust_pic
         readings = []
         # A key in the first row looks like a header, and a header of numbers like a row.
         for header in (None, False, True):
-            reading = replace(options, header=header)
-            readings.append(
-                _by_header(source, reading) if header else _by_first_column(source, reading, recipe)
-            )
+            read = _by_header if header else _by_first_column
+            readings.append(read(source, replace(options, header=header), recipe))
             if set(keys) <= set(readings[-1][0]):
                 break
         found, block = max(readings, key=lambda reading: len(set(keys) & set(reading[0])))
@@ -67,20 +65,29 @@ def _check(keys: Collection[str], found: list[str]) -> None:
 
 def _by_first_column(source: Source, options: ReadOptions, recipe: Recipe) -> tuple[list[str], Block]:
     def declared(names: tuple[str, ...]) -> dict[int, Target | None]:
-        chosen = declared_columns(replace(recipe, drop=(), field=()), names)
+        chosen = declared_columns(replace(recipe, drop=(), field=()), (*names[:1], *_fields_of(names[1:])))
         return {**chosen, 0: "text"}
 
     names, columns = _read_columns(source, replace(options, declared=declared))
     if len(columns) < 2:
         return [], {}
     keys = retype(columns[0], Field.of(names[0], columns[0]), "text").tolist()
-    names = ["label"] if names[1:] == ["c1"] else field_names(names[1:])
-    return [key.strip() for key in keys], dict(zip(names, columns[1:], strict=True))
+    return [key.strip() for key in keys], dict(zip(_fields_of(names[1:]), columns[1:], strict=True))
 
 
-def _by_header(source: Source, options: ReadOptions) -> tuple[list[str], Block]:
+def _fields_of(columns: Sequence[str]) -> list[str]:
+    return ["label"] if list(columns) == ["c1"] else field_names(columns)
+
+
+def _by_header(source: Source, options: ReadOptions, recipe: Recipe) -> tuple[list[str], Block]:
+    def all_text(names: tuple[str, ...]) -> dict[int, Target | None]:
+        return dict.fromkeys(range(len(names)), "text")
+
     try:
         names, columns = _read_columns(source, options)
+        # The columns are one field, so text in one of them makes text of all.
+        if is_declared_text(recipe, "label") or any(isinstance(column, Text) for column in columns):
+            names, columns = _read_columns(source, replace(options, declared=all_text))
         cells: list[Any] = [column.tolist() if isinstance(column, Text) else column for column in columns]
         if all(len(column) == 1 for column in cells):
             cells = [column[0] for column in cells]

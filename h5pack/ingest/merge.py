@@ -8,7 +8,9 @@ import os
 import time
 from collections.abc import Iterable
 from contextlib import closing
+from dataclasses import replace
 from functools import partial, reduce
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -26,10 +28,10 @@ from h5pack.reading.blocks import read_block, scan
 from h5pack.reading.opening import open as open_store
 from h5pack.reading.parts import order_parts
 from h5pack.reading.store import Store
-from h5pack.schema import Block, Schema, count_rows
+from h5pack.schema import Block, Field, Schema, count_rows
 from h5pack.sources.finding import find_sources
 from h5pack.sources.options import ReadOptions
-from h5pack.sources.rules import Rules
+from h5pack.sources.rules import Rules, Trait
 from h5pack.sources.table import BLOCK_BYTES
 from h5pack.storage.chunking import Tuning
 from h5pack.storage.existing import Existing, inspect
@@ -93,7 +95,7 @@ def merge_stores(
 ) -> Manifest:
     manifests = [manifest for _, manifest in parts]
     rules = common_rules(manifests)
-    schema = _common_schema(parts)
+    schema = _common_schema(parts, rules)
     one_run = manifests[0].part is not None
     writer = sink.start(
         Manifest(
@@ -105,7 +107,7 @@ def merge_stores(
     )
     writer.define(schema)
     sizes = [os.path.getsize(path) for path, _ in parts]
-    attached: list[Entry] = []
+    attached: dict[str, list[Entry]] = {}
     for number, (path, manifest) in enumerate(parts):
         part = inspect(path, group, with_ledger=True)
         for run in manifest.runs if not (one_run and number) else ():
@@ -124,10 +126,14 @@ def merge_stores(
                         "merging", sum(sizes[:number]) + sizes[number] * done // manifest.rows, sum(sizes)
                     )
         # One run lists its attached files last.
-        attached += [entry for entry in part.entries if one_run and entry.role == Role.ATTACHED]
+        rest = (entry for entry in part.entries if entry.role == Role.ATTACHED)
+        for name, files in manifest.runs[0]["attached"].items() if one_run else ():
+            attached.setdefault(name, []).extend(islice(rest, files))
         writer.add_sources([entry for entry in part.entries if not one_run or entry.role != Role.ATTACHED])
         writer.add_skipped(part.skipped)
-    writer.add_sources(attached)
+    for name, entries in attached.items():
+        writer.add_sources(entries)
+        writer.manifest.runs[0]["attached"][name] = len(entries)
     return sink.finish(writer, tuning)
 
 
@@ -168,7 +174,7 @@ def common_rules(manifests: list[Manifest]) -> Rules | None:
     return reduce(Rules.joined, rules) if rules else None
 
 
-def _common_schema(parts: list[tuple[str, Manifest]]) -> Schema:
+def _common_schema(parts: list[tuple[str, Manifest]], rules: Rules | None) -> Schema:
     filled = [(path, manifest.schema) for path, manifest in parts if manifest.rows]
     if not filled:
         raise DataError("the parts hold no rows")
@@ -179,10 +185,19 @@ def _common_schema(parts: list[tuple[str, Manifest]]) -> Schema:
             if theirs.keys() != {field.name for field in schema}:
                 ours = quote_some(field.name for field in schema)
                 raise DataError(f"it has the fields {quote_some(theirs)}, but {first} has {ours}")
-            schema = tuple(widen(field, theirs[field.name]) for field in schema)
+            schema = tuple(_widen(field, theirs[field.name], rules) for field in schema)
         except DataError as error:
             remedy = (
                 "if a late value changed a column's kind, convert the other parts again with --like that part"
             )
             raise DataError(f"{error.problem}; {remedy}", path=path) from None
     return schema
+
+
+def _widen(field: Field, other: Field, rules: Rules | None) -> Field:
+    """List cells of one length in each part, but not in all, are ragged as they are on one machine."""
+    position = rules.find(field.original or field.name) if rules else None
+    lists = rules is not None and position is not None and rules.traits[position] & Trait.NESTED
+    if lists and not (field.varies or other.varies) and field.shape and field.shape != other.shape:
+        field = replace(field, kind="ragged", shape=field.shape[1:])
+    return widen(field, other)

@@ -93,6 +93,7 @@ class Plan:
             "folder": os.getcwd(),
             "recipe": self.recipe.to_json(),
             "attached": {name: len(plan.listing) for name, plan in self.attachments.items()},
+            "attached_as": {name: plan.recipe.layout for name, plan in self.attachments.items()},
             "digest": self.digest(),
         }
 

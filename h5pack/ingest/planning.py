@@ -16,6 +16,7 @@ from h5pack.ingest.options import Options
 from h5pack.ingest.plan import Plan, digest_of, read_options
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.samples import capture, group_samples, key_of
+from h5pack.ingest.selection import is_declared_text
 from h5pack.ingest.transform import code_file
 from h5pack.ingest.tuning import choose_tuning
 from h5pack.sources.fetching import fetch_ahead
@@ -77,22 +78,44 @@ def complete_plan(plan: Plan, attached: dict[str, Listing]) -> Plan:
         stamps.append(isal_zlib.crc32(source.data or b""))
         firsts = map(listing.path, plan.unit_starts()[:-1].tolist())
         keys = dict.fromkeys(key_of(path, recipe.sample_key) for path in firsts)
-        labels = read_labels(source, keys, recipe, plan.options.trust_pickle)
+        labels = read_labels(source, keys, _with_model_text(plan), plan.options.trust_pickle)
 
     # Attached files give plain rows: a 1-D array is a column, and only --stack and --ragged carry over.
     options = replace(plan.options, on_error="stop")
     attachments = {
-        name: Plan(options, Recipe(layout=_attached_layout(plan, each), na=recipe.na), each)
+        name: Plan(options, Recipe(layout=_attached_layout(plan, name, each), na=recipe.na), each)
         for name, each in attached.items()
     }
     plan = replace(plan, labels=labels, attachments=attachments, side_inputs=digest_of(*stamps))
-    attachments.update({name: _with_rules(each, frozen=plan.frozen) for name, each in attachments.items()})
+    attachments.update({name: _with_attached_rules(plan, name) for name in attachments})
     return _with_rules(plan, frozen=plan.frozen)
 
 
-def _attached_layout(plan: Plan, attached: Listing) -> Layout:
-    paired = len(attached) == len(plan.listing) > 1
-    return plan.recipe.layout if paired and plan.recipe.layout in ("stack", "ragged") else "concat"
+def _with_model_text(plan: Plan) -> Recipe:
+    """The recipe, with a ``--dtype`` for each field that the model store has as text."""
+    schema = plan.model.manifest.schema if plan.model and plan.model.manifest else ()
+    texts = tuple((field.name, "text") for field in schema if field.kind in ("text", "category"))
+    return replace(plan.recipe, dtype=(*plan.recipe.dtype, *texts))
+
+
+def _attached_layout(plan: Plan, name: str, attached: Listing) -> Layout:
+    if len(attached) != len(plan.listing) or plan.recipe.layout not in ("stack", "ragged"):
+        return "concat"
+    # How many files one night happens to bring must not change what a row is.
+    for run in plan.model.manifest.runs if plan.model and plan.model.manifest else ():
+        layout: Layout | None = run.get("attached_as", {}).get(name)
+        if layout is not None:
+            return layout
+    return plan.recipe.layout if len(attached) > 1 else "concat"
+
+
+def _with_attached_rules(plan: Plan, name: str) -> Plan:
+    """Cells that are to be text are read as text, or ``1.10`` and ``1.1`` would become one category."""
+    own = plan.attachments[name]
+    learned = _with_rules(own, frozen=plan.frozen)
+    if learned.rules is None or not is_declared_text(_with_model_text(plan), name):
+        return learned
+    return _with_rules(replace(own, recipe=replace(own.recipe, dtype=(("*", "text"),))), frozen=plan.frozen)
 
 
 def _with_rules(plan: Plan, *, frozen: bool) -> Plan:
@@ -121,6 +144,11 @@ def _inherit(recipe: Recipe, model: Existing | None, *, appending: bool) -> tupl
         if appending:
             raise UsageError(f"{problem}; give it again")
         notes.append(Note("transform", f"{problem}; these rows are not transformed"))
+    if appending and older.labels is not None and recipe.labels is None:
+        raise UsageError(f"the store was made with --labels {older.labels}; give the labels again")
+    for name, source in older.attach if appending else ():
+        if name not in dict(recipe.attach):
+            raise UsageError(f"the store was made with --attach {name}={source}; give --attach {name} again")
     return recipe.inheriting(older), notes
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import fnmatch
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from h5pack.errors import UsageError, quote, quote_some
@@ -65,3 +66,8 @@ def declared_columns(recipe: Recipe, names: tuple[str, ...]) -> dict[int, Target
     for spec in recipe.drop:
         declared.update(dict.fromkeys(selector.select(spec), None))
     return declared
+
+
+def is_declared_text(recipe: Recipe, name: str) -> bool:
+    """Whether ``--dtype`` makes this field text or a category."""
+    return str(declared_columns(replace(recipe, drop=(), field=()), (name,)).get(0)) in ("text", "category")

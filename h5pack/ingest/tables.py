@@ -12,6 +12,7 @@ from h5pack.ingest.arrangement import Arrangement
 from h5pack.ingest.pieces import Piece, Position
 from h5pack.ingest.plan import Plan
 from h5pack.schema import Array
+from h5pack.sources.columns import wants_index
 from h5pack.sources.formats import SUFFIXES
 from h5pack.sources.rules import Rules, Trait
 from h5pack.sources.source import Source
@@ -39,8 +40,12 @@ class TableReader:
         self._arrangements: dict[object, Arrangement] = {}
 
     def rules_for(self, format: str) -> Rules | None:
-        """The rules that a reader is given. JSON records may lack keys that the model store has."""
-        return self.rules or (self._plan.model_rules if format == "jsonl" else None)
+        """The rules that a reader is given. Records may lack the model's keys, and frames its row labels."""
+        model = self._plan.model_rules
+        if self.rules or format == "csv":
+            return self.rules
+        # Under --like, a column that the first table lacks is left out, and not filled with gaps.
+        return model if format == "jsonl" or not self._plan.options.like or wants_index(model) else None
 
     def arrange(self, tables: list[Table], path: str, position: Position) -> list[Piece]:
         """A piece for each table of one file, with lines and rows that count from ``position``."""

@@ -69,9 +69,13 @@ class Rules:
         missing = [name for position, name in enumerate(self.names) if position not in places]
         extra = [name for name, position in zip(names, found, strict=True) if position is None]
         fault = describe_difference(missing, extra) or "repeats a name"
-        raise DataError(
-            f"its columns differ from those before: it {fault}; mend the file, or leave it out with --exclude"
-        )
+        remedy = "mend the file, or leave it out with --exclude"
+        if self.frozen and extra and not missing:
+            remedy = (
+                "a pipe's first rows, or the store, fixed the columns, so give those rows every column "
+                "or convert everything from files in one run"
+            )
+        raise DataError(f"its columns differ from those before: it {fault}; {remedy}")
 
     def with_traits(self, traits: Array) -> Rules:
         return replace(self, traits=self.traits | traits)
