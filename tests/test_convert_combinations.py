@@ -51,8 +51,8 @@ def test_merged_parts_list_attached_files_as_one_machine_does():
 
 def test_merge_makes_lists_ragged_when_parts_differ_in_length():
     save("x", "jsonl", '{"a": [1, 2]}\n', '{"a": [3.5]}\n')
-    merged(2)
-    assert values("a") == [[1, 2], [3.5]]
+    merged(2, field={"b": "a"})
+    assert values("b") == [[1, 2], [3.5]]
 
 
 @pytest.mark.parametrize("layout", ["stack", "ragged"])
@@ -179,3 +179,16 @@ def test_a_skipped_row_ends_a_segment_under_a_transform_too():
     with pytest.warns(H5packWarning, match="skipped"):
         h5pack.convert("x", "out.h5", transform=lambda fields, path: fields, on_error="skip-row")
     assert plain.provenance("out.h5")[1] == [[0, 0, 0], [1, 0, 2]]
+
+
+def test_like_leaves_out_a_label_that_json_records_lack():
+    save("x", "jsonl", '{"label": 1, "a": 0.5, "b": 2}\n', '{"a": 1.5}\n', '{"a": 2.5, "label": 7}\n')
+    h5pack.convert("x/0.jsonl", "train.h5", field={"y": "label"})
+    with pytest.warns(H5packWarning, match="no 'y'"):
+        h5pack.convert("x/1.jsonl", "out.h5", like="train.h5")
+    assert list(plain.read("out.h5")) == ["data"]
+    np.testing.assert_array_equal(values("data"), [[1.5, np.nan]])
+    assert compare_sources("out.h5", None) == []
+    h5pack.convert(["x/2.jsonl", "x/0.jsonl"], "valid.h5", like="train.h5")
+    assert values("y", "valid.h5") == [7, 1]
+    np.testing.assert_array_equal(values("data", "valid.h5"), [[2.5, np.nan], [0.5, 2]])

@@ -20,6 +20,7 @@ from h5pack.errors import DataError, StoreError, UsageError, quote_some
 from h5pack.ingest.destination import group_path
 from h5pack.ingest.observer import Observer
 from h5pack.ingest.options import Options, Path
+from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.sink import Sink, open_destination
 from h5pack.ingest.summary import summarize
 from h5pack.ingest.tuning import choose_tuning
@@ -179,13 +180,15 @@ def _common_schema(parts: list[tuple[str, Manifest]], rules: Rules | None) -> Sc
     if not filled:
         raise DataError("the parts hold no rows")
     first, schema = filled[0]
+    runs = parts[0][1].runs
+    recipe = Recipe.parse(runs[0]["recipe"] if runs else {})
     for path, other in filled[1:]:
         theirs = {field.name: field for field in other}
         try:
             if theirs.keys() != {field.name for field in schema}:
                 ours = quote_some(field.name for field in schema)
                 raise DataError(f"it has the fields {quote_some(theirs)}, but {first} has {ours}")
-            schema = tuple(_widen(field, theirs[field.name], rules) for field in schema)
+            schema = tuple(_widen(field, theirs[field.name], rules, recipe) for field in schema)
         except DataError as error:
             remedy = (
                 "if a late value changed a column's kind, convert the other parts again with --like that part"
@@ -194,9 +197,9 @@ def _common_schema(parts: list[tuple[str, Manifest]], rules: Rules | None) -> Sc
     return schema
 
 
-def _widen(field: Field, other: Field, rules: Rules | None) -> Field:
+def _widen(field: Field, other: Field, rules: Rules | None, recipe: Recipe) -> Field:
     """List cells of one length in each part, but not in all, are ragged as they are on one machine."""
-    position = rules.find(field.original or field.name) if rules else None
+    position = rules.find(recipe.column_of(field)) if rules else None
     lists = rules is not None and position is not None and rules.traits[position] & Trait.NESTED
     if lists and not (field.varies or other.varies) and field.shape and field.shape != other.shape:
         field = replace(field, kind="ragged", shape=field.shape[1:])

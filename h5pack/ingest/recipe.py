@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from h5pack.errors import UsageError
 from h5pack.ingest.retype import parse_target
-from h5pack.schema import field_names
+from h5pack.schema import Field, field_names
 from h5pack.sources.formats import FORMATS
 from h5pack.sources.options import Layout, Target
 
@@ -141,6 +141,10 @@ class Recipe:
     @property
     def stacks(self) -> bool:
         return self.layout in ("stack", "ragged") or self.sample_key is not None
+
+    def column_of(self, field: Field) -> str:
+        """The source's name for a field that was made of one column."""
+        return dict(self.field).get(field.name, field.original or field.name)
 
     def inheriting(self, older: Recipe) -> Recipe:
         """This recipe, with an older one's choice wherever it makes none."""

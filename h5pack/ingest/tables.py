@@ -41,11 +41,20 @@ class TableReader:
 
     def rules_for(self, format: str) -> Rules | None:
         """The rules that a reader is given. Records may lack the model's keys, and frames its row labels."""
-        model = self._plan.model_rules
+        plan, model = self._plan, self._plan.model_rules
         if self.rules or format == "csv":
             return self.rules
+        if model is None or plan.options.append or not plan.options.like:
+            return model
         # Under --like, a column that the first table lacks is left out, and not filled with gaps.
-        return model if format == "jsonl" or not self._plan.options.like or wants_index(model) else None
+        # A JSON key may yet come, so it is left out only if its field cannot hold a gap.
+        assert plan.model is not None and plan.model.manifest is not None
+        whole = [
+            plan.recipe.column_of(field)
+            for field in plan.model.manifest.schema
+            if field.kind == "array" and field.dtype.kind in "biu" and not field.shape
+        ]
+        return model.without(whole) if format == "jsonl" else model if wants_index(model) else None
 
     def arrange(self, tables: list[Table], path: str, position: Position) -> list[Piece]:
         """A piece for each table of one file, with lines and rows that count from ``position``."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -79,6 +80,11 @@ class Rules:
 
     def with_traits(self, traits: Array) -> Rules:
         return replace(self, traits=self.traits | traits)
+
+    def without(self, names: Iterable[str]) -> Rules:
+        gone = {self.find(name) for name in names}
+        kept = [position for position in range(len(self.names)) if position not in gone]
+        return replace(self, names=tuple(self.names[position] for position in kept), traits=self.traits[kept])
 
     def joined(self, other: Rules) -> Rules:
         """These rules with the traits of ``other``, and with the columns that only it has at the end."""
