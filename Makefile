@@ -13,6 +13,7 @@ demo: .venv/.core ## Make small shards, convert them, and show the store
 	$(BIN)/h5pack cat demo/train.h5 --rows 0:3
 
 test: .venv/.test ## Run the tests
+	$(BIN)/python -m compileall -q h5pack
 	$(BIN)/pytest -q -n auto
 
 lint: .venv/.test ## Check style, types, and that imports point down the layers
@@ -25,7 +26,7 @@ sanitize: .venv/.test ## Fuzz the C++ parser under AddressSanitizer
 	bash .ci/sanitize
 
 kills: .venv/.test ## Kill conversions at 1,000 write steps
-	H5PACK_KILLS=1000 $(BIN)/pytest -q -n auto tests/test_crashes.py
+	H5PACK_KILLS=1000 $(BIN)/pytest -q -n auto tests/test_crashes.py -k kill_at
 
 bench: .venv/.bench ## Run all benchmarks, or those named in B
 	$(BIN)/python -m benchmarks $(B)

@@ -7,7 +7,6 @@ Every other module is internal and may change.
 # `h5pack --help` runs this file, so it imports nothing (not even `typing`) until a name is used.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from h5pack import torch as torch
     from h5pack.errors import DataError, H5packError, H5packWarning, StoreError, UsageError
     from h5pack.ingest.convert import convert
     from h5pack.ingest.merge import merge

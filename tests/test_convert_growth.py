@@ -177,3 +177,11 @@ def test_comparing_with_sources_finds_a_changed_value(shuffle):
     Path("1.csv").write_text(Path("1.csv").read_text().replace("\n40.5", "\n40.6"))
     (difference,) = compare_sources("out.h5", None)
     assert "1.csv, line 42, row 40" in difference
+
+
+def test_an_append_keeps_the_order_of_day_and_month():
+    Path("1.csv").write_text("a,d\n1,25/01/2020\n")
+    Path("2.csv").write_text("a,d\n1,02/03/2020\n")
+    for path in ("1.csv", "2.csv"):
+        h5pack.convert(path, "out.h5", append=True)
+    assert plain.read("out.h5")["d"].astype(str).tolist() == ["2020-01-25", "2020-03-02"]

@@ -67,16 +67,14 @@ class Encoding:
     def encode(self, pieces: list[Array], first_row: int) -> list[Chunk]:
         """The position and stored bytes of each chunk in a slab."""
         sides = self.chunk_shape[1:]
-        corners = list(product(*(range(0, n, side) for n, side in zip(self.row_shape, sides, strict=True))))
+        corners = product(*(range(0, n, side) for n, side in zip(self.row_shape, sides, strict=True)))
+        cuts = {
+            corner: (slice(None), *(slice(at, at + side) for at, side in zip(corner, sides, strict=True)))
+            for corner in corners
+        }
         chunks = []
         for rows in _regroup(pieces, self.chunk_shape[0]):
-            for corner in corners:
-                part = rows
-                if len(corners) > 1:
-                    part = rows[
-                        (..., *(slice(at, at + side) for at, side in zip(corner, sides, strict=True)))
-                    ]
-                chunks.append(((first_row, *corner), self._encode_chunk(part)))
+            chunks += [((first_row, *corner), self._encode_chunk(rows[cut])) for corner, cut in cuts.items()]
             first_row += len(rows)
         return chunks
 

@@ -160,6 +160,8 @@ class Converter:
         new = reading.traits & ~column.known & Trait.STRUCTURAL
         if isinstance(column.target, np.dtype) and column.kind == "M":
             return 0
+        if column.known & (Mark.DAY_FIRST | Mark.MONTH_FIRST):
+            new &= ~Mark.SWAPPABLE  # the order is settled, so dates that read both ways change nothing
         if self._plan.frozen:
             return new
         return new & Mark.COMMA_UNSURE if self._plan.own_decimal else 0
