@@ -233,6 +233,7 @@ def test_stray_text_among_numbers(small_blocks, before):
 def test_with_fewer_numbers_a_column_is_text():
     assert values("1", "2", "oops", warns="most cells are numbers, but not 'oops'") == ["1", "2", "oops"]
     assert values("1", "a", "b") == ["1", "a", "b"]
+    assert values("12.5 cm", warns="signs or units") == ["12.5 cm"]
     assert values("$1.50", "$2", warns="signs or units") == ["$1.50", "$2"]
 
 

@@ -29,7 +29,8 @@ _EARLY_CELLS = 300
 _NO_TIME = -(2**63)
 _ADDRESS = re.compile(r"[12]\d\d(?:\.[012]\d\d){3}")
 _ADORNED = re.compile(
-    r"-?[$€£¥] ?-?[\d.,]+|-?[\d.,]+ ?[$€£¥%]|\([\d.,]+\)|[\d.,]+-|-?\d{1,3}( \d{3})+[.,]\d+"
+    r"-?[$€£¥] ?-?[\d.,]+|-?[\d.,]+ ?[$€£¥%]|-?\d[\d.,]* [a-zA-Zµ°/]{1,4}"
+    r"|\([\d.,]+\)|[\d.,]+-|-?\d{1,3}( \d{3})+[.,]\d+"
 )
 _SHORT_YEAR = re.compile(r"\d\d?/\d\d?/\d\d(?: .*)?")
 
@@ -115,6 +116,7 @@ class Column:
                     f"most cells are {noun}, but not {quote(strays[0])}; see --na, {flag} and --dtype"
                 )
         for fits, advice in (
+            (_read_with_either_mark, "its numbers are not all spelled alike; see --decimal"),
             (read_time, "not all of its dates are spelled alike, or as --date-format says"),
             (_ADORNED.fullmatch, "its numbers carry signs or units; --transform can take them off"),
             (_SHORT_YEAR.fullmatch, "its dates have no century; --date-format can say how to read them"),
@@ -189,7 +191,7 @@ class Column:
         for position, cell in enumerate(cells):
             number = numbers.get(cell)
             if number is None and cell in present:
-                hint = "--decimal sets the decimal mark, " if read_number(cell.replace(",", ".")) else ""
+                hint = "--decimal sets the decimal mark, " if _read_with_either_mark(cell) else ""
                 faults[position] = self._stray(cell, "true or false" if truths else "a number", hint)
             elif number is None or number.value in sentinels:
                 number, traits = None, traits | Trait.GAP
@@ -291,6 +293,10 @@ class Column:
                 f"column {quote(self.name)} has times with and without an offset; those without count as UTC"
             )
         return Reading(values.view(f"datetime64[{unit}]"), traits | Trait.TIME, faults, warning)
+
+
+def _read_with_either_mark(cell: str) -> Number | None:
+    return read_number(cell.replace(",", "."))
 
 
 def find_distinct(cells: Iterable[Any]) -> tuple[list[Any], Array]:
