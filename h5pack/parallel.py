@@ -47,8 +47,8 @@ class Workers(Executor):
 
     @property
     def depth(self) -> int:
-        """Jobs to keep in flight: enough that no worker waits, and few enough to stay in the CPU's cache."""
-        return 0 if self._threads is None else 3 * self.count
+        """Jobs to keep in flight. On two cores, half as many left workers idle while the caller wrote."""
+        return 0 if self._threads is None else 6 * self.count
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         if self._threads is not None:

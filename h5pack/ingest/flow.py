@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from h5pack.ingest.processes import Processes
 
 # A file up to this size is read whole by one worker. A larger one is read here, and parsed by all.
-_SMALL_BYTES = 2 * BLOCK_BYTES
+_SMALL_BYTES = BLOCK_BYTES
 _MAX_FILES_A_TASK = 512
 # How much larger than its bytes on disk a small file is taken to be in memory, compression included.
 _EXPANSION = 4

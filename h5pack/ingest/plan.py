@@ -63,11 +63,11 @@ class Plan:
         """Whether types are fixed, by a pipe's first rows or by a store, as nothing can be read again."""
         return self.model is not None or self.has_pipe
 
-    @property
+    @cached_property
     def has_pipe(self) -> bool:
         return self.listing.has_pipe or any(plan.listing.has_pipe for plan in self.attachments.values())
 
-    @property
+    @cached_property
     def total_bytes(self) -> int:
         """0 if it cannot be known."""
         return 0 if (self.listing.sizes < 0).any() else int(self.listing.sizes.sum())

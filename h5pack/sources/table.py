@@ -12,7 +12,7 @@ from h5pack.errors import DataError
 from h5pack.schema import Array, Values
 
 #: The size that readers cut a source into. It is fixed, so that no stored value can depend on a setting.
-BLOCK_BYTES = 2 << 20
+BLOCK_BYTES = 4 << 20
 MAX_COLUMNS = 2_000_000
 
 

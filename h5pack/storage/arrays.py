@@ -18,7 +18,7 @@ from h5pack.storage.codecs import FLETCHER32, Codec, fletcher32
 from h5pack.units import MIB
 
 # Large enough to hide the cost of a job, small enough to stay in the CPU's cache.
-_SLAB_BYTES = 2 * MIB
+_SLAB_BYTES = 4 * MIB
 _MAX_LOOSE_PIECES = 256
 
 Chunk = tuple[tuple[int, ...], bytes]
