@@ -14,6 +14,7 @@ import pytest
 import h5pack
 from h5pack import DataError, H5packWarning, UsageError
 from h5pack.ingest.compare import compare_sources
+from h5pack.sources.table import BLOCK_BYTES
 
 
 def save(folder, suffix, *contents, first=0):
@@ -166,7 +167,7 @@ def test_an_extra_column_in_an_append_is_named():
 
 def test_a_late_key_on_a_pipe_is_explained():
     os.mkfifo("pipe")
-    text = (json.dumps({"a": "x" * 1000}) + "\n") * 2500 + '{"a": "x", "late": 1}\n'
+    text = (json.dumps({"a": "x" * 1000}) + "\n") * (BLOCK_BYTES // 800) + '{"a": "x", "late": 1}\n'
     feeder = threading.Thread(target=Path("pipe").write_text, args=[text], daemon=True)
     feeder.start()
     with pytest.raises(DataError, match="adds 'late'; a pipe's first rows"):

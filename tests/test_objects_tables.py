@@ -16,6 +16,7 @@ import h5pack
 from h5pack.schema import Coded, Text
 from h5pack.sources.arrow import code_text, from_arrow
 from h5pack.sources.rules import Trait
+from h5pack.sources.table import BLOCK_BYTES
 from h5pack.sources.values import as_values
 
 RECORDS = [{"a": 1, "b": 0.5, "name": "é", "ok": True}, {"a": 2, "b": 1.5, "name": "", "ok": False}]
@@ -202,9 +203,9 @@ def test_records_may_lack_keys_and_add_them(save):
 
 
 def test_parquet_is_read_in_batches():
-    grid = np.random.default_rng(0).random((300_000, 2))
-    pq.write_table(pa.table({"a": grid[:, 0], "b": grid[:, 1]}), "a.parquet", row_group_size=250_000)
-    assert max(table.rows for table in tables("a.parquet")) < 150_000
+    grid = np.random.default_rng(0).random((BLOCK_BYTES // 6, 2))
+    pq.write_table(pa.table({"a": grid[:, 0], "b": grid[:, 1]}), "a.parquet", row_group_size=BLOCK_BYTES // 7)
+    assert max(table.grid.nbytes for table in tables("a.parquet")) <= BLOCK_BYTES
     same(pack("a.parquet"), data=grid)
 
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import product
+from collections.abc import Callable
 from math import prod
 
 import h5py
@@ -12,98 +10,14 @@ import numpy as np
 
 from h5pack.errors import StoreError
 from h5pack.parallel import Queue, Workers
-from h5pack.schema import Array, DType
+from h5pack.schema import Array
 from h5pack.signals import uninterrupted
-from h5pack.storage.codecs import FLETCHER32, Codec, fletcher32
+from h5pack.storage.encoding import Chunk, Encoding
 from h5pack.units import MIB
 
 # Large enough to hide the cost of a job, small enough to stay in the CPU's cache.
 _SLAB_BYTES = 4 * MIB
 _MAX_LOOSE_PIECES = 256
-
-Chunk = tuple[tuple[int, ...], bytes]
-
-
-@dataclass(frozen=True)
-class Encoding:
-    """Everything a worker needs to turn rows into stored chunks."""
-
-    dtype: DType
-    row_shape: tuple[int, ...]
-    chunk_shape: tuple[int, ...]
-    codec: Codec
-    checksum: bool
-
-    @property
-    def chunk_bytes(self) -> int:
-        return self.dtype.itemsize * prod(self.chunk_shape)
-
-    def create(self, group: h5py.Group, path: str) -> h5py.Dataset:
-        """An empty dataset with these chunks and filters. No filter plugin is needed, as HDF5 runs none."""
-        properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-        properties.set_chunk(self.chunk_shape)
-        for number, settings in self.codec.filters(self.dtype.itemsize, self.chunk_bytes):
-            properties.set_filter(number, h5py.h5z.FLAG_OPTIONAL, settings)
-        if self.checksum:
-            properties.set_fletcher32()
-        shape = self.row_shape
-        return group.create_dataset(
-            path, (0, *shape), self.dtype, maxshape=(None, *shape), chunks=self.chunk_shape, dcpl=properties
-        )
-
-    def matches(self, dataset: h5py.Dataset) -> bool:
-        """Whether chunks encoded this way are right for the dataset. HDF5 would take wrong ones."""
-        properties = dataset.id.get_create_plist()
-        filters = [properties.get_filter(n)[0] for n in range(properties.get_nfilters())]
-        wanted = [number for number, _ in self.codec.filters(self.dtype.itemsize, self.chunk_bytes)]
-        found = (dataset.dtype, dataset.maxshape, dataset.chunks, filters)
-        return found == (
-            self.dtype,
-            (None, *self.row_shape),
-            self.chunk_shape,
-            wanted + [FLETCHER32] * self.checksum,
-        )
-
-    def encode(self, pieces: list[Array], first_row: int) -> list[Chunk]:
-        """The position and stored bytes of each chunk in a slab."""
-        sides = self.chunk_shape[1:]
-        corners = product(*(range(0, n, side) for n, side in zip(self.row_shape, sides, strict=True)))
-        cuts = {
-            corner: (slice(None), *(slice(at, at + side) for at, side in zip(corner, sides, strict=True)))
-            for corner in corners
-        }
-        chunks = []
-        for rows in _regroup(pieces, self.chunk_shape[0]):
-            chunks += [((first_row, *corner), self._encode_chunk(rows[cut])) for corner, cut in cuts.items()]
-            first_row += len(rows)
-        return chunks
-
-    def _encode_chunk(self, part: Array) -> bytes:
-        if part.shape != self.chunk_shape:
-            # HDF5 accepts a short chunk, then shows garbage once the dataset grows.
-            padded = np.zeros(self.chunk_shape, self.dtype)
-            padded[tuple(map(slice, part.shape))] = part
-            part = padded
-        raw = np.ascontiguousarray(part, self.dtype).reshape(-1).view(np.uint8)
-        data = self.codec.encode(raw, self.dtype.itemsize)
-        return b"".join((data, fletcher32(data).to_bytes(4, "little"))) if self.checksum else bytes(data)
-
-
-def _regroup(pieces: list[Array], size: int) -> Iterator[Array]:
-    """The same rows in runs of ``size`` (the last may be short), copying only runs that span pieces."""
-    held: list[Array] = []
-    missing = size
-    for piece in pieces:
-        start = 0
-        while len(piece) - start >= missing:
-            run = piece[start : start + missing]
-            yield np.concatenate([*held, run]) if held else run
-            held, start, missing = [], start + missing, size
-        if start < len(piece):
-            held.append(piece[start:])
-            missing -= len(piece) - start
-    if held:
-        yield np.concatenate(held)
 
 
 class ChunkQueue:
@@ -225,4 +139,4 @@ class ArrayWriter:
         for position, data in chunks:
             identifier.write_direct_chunk(position, data)
         if self.encoding.checksum:
-            self.blank_chunks += [position for position, data in chunks if data.endswith(b"\0\0\0\0")]
+            self.blank_chunks += [position for position, data in chunks if data[-4:] == b"\0\0\0\0"]

@@ -10,8 +10,9 @@ import numpy as np
 
 from h5pack.schema import Array, Coded, Field, Ragged, Text, Values
 from h5pack.storage import layout
-from h5pack.storage.arrays import ArrayWriter, ChunkQueue, Encoding
+from h5pack.storage.arrays import ArrayWriter, ChunkQueue
 from h5pack.storage.chunking import Tuning, plan_chunks
+from h5pack.storage.encoding import Encoding
 
 # The store's own records are small and repetitive, and must be readable without a plugin.
 _RECORD_TUNING = Tuning("gzip")

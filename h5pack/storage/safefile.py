@@ -19,6 +19,8 @@ from h5pack.units import MIB
 
 # Dirty pages beyond twice this are never left to the kernel, whose own limit can freeze a small machine.
 _FLUSH_BYTES = 64 * MIB
+# Each system call hands the GIL to a worker and waits to get it back, which costs more than copying a chunk.
+_RUN_BYTES = 2 * MIB
 
 
 class SafeFile:
@@ -36,6 +38,8 @@ class SafeFile:
         self._pages = {n: bytearray(page) for n, page in state.pages.items() if n * PAGE_BYTES < state.floor}
         self._pages_at_checkpoint = len(self._pages)
         self._position = 0
+        # Adjacent writes that have yet to go to disk: their bytes, how many, and where they belong.
+        self._run, self._run_size, self._run_start = memoryview(bytearray(_RUN_BYTES)), 0, 0
         self._error: OSError | None = None
         self._dirty_bytes = 0
         self._flusher: threading.Thread | None = None
@@ -54,6 +58,7 @@ class SafeFile:
 
         Unless ``publish`` is set, readers go on seeing the file as it was before the first write.
         """
+        self._send_run()
         self.settle()
         self.check()
         if os.fstat(self._descriptor).st_size < self._size:
@@ -99,6 +104,7 @@ class SafeFile:
         return bytes(buffer)
 
     def readinto(self, buffer: Any) -> int:
+        self._send_run()
         view = memoryview(buffer).cast("B")
         view[:] = self._read_disk(self._position, len(view))
         for number, inside, outside in _page_spans(self._position, len(view)):
@@ -108,22 +114,38 @@ class SafeFile:
         return len(view)
 
     def write(self, buffer: Any) -> int:
-        data, start = memoryview(buffer), self._position
-        self._position += data.nbytes
+        data, start = memoryview(buffer).cast("B"), self._position
+        self._position += len(data)
         self._size = max(self._size, self._position)
         # The page that straddles the boundary is held whole, so its later bytes go both ways.
-        if start < self._safe_end + -self._safe_end % PAGE_BYTES:
-            self._hold(data.cast("B")[: self._safe_end + -self._safe_end % PAGE_BYTES - start], start)
-        old = max(0, self._safe_end - start)
+        if start < (held_end := self._safe_end + -self._safe_end % PAGE_BYTES):
+            self._send_run()
+            self._hold(data[: held_end - start], start)
+            self._send(data[max(0, self._safe_end - start) :], max(start, self._safe_end))
+        elif len(data) > _RUN_BYTES // 8:
+            self._send_run()
+            self._send(data, start)
+        else:
+            if start != self._run_start + self._run_size or self._run_size + len(data) > _RUN_BYTES:
+                self._send_run()
+                self._run_start = start
+            self._run[self._run_size : self._run_size + len(data)] = data
+            self._run_size += len(data)
+        return len(data)
+
+    def _send_run(self) -> None:
+        size, self._run_size = self._run_size, 0
+        self._send(self._run[:size], self._run_start)
+
+    def _send(self, data: memoryview, start: int) -> None:
         if self._error is None:
             try:
-                write_all(self._descriptor, data[old:], start + old)
-                self._flush_behind(data.nbytes)
-                return data.nbytes
+                write_all(self._descriptor, data, start)
+                self._flush_behind(len(data))
+                return
             except OSError as error:
                 self._error = error
-        self._hold(data.cast("B"), start)
-        return data.nbytes
+        self._hold(data, start)
 
     def _hold(self, data: memoryview, start: int) -> None:
         for number, inside, outside in _page_spans(start, len(data)):

@@ -5,8 +5,11 @@ from __future__ import annotations
 import codecs
 import io
 
+import numpy as np
+
 from h5pack.errors import DataError, UsageError
 from h5pack.sources.text.tokens import BOM, Bytes, count_line_ends
+from h5pack.units import MIB
 
 UTF8 = "utf-8"
 #: What text that is not UTF-8 is taken for.
@@ -44,9 +47,14 @@ def encoding_at_start(head: bytes, given: str | None) -> str | None:
 
 def guess_encoding(block: Bytes) -> str | None:
     """UTF-8 if any line shows it, so that one bad byte cannot garble all the rest. None for ASCII."""
-    if block.isascii():
+    if _is_ascii(block):
         return None
     return UTF8 if _is_utf8(block) or _first_utf8_line(block) else GUESS
+
+
+def _is_ascii(block: Bytes) -> bool:
+    """NumPy looks through a large block without the GIL."""
+    return block.isascii() if len(block) < MIB else bool(np.frombuffer(block, np.uint8).max() < 128)
 
 
 def _is_utf8(data: Bytes) -> bool:
@@ -64,7 +72,7 @@ def _first_utf8_line(block: Bytes) -> int | None:
 
 def to_utf8(block: Bytes, guessed: bool, encoding: str | None) -> Bytes:
     """Whole lines as valid UTF-8. Unless Windows-1252 was ``guessed``, they should be so already."""
-    if block.isascii():
+    if _is_ascii(block):
         return block
     advice = "mend the file, or name its encoding with --encoding"
     try:
