@@ -25,7 +25,7 @@ def alone(data):
 
 
 def random_number(rng):
-    style = rng.randrange(6)
+    style = rng.randrange(8)
     if style == 0:
         return str(rng.randint(-(10 ** rng.randrange(16)), 2**53) >> rng.randrange(54))
     if style == 1:
@@ -36,11 +36,16 @@ def random_number(rng):
         return repr(rng.random() * 10.0 ** rng.randint(-5, 5))
     if style == 4:
         return repr(struct.unpack("d", struct.pack("Q", rng.randrange(1 << 52, 2047 << 52)))[0])
-    # As near to the midpoint of two doubles as 19 digits come, where rounding twice would go wrong.
-    low = rng.uniform(1, 10)
-    middle = (Fraction(low) + Fraction(np.nextafter(low, 11))) / 2
-    digits = str(int(middle * 10**18) + rng.randint(0, 1))
-    return f"{digits[0]}.{digits[1:]}"
+    if style == 5:
+        return f"{rng.random() * 10.0 ** -rng.randrange(20):.{rng.randrange(14, 36)}f}"
+    if style == 6:  # exactly between two doubles
+        return f"{rng.randrange(2**52, 2**53)}.5"
+    # As near to the midpoint of two doubles as 19 digits come, where a short product would round wrongly.
+    exponent = rng.choice([0, rng.randint(-99, 99), rng.randint(-300, 300)])
+    low = rng.choice([rng.uniform(1.1, 9.9), np.nextafter(2, 0)]) * 10.0**exponent
+    middle = (Fraction(low) + Fraction(np.nextafter(low, np.inf))) / 2
+    digits = str(int(middle * Fraction(10) ** (18 - exponent)) + rng.randint(-2, 3))
+    return f"{digits[0]}.{digits[1:]}e{exponent:+03}".removesuffix("e+00")
 
 
 @pytest.mark.parametrize(("delimiter", "mark"), [(",", "."), (";", ","), (" ", ".")])

@@ -18,13 +18,15 @@ static_assert(FLT_EVAL_METHOD == 0, "a division must round once, to double");
 
 namespace h5pack {
 
+using uint128 = unsigned __int128;
+
 // Trait and Mark bits. A cell that is not plain has none. EMPTY never leaves the extension.
 constexpr uint32_t DECLINED = 0, GAP = 1 << 0, INT = 1 << 2, FLOAT = 1 << 3, POINT = 1 << 9, EMPTY = 1u << 31;
 
 constexpr uint64_t EXACT_LIMIT = uint64_t{1} << 53;
 constexpr uint64_t EACH_BYTE = 0x0101010101010101;
-constexpr double POWERS[] = {1e0,  1e1,  1e2,  1e3,  1e4,  1e5,  1e6,  1e7,  1e8,  1e9,  1e10, 1e11,
-                             1e12, 1e13, 1e14, 1e15, 1e16, 1e17, 1e18, 1e19, 1e20, 1e21, 1e22};
+constexpr double POWERS[] = {1e0,  1e1,  1e2,  1e3,  1e4,  1e5,  1e6,  1e7,  1e8,  1e9,
+                             1e10, 1e11, 1e12, 1e13, 1e14, 1e15, 1e16, 1e17, 1e18};
 
 // Eight bytes, with digits as their values.
 inline uint64_t load_digits(const char* at) {
@@ -52,27 +54,45 @@ inline double with_sign(double value, bool negative) {
     return value;
 }
 
-// digits * 10**exponent, where one correctly rounded operation gives it.
+// The first 64 bits of each power of ten, and the power of two that the first of them stands for. Times any
+// 64-bit integer, these powers give neither an infinite nor a subnormal double.
+struct Tens {
+    static constexpr int LIMIT = 288;
+    uint64_t bits[2 * LIMIT + 1] = {};
+    int16_t twos[2 * LIMIT + 1] = {};
+
+    constexpr Tens() {
+        for (const int step : {1, -1}) {
+            uint128 power = uint128{1} << 120;  // the spare bits take up the error of each step
+            for (int ten = 0, two = 0; ten * step <= LIMIT; ten += step) {
+                bits[LIMIT + ten] = static_cast<uint64_t>(power >> 57);
+                twos[LIMIT + ten] = static_cast<int16_t>(two);
+                power = step > 0 ? power * 10 : power / 10;
+                for (; power >> 121; power >>= 1) ++two;
+                for (; !(power >> 120); power <<= 1) --two;
+            }
+        }
+    }
+};
+inline constexpr Tens TENS;
+
+// digits * 10**exponent, unless that is so near the midpoint of two doubles that more bits are needed.
 inline bool scale_exactly(uint64_t digits, int64_t exponent, double& value) {
-    if (digits <= EXACT_LIMIT && exponent >= -22 && exponent <= 22) {
-        const double whole = static_cast<double>(static_cast<int64_t>(digits));
-        value = exponent < 0 ? whole / POWERS[-exponent] : whole * POWERS[exponent];
-        return true;
-    }
-#if LDBL_MANT_DIG == 64 && defined(__linux__)
-    // The x87 type holds 19 digits and 10**27 exactly. Rounding its result again to double goes wrong only
-    // from the very midpoint of two doubles.
-    if (exponent >= -27 && exponent <= 27) {
-        const int64_t size = exponent < 0 ? -exponent : exponent;
-        const long double power = static_cast<long double>(POWERS[size / 2]) * POWERS[size - size / 2];
-        const long double wide = exponent < 0 ? digits / power : digits * power;
-        uint64_t significand;
-        std::memcpy(&significand, &wide, 8);
-        value = static_cast<double>(wide);
-        return (significand & 0x7FF) != 0x400;
-    }
-#endif
-    return false;
+    value = 0;
+    if (!digits) return true;
+    if (exponent < -Tens::LIMIT || exponent > Tens::LIMIT) return false;
+    const int zeros = __builtin_clzll(digits);
+    // Both the power and the product are cut short, so this is too small by less than 3.
+    const uint64_t product = uint128{digits << zeros} * TENS.bits[Tens::LIMIT + exponent] >> 64;
+    const int carry = product >> 63, spare = 10 + carry;
+    const uint64_t raised = product + (uint64_t{1} << (spare - 1));
+    if (((raised + 3) & ((1u << spare) - 1)) <= 3) return false;
+    // The leading 1 adds to the exponent's bits, as does a significand that rounds up to 2.
+    const uint64_t significand = ((product >> (spare - 1)) + 1) >> 1;
+    const uint64_t twos = 1022 + TENS.twos[Tens::LIMIT + exponent] + 63 - zeros + carry;
+    const uint64_t bits = (twos << 52) + significand;
+    std::memcpy(&value, &bits, 8);
+    return true;
 }
 
 class NumberReader {
@@ -84,8 +104,9 @@ class NumberReader {
     // Reads the cell from `at` to `stop` and returns its traits. Bytes from `begin` on may be looked at.
     [[gnu::always_inline]] uint32_t read(const char* begin, const char* at, const char* stop, double& value) const {
 #ifdef __SSE2__
-        if (__builtin_expect(stop - begin >= 16 && stop > at && numbers_.empty(), true)) {
+        if (__builtin_expect(stop - begin >= 36 && stop > at && numbers_.empty(), true)) {
             if (const uint32_t traits = read_short(at, stop, value); __builtin_expect(traits, INT)) return traits;
+            if (const uint32_t traits = read_fraction(at, stop, value)) return traits;
         }
 #endif
         return read_unless_missing(at, stop, value);
@@ -109,15 +130,24 @@ class NumberReader {
         return (both & 0xFFFFFFFF) * 100000000 + (both >> 32);
     }
 
+    // The last `count` of the 16 bytes before `stop`, with digits as their values, and zeros before them.
+    static __m128i digits_before(const char* stop, int64_t count) {
+        const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(stop - 16));
+        return _mm_and_si128(_mm_sub_epi8(bytes, _mm_set1_epi8('0')), last_bytes(count));
+    }
+
+    static unsigned find_others(__m128i digits) {
+        return _mm_movemask_epi8(_mm_adds_epu8(digits, _mm_set1_epi8(0x76)));
+    }
+
     // Up to 15 digits and marks after any minus, which is most cells: all at once, from the cell's end.
     [[gnu::always_inline]] uint32_t read_short(const char* at, const char* stop, double& value) const {
         const bool negative = *at == '-';
         at += negative;
         const int64_t length = stop - at;
         if (static_cast<uint64_t>(length - 1) >= 15) return DECLINED;
-        const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(stop - 16));
-        __m128i digits = _mm_and_si128(_mm_sub_epi8(bytes, _mm_set1_epi8('0')), last_bytes(length));
-        const unsigned others = _mm_movemask_epi8(_mm_adds_epu8(digits, _mm_set1_epi8(0x76)));
+        __m128i digits = digits_before(stop, length);
+        const unsigned others = find_others(digits);
         if (!others) {
             value = with_sign(static_cast<double>(value_of_sixteen(digits)), negative);
             return (length > 1) & (*at == '0') ? DECLINED : INT;
@@ -130,6 +160,34 @@ class NumberReader {
         digits = _mm_or_si128(_mm_and_si128(fraction, digits), _mm_andnot_si128(fraction, _mm_slli_si128(digits, 1)));
         value = with_sign(static_cast<double>(value_of_sixteen(digits)) / POWERS[places], negative);
         return fraction_traits(at, whole, places);
+    }
+
+    // What repr and %e write: up to 19 significant digits around a mark, and perhaps an exponent like e-05.
+    [[gnu::noinline]] uint32_t read_fraction(const char* at, const char* stop, double& value) const {
+        const bool negative = *at == '-', scaled = stop - at > 5 && stop[-4] == 'e';
+        at += negative;
+        int64_t exponent = 0;
+        if (scaled) {
+            const int sign = ',' - stop[-3];  // a comma lies between plus and minus
+            if ((sign * sign != 1) | !is_digit(stop[-2]) | !is_digit(stop[-1])) return DECLINED;
+            exponent = sign * (10 * (stop[-2] - '0') + stop[-1] - '0');
+            stop -= 4;
+        }
+        uint64_t digits = 0;
+        const char* mark = at;
+        for (; mark < stop && is_digit(*mark); ++mark) digits = digits * 10 + (*mark - '0');
+        const int64_t whole = mark - at, places = stop - mark - 1;
+        if (places < 0 || places > 32 || *mark != mark_ || whole == 0 || (whole > 1 && *at == '0')) return DECLINED;
+        const int64_t last = std::min<int64_t>(places, 16);
+        const __m128i high = digits_before(stop - 16, places - last), low = digits_before(stop, last);
+        if (find_others(_mm_max_epu8(high, low))) return DECLINED;
+        const uint64_t leading = value_of_sixteen(high);
+        if (whole + places > 19 && (*at != '0' || leading > 999)) return DECLINED;
+        digits *= static_cast<int64_t>(POWERS[std::min<int64_t>(places, 18)]);
+        digits += leading * 10000000000000000 + value_of_sixteen(low);
+        if (!scale_exactly(digits, exponent - places, value)) return DECLINED;
+        value = with_sign(value, negative);
+        return scaled ? FLOAT | point_ : fraction_traits(at, whole, places);
     }
 #endif
 
