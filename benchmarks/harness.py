@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import mmap
 import os
 import platform
 import statistics
@@ -12,7 +13,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from h5pack.parallel import usable_cores
-from h5pack.units import format_size
+from h5pack.units import MIB, format_size
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "build" / "bench"
@@ -48,8 +49,10 @@ class Contender:
     fraction: float = 1.0
 
     def run(self, limit_seconds: float = 1800) -> Run:
+        nbytes = sum(path.stat().st_size for path in self.outputs if path.exists())
         for path in self.outputs:
             path.unlink(missing_ok=True)
+        _claim_memory(2 * nbytes + 256 * MIB)
         command = script("launch", json.dumps(self.commands), limit_seconds)
         done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
         if done.returncode == _TIMED_OUT:
@@ -61,6 +64,11 @@ class Contender:
         if self.fraction < 1:
             seconds += float(stdout.split()[-1]) * (1 / self.fraction - 1)
         return Run(seconds, peak_bytes, stdout)
+
+
+def _claim_memory(nbytes: int) -> None:
+    """A virtual machine may hand free pages back to its host, and then takes seconds to get a few GB back."""
+    mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)).close()
 
 
 def converter(source, out: Path, *flags) -> Contender:

@@ -49,6 +49,13 @@ def _sorted_slices(block: Block, seed: int) -> list[tuple[partial[Block], int]]:
     return [(partial(take_rows, block, order[n : n + step]), BLOCK_BYTES) for n in range(0, len(order), step)]
 
 
+def _with_origins(job: partial[Block], segments: Segments) -> tuple[Block, Segments]:
+    """The job's rows, and a segment for each in place of its number."""
+    block = job()
+    origins = segments.origins(np.asarray(block.pop(ROW)))
+    return block, Segments(np.column_stack([np.arange(len(origins)), origins]))
+
+
 class RunWriter(StoreWriter):
     """Writes the scratch store. Its sources and segments are those of the rows before shuffling."""
 
@@ -140,8 +147,9 @@ class Interleaver:
                 if not reads:
                     continue
                 jobs = _sorted_slices(join_blocks(list(self._workers.in_order(reads))), self._seed)
-                for block in self._workers.in_order(jobs):
-                    writer.write(block, Segments.of_origins(segments.origins(np.asarray(block.pop(ROW)))))
+                traced = ((partial(_with_origins, job, segments), size) for job, size in jobs)
+                for block, origins in self._workers.in_order(traced):
+                    writer.write(block, origins)
                 del jobs
                 self._observer.progress("shuffling", nbytes * writer.manifest.rows // total, nbytes)
                 if time.monotonic() >= due or writer.needs_checkpoint:

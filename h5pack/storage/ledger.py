@@ -57,7 +57,7 @@ class Segments:
 
     def origins(self, rows: Array) -> Array:
         """Each row's source, and its row there."""
-        lines = self.table[np.searchsorted(self.table[:, 0], rows, side="right") - 1]
+        lines = self.table.take(np.searchsorted(self.table[:, 0], rows, side="right") - 1, axis=0)
         return np.column_stack([lines[:, 1], lines[:, 2] + rows - lines[:, 0]])
 
     def shifted(self, *, rows: int = 0, sources: int = 0, source_rows: int = 0) -> Segments:

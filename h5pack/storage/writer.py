@@ -134,7 +134,9 @@ class StoreWriter:
         if not rows:
             return
         if self.manifest.shuffle_seed is not None:
-            self._records[layout.ORIGINS].write(segments.origins(np.arange(rows)))
+            apart = len(segments.table) == rows
+            origins = segments.table[:, 1:] if apart else segments.origins(np.arange(rows))
+            self._records[layout.ORIGINS].write(origins)
         else:
             first, last = segments.table[0].tolist(), segments.table[-1].tolist()
             table = segments.table[1:] if first[1:] == self._next_origin else segments.table

@@ -102,7 +102,8 @@ class NumberReader {
         : mark_(mark), point_(mark == '.' ? POINT : 0), words_(words), numbers_(numbers) {}
 
     // Reads the cell from `at` to `stop` and returns its traits. Bytes from `begin` on may be looked at.
-    [[gnu::always_inline]] uint32_t read(const char* begin, const char* at, const char* stop, double& value) const {
+    [[gnu::always_inline]] uint32_t read([[maybe_unused]] const char* begin, const char* at, const char* stop,
+                                         double& value) const {
 #ifdef __SSE2__
         if (__builtin_expect(stop - begin >= 36 && stop > at && numbers_.empty(), true)) {
             if (const uint32_t traits = read_short(at, stop, value); __builtin_expect(traits, INT)) return traits;

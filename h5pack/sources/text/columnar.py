@@ -18,6 +18,7 @@ from h5pack.sources.rules import Trait
 from h5pack.sources.text.decimals import EXACT_LIMIT, Missing
 from h5pack.sources.text.dialect import Dialect
 from h5pack.sources.text.marks import Mark, time_unit
+from h5pack.sources.text.tokens import Bytes
 
 _POINT, _EXPONENT, _OTHER = 1, 2, 4
 _CLASSES = np.full(256, _OTHER, np.uint8)
@@ -70,6 +71,15 @@ def _cast(cells: Text, target: Any, dtype: Any) -> Array | None:
         return _numbers(pc.cast(_strings(cells), target), dtype)
     except pa.ArrowInvalid:
         return None
+
+
+def is_utf8(data: Bytes) -> bool:
+    """Unlike decoding, this makes no copy and leaves the GIL free."""
+    try:
+        _strings(Text(np.frombuffer(data, np.uint8), np.array([0, len(data)], np.int64))).validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
 
 
 def find_distinct(cells: Text) -> tuple[list[str], Array]:

@@ -58,6 +58,10 @@ def _is_ascii(block: Bytes) -> bool:
 
 
 def _is_utf8(data: Bytes) -> bool:
+    if len(data) >= MIB:
+        from h5pack.sources.text import columnar
+
+        return columnar.is_utf8(data)
     try:
         data.decode()
     except UnicodeDecodeError:
@@ -72,7 +76,7 @@ def _first_utf8_line(block: Bytes) -> int | None:
 
 def to_utf8(block: Bytes, guessed: bool, encoding: str | None) -> Bytes:
     """Whole lines as valid UTF-8. Unless Windows-1252 was ``guessed``, they should be so already."""
-    if _is_ascii(block):
+    if _is_ascii(block) or (not guessed and _is_utf8(block)):
         return block
     advice = "mend the file, or name its encoding with --encoding"
     try:
@@ -81,8 +85,6 @@ def to_utf8(block: Bytes, guessed: bool, encoding: str | None) -> Bytes:
         expected = "UTF-8 or Windows-1252" if guessed else (encoding or UTF8).upper()
         line = count_line_ends(block[: error.start]) + 1
         raise DataError(f"this is not valid {expected} text; {advice}", line=line) from None
-    if not guessed:
-        return block
     if mixed := _first_utf8_line(block):
         raise DataError(f"this is UTF-8, but earlier lines are in another encoding; {advice}", line=mixed)
     return text.encode()
