@@ -193,3 +193,25 @@ def test_like_leaves_out_a_label_that_json_records_lack():
     h5pack.convert(["x/2.jsonl", "x/0.jsonl"], "valid.h5", like="train.h5")
     assert values("y", "valid.h5") == [7, 1]
     np.testing.assert_array_equal(values("data", "valid.h5"), [[2.5, np.nan], [0.5, 2]])
+
+
+@pytest.mark.parametrize(
+    ("unsettled", "one", "other"), [("01/02/2024", "21/02/2024", "02/21/2024"), ("2", "2,5", "2.5")]
+)
+def test_parts_that_settled_a_spelling_differently_are_not_merged(unsettled, one, other):
+    start = "x;t\n" + f"1;{unsettled}\n" * 12_000
+    save("x", "csv", f"{start}1;{one}\n", f"{start}1;{other}\n")
+    for index in range(2):
+        h5pack.convert("x", f"part{index}.h5", part=f"{index}/2", delimiter=";")
+    with pytest.raises(DataError, match=r"part0.h5, column 't': its decimal mark, or its order of day"):
+        h5pack.merge("part*.h5", "out.h5")
+
+
+def test_a_late_huge_integer_in_an_attached_file_is_verified_and_appended():
+    labels = [*[1] * 12_000, 2**53 + 3]
+    for night in range(2):
+        save("x", "csv", "a,b\n" + "1,2\n" * len(labels), first=night)
+        save("y", "csv", "y\n" + "".join(f"{label}\n" for label in labels), first=night)
+        h5pack.convert("x", "out.h5", attach={"y": "y"}, append=night > 0)
+    assert values("y") == 2 * labels
+    assert compare_sources("out.h5", None) == []

@@ -34,6 +34,7 @@ from h5pack.sources.finding import find_sources
 from h5pack.sources.options import ReadOptions
 from h5pack.sources.rules import Rules, Trait
 from h5pack.sources.table import BLOCK_BYTES
+from h5pack.sources.text.marks import contradicted
 from h5pack.storage.chunking import Tuning
 from h5pack.storage.existing import Existing, inspect
 from h5pack.storage.layout import Manifest
@@ -98,6 +99,8 @@ def merge_stores(
     rules = common_rules(manifests)
     schema = _common_schema(parts, rules)
     one_run = manifests[0].part is not None
+    if one_run and rules is not None:
+        _check_spellings(parts, rules)
     writer = sink.start(
         Manifest(
             tuning=tuning,
@@ -173,6 +176,19 @@ def _cut(segments: Segments, start: int, stop: int) -> Segments:
 def common_rules(manifests: list[Manifest]) -> Rules | None:
     rules = [Rules.from_json(manifest.rules) for manifest in manifests if manifest.rules and manifest.rows]
     return reduce(Rules.joined, rules) if rules else None
+
+
+def _check_spellings(parts: list[tuple[str, Manifest]], rules: Rules) -> None:
+    """Parts that each settled a column's spelling their own way hold what one machine would not."""
+    for path, manifest in parts:
+        own = Rules.from_json(manifest.rules) if manifest.rules and manifest.rows else rules
+        if own.names == rules.names and (disputed := contradicted(own.traits, rules.traits)).any():
+            raise DataError(
+                "its decimal mark, or its order of day and month, differs from another part's; "
+                "convert the parts again with --decimal, --date-format or --dtype",
+                path=path,
+                column=own.names[int(disputed.argmax())],
+            )
 
 
 def _common_schema(parts: list[tuple[str, Manifest]], rules: Rules | None) -> Schema:

@@ -110,12 +110,20 @@ def _attached_layout(plan: Plan, name: str, attached: Listing) -> Layout:
 
 
 def _with_attached_rules(plan: Plan, name: str) -> Plan:
-    """Cells that are to be text are read as text, or ``1.10`` and ``1.1`` would become one category."""
+    """Cells are read in the type that they are to have, where float64 on the way would change them."""
     own = plan.attachments[name]
     learned = _with_rules(own, frozen=plan.frozen)
-    if learned.rules is None or not is_declared_text(_with_model_text(plan), name):
+    if learned.rules is None:
         return learned
-    return _with_rules(replace(own, recipe=replace(own.recipe, dtype=(("*", "text"),))), frozen=plan.frozen)
+    schema = plan.model.manifest.schema if plan.model and plan.model.manifest else ()
+    kept = [str(field.dtype) for field in schema if field.name == name and field.kind == "array"]
+    if is_declared_text(_with_model_text(plan), name):
+        target = "text"
+    elif kept in (["int64"], ["uint64"]) and len(learned.rules.names) == 1:
+        target = kept[0]
+    else:
+        return learned
+    return _with_rules(replace(own, recipe=replace(own.recipe, dtype=(("*", target),))), frozen=plan.frozen)
 
 
 def _with_rules(plan: Plan, *, frozen: bool) -> Plan:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import numpy as np
+
+from h5pack.schema import Array
 from h5pack.sources.rules import Trait
 
 
@@ -35,6 +38,9 @@ class Mark:
     DECIMAL_MARK = POINT | COMMA | COMMA_UNSURE | POINT_SETTLES
 
 
+_RIVALS = ((Mark.COMMA, Mark.POINT), (Mark.DAY_FIRST, Mark.MONTH_FIRST), (Mark.MONTH_FIRST, Mark.DAY_FIRST))
+
+
 def decimal_unsure(traits: int) -> bool:
     return traits & (Mark.COMMA_UNSURE | Mark.COMMA | Mark.POINT) == Mark.COMMA_UNSURE
 
@@ -46,6 +52,14 @@ def order_unsure(traits: int) -> bool:
 def is_unsure(traits: int) -> bool:
     """Whether a column is held as text until some cell settles how to read it."""
     return not traits & Trait.TEXT and (decimal_unsure(traits) or order_unsure(traits))
+
+
+def contradicted(traits: Array, wider: Array) -> Array:
+    """Which columns were read with a decimal mark, or an order of day and month, that ``wider`` disputes."""
+    disputed = np.zeros(len(traits), bool)
+    for one, other in _RIVALS:
+        disputed |= (traits & (one | other) == one) & (wider & (other | Trait.TEXT) == other)
+    return disputed
 
 
 def time_unit(traits: int) -> str:
