@@ -31,16 +31,27 @@ def cast(array: Array, dtype: DType, *, rounding: bool = False) -> tuple[Array, 
         return array.astype(dtype), None
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about discarded imaginary parts, which the round trip finds
-        result = array.astype(dtype)
+        result = _convert(array, dtype)
         if rounding and dtype.kind in "fc" and (source.kind != "c" or dtype.kind == "c"):
             changed = ~np.isfinite(result)
             if changed.any():
                 changed &= np.isfinite(array)
         else:
-            back = result.astype(source)
+            back = _convert(result, source)
             changed = (back != array) & ((back == back) | (array == array))  # missing may stay missing
             changed |= _out_of_range(array, dtype) | _out_of_range(result, source)
     return result, changed if changed.any() else None
+
+
+def _convert(array: Array, dtype: DType) -> Array:
+    """Times that overflow become missing. NumPy 2.5 refuses the whole array, where earlier ones wrap."""
+    try:
+        return array.astype(dtype)
+    except OverflowError:
+        if array.size <= 1:
+            return np.full(array.shape, "NaT", dtype)
+        halves = np.array_split(array.reshape(-1), 2)
+        return np.concatenate([_convert(half, dtype) for half in halves]).reshape(array.shape)
 
 
 def _out_of_range(array: Array, dtype: DType) -> Array | bool:

@@ -27,6 +27,8 @@ def run(*command):
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
 def test_snippets_run_in_order(page):
     """A page's Python blocks share their names, so they are one script, which runs the rest too."""
+    if any("torch" in code for _, code in snippets(page)):
+        pytest.importorskip("torch")
     os.symlink(ROOT / "examples", "examples")
     shell = "__import__('subprocess').run(['bash', '-euo', 'pipefail', '-c', {!r}], check=True)"
     script = [code if language == "python" else shell.format(code) for language, code in snippets(page)]

@@ -80,6 +80,7 @@ def test_time_zones_become_utc():
 
 
 def test_every_name_on_the_list_exists():
+    pytest.importorskip("pandas", "3")  # older ones lack names that newer pickles use
     for module, name in allowed._IMPORTED:
         if (module, name) != ("numpy._core._internal", "_convert_to_stringdtype_kwargs"):
             allowed.find_allowed(module, name)

@@ -45,7 +45,7 @@ def every_kind(request, tmp_path_factory):
     expected = {
         "x": random.random((ROWS, 3, 5), np.float32),
         "flag": rows % 3 == 0,
-        "when": np.where(rows % 7, rows.astype("M8[ms]"), np.datetime64("NaT")),
+        "when": np.where(rows % 7, rows.astype("M8[ms]"), np.datetime64("NaT", "ms")),
         "note": objects("é" * (row % 40) for row in rows),
         "kind": rows % 4,
         "path": objects(random.integers(9, size=(row % 5, 2)) for row in rows),

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import h5py
@@ -124,6 +125,19 @@ def test_append_takes_and_refuses_just_what_extend_does(first, options):
         return refusals, exact(plain.read("s.h5"))
 
     assert outcome(lambda w, cell: w.append({"v": cell})) == outcome(lambda w, cell: w.extend({"v": [cell]}))
+
+
+def test_writers_in_threads_leave_each_other_and_h5py_alone():
+    rows = np.random.default_rng(0).random((200_000, 8))
+
+    def write_and_read(number):
+        with Writer(f"{number}.h5", chunk_rows=160) as writer:
+            writer.extend(rows + number)
+        with h5py.File(f"{number}.h5") as file:
+            return np.array_equal(file["data"][:], rows + number)
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(write_and_read, range(12)))
 
 
 def test_arrays_may_be_reused():

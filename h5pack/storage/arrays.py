@@ -7,6 +7,7 @@ from math import prod
 
 import h5py
 import numpy as np
+from h5py._objects import phil
 
 from h5pack.errors import StoreError
 from h5pack.parallel import Queue, Workers
@@ -136,7 +137,8 @@ class ArrayWriter:
     def store(self, chunks: list[Chunk], length: int) -> None:
         identifier = self.dataset.id
         identifier.set_extent((length, *self.encoding.row_shape))
-        for position, data in chunks:
-            identifier.write_direct_chunk(position, data)
+        with phil:  # h5py's lock, which before 3.16 its direct chunk calls do not take
+            for position, data in chunks:
+                identifier.write_direct_chunk(position, data)
         if self.encoding.checksum:
             self.blank_chunks += [position for position, data in chunks if data[-4:] == b"\0\0\0\0"]

@@ -12,6 +12,7 @@ from math import prod
 
 import h5py
 import numpy as np
+from h5py._objects import phil
 
 from h5pack.parallel import Workers
 from h5pack.schema import Array, Field
@@ -198,7 +199,7 @@ class _ChunkChecker:
         for position in positions:
             problem: str | None = "missing chunks"
             with suppress(*HDF5_ERRORS, ChunkError, MemoryError):
-                mask, data = self._dataset.id.read_direct_chunk(position) if self._about.chunks else (0, b"")
+                mask, data = self._read(position)
                 nbytes += len(data)
                 problem = "damaged chunks"
                 problem = self._judge(position, mask, data)
@@ -207,6 +208,10 @@ class _ChunkChecker:
                     (problem, position[0], min(position[0] + self._sides[0], self._about.shape[0]))
                 )
         return len(positions), nbytes, problems
+
+    def _read(self, position: Position) -> tuple[int, bytes]:
+        with phil:  # h5py's lock, which before 3.16 its direct chunk calls do not take
+            return self._dataset.id.read_direct_chunk(position) if self._about.chunks else (0, b"")
 
     def _judge(self, position: Position, mask: int, data: bytes) -> str | None:
         checksummed = self._numbers[-1:] == (FLETCHER32,)

@@ -27,7 +27,6 @@ _REAL = {
     "pandas._libs.internals": "_unpickle_block",
     "pandas._libs.interval": "__pyx_unpickle_IntervalMixin",
     "pandas._libs.sparse": "BlockIndex IntIndex",
-    "pandas._libs.tslibs.nattype": "_nat_unpickle",
     "pandas._libs.tslibs.offsets": "BusinessDay BusinessHour BusinessMonthBegin BusinessMonthEnd Day Hour "
     "Micro Milli Minute MonthBegin MonthEnd Nano QuarterBegin QuarterEnd Second SemiMonthBegin SemiMonthEnd "
     "Week YearBegin YearEnd",
@@ -107,7 +106,6 @@ MOVED = {
         ("scipy.sparse._arrays", f"{format}_array"): ("scipy.sparse", f"{format}_array")
         for format in ("bsr", "dia", "dok", "lil")
     },
-    ("pandas._libs.tslibs.nattype", "__nat_unpickle"): ("pandas._libs.tslibs.nattype", "_nat_unpickle"),
     ("pandas.core.internals.blocks", "new_block"): ("pandas._libs.internals", "_unpickle_block"),
 }
 

@@ -19,7 +19,7 @@ JOBLIB_MODULE = "joblib.numpy_pickle"
 # Python 2's strings are bytes, and stay so: those that are UTF-8 become text later, without mojibake.
 _ENCODING = "bytes"
 # Stand-ins that are right where the real thing is wrong or absent, and so serve trusted files too.
-_ALWAYS = {key: value for key, value in BY_NAME.items() if key[0] == "pytz" or key[1] == "Timestamp"}
+_ALWAYS = {key for key in BY_NAME if key[0].startswith(("pytz", "pandas._libs.tslibs"))}
 
 
 class JoblibFound(Exception):

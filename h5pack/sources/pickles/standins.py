@@ -105,6 +105,10 @@ def _pytz_offset(minutes: int) -> datetime.tzinfo:
     return datetime.timezone(datetime.timedelta(minutes=minutes))
 
 
+def _no_time(*_: Any) -> Any:
+    return import_module("pandas").NaT
+
+
 def _timestamp(value: int, frequency: Any = None, zone: Any = None) -> Any:
     """Up to pandas 1.2 these were the arguments, which newer versions would take for a year and a month."""
     return import_module("pandas").Timestamp(value, tz=zone)
@@ -173,6 +177,8 @@ BY_NAME: dict[tuple[str, str], Any] = {
     ("_codecs", "encode"): _encode,
     ("builtins", "getattr"): _zone_maker,
     ("functools", "partial"): _BlockMaker,
+    ("pandas._libs.tslibs.nattype", "_nat_unpickle"): _no_time,
+    ("pandas._libs.tslibs.nattype", "__nat_unpickle"): _no_time,
     ("pandas._libs.tslibs.timestamps", "Timestamp"): _timestamp,
     ("pyarrow.lib", "_restore_array"): _restore_arrow,
     ("pytz", "_UTC"): _pytz_zone,
