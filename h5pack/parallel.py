@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -18,6 +19,7 @@ T = TypeVar("T")
 
 DEFAULT_MEMORY = "512M"
 
+_SLOW_SECONDS = 0.05
 _CPU_QUOTAS = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # cgroup 2, cgroup 1
 
 
@@ -71,7 +73,10 @@ class Workers(Executor):
 
 
 class Queue(Generic[T]):
-    """Jobs in flight, oldest first, bounded in number and in bytes."""
+    """Jobs in flight, oldest first, bounded in number and in bytes.
+
+    It is kept full: workers would run dry while the caller handled a burst of results.
+    """
 
     def __init__(self, depth: int, budget_bytes: int) -> None:
         self._depth = depth
@@ -83,11 +88,11 @@ class Queue(Generic[T]):
         self._futures.append((future, nbytes))
         self._held_bytes += nbytes
 
-    def ready(self, *, drain: bool = False) -> Iterator[T]:
-        """Results that are finished, and as many more as it takes to get back within bounds."""
+    def ready(self, *, finished: bool = False, drain: bool = False) -> Iterator[T]:
+        """As many results as it takes to get back within bounds, and with ``finished`` any that are so."""
         while self._futures and (
             drain
-            or self._futures[0][0].done()
+            or (finished and self._futures[0][0].done())
             or len(self._futures) > self._depth
             or self._held_bytes > self._budget_bytes
         ):
@@ -95,12 +100,17 @@ class Queue(Generic[T]):
             yield self._futures.popleft()[0].result()
 
     def results(self, futures: Iterable[tuple[Future[T], int]]) -> Iterator[T]:
-        """Pull futures only as there is room for them."""
+        """Pull futures only as there is room for them.
+
+        Where they are slow to come, results do not wait for more, or they would miss a checkpoint.
+        """
         try:
+            asked = time.monotonic()
             for item in futures:
                 self.put(*item)
                 del item  # or its result would stay alive while the next job is made
-                yield from self.ready()
+                yield from self.ready(finished=time.monotonic() - asked > _SLOW_SECONDS)
+                asked = time.monotonic()
             yield from self.ready(drain=True)
         finally:
             for future, _ in self._futures:

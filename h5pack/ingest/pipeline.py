@@ -6,7 +6,8 @@ import copy
 import os
 import shutil
 import time
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
 from h5pack.errors import DataError, StoreError, add_note, quote, quote_some
@@ -138,10 +139,8 @@ class _Attempt:
                     self._observer.note(note)
                 if piece.error is not None and self._plan.options.on_error != "skip-file":
                     raise piece.error
-                with uninterrupted():
-                    self._torn = True
+                with self._writing():
                     self._take(piece)
-                    self._torn = False
                 del piece
                 self._observer.progress("converting", self._feed.done_bytes, self._plan.total_bytes)
                 self._check_space()
@@ -152,6 +151,14 @@ class _Attempt:
         self._note_new_categories()
         for note in self._hints.notes():
             self._observer.note(note)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """Signals wait for the end of this. After an error in it, the store is unfit for a checkpoint."""
+        with uninterrupted():
+            self._torn = True
+            yield
+            self._torn = False
 
     def _take(self, piece: Piece) -> None:
         writer, cursor = self._writer, self._cursor
@@ -232,8 +239,7 @@ class _Attempt:
             manifest.rules = rules.to_json()
 
     def _checkpoint(self) -> None:
-        with uninterrupted():
-            self._torn = True
+        with self._writing():
             if self._cursor.position is not None:
                 self._cursor.entry = entry_of(self._plan.listing[self._cursor.files])
             self._record_rules()
@@ -241,7 +247,6 @@ class _Attempt:
             self._writer.checkpoint()
             self._sink.keeps = not self._plan.has_pipe
             self._last_checkpoint = time.monotonic()
-            self._torn = False
 
     def _save_work(self, error: BaseException) -> None:
         """Whatever stopped the run, keep what was done if that is worth keeping."""
@@ -268,9 +273,10 @@ class _Attempt:
         if self._space_checked or done < (_FORECAST_AFTER_BYTES if compresses and not shuffle else 1):
             return
         self._space_checked = True
-        written = (
-            self._writer.output.size - self._first_size if compresses and not shuffle else self._raw_bytes
-        )
+        written = self._raw_bytes
+        if compresses and not shuffle:
+            with self._writing():
+                written = self._writer.measure() - self._first_size
         needed = written * (self._plan.total_bytes - self._first_bytes) // done
         if shuffle and not compresses:
             needed *= 2

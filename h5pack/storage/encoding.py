@@ -66,8 +66,8 @@ class Encoding:
             starts = range(first_row, first_row + len(rows), chunk_rows)
             for corner in corners:
                 cut = (slice(at, at + side) for at, side in zip(corner, sides, strict=True))
-                raw = zip(starts, self._as_chunks(rows[(slice(None), *cut)], len(starts)), strict=True)
-                chunks += [((start, *corner), self._seal(chunk)) for start, chunk in raw]
+                stored = self._seal(self._as_chunks(rows[(slice(None), *cut)], len(starts)))
+                chunks += zip([(start, *corner) for start in starts], stored, strict=True)
             first_row += len(rows)
         return sorted(chunks, key=itemgetter(0))
 
@@ -81,9 +81,14 @@ class Encoding:
             part = padded
         return np.ascontiguousarray(part, self.dtype).reshape(count, -1).view(np.uint8)
 
-    def _seal(self, raw: Array) -> bytes | memoryview:
-        data = self.codec.encode(raw, self.dtype.itemsize)
-        return b"".join((data, fletcher32(data).to_bytes(4, "little"))) if self.checksum else data
+    def _seal(self, raw: Array) -> list[bytes | memoryview]:
+        encoded = [self.codec.encode(chunk, self.dtype.itemsize) for chunk in raw]
+        if not self.checksum:
+            return encoded
+        checksums = np.array([[fletcher32(data)] for data in encoded], "<u4").view(np.uint8)
+        if self.codec.compresses:
+            return [b"".join((data, tail.data)) for data, tail in zip(encoded, checksums, strict=True)]
+        return [chunk.data for chunk in np.concatenate([raw, checksums], axis=1)]  # one copy, without the GIL
 
 
 def _regroup(pieces: list[Array], size: int) -> Iterator[Array]:

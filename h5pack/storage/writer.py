@@ -163,6 +163,11 @@ class StoreWriter:
         if messages:
             self._records[layout.SKIPPED].write(Text.of(messages))
 
+    def measure(self) -> int:
+        """The size of the file, once the slabs that are under way are in it."""
+        self._queue.write(drain=True)
+        return self.output.size
+
     def mark(self) -> Mark:
         lengths = {path: len(record) for path, record in self._records.items()}
         return Mark(self.manifest.rows, lengths, self.manifest.skipped_rows)
