@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,6 +20,8 @@ import plain
 import pytest
 
 import h5pack
+from h5pack.storage.ledger import Role
+from h5pack.storage.writer import StoreWriter
 
 KILLS = int(os.environ.get("H5PACK_KILLS", "60"))
 FILES, ROWS = 8, 100
@@ -159,6 +162,35 @@ def test_a_signal_in_the_middle_of_a_slow_transform(start, number, whole_group, 
     assert number == signal.SIGKILL or f"stopped by {number.name}" in said
     assert not os.path.exists("out/s.h5")
     assert_resumes(start, TRANSFORMED)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_signal_while_attached_files_are_recorded_loses_no_slab(monkeypatch, workers):
+    """Their many long names fill a slab, so the writer waits for an earlier one. The signal comes then."""
+    np.save("x.npy", DATA)
+    os.mkdir("y")
+    for row in range(len(DATA)):
+        np.save(f"y/{row:0200}.npy", np.array([row]))
+    add_sources, result = StoreWriter.add_sources, Future.result
+
+    def interrupt(future):
+        signal.raise_signal(signal.SIGINT)
+        return result(future)
+
+    def record(writer, entries):
+        if any(entry.role == Role.ATTACHED for entry in entries):
+            patch.setattr(Future, "result", interrupt)
+        add_sources(writer, entries)
+        patch.setattr(Future, "result", result)
+
+    options = {"attach": "y=y", "memory": "1M", "workers": workers, "resume": True}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(StoreWriter, "add_sources", record)
+        h5pack.convert("x.npy", "out.h5", **options)
+    h5pack.convert("x.npy", "out.h5", **options)
+    h5pack.convert("x.npy", "unbroken.h5", **options)
+    assert plain.exact(plain.read("out.h5")) == plain.exact(plain.read("unbroken.h5"))
+    assert plain.provenance("out.h5") == plain.provenance("unbroken.h5")
 
 
 def test_a_worker_that_dies(start):

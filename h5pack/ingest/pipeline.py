@@ -147,7 +147,8 @@ class _Attempt:
                 due = time.monotonic() - self._last_checkpoint >= checkpoints.INTERVAL_SECONDS
                 if (due and not self._plan.has_pipe) or self._writer.needs_checkpoint:
                     self._checkpoint()
-        self._writer.add_sources(self._feed.attached_entries)
+        with self._writing():
+            self._writer.add_sources(self._feed.attached_entries)
         self._note_new_categories()
         for note in self._hints.notes():
             self._observer.note(note)
