@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard h5pack/sources/text/*.cpp)
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard h5pack/native/*.cpp)
 
 .PHONY: demo test lint sanitize kills bench reference clean
 
@@ -26,7 +26,7 @@ sanitize: .venv/.test ## Fuzz the C++ parser under AddressSanitizer
 	bash .ci/sanitize
 
 kills: .venv/.test ## Kill conversions at 1,000 write steps
-	H5PACK_KILLS=1000 $(BIN)/pytest -q -n auto tests/test_crashes.py -k kill_at
+	H5PACK_KILLS=1000 $(BIN)/pytest -q -n auto tests/ingest/test_crashes.py -k kill_at
 
 bench: .venv/.bench ## Run all benchmarks, or those named in B
 	$(BIN)/python -m benchmarks $(B)
@@ -35,7 +35,7 @@ reference: .venv/.core ## Write docs/commands.md from --help
 	$(BIN)/python docs/make_commands.py > docs/commands.md
 
 clean:
-	rm -rf .venv build demo dist h5pack.egg-info h5pack/sources/text/*.so
+	rm -rf .venv build demo dist h5pack.egg-info h5pack/native/*.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -11,9 +11,9 @@ STABLE = sys.version_info >= (3, 11) and not sysconfig.get_config_var("Py_GIL_DI
 setup(
     ext_modules=[
         Extension(
-            "h5pack.sources.text._grid",
-            sources=["h5pack/sources/text/_grid.cpp"],
-            depends=["h5pack/sources/text/_number.hpp"],
+            "h5pack.native._grid",
+            sources=["h5pack/native/_grid.cpp"],
+            depends=["h5pack/native/_number.hpp"],
             language="c++",
             extra_compile_args=["-std=c++17", "-O3"],
             define_macros=[("Py_LIMITED_API", "0x030B0000")] if STABLE else [],

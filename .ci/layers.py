@@ -5,7 +5,18 @@ import sys
 from pathlib import Path
 
 # From the bottom. Modules at the top level of the package, other than these, lie under them all.
-LAYERS = ["storage", "reading", "torch", "sources", "ingest", "reports", "cli", "__main__", "__init__"]
+LAYERS = [
+    "files",
+    "storage",
+    "reading",
+    "torch",
+    "formats",
+    "ingest",
+    "reports",
+    "cli",
+    "__main__",
+    "__init__",
+]
 WRAPPED = {"h5py": "storage", "hdf5plugin": "storage", "click": "cli", "tqdm": "cli"}
 
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from benchmarks import data
 from benchmarks.harness import Bench, Contender, converter
-from h5pack.ingest.checkpoints import INTERVAL_SECONDS
+from h5pack.ingest.resume import INTERVAL_SECONDS
 
 _DRIVER = """
-import sys, h5pack, h5pack.ingest.checkpoints
-h5pack.ingest.checkpoints.INTERVAL_SECONDS = float(sys.argv[1])
+import sys, h5pack, h5pack.ingest.resume
+h5pack.ingest.resume.INTERVAL_SECONDS = float(sys.argv[1])
 h5pack.convert(sys.argv[2], sys.argv[3])
 """
 

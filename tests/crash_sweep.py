@@ -20,8 +20,8 @@ import hdf5plugin  # noqa: F401
 import numpy as np
 
 import h5pack
+from h5pack.formats import table
 from h5pack.reports.verify import verify
-from h5pack.sources import table
 from h5pack.storage.journal import Journal
 
 CALLS = ["pwrite", "fsync", "ftruncate", "replace", "unlink"]
@@ -182,7 +182,7 @@ class Sweep:
 if __name__ == "__main__":
     warnings.simplefilter("ignore", h5pack.H5packWarning)
     table.BLOCK_BYTES = 40_000  # before the readers import it, so that checkpoints fall inside a file
-    from h5pack.ingest import checkpoints
+    from h5pack.ingest import resume as checkpoints
 
     checkpoints.INTERVAL_SECONDS = 0
     make_sources()

@@ -9,9 +9,9 @@ import pytest
 
 import h5pack
 from h5pack.errors import DataError
-from h5pack.sources.formats import detect_format, read_jobs
-from h5pack.sources.options import ReadOptions
-from h5pack.sources.source import Source
+from h5pack.files.source import Source
+from h5pack.formats.options import ReadOptions
+from h5pack.formats.registry import detect_format, read_jobs
 
 
 def dump(value, path="in.pkl", protocol=4):

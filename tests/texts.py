@@ -8,8 +8,8 @@ import plain
 import pytest
 
 import h5pack
+from h5pack.formats.csv.parse import grid
 from h5pack.schema import Text
-from h5pack.sources.text import grid
 
 needs_extension = pytest.mark.skipif(grid.extension() is None, reason="the C++ parser is not in use")
 

@@ -17,7 +17,7 @@ from h5pack.cli.verify import verify
 def _show_version(context: click.Context, _: click.Parameter, wanted: bool) -> None:
     if wanted:
         from h5pack import __version__
-        from h5pack.sources.text.grid import describe_parser
+        from h5pack.formats.csv.parse.grid import describe_parser
 
         click.echo(f"h5pack {__version__}, {describe_parser()}")
         context.exit()

@@ -7,8 +7,8 @@ import time
 from typing import Any
 
 from h5pack.cli.terminal import say
+from h5pack.formats.table import Note
 from h5pack.ingest.observer import Observer
-from h5pack.sources.table import Note
 from h5pack.units import format_duration, format_size
 
 _BAR_AFTER_SECONDS = 0.5

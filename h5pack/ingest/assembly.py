@@ -10,16 +10,16 @@ import numpy as np
 from isal import isal_zlib
 
 from h5pack.errors import DataError, quote
-from h5pack.ingest.forming import cast_fields, join_pieces, loosen, reshape_fields, stack
+from h5pack.files.source import Source
+from h5pack.formats.registry import detect_format, read_jobs
+from h5pack.formats.table import Note, Table
+from h5pack.ingest.fields.stack import cast_fields, join_pieces, loosen, reshape_fields, stack
+from h5pack.ingest.fields.transform import call_transform
+from h5pack.ingest.joins.samples import capture, key_of
 from h5pack.ingest.pieces import Piece, Position
 from h5pack.ingest.plan import Plan
-from h5pack.ingest.samples import capture, key_of
 from h5pack.ingest.tables import Outgrown, TableReader
-from h5pack.ingest.transform import call_transform
 from h5pack.schema import Block, Coded, Text
-from h5pack.sources.formats import detect_format, read_jobs
-from h5pack.sources.source import Source
-from h5pack.sources.table import Note, Table
 from h5pack.storage.ledger import UNKNOWN, Entry, Role, Segments
 
 

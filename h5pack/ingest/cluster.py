@@ -12,18 +12,18 @@ from dataclasses import replace
 from typing import Any
 
 from h5pack.errors import H5packError, UsageError, add_note
-from h5pack.ingest.checkpoints import Stale, check_checkpoint
+from h5pack.formats.rules import Rules
+from h5pack.formats.table import Note
 from h5pack.ingest.merge import common_rules, manifest_of, merge_stores
 from h5pack.ingest.observer import Observer
 from h5pack.ingest.parts import plan_digest, share_of, with_common_rules
 from h5pack.ingest.plan import Plan
+from h5pack.ingest.resume import Stale, check_checkpoint
 from h5pack.ingest.share import run_share
 from h5pack.ingest.sink import Sink
 from h5pack.parallel import Workers
-from h5pack.sources.rules import Rules
-from h5pack.sources.table import Note
 from h5pack.storage.existing import inspect
-from h5pack.storage.layout import Manifest
+from h5pack.storage.format import Manifest
 from h5pack.units import count
 
 # Enough that the last shares leave few threads idle, and that a lost one is little work.

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from h5pack.errors import DataError, StoreError, UsageError, quote
+from h5pack.files.finding import Listing, find_sources
+from h5pack.formats.options import ReadOptions
 from h5pack.ingest.destination import group_path
 from h5pack.ingest.feed import Feed
 from h5pack.ingest.options import Options
@@ -24,8 +26,6 @@ from h5pack.reading.blocks import read_block
 from h5pack.reading.opening import open as open_store
 from h5pack.reading.store import Store
 from h5pack.schema import Array, Coded, Ragged, Values
-from h5pack.sources.finding import Listing, find_sources
-from h5pack.sources.options import ReadOptions
 from h5pack.storage.existing import Existing, inspect
 from h5pack.storage.ledger import Entry, Role
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from contextlib import closing
 from typing import Any
 
+from h5pack.formats.table import Note
 from h5pack.ingest.destination import Destination
 from h5pack.ingest.observer import Observer
 from h5pack.ingest.options import Options, Path
@@ -19,8 +20,7 @@ from h5pack.ingest.sink import Sink, open_destination
 from h5pack.ingest.summary import summarize
 from h5pack.parallel import Workers
 from h5pack.signals import relaying_signals
-from h5pack.sources.table import Note
-from h5pack.storage.layout import Manifest
+from h5pack.storage.format import Manifest
 
 
 def convert(sources: Path | Iterable[Path], output: Path, **flags: Any) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def run_conversion(options: Options, observer: Observer) -> dict[str, Any]:
     began = time.monotonic()
     with relaying_signals(), Workers(options.workers, options.memory) as workers:
         if options.dry_run:
-            from h5pack.ingest.forecast import dry_run
+            from h5pack.ingest.dry_run import dry_run
 
             return dry_run(options, workers, observer)
         with open_destination(options) as destination:

@@ -10,7 +10,7 @@ from h5pack.errors import StoreError, UsageError
 from h5pack.storage.existing import Existing, inspect
 from h5pack.storage.journal import remove_journal
 from h5pack.storage.locks import OutputLock
-from h5pack.storage.output import Output
+from h5pack.storage.write.output import Output
 
 #: What may lie beside an output while it is written.
 WORK_SUFFIXES = (".lock", ".partial", ".runs", ".parts", ".journal")

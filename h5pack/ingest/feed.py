@@ -8,18 +8,18 @@ from dataclasses import replace
 import numpy as np
 
 from h5pack.errors import DataError, UsageError, quote, quote_some
-from h5pack.ingest.attachments import Attachment
+from h5pack.formats.rules import Rules
+from h5pack.formats.table import Note
+from h5pack.ingest.fields.columns import Selector
+from h5pack.ingest.fields.stack import cast_fields, chosen_types, reshape_fields
 from h5pack.ingest.fitting import Fitter
 from h5pack.ingest.flow import Flow
-from h5pack.ingest.forming import cast_fields, chosen_types, reshape_fields
+from h5pack.ingest.joins.attach import Attachment
 from h5pack.ingest.pieces import Piece, Position
 from h5pack.ingest.plan import Plan
-from h5pack.ingest.selection import Selector
 from h5pack.ingest.tables import Outgrown
 from h5pack.parallel import Workers
 from h5pack.schema import Schema
-from h5pack.sources.rules import Rules
-from h5pack.sources.table import Note
 from h5pack.storage.ledger import Entry
 
 

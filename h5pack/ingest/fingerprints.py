@@ -10,11 +10,11 @@ import numpy as np
 from isal import isal_zlib
 
 from h5pack.errors import DataError, quote
-from h5pack.ingest.samples import key_of
-from h5pack.sources.finding import Listing
-from h5pack.sources.remote import is_url
-from h5pack.sources.source import Source
-from h5pack.sources.table import BLOCK_BYTES
+from h5pack.files.finding import Listing
+from h5pack.files.remote import is_url
+from h5pack.files.source import Source
+from h5pack.formats.table import BLOCK_BYTES
+from h5pack.ingest.joins.samples import key_of
 from h5pack.storage.existing import Existing
 from h5pack.storage.ledger import UNKNOWN, Entry, Role
 

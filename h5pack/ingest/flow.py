@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from h5pack.errors import DataError, H5packError
+from h5pack.files.fetching import fetch_ahead
+from h5pack.files.source import Source, Stream
+from h5pack.formats.registry import detect_format, read_jobs
+from h5pack.formats.table import BLOCK_BYTES, Job
 from h5pack.ingest.assembly import Assembler, entry_of, member_entry
 from h5pack.ingest.pieces import Piece, Position
 from h5pack.ingest.plan import Plan
 from h5pack.parallel import Queue, Workers
-from h5pack.sources.fetching import fetch_ahead
-from h5pack.sources.formats import detect_format, read_jobs
-from h5pack.sources.source import Source, Stream
-from h5pack.sources.table import BLOCK_BYTES, Job
 
 if TYPE_CHECKING:
     from h5pack.ingest.processes import Processes

@@ -9,10 +9,10 @@ from itertools import pairwise
 import numpy as np
 
 from h5pack.casting import cast
+from h5pack.formats.table import Note
 from h5pack.ingest.pieces import Piece
 from h5pack.ingest.recipe import Recipe
 from h5pack.schema import Field
-from h5pack.sources.table import Note
 
 _LABEL = re.compile(r"labels?|target|class|y|outcome", re.IGNORECASE)
 _SAMPLE_VALUES = 100_000

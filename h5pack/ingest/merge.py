@@ -17,6 +17,11 @@ import numpy as np
 
 from h5pack.casting import conform, widen
 from h5pack.errors import DataError, StoreError, UsageError, quote_some
+from h5pack.files.finding import find_sources
+from h5pack.formats.csv.marks import contradicted
+from h5pack.formats.options import ReadOptions
+from h5pack.formats.rules import Rules, Trait
+from h5pack.formats.table import BLOCK_BYTES
 from h5pack.ingest.destination import group_path
 from h5pack.ingest.observer import Observer
 from h5pack.ingest.options import Options, Path
@@ -30,16 +35,11 @@ from h5pack.reading.opening import open as open_store
 from h5pack.reading.parts import order_parts
 from h5pack.reading.store import Store
 from h5pack.schema import Block, Field, Schema, count_rows
-from h5pack.sources.finding import find_sources
-from h5pack.sources.options import ReadOptions
-from h5pack.sources.rules import Rules, Trait
-from h5pack.sources.table import BLOCK_BYTES
-from h5pack.sources.text.marks import contradicted
 from h5pack.storage.chunking import Tuning
 from h5pack.storage.existing import Existing, inspect
-from h5pack.storage.layout import Manifest
+from h5pack.storage.format import Manifest
 from h5pack.storage.ledger import Entry, Role, Segments
-from h5pack.storage.writer import StoreWriter
+from h5pack.storage.write.writer import StoreWriter
 
 _FLAGS = {"to_group", "overwrite", "shuffle", "seed", "workers", "memory", *vars(Tuning())}
 

@@ -9,10 +9,10 @@ from dataclasses import replace
 import numpy as np
 
 from h5pack.errors import DataError, UsageError
+from h5pack.formats.registry import detect_format, read_jobs
 from h5pack.ingest.pieces import Position
 from h5pack.ingest.plan import Plan
 from h5pack.ingest.tables import Outgrown, TableReader
-from h5pack.sources.formats import detect_format, read_jobs
 
 
 def with_common_rules(plan: Plan) -> Plan:

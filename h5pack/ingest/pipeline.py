@@ -11,24 +11,24 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
 from h5pack.errors import DataError, StoreError, add_note, quote, quote_some
-from h5pack.ingest import checkpoints
+from h5pack.formats.rules import Rules
+from h5pack.formats.table import Note
+from h5pack.ingest import resume as checkpoints
 from h5pack.ingest.assembly import entry_of
-from h5pack.ingest.checkpoints import Cursor, Stale, check_checkpoint
 from h5pack.ingest.feed import Feed, Restart
 from h5pack.ingest.hints import Hints
 from h5pack.ingest.observer import Observer
 from h5pack.ingest.pieces import Piece
 from h5pack.ingest.plan import Plan
+from h5pack.ingest.resume import Cursor, Stale, check_checkpoint
 from h5pack.ingest.sink import Sink
 from h5pack.parallel import Workers
 from h5pack.schema import Schema, count_bytes
 from h5pack.signals import uninterrupted
-from h5pack.sources.rules import Rules
-from h5pack.sources.table import Note
 from h5pack.storage.existing import Existing
-from h5pack.storage.layout import Manifest
+from h5pack.storage.format import Manifest
 from h5pack.storage.ledger import Role
-from h5pack.storage.writer import StoreWriter
+from h5pack.storage.write.writer import StoreWriter
 from h5pack.units import MIB, count, format_size
 
 _SHOWN_SKIPS = 10

@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from h5pack.ingest.labels import Labels
+from h5pack.files.finding import Listing
+from h5pack.formats.options import ReadOptions
+from h5pack.formats.rules import Rules
+from h5pack.formats.table import Note
+from h5pack.ingest.fields.columns import declared_columns
+from h5pack.ingest.fields.transform import load_transform
+from h5pack.ingest.joins.labels import Labels
 from h5pack.ingest.options import Options
 from h5pack.ingest.recipe import Recipe, Transform
-from h5pack.ingest.selection import declared_columns
-from h5pack.ingest.transform import load_transform
 from h5pack.schema import Array
-from h5pack.sources.finding import Listing
-from h5pack.sources.options import ReadOptions
-from h5pack.sources.rules import Rules
-from h5pack.sources.table import Note
 from h5pack.storage.chunking import Tuning
 from h5pack.storage.existing import Existing
 

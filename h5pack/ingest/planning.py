@@ -9,23 +9,23 @@ import numpy as np
 from isal import isal_zlib
 
 from h5pack.errors import DataError, StoreError, UsageError
+from h5pack.files.fetching import fetch_ahead
+from h5pack.files.finding import Listing, find_sources
+from h5pack.files.remote import redact
+from h5pack.files.source import Source
+from h5pack.formats.csv.detect.sampling import learn_rules
+from h5pack.formats.options import Layout, ReadOptions
+from h5pack.formats.table import Note
 from h5pack.ingest.destination import WORK_SUFFIXES, group_path
+from h5pack.ingest.fields.columns import is_declared_text
+from h5pack.ingest.fields.transform import code_file
 from h5pack.ingest.fingerprints import leave_out_known
-from h5pack.ingest.labels import read_labels
+from h5pack.ingest.joins.labels import read_labels
+from h5pack.ingest.joins.samples import capture, group_samples, key_of
 from h5pack.ingest.options import Options
 from h5pack.ingest.plan import Plan, digest_of, read_options
 from h5pack.ingest.recipe import Recipe
-from h5pack.ingest.samples import capture, group_samples, key_of
-from h5pack.ingest.selection import is_declared_text
-from h5pack.ingest.transform import code_file
 from h5pack.ingest.tuning import choose_tuning
-from h5pack.sources.fetching import fetch_ahead
-from h5pack.sources.finding import Listing, find_sources
-from h5pack.sources.options import Layout, ReadOptions
-from h5pack.sources.remote import redact
-from h5pack.sources.source import Source
-from h5pack.sources.table import Note
-from h5pack.sources.text.sampling import learn_rules
 from h5pack.storage.existing import Existing, inspect
 from h5pack.units import MIB
 

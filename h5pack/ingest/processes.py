@@ -9,9 +9,9 @@ import threading
 import warnings
 from concurrent.futures import Future, ProcessPoolExecutor
 
+from h5pack.files.source import Source
 from h5pack.ingest.assembly import Assembler
 from h5pack.ingest.pieces import Piece
-from h5pack.sources.source import Source
 
 _assembler: Assembler
 

@@ -11,10 +11,10 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 from h5pack.errors import UsageError
-from h5pack.ingest.retype import parse_target
+from h5pack.formats.options import Layout, Target
+from h5pack.formats.registry import FORMATS
+from h5pack.ingest.fields.cast import parse_target
 from h5pack.schema import Field, field_names
-from h5pack.sources.formats import FORMATS
-from h5pack.sources.options import Layout, Target
 
 Pairs: TypeAlias = tuple[tuple[str, str], ...]
 Transform: TypeAlias = Callable[[dict[str, Any], str], Mapping[str, Any]]
@@ -154,7 +154,7 @@ class Recipe:
 
     def to_json(self) -> dict[str, Any]:
         """Only what was set. A transform is recorded by name, and a recorded one is never run."""
-        from h5pack.sources.remote import redact
+        from h5pack.files.remote import redact
 
         record = {each.name: getattr(self, each.name) for each in fields(self)}
         if callable(self.transform):

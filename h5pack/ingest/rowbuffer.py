@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from h5pack.casting import cast
+from h5pack.formats.options import Target
 from h5pack.schema import Array, Block, Coded, Field, Ragged, Text
-from h5pack.sources.options import Target
 from h5pack.units import KIB
 
 _BLOCK_BYTES = 256 * KIB

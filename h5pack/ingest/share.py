@@ -14,12 +14,12 @@ import threading
 from contextlib import closing
 
 from h5pack.errors import H5packError
+from h5pack.formats.table import Note
 from h5pack.ingest.observer import Observer
 from h5pack.ingest.pipeline import run_pipeline
 from h5pack.ingest.plan import Plan
 from h5pack.ingest.sink import Sink, open_destination
 from h5pack.parallel import Workers
-from h5pack.sources.table import Note
 
 
 def run_share(pickled_plan: bytes, folder: str) -> list[Note] | BaseException:

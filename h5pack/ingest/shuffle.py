@@ -14,21 +14,21 @@ from itertools import pairwise
 
 import numpy as np
 
+from h5pack.formats.table import BLOCK_BYTES
 from h5pack.hashing import hash_rows
-from h5pack.ingest import checkpoints
+from h5pack.ingest import resume as checkpoints
 from h5pack.ingest.observer import Observer
 from h5pack.parallel import Workers
 from h5pack.reading.blocks import read_block
 from h5pack.reading.opening import open as open_store
 from h5pack.reading.store import Store
 from h5pack.schema import Array, Block, Field, Schema, count_bytes, count_rows, join_blocks, take_rows
-from h5pack.sources.table import BLOCK_BYTES
 from h5pack.storage.chunking import Tuning
 from h5pack.storage.existing import Existing, inspect
-from h5pack.storage.layout import Manifest
+from h5pack.storage.format import Manifest
 from h5pack.storage.ledger import Segments
-from h5pack.storage.output import Output
-from h5pack.storage.writer import Mark, StoreWriter
+from h5pack.storage.write.output import Output
+from h5pack.storage.write.writer import Mark, StoreWriter
 
 #: The field of the scratch store that holds each row's number before shuffling.
 ROW = "_h5pack_row"

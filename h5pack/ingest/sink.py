@@ -8,16 +8,16 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from h5pack.errors import StoreError, UsageError
+from h5pack.files import remote
 from h5pack.ingest.destination import Destination
 from h5pack.ingest.observer import Observer
 from h5pack.ingest.options import Options
 from h5pack.parallel import Workers
-from h5pack.sources import remote
 from h5pack.storage.chunking import Tuning
 from h5pack.storage.existing import Existing, read_existing
-from h5pack.storage.layout import Manifest
-from h5pack.storage.output import Output
-from h5pack.storage.writer import StoreWriter
+from h5pack.storage.format import Manifest
+from h5pack.storage.write.output import Output
+from h5pack.storage.write.writer import StoreWriter
 
 
 @contextmanager

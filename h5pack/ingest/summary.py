@@ -5,10 +5,10 @@ from __future__ import annotations
 from math import prod
 from typing import Any
 
+from h5pack.files.remote import redact
 from h5pack.ingest.observer import Observer
 from h5pack.schema import Field
-from h5pack.sources.remote import redact
-from h5pack.storage.layout import Manifest, datasets_of
+from h5pack.storage.format import Manifest, datasets_of
 
 _SHOWN_COLUMNS = 100
 
@@ -18,7 +18,7 @@ def summarize(output: str, manifest: Manifest, observer: Observer, **facts: Any)
     dialect = (manifest.rules or {}).get("dialect")
     detected = None
     if dialect is not None:
-        from h5pack.sources.text.sampling import describe_dialect
+        from h5pack.formats.csv.detect.sampling import describe_dialect
 
         detected = describe_dialect(dialect)
     notes = observer.notes.values()

@@ -8,16 +8,16 @@ from itertools import pairwise
 import numpy as np
 
 from h5pack.errors import DataError
-from h5pack.ingest.arrangement import Arrangement
+from h5pack.files.source import Source
+from h5pack.formats.columns import wants_index
+from h5pack.formats.csv.reader import parse_joined
+from h5pack.formats.registry import SUFFIXES
+from h5pack.formats.rules import Rules, Trait
+from h5pack.formats.table import BLOCK_BYTES, Table
+from h5pack.ingest.fields.choose import Arrangement
 from h5pack.ingest.pieces import Piece, Position
 from h5pack.ingest.plan import Plan
 from h5pack.schema import Array
-from h5pack.sources.columns import wants_index
-from h5pack.sources.formats import SUFFIXES
-from h5pack.sources.rules import Rules, Trait
-from h5pack.sources.source import Source
-from h5pack.sources.table import BLOCK_BYTES, Table
-from h5pack.sources.text.reader import parse_joined
 from h5pack.storage.ledger import Segments
 
 _MAX_ARRANGEMENTS = 16

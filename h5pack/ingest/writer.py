@@ -15,17 +15,17 @@ from numpy.typing import DTypeLike
 
 from h5pack.casting import as_ragged, conform
 from h5pack.errors import DataError, StoreError, UsageError, quote, quote_some
+from h5pack.formats.objects.values import as_values
+from h5pack.formats.options import Target
 from h5pack.ingest.destination import Destination
-from h5pack.ingest.retype import parse_target, retype
+from h5pack.ingest.fields.cast import parse_target, retype
 from h5pack.ingest.rowbuffer import RowBuffer
 from h5pack.ingest.tuning import choose_tuning
 from h5pack.parallel import DEFAULT_MEMORY, Workers
 from h5pack.schema import Block, Field, Ragged, Values, count_rows, field_names
-from h5pack.sources.options import Target
-from h5pack.sources.values import as_values
-from h5pack.storage.layout import Manifest
+from h5pack.storage.format import Manifest
 from h5pack.storage.ledger import Entry, Segments
-from h5pack.storage.writer import StoreWriter
+from h5pack.storage.write.writer import StoreWriter
 
 
 class Writer:

@@ -1,0 +1,1 @@
+"""Stores and their views, the order of an epoch, and batches."""

@@ -17,7 +17,7 @@ from h5pack.reading.scanning import scan_view
 from h5pack.reading.store import Store
 from h5pack.reading.view import View
 from h5pack.schema import Array, Block, Coded, Field, Schema, Text, Values
-from h5pack.storage.memory import Memory
+from h5pack.storage.read.memory import Memory
 
 
 def schema_of(store: Store) -> Schema:

@@ -10,12 +10,12 @@ import numpy as np
 
 from h5pack.errors import StoreError, quote
 from h5pack.schema import Array, Ragged, Text, join_values, spans
-from h5pack.storage.datasets import DatasetInfo
-from h5pack.storage.direct import DirectReader
-from h5pack.storage.fallback import H5pyReader
-from h5pack.storage.index import DamageError
-from h5pack.storage.memory import Memory
-from h5pack.storage.runs import cut_at, group_equal
+from h5pack.storage.read.datasets import DatasetInfo
+from h5pack.storage.read.direct import DirectReader
+from h5pack.storage.read.fallback import H5pyReader
+from h5pack.storage.read.index import DamageError
+from h5pack.storage.read.memory import Memory
+from h5pack.storage.read.runs import cut_at, group_equal
 
 
 class Column(Protocol):

@@ -18,10 +18,10 @@ from h5pack.reading.columns import Column, Joined, Mapped, Varying, open_dataset
 from h5pack.reading.origins import Origins
 from h5pack.reading.view import View
 from h5pack.schema import Array, Coded, Field, Ragged, Text
-from h5pack.storage.catalog import Member, Stored
-from h5pack.storage.direct import DirectReader, likeness
-from h5pack.storage.lazy import lazy
-from h5pack.storage.memory import Memory
+from h5pack.storage.read.catalog import Member, Stored
+from h5pack.storage.read.direct import DirectReader, likeness
+from h5pack.storage.read.lazy import lazy
+from h5pack.storage.read.memory import Memory
 from h5pack.units import count
 
 # HDF5 does not say how long its own strings and sequences are without reading them.

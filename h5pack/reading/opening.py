@@ -12,10 +12,10 @@ from h5pack.errors import StoreError, UsageError
 from h5pack.reading.files import Files
 from h5pack.reading.parts import order_parts
 from h5pack.reading.store import Store
-from h5pack.storage.catalog import Member, find_members, natural_key
-from h5pack.storage.handle import OpenFile
-from h5pack.storage.layout import Manifest
-from h5pack.storage.memory import Memory
+from h5pack.storage.format import Manifest
+from h5pack.storage.read.catalog import Member, find_members, natural_key
+from h5pack.storage.read.handle import OpenFile
+from h5pack.storage.read.memory import Memory
 
 Path = str | os.PathLike[str]
 

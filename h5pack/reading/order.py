@@ -10,7 +10,7 @@ import numpy as np
 from h5pack.errors import UsageError
 from h5pack.hashing import hash_rows
 from h5pack.schema import Array
-from h5pack.storage.lazy import lazy
+from h5pack.storage.read.lazy import lazy
 
 _SORTED_ROWS = 1 << 16
 _ROUNDS = 6

@@ -10,13 +10,13 @@ import numpy as np
 from h5pack.errors import StoreError
 from h5pack.reading.columns import Column, Varying, open_dataset, read_all
 from h5pack.schema import Array, Text
-from h5pack.storage import layout
-from h5pack.storage.catalog import Member
-from h5pack.storage.datasets import DatasetInfo
-from h5pack.storage.lazy import lazy
+from h5pack.storage import format as layout
 from h5pack.storage.ledger import Segments
-from h5pack.storage.memory import Memory
-from h5pack.storage.runs import cut_at, group_equal
+from h5pack.storage.read.catalog import Member
+from h5pack.storage.read.datasets import DatasetInfo
+from h5pack.storage.read.lazy import lazy
+from h5pack.storage.read.memory import Memory
+from h5pack.storage.read.runs import cut_at, group_equal
 
 
 class Origins:

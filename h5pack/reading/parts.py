@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import islice
 
 from h5pack.errors import StoreError
-from h5pack.storage.layout import Manifest
+from h5pack.storage.format import Manifest
 
 
 def order_parts(parts: Sequence[tuple[str, Manifest]]) -> list[int]:

@@ -14,7 +14,7 @@ from h5pack.errors import UsageError
 from h5pack.reading.order import Permutation
 from h5pack.reading.view import View
 from h5pack.schema import Array, spans
-from h5pack.storage.runs import cut_at
+from h5pack.storage.read.runs import cut_at
 from h5pack.units import count
 
 # Keeps a split apart from the batch order with the same seed. No epoch has this number.

@@ -12,7 +12,7 @@ from os.path import commonprefix
 from string import digits
 
 from h5pack.storage.chunking import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
-from h5pack.storage.survey import Dataset
+from h5pack.storage.read.survey import Dataset
 from h5pack.units import KIB, count, format_size
 
 # Decoding this much takes about a millisecond, which is ten times what h5py spends on a read anyway.

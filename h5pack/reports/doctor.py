@@ -13,9 +13,9 @@ from h5pack.errors import StoreError, UsageError, quote
 from h5pack.reports.diagnosis import Footprint, find_faults, fold, pattern_of, picture
 from h5pack.reports.remedies import Remedies
 from h5pack.reports.text import one_line, table
-from h5pack.storage import layout
+from h5pack.storage import format as layout
 from h5pack.storage.chunking import plan_cache
-from h5pack.storage.survey import Dataset, list_datasets, opened, time_reads
+from h5pack.storage.read.survey import Dataset, list_datasets, opened, time_reads
 from h5pack.units import MIB, count, format_size
 
 Record = dict[str, Any]

@@ -8,10 +8,10 @@ from typing import Any
 
 from h5pack.reports.text import one_line, some, table
 from h5pack.schema import Field
-from h5pack.storage import layout
-from h5pack.storage.inventory import Inventory, take_inventory
+from h5pack.storage import format as layout
 from h5pack.storage.ledger import Role
-from h5pack.storage.survey import find_stores, opened
+from h5pack.storage.read.inventory import Inventory, take_inventory
+from h5pack.storage.read.survey import find_stores, opened
 from h5pack.units import count, format_size
 
 Record = dict[str, Any]
@@ -160,7 +160,7 @@ def _facts(record: Record) -> list[list[str]]:
     if record["part"]:
         facts.append(["part", "{index}/{count}; `h5pack merge` joins the parts".format(**record["part"])])
     if record["dialect"]:
-        from h5pack.sources.text.sampling import describe_dialect
+        from h5pack.formats.csv.detect.sampling import describe_dialect
 
         facts.append(["read as", describe_dialect(record["dialect"])])
     totals = [count(record["source_count"], "source")]

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from itertools import count
 
 from h5pack.reports.diagnosis import pattern_of, without
-from h5pack.storage.survey import Dataset, within
+from h5pack.storage.read.survey import Dataset, within
 
 
 class Remedies:

@@ -9,9 +9,9 @@ from typing import Any
 from h5pack.errors import StoreError, quote
 from h5pack.parallel import Workers
 from h5pack.reports.text import one_line, some
-from h5pack.storage import layout
-from h5pack.storage.audit import Audit, Fault
-from h5pack.storage.survey import find_stores, opened
+from h5pack.storage import format as layout
+from h5pack.storage.read.audit import Audit, Fault
+from h5pack.storage.read.survey import find_stores, opened
 from h5pack.units import count, format_size
 
 _RUNS_SHOWN = 8

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import h5py
 
 from h5pack.errors import StoreError
-from h5pack.storage import layout
+from h5pack.storage import format as layout
 from h5pack.storage.access import open_h5py, open_shared
 from h5pack.storage.ledger import Entry, Segments, read_entries
 

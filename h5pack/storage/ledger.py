@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from h5pack.schema import Array
-from h5pack.storage import layout
+from h5pack.storage import format as layout
 
 UNKNOWN = -1
 

@@ -1,0 +1,125 @@
+"""Arrow arrays as field values. Buffers are read directly, since ``to_numpy`` imports pandas."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from h5pack.formats.objects.values import unmask
+from h5pack.schema import Array, Coded, Ragged, Text, Values, spans
+
+
+def code_text(text: Text) -> Coded:
+    """Code strings in first-seen order. The empty string is missing."""
+    buffers = [pa.py_buffer(np.ascontiguousarray(part)) for part in (text.offsets, text.values)]
+    encoded = pa.Array.from_buffers(pa.large_binary(), len(text), [None, *buffers]).dictionary_encode()
+    return Coded.of(_bytes(encoded.dictionary, Text).tolist())[_fixed(encoded.indices, np.int32)]
+
+
+def from_arrow(array: Any, name: str) -> Values | None:
+    """A column's values, or None for a type that has to go through Python objects."""
+    if isinstance(array, pa.ChunkedArray):
+        array = array.combine_chunks()
+    if isinstance(array, pa.ExtensionArray):
+        return _from_extension(array, name)
+    kind, types = array.type, pa.types
+    if types.is_null(kind):
+        return np.full(len(array), np.nan)
+    if types.is_string(kind) or types.is_large_string(kind):
+        return _bytes(array, Text)
+    if types.is_binary(kind) or types.is_large_binary(kind):
+        return _bytes(array, Ragged)
+    if types.is_fixed_size_binary(kind) or types.is_binary_view(kind):
+        return _bytes(array.cast(pa.large_binary()), Ragged)
+    if types.is_dictionary(kind):
+        words = from_arrow(array.dictionary_decode(), name)
+        return code_text(words) if isinstance(words, Text) else words
+    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        return _lists(array, name)
+    values = _numbers(array)
+    if values is None:
+        return None
+    return unmask(values, _missing(array), name) if array.null_count else values
+
+
+def _from_extension(array: Any, name: str) -> Values | None:
+    if array.type.extension_name == "arrow.bool8":
+        return from_arrow(array.storage.cast(pa.bool_()), name)
+    values = from_arrow(array.storage, name)
+    if array.type.extension_name != "arrow.fixed_shape_tensor":
+        return values
+    if array.null_count or not isinstance(values, Ragged):
+        return None
+    tensors = array.to_numpy_ndarray()
+    return Ragged.from_lengths(tensors.reshape(-1, *tensors.shape[2:]), [tensors.shape[1]] * len(array))
+
+
+def _numbers(array: Any) -> Array | None:
+    kind, types = array.type, pa.types
+    if types.is_boolean(kind):
+        return _bits(array, 1)
+    if types.is_integer(kind) or types.is_floating(kind):
+        letter = "f" if types.is_floating(kind) else "i" if types.is_signed_integer(kind) else "u"
+        return _fixed(array, f"{letter}{kind.bit_width // 8}")
+    if types.is_timestamp(kind):
+        return _fixed(array, f"M8[{kind.unit}]")
+    if types.is_date(kind):
+        return _fixed(array, np.int32).astype("M8[D]") if types.is_date32(kind) else _fixed(array, "M8[ms]")
+    if types.is_duration(kind) or types.is_time(kind):
+        return _fixed(array, f"i{kind.bit_width // 8}").astype(f"m8[{kind.unit}]")
+    return None
+
+
+def _fixed(array: Any, dtype: Any, extra: int = 0) -> Array:
+    if not len(array):
+        return np.zeros(extra, dtype)
+    return np.frombuffer(array.buffers()[1], dtype, array.offset + len(array) + extra)[array.offset :]
+
+
+def _bits(array: Any, buffer: int) -> Array:
+    packed = np.frombuffer(array.buffers()[buffer] or b"", np.uint8)
+    return np.unpackbits(packed, count=array.offset + len(array), bitorder="little")[array.offset :].view(
+        bool
+    )
+
+
+def _missing(array: Any) -> Array:
+    return ~_bits(array, 0)
+
+
+def _extents(array: Any) -> tuple[Array, Array]:
+    """Where each row starts among the elements, and its length. A null row may cover some, but has none."""
+    kind, types = array.type, pa.types
+    if types.is_fixed_size_list(kind):
+        offsets = np.arange(array.offset, array.offset + len(array) + 1) * kind.list_size
+    else:
+        large = types.is_large_list(kind) or types.is_large_string(kind) or types.is_large_binary(kind)
+        offsets = _fixed(array, np.int64 if large else np.int32, 1).astype(np.int64)
+    lengths = np.diff(offsets)
+    if array.null_count:
+        lengths[_missing(array)] = 0
+    return offsets, lengths
+
+
+def _bytes(array: Any, kind: type[Ragged]) -> Ragged:
+    offsets, lengths = _extents(array)
+    data = np.frombuffer(array.buffers()[2] or b"", np.uint8)
+    unbroken = lengths.sum() == offsets[-1] - offsets[0]
+    return kind.from_lengths(
+        data[offsets[0] : offsets[-1]] if unbroken else data[spans(offsets[:-1], lengths)], lengths
+    )
+
+
+def _lists(array: Any, name: str) -> Ragged | None:
+    elements = from_arrow(array.flatten(), name)
+    if type(elements) is Ragged:
+        inner = elements.lengths
+        if len(inner) and (inner != inner[0]).any():
+            return None
+        width = int(inner[0]) if len(inner) else 0
+        elements = elements.values.reshape(len(inner), width, *elements.values.shape[1:])
+    if not isinstance(elements, np.ndarray):
+        return None
+    return Ragged.from_lengths(elements, _extents(array)[1])

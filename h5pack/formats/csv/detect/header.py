@@ -1,0 +1,180 @@
+"""Telling a row of names from a row of data, by the rows below it, and naming the columns."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple, TypeAlias
+
+from h5pack.formats.csv.parse.decimals import BOOLEANS, missing_values, read_number
+from h5pack.formats.csv.parse.times import read_time
+from h5pack.schema import unique_names
+
+Row: TypeAlias = "list[bytes]"
+
+GAP, WORD, NUMBER, BOOL, TIME = "gap", "word", "number", "bool", "time"
+
+# Evidence beyond so many rows and columns would change no verdict, and only cost time.
+_ROWS, _COLUMNS = 60, 100
+_YEAR = re.compile(rb"(1[89]|2[01])\d\d")
+_INTEGER = re.compile(rb"[+-]?\d{1,100}")
+
+
+class Verdict(NamedTuple):
+    header: bool
+    sure: bool
+
+
+@lru_cache(maxsize=8192)
+def _kind_of_short(cell: bytes, na: tuple[str, ...]) -> str:
+    text = cell.decode(errors="replace").strip()
+    if text.lower() in missing_values(na).words:
+        return GAP
+    if read_number(text) or read_number(text, comma=True):
+        return NUMBER
+    if text.lower() in BOOLEANS:
+        return BOOL
+    return TIME if read_time(text) else WORD
+
+
+def kind_of(cell: bytes, na: tuple[str, ...] = ()) -> str:
+    return _kind_of_short(cell, na) if len(cell) < 200 else WORD
+
+
+def ends(row: Row) -> Row:
+    """The first and last cells of a wide row, where labels are found."""
+    return row if len(row) <= _COLUMNS else row[: _COLUMNS - 10] + row[-10:]
+
+
+def typed_share(rows: list[Row]) -> float:
+    """The share of the filled cells that are numbers, booleans or dates."""
+    kinds = Counter(kind_of(cell) for row in rows[:_ROWS] for cell in ends(row))
+    filled = sum(kinds.values()) - kinds[GAP]
+    return (filled - kinds[WORD]) / filled if filled else 0.0
+
+
+def counts_up(cells: Row, first: int) -> bool:
+    return all(cell.strip() == b"%d" % number for number, cell in enumerate(cells, first))
+
+
+def judge(first: Row, below: list[Row], na: tuple[str, ...] = ()) -> Verdict:
+    """Whether ``first`` is a header. The rows are lined up at the left."""
+    width = len(first)
+    others = [(row + [b""] * width)[:width] if len(row) != width else row for row in below[:_ROWS]]
+    body = [[cell.strip() for cell in ends(row)] for row in others if row != first]
+    names = [cell.strip() for cell in ends(first)]
+    columns = [[row[position] for row in body] for position in range(len(names))]
+    tops = [kind_of(name, na) for name in names]
+    kinds = [_column_kind(column, na) for column in columns]
+
+    # Words or dates above numbers speak for a header, and a cell of its column's own type against.
+    unlike = sum(
+        top not in (GAP, kind) and kind not in (GAP, WORD) for top, kind in zip(tops, kinds, strict=True)
+    )
+    typed = [position for position, top in enumerate(tops) if top not in (GAP, WORD)]
+    alike = [position for position in typed if kinds[position] in (tops[position], GAP)]
+    if not alike:
+        if unlike:
+            return Verdict(True, True)
+        if WORD not in tops and not typed:
+            return Verdict(False, True)
+        if typed:
+            numbered = counts_up(first, 0) or (not names[0] and counts_up(first[1:], 0))
+            return Verdict(numbered or all(_YEAR.fullmatch(names[p]) for p in typed), numbered)
+        recurs = any(name and name in column for name, column in zip(names, columns, strict=True))
+        if recurs or any(
+            top == GAP and kind not in (GAP, WORD) for top, kind in zip(tops[1:], kinds[1:], strict=True)
+        ):
+            return Verdict(False, False)
+        return Verdict(True, not body)
+
+    values = [cell for position in alike for cell in columns[position] if kind_of(cell, na) != GAP]
+    if not names[0] and width > 1 and counts_up(first[1:], 0) and body and all(columns[0]):
+        return Verdict(True, True)
+    if counts_up(first, 0) and values:
+        return _judge_numbered(width, body, values)
+    numbers = [names[position] for position in typed]
+    years = all(map(_YEAR.fullmatch, numbers)) and _is_monotonic(numbers)
+    if unlike:
+        return Verdict(True, years or counts_up(numbers[:50], 0) or counts_up(numbers[:50], 1))
+    fractions = bool(values) and not any(map(_INTEGER.fullmatch, values))
+    if years and not values:
+        return Verdict(len(numbers) > 2, False)
+    if years and sum(bool(_YEAR.fullmatch(value)) for value in values) < len(values) / 2:
+        steps = {int(b) - int(a) for a, b in pairwise(numbers)}
+        even = len(steps) == 1 and abs(min(steps)) <= 10
+        return Verdict(even or fractions or (len(numbers) > 2 and max(map(abs, steps)) <= 10), even)
+    # Numbers that rise along the row may be wavelengths, say.
+    if len(numbers) > 2 and fractions and all(map(bytes.isdigit, numbers)) and _is_monotonic(numbers):
+        return Verdict(WORD in tops, False)
+    axis = len(numbers) > 7 and bool(body) and _is_monotonic(numbers)
+    return Verdict(False, not axis or _is_monotonic([body[0][position] for position in typed]))
+
+
+def _judge_numbered(width: int, body: list[Row], values: Row) -> Verdict:
+    """A first row of 0, 1, 2, ..., which is what pandas writes for columns without names."""
+    integers = [abs(int(value)) for value in values if _INTEGER.fullmatch(value)]
+    if not integers:
+        return Verdict(True, width > 2)
+    if width == 1:
+        return Verdict(False, True)
+    second = body[0][:50]
+    if _INTEGER.fullmatch(second[0]) and counts_up(second, int(second[0])):
+        return Verdict(False, int(second[0]) in (1, width))
+    return Verdict(width > 4 or (width > 2 and (max(integers) > 9 or len(integers) < len(values))), False)
+
+
+def _is_monotonic(cells: Row) -> bool:
+    try:
+        steps = [float(b) - float(a) for a, b in pairwise(cells)]
+    except ValueError:
+        return False
+    return all(step > 0 for step in steps) or all(step < 0 for step in steps)
+
+
+def _column_kind(cells: Row, na: tuple[str, ...]) -> str:
+    kinds = Counter(kind for cell in cells if (kind := kind_of(cell, na)) != GAP)
+    if not kinds:
+        return GAP
+    kind, count = kinds.most_common(1)[0]
+    return kind if count > kinds[WORD] else WORD
+
+
+def name_columns(cells: list[str]) -> tuple[tuple[str, ...], dict[str, str]]:
+    """Distinct names for a header's cells, and the cells that had to be renamed."""
+    given = [cell.strip() for cell in cells]
+    if given and re.match(r"#\w", given[0]):
+        given[0] = given[0][1:]
+    distinct = set(given)
+    if len(distinct) == len(given) and "" not in distinct:
+        return tuple(given), {}
+    labels = len(given) > 1 and not given[0]
+    named = (
+        name or ("index" if labels and not position else f"c{position}")
+        for position, name in enumerate(given)
+    )
+    names = unique_names(named)
+    return tuple(names), {name: cell for name, cell in zip(names, given, strict=True) if name != cell}
+
+
+def filled_width(row: Row) -> int:
+    """The number of cells up to the last that holds something."""
+    width = len(row)
+    while width and not row[width - 1].strip():
+        width -= 1
+    return width
+
+
+def lacks_label_name(header: Row, rows: list[Row], *, quoted: bool) -> bool:
+    """Whether every row starts with a label of its own that the header has no name for.
+
+    Numbers could as well be a column whose name is lost, so they must count the rows, or be ``quoted``.
+    """
+    if not all(len(row) == len(header) + 1 for row in rows) or not any(row[-1].strip() for row in rows):
+        return False
+    labels = [row[0] for row in rows]
+    counting = len(labels) > 1 and (counts_up(labels, 0) or counts_up(labels, 1))
+    named = quoted or any(kind_of(label) in (WORD, TIME) for label in labels[:_ROWS])
+    return counting or (named and len(set(labels)) == len(labels))

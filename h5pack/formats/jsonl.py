@@ -1,0 +1,207 @@
+"""JSON Lines, and JSON files that hold an array of records."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from h5pack.errors import DataError, quote
+from h5pack.files.source import Source, Stream
+from h5pack.formats.columns import rules_of
+from h5pack.formats.objects.records import flatten, records_table
+from h5pack.formats.objects.rows import ready_job
+from h5pack.formats.options import ReadOptions
+from h5pack.formats.registry import HEAD_BYTES
+from h5pack.formats.rules import Rules
+from h5pack.formats.table import BLOCK_BYTES, Job, Table
+
+MAX_RECORD_BYTES = 256 << 20
+# Python objects take several times the room of the text that spells them.
+_SWELLING = 8
+
+_DOCUMENT = re.compile(r"\s*(?:\[\s*[{\]]|[\[{][ \t]*[\r\n])")
+_BLANKS = re.compile(r"[\s\ufeff]*")
+_DECODER = json.JSONDecoder()
+
+# For each part of a file, what makes its table, and the length of its text.
+_Parts = Iterator[tuple[Callable[[ReadOptions, Rules | None], Table], int]]
+
+
+def read_jsonl(source: Source, stream: Stream, options: ReadOptions, rules: Rules | None) -> Iterator[Job]:
+    head = stream.peek(HEAD_BYTES)
+    encoding = options.encoding or json.detect_encoding(head)
+    pieces = _recoded(stream, encoding)
+    spans_lines = _DOCUMENT.match(head.decode(encoding, "replace").lstrip("\ufeff"))
+    for parse, nbytes in _cut_document(pieces) if spans_lines else _cut_lines(pieces):
+        if rules is None:
+            table = parse(options, None)
+            rules = rules_of(table)
+            yield ready_job(table)
+        else:
+            yield Job(partial(parse, options, rules), _SWELLING * nbytes)
+
+
+def _cut_lines(pieces: Iterator[bytes]) -> _Parts:
+    rest = bytearray()
+    piece = next(pieces, b"")
+    while piece:
+        following = next(pieces, b"")
+        cut = (piece.rfind(b"\n") + 1 or piece.rfind(b"\r", 0, -1) + 1) if following else len(piece)
+        if cut:
+            block = b"".join((rest, piece[:cut]))
+            yield partial(_parse_lines, block, not following), len(block)
+            rest.clear()
+        rest += piece[cut:]
+        _check_length(len(rest))
+        piece = following
+
+
+def _recoded(stream: Stream, encoding: str) -> Iterator[bytes]:
+    """The file in pieces, as UTF-8."""
+    pieces = iter(partial(stream.read, BLOCK_BYTES), b"")
+    if codecs.lookup(encoding).name in ("utf-8", "utf-8-sig"):
+        return pieces
+    return (text.encode() for text in codecs.iterdecode(pieces, encoding))
+
+
+def _check_length(count: int) -> None:
+    if count > MAX_RECORD_BYTES:
+        raise DataError(f"a record is longer than {MAX_RECORD_BYTES >> 20} MiB, which is the limit")
+
+
+def _parse_lines(block: bytes, last: bool, options: ReadOptions, rules: Rules | None) -> Table:
+    records: list[Mapping[str, Any]] = []
+    numbers: list[int] = []
+    skipped: list[DataError] = []
+    lines = block.splitlines()
+    for number, line in enumerate(lines, 1):
+        try:
+            if text := line.decode().strip("\ufeff \t\x1e\x1a"):
+                records.append(_as_record(_decode_line(text)))
+                numbers.append(number)
+        except (ValueError, RecursionError) as fault:
+            error = _explain(fault, number, "; --on-error skip-row leaves such lines out")
+            if not options.skip_bad_rows:
+                raise error from None
+            error.row = len(records) + len(skipped)
+            skipped.append(error)
+    table = _table(records, last, options, rules)
+    table.lines, table.line_numbers, table.skipped = len(lines), np.array(numbers, np.int64), skipped
+    return table
+
+
+def _decode_line(text: str) -> Any:
+    value, end = _DECODER.raw_decode(text)
+    if end < len(text):
+        raise json.JSONDecodeError("More follows the record", text, end)
+    return value
+
+
+def _as_record(value: Any) -> Mapping[str, Any]:
+    if isinstance(value, dict):
+        return flatten(value)
+    if isinstance(value, list):
+        return {"data": value}
+    raise DataError(f"a record must be a JSON object or array, not {quote(value)}")
+
+
+def _explain(fault: Exception, line: int, remedy: str) -> DataError:
+    if isinstance(fault, DataError):
+        return DataError(fault.problem + remedy, line=line, column=fault.column)
+    if isinstance(fault, UnicodeDecodeError):
+        return DataError("this is not UTF-8; --encoding names the file's encoding", line=line)
+    if isinstance(fault, json.JSONDecodeError):
+        reason = f"{fault.msg.removesuffix(' at')} at character {fault.colno}"
+    else:
+        reason = "it is nested too deep" if isinstance(fault, RecursionError) else "a number is too long"
+    return DataError(f"this is not valid JSON ({reason}){remedy}", line=line)
+
+
+def _table(records: list[Mapping[str, Any]], last: bool, options: ReadOptions, rules: Rules | None) -> Table:
+    table = records_table(records, options, rules, dates=True)
+    table.ends_object = last
+    return table
+
+
+def _cut_document(pieces: Iterator[bytes]) -> _Parts:
+    """Records that span lines. Only the parser can find their ends, so it runs here and not in the jobs."""
+    document = _Document(pieces)
+    records: list[Mapping[str, Any]] = []
+    start = 0
+    try:
+        for value in document.values():
+            if document.consumed - start > BLOCK_BYTES and records:
+                yield partial(_table, records, False), document.consumed - start
+                records, start = [], document.consumed
+            records.append(_as_record(value))
+    except (ValueError, RecursionError) as fault:
+        raise _explain(fault, document.line_of(fault), "") from None
+    yield partial(_table, records, True), document.consumed - start
+
+
+class _Document:
+    """A window on JSON text, which moves on as values are taken."""
+
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces = codecs.iterdecode(pieces, "utf-8")
+        self._text = ""
+        self._at = self._passed = self._lines = 0
+
+    @property
+    def consumed(self) -> int:
+        return self._passed + self._at
+
+    def line_of(self, fault: Exception) -> int:
+        return self._lines + self._text.count("\n", 0, getattr(fault, "pos", self._at)) + 1
+
+    def values(self) -> Iterator[Any]:
+        """The items of each top-level array, and each other top-level value."""
+        while letter := self._next_letter():
+            if letter != "[":
+                yield self._value()
+                continue
+            self._at += 1
+            while self._next_letter() != "]":
+                yield self._value()
+                if self._next_letter() == ",":
+                    self._at += 1
+                elif self._next_letter() != "]":
+                    raise json.JSONDecodeError("Expecting ',' or ']'", self._text, self._at)
+            self._at += 1
+
+    def _next_letter(self) -> str:
+        while True:
+            blanks = _BLANKS.match(self._text, self._at)
+            self._at = blanks.end() if blanks else self._at
+            if self._at < len(self._text) or not self._extend():
+                return self._text[self._at : self._at + 1]
+
+    def _value(self) -> Any:
+        while True:
+            try:
+                value, self._at = _DECODER.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                cut_short = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
+                if not (cut_short and self._extend()):
+                    raise
+            else:
+                return value
+
+    def _extend(self) -> bool:
+        """At least double what is left, so that a long record is parsed only a few times."""
+        left = len(self._text) - self._at
+        _check_length(left)
+        more, count = [], 0
+        while count <= left and (piece := next(self._pieces, "")):
+            more.append(piece)
+            count += len(piece)
+        if more:
+            self._lines += self._text.count("\n", 0, self._at)
+            self._text, self._passed, self._at = "".join((self._text[self._at :], *more)), self.consumed, 0
+        return bool(more)

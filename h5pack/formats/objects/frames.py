@@ -1,0 +1,133 @@
+"""pandas objects and structured arrays as real tables. pandas is loaded already, if one is met."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from h5pack.formats.columns import INDEX_NAME, Columns, name_of, offer_index, wants_index
+from h5pack.formats.objects.records import add_cells
+from h5pack.formats.objects.values import as_values, unmask
+from h5pack.formats.options import ReadOptions
+from h5pack.formats.rules import Rules, Trait
+from h5pack.formats.table import Table
+from h5pack.schema import Array, Coded, Text, Values
+
+
+def is_pandas(value: Any, *classes: str) -> bool:
+    # Another thread may be importing pandas now, and then the value is none of its.
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and any(isinstance(value, getattr(pandas, name, ())) for name in classes)
+
+
+def frame_table(frame: Any, options: ReadOptions, rules: Rules | None) -> Table:
+    """A DataFrame or Series. Its index comes first, unless that is a plain range."""
+    if is_pandas(frame, "Series"):
+        frame = frame.to_frame("data" if frame.name is None else frame.name)
+    index = frame.index
+    kept = index.nlevels if wants_index(rules) or not _is_plain_range(index) else 0
+    labels = [
+        name_of(name) if name is not None else INDEX_NAME if kept == 1 else f"level_{level}"
+        for level, name in enumerate(index.names[:kept])
+    ]
+    names = [name_of(label) for label in frame.columns.tolist()]
+    labels = [f"{label}_" if label in names else label for label in labels]
+    columns = Columns(labels + names, len(frame), options, rules)
+
+    by_dtype: dict[Any, list[int]] = {}
+    singly = list(range(kept))
+    doubtful = set() if rules is None else {rules.names[n] for n in np.flatnonzero(rules.traits & Trait.BIG)}
+    for position, dtype in enumerate(frame.dtypes.tolist(), kept):
+        together = (
+            isinstance(dtype, np.dtype) and dtype.kind in "biufc" and columns.names[position] not in doubtful
+        )
+        (by_dtype.setdefault(dtype, []) if together else singly).append(position)
+
+    block = None
+    for dtype, _ in Counter({dtype: len(places) for dtype, places in by_dtype.items()}).most_common():
+        positions = np.array(by_dtype[dtype], np.int64)
+        part = frame if len(positions) == len(names) else frame.iloc[:, positions - kept]
+        values = np.asarray(part.to_numpy())
+        if block is None:
+            block = positions, values
+            continue
+        for position, column in zip(by_dtype[dtype], values.T, strict=True):
+            columns.add(position, column)
+
+    holds_gil = False
+    for position in singly:
+        if position not in columns.dropped:
+            series = index.get_level_values(position) if position < kept else frame.iloc[:, position - kept]
+            typed = pandas_values(series, columns.names[position])
+            if typed is None:
+                holds_gil = True
+                add_cells(columns, position, series.tolist(), options)
+            else:
+                columns.add(position, typed)
+    table = columns.table(index=range(kept), block=block)
+    table.holds_gil = holds_gil
+    return offer_index(table, rules)
+
+
+def _is_plain_range(index: Any) -> bool:
+    if index.nlevels > 1 or index.name is not None:
+        return False
+    if is_pandas(index, "RangeIndex"):
+        return bool(index.step == 1 or len(index) < 2)
+    if not isinstance(index.dtype, np.dtype) or index.dtype.kind not in "iu":
+        return not len(index)
+    return np.array_equal(index, np.arange(len(index)))
+
+
+def pandas_values(series: Any, name: str) -> Values | None:
+    """The values of a Series or Index, or None if they are Python objects."""
+    dtype, array = series.dtype, series.array
+    if isinstance(dtype, np.dtype):
+        return None if dtype.kind == "O" else as_values(np.asarray(series), name)
+    if is_pandas(dtype, "CategoricalDtype"):
+        words = Coded.of(map(name_of, dtype.categories.tolist()))
+        return Coded(np.append(words.codes, -1)[np.asarray(array.codes)], words.names)
+    if is_pandas(dtype, "DatetimeTZDtype"):
+        return np.asarray(array.tz_convert(None))
+    if is_pandas(dtype, "PeriodDtype"):
+        return np.asarray(array.to_timestamp())
+    if is_pandas(dtype, "IntervalDtype"):
+        return Text.of("" if cell != cell else str(cell) for cell in series.tolist())
+    if is_pandas(dtype, "SparseDtype"):
+        return as_values(np.asarray(array), name)
+    if is_pandas(dtype, "ArrowDtype") or str(getattr(dtype, "storage", "")).startswith("pyarrow"):
+        from h5pack.formats.arrow import from_arrow
+
+        return from_arrow(array.__arrow_array__(), name)
+    if (plain := getattr(dtype, "numpy_dtype", None)) is not None:
+        missing = np.asarray(array.isna())
+        values = np.asarray(array.to_numpy(plain, na_value=plain.type(0)))
+        return unmask(values, missing, name) if missing.any() else values
+    return None
+
+
+def named_parts(array: Array, prefix: str = "") -> Iterator[tuple[str, Array]]:
+    """The leaves of a structured array."""
+    for name in array.dtype.names or ():
+        if array[name].dtype.names:
+            yield from named_parts(array[name], f"{prefix}{name}.")
+        else:
+            yield prefix + name, array[name]
+
+
+def structured_table(array: Array, options: ReadOptions, rules: Rules | None) -> Table:
+    array = array if array.ndim else array.reshape(1)
+    parts = list(named_parts(array))
+    columns = Columns([name for name, _ in parts], len(array), options, rules)
+    for position, (name, part) in enumerate(parts):
+        if position in columns.dropped:
+            continue
+        if part.dtype.kind == "O":
+            add_cells(columns, position, part.tolist(), options)
+        else:
+            columns.add(position, as_values(part, name))
+    return columns.table()

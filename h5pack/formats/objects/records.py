@@ -1,0 +1,208 @@
+"""Records, which are dicts with a row's cells, and other columns of Python objects."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from h5pack.errors import DataError, quote
+from h5pack.formats.columns import Columns, check_width, name_of
+from h5pack.formats.objects.lazy import as_lazy
+from h5pack.formats.objects.values import MAX_NESTING, as_array, as_values, check_nesting, is_missing
+from h5pack.formats.options import ReadOptions
+from h5pack.formats.rules import Rules, Trait
+from h5pack.formats.table import MAX_COLUMNS, Note, Table
+from h5pack.schema import Text, Values
+
+#: More keys than this that are not text mean a look-up table, and not named fields.
+MAX_UNNAMED_KEYS = 100
+
+_MISSING = frozenset(["", "na", "n/a", "nan", "null", "none", "#n/a", "?"])
+_PLAIN = frozenset([int, float, str, bool, list, type(None)])
+_TEXT = frozenset([str])
+_NOT_TEXT = Trait.BOOL | Trait.INT | Trait.FLOAT | Trait.TIME | Trait.NESTED
+
+
+def named_items(mapping: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """A dict's leaves, with nested keys joined by dots."""
+    if depth > MAX_NESTING:
+        raise DataError(f"dicts are nested more than {MAX_NESTING} deep")
+    if len(mapping) > MAX_UNNAMED_KEYS:
+        unnamed = [key for key in mapping if not isinstance(key, str | bytes)]
+        if len(unnamed) > MAX_UNNAMED_KEYS:
+            raise DataError(
+                f"a dict with {len(unnamed):,} keys such as {quote(unnamed[0])} is a look-up table, not rows "
+                "of named fields; save its values as a list",
+                column=prefix[:-1] or None,
+            )
+    for key, value in mapping.items():
+        name = prefix + (key if type(key) is str else name_of(key))
+        if type(value) not in _PLAIN and (type(value) is dict or _is_other_mapping(value)):
+            yield from named_items(value, name + ".", depth + 1)
+        else:
+            yield name, value
+
+
+def _is_other_mapping(value: Any) -> bool:
+    return isinstance(value, Mapping) and as_lazy(value) is None  # SciPy's dok matrices are dicts
+
+
+def flatten(record: Mapping[Any, Any]) -> Mapping[str, Any]:
+    if _PLAIN.issuperset(map(type, record.values())) and _TEXT.issuperset(map(type, record)):
+        return record
+    items = list(islice(named_items(record), MAX_COLUMNS + 1))
+    check_width(len(items))
+    flat = dict(items)
+    if len(flat) < len(items):
+        [(name, _)] = Counter(name for name, _ in items).most_common(1)
+        raise DataError("two keys of one record get this name", column=name)
+    return flat
+
+
+def is_records(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and all(isinstance(v, Mapping) for v in value)
+
+
+def transpose(records: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """Flat records as columns, with None where a record lacks the key."""
+    keys = dict.fromkeys(key for layout in dict.fromkeys(map(tuple, records)) for key in layout)
+    check_width(len(keys))
+    if len(keys) * len(records) > max(1 << 24, 100 * sum(map(len, records))):
+        raise DataError(
+            f"these {len(records):,} records have {len(keys):,} keys and share almost none, so they make "
+            "no table; keys must name columns, and not hold data"
+        )
+    return {key: [record.get(key) for record in records] for key in keys}
+
+
+def records_table(
+    records: Sequence[Mapping[str, Any]], options: ReadOptions, rules: Rules | None, *, dates: bool = False
+) -> Table:
+    """Flat records under the names of ``rules``, then any new keys. With ``dates``, strings may be dates."""
+    cells = transpose(records)
+    names = list(rules.names) if rules else []
+    parents = {name[:dot] for name in (*names, *cells) for dot in _dots(name)}
+    found: dict[int, list[Any]] = {}
+    for key, column in cells.items():
+        position = rules.find(key) if rules else None
+        if (
+            position is not None
+            and position not in found
+            and (names[position] == key or names[position] not in cells)
+        ):
+            found[position] = column
+        elif key not in parents or any(cell is not None for cell in column):  # else a null in place of a dict
+            found[len(names)] = column
+            names.append(key)
+
+    columns = Columns(names, len(records), options, rules)
+    for position in range(len(names)):
+        if position not in found:
+            columns.add(position, np.full(len(records), np.nan))
+        elif position not in columns.dropped:
+            add_cells(columns, position, found[position], options, dates=dates)
+    table = columns.table()
+    table.open_ended = rules is not None and len(names) > len(rules.names)
+    table.holds_gil = True
+    return table
+
+
+def _dots(name: str) -> list[int]:
+    return [match.start() for match in re.finditer(r"\.", name)] if "." in name else []
+
+
+def add_cells(
+    columns: Columns, position: int, cells: list[Any], options: ReadOptions, *, dates: bool = False
+) -> None:
+    """Add a column of Python objects. What makes no field of its own kind is kept as JSON text."""
+    name, known = columns.names[position], columns.known_traits(position)
+    types = set(map(type, cells))
+    as_text = known & Trait.TEXT or columns.must_be_text(position)
+    as_text = as_text or str(columns.declared.get(position)) in ("text", "category")
+    if str in types and not as_text:
+        cells = _without_missing_words(cells, types, known, options)
+        types = set(map(type, cells))
+        if dates and types - {type(None)} == {str} and _add_dates(columns, position, cells, options):
+            return
+    if list in types or tuple in types:
+        check_nesting(cells, name)
+
+    values: Values | None = None
+    refused = False
+    if not (as_text and types & {int, float, bool, list}):
+        try:
+            values = as_values(cells, name)
+        except DataError:
+            refused = True
+    if values is None:
+        try:
+            values = Text.of(map(_spell, cells))
+        except (TypeError, ValueError):
+            values = as_values(cells, name)  # bytes beside gaps, or else the refusal
+    mixed = known & Trait.TEXT and known & _NOT_TEXT and position not in columns.declared
+    if refused or mixed:
+        nested = types - {str, int, float, bool, type(None)} or known & Trait.NESTED
+        what = "lists that make no array" if nested else "values of several kinds"
+        if type(values) is Text:
+            columns.warn_as_text(position, what)
+    columns.add(position, values)
+
+
+def _means_missing(word: str, options: ReadOptions) -> bool:
+    return word in options.na or word.strip().lower() in _MISSING
+
+
+def _without_missing_words(cells: list[Any], types: set[type], known: int, options: ReadOptions) -> list[Any]:
+    """Among numbers and dates, words such as ``NA`` are missing values. Among other words they are words."""
+    typed = known & ~Trait.GAP or types - {str, type(None), float} or _has_float(cells, types)
+    if typed and all(_means_missing(cell, options) for cell in cells if type(cell) is str):
+        return [None if type(cell) is str else cell for cell in cells]
+    return cells
+
+
+def _has_float(cells: list[Any], types: set[type]) -> bool:
+    return float in types and any(type(cell) is float and cell == cell for cell in cells)
+
+
+def _add_dates(columns: Columns, position: int, cells: list[Any], options: ReadOptions) -> bool:
+    """Add strings as datetimes, if a CSV column of them would be such."""
+    from h5pack.formats.csv.parse.cells import Column, find_distinct
+    from h5pack.formats.csv.parse.times import read_time
+
+    words = (cell.strip() for cell in cells if cell and not _means_missing(cell, options))
+    if not read_time(next(words, ""), options.date_format):
+        return False
+    distinct, codes = find_distinct(cell or "" for cell in cells)
+    column = Column(columns.names[position], columns.known_traits(position), None, options)
+    reading = column.read(distinct, np.bincount(codes).tolist())
+    if reading.warning:
+        columns.notes.append(Note(f"dates:{column.name}", reading.warning))
+    if reading.faults:
+        columns.warn_as_text(position, f"{quote(distinct[min(reading.faults)])} among dates (see --na)")
+    if reading.faults or reading.values is None or reading.values.dtype.kind != "M":
+        return False
+    columns.add(position, reading.values[codes], reading.traits & ~Trait.GAP)
+    return True
+
+
+def _spell(cell: Any) -> str:
+    if is_missing(cell):
+        return ""
+    text = cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False, default=_plain)
+    text.encode()  # a lone surrogate is refused, and not stored as a stray byte
+    return text
+
+
+def _plain(value: Any) -> Any:
+    array = value if isinstance(value, np.generic) else as_array(value)
+    if array is not None and array.dtype.kind in "biufUO":
+        return array.tolist()
+    if hasattr(value, "isoformat"):
+        return value.isoformat()
+    raise TypeError

@@ -1,0 +1,1 @@
+"""From a table's columns to the store's fields: choose, transform, cast and stack."""

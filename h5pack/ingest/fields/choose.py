@@ -1,0 +1,199 @@
+"""From a table's columns to fields: ``--field``, ``--drop`` and the defaults."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from h5pack.casting import cast_values
+from h5pack.errors import DataError, UsageError, quote, quote_some
+from h5pack.formats.rules import Rules, Trait
+from h5pack.formats.table import Table
+from h5pack.ingest.fields.columns import Selector, declared_columns
+from h5pack.ingest.pieces import Heading
+from h5pack.ingest.recipe import Recipe
+from h5pack.schema import Array, Block, Field, Ragged, Text, Values, field_names
+
+_NOT_NUMBERS = Trait.TEXT | Trait.TIME | Trait.NESTED
+_NUMBER_TRAITS = Trait.BOOL | Trait.INT | Trait.FLOAT | Trait.GAP
+
+
+@dataclass(frozen=True, eq=False)
+class _Part:
+    """One field to be. With ``columns`` in its heading, it is 2-D."""
+
+    name: str
+    positions: Array
+    heading: Heading
+
+
+class Arrangement:
+    """The fields that tables with these columns give. ``rules`` is None for a dict or a bare array."""
+
+    def __init__(self, recipe: Recipe, table: Table, rules: Rules | None, *, lenient: bool) -> None:
+        self._recipe = recipe
+        self._rules = rules
+        self._names = table.names
+        self._declared = declared_columns(recipe, table.names)
+        self._parts = self._plan(table, lenient)
+        self.headings = {part.name: part.heading for part in self._parts}
+
+    def _plan(self, table: Table, lenient: bool) -> list[_Part]:
+        selector = Selector(self._names)
+        free = np.ones(len(self._names), bool)
+        for spec in self._recipe.drop:
+            free[selector.select(spec, None if lenient else "--drop")] = False
+        kept = free.copy()
+
+        parts, pool_name = [], "data"
+        for name, spec in self._recipe.field:
+            if spec == "data" and self._rules is not None and spec not in selector:
+                pool_name = name
+                continue
+            positions = np.array(selector.select(spec, None if lenient else f"--field {name}"), np.int64)
+            positions = positions[kept[positions]]
+            free[positions] = False
+            if len(positions):
+                parts.append(self._part(table, name, positions, wide=len(positions) > 1))
+            elif not lenient:
+                raise UsageError(f"--field {name}: all of its columns are dropped")
+
+        pooled = np.flatnonzero(free & self._poolable(table))
+        if len(pooled):
+            if any(part.name == pool_name for part in parts):
+                raise UsageError(
+                    f"the columns {quote_some(self._names[n] for n in pooled)} are left over for "
+                    f"{pool_name!r}, which --field has taken; give them a --field, or --drop them"
+                )
+            parts.append(self._part(table, pool_name, pooled, wide=True))
+            free[pooled] = False
+
+        single = np.flatnonzero(free)
+        names = field_names((self._names[n] for n in single), [part.name for part in parts])
+        originals = self._rules.originals if self._rules else table.originals
+        for name, position in zip(names, single.tolist(), strict=True):
+            original = originals.get(self._names[position], self._names[position])
+            parts.append(
+                self._part(table, name, np.array([position]), False, None if original == name else original)
+            )
+        if not parts:
+            raise UsageError("--drop leaves no column")
+        return sorted(
+            parts, key=lambda part: (self._rules is None or part.name != pool_name, part.positions[0])
+        )
+
+    def _poolable(self, table: Table) -> Array:
+        """The columns that belong in ``data``: numbers that it holds exactly, with no type of their own."""
+        if self._rules is None:
+            return np.zeros(len(self._names), bool)
+        traits = self._rules.traits
+        poolable: Array = traits & (_NOT_NUMBERS | Trait.INDEX) == 0
+        # A column such as 1,234 is text without the trait, as it may yet settle as numbers.
+        poolable[[n for n, values in table.others.items() if isinstance(values, Text)]] = False
+        big = traits & Trait.BIG != 0
+        if big.any():
+            dtypes = {
+                np.asarray(table.column(n)).dtype
+                for n in np.flatnonzero(poolable).tolist()
+                if n not in self._declared
+            }
+            floats = (traits[poolable] & (Trait.FLOAT | Trait.GAP)).any() or np.result_type(
+                bool, *dtypes
+            ).kind in "fc"
+            if floats or self._rules.dialect is not None:
+                poolable &= ~big
+        usual = self._recipe.default_target or np.dtype(np.float64)
+        for position, target in self._declared.items():
+            poolable[position] = (
+                isinstance(target, np.dtype) and target == usual and not traits[position] & Trait.INDEX
+            )
+        return poolable
+
+    def _part(
+        self, table: Table, name: str, positions: Array, wide: bool, original: str | None = None
+    ) -> _Part:
+        first = int(positions[0])
+        targets = {self._declared.get(n) for n in positions.tolist()} if self._declared else {None}
+        target = targets.pop() if len(targets) == 1 else None
+        if not wide:
+            columns = table.labels.get(self._names[first])
+            return _Part(name, positions, Heading(columns, original, target, loose=self._rules is not None))
+        everything = np.array_equal(positions, np.arange(len(self._names)))
+        columns = self._names if everything else tuple(self._names[n] for n in positions.tolist())
+        return _Part(name, positions, Heading(columns, original, target))
+
+    def __call__(self, table: Table, traits: Array | None) -> Block:
+        """``traits`` are the rules' with the table's own."""
+        block: Block = {}
+        for part in self._parts:
+            if traits is not None and part.heading.columns is not None:
+                block[part.name] = self._gather(table, part, traits)
+            elif len(part.positions) == 1:
+                block[part.name] = self._column(table, int(part.positions[0]), traits)
+            else:
+                columns = [table.column(n) for n in part.positions.tolist()]
+                block[part.name] = _side_by_side(columns, part, [self._names[n] for n in part.positions])
+        return block
+
+    def _column(self, table: Table, position: int, traits: Array | None) -> Values:
+        """One column in its own type. Text is parsed into float64, so whole numbers are turned back."""
+        values = table.column(position)
+        if traits is None or table.traits is None or not isinstance(values, np.ndarray):
+            return values
+        if (
+            not table.traits[position] & ~np.uint32(Trait.GAP | Trait.INDEX)
+            and traits[position] & _NOT_NUMBERS
+        ):
+            return _blanks(len(values), int(traits[position]))
+        target = self._declared.get(position)
+        if values.dtype == np.float64 and not (isinstance(target, np.dtype) and target.kind in "fc"):
+            seen = traits[position] & _NUMBER_TRAITS
+            if seen in (Trait.INT, Trait.BOOL):
+                return values.astype(np.int64 if seen == Trait.INT else bool)
+        return values
+
+    def _gather(self, table: Table, part: _Part, traits: Array) -> Array:
+        if table.grid is not None and np.array_equal(table.grid_columns, part.positions):
+            return table.grid
+        slots = np.searchsorted(table.grid_columns, part.positions)
+        in_grid = np.append(table.grid_columns, -1)[slots] == part.positions
+        if table.grid is not None and in_grid.all():
+            if slots[-1] - slots[0] == len(slots) - 1 and (np.diff(slots) == 1).all():
+                return table.grid[:, slots[0] : slots[-1] + 1]
+            return table.grid.take(slots, axis=1)
+        # Beside a large integer, whole numbers from text must be integers too, or float64 would win.
+        whole = (traits[part.positions] & Trait.BIG).any()
+        columns = [
+            self._column(table, n, traits) if whole else table.column(n) for n in part.positions.tolist()
+        ]
+        return _side_by_side(columns, part, [self._names[n] for n in part.positions])
+
+
+def _side_by_side(columns: list[Any], part: _Part, names: list[str]) -> Array:
+    """Columns, or 2-D arrays, as one 2-D array of a type that holds them all exactly."""
+    for name, values in zip(names, columns, strict=True):
+        if not isinstance(values, np.ndarray) or values.dtype.kind not in "biufc" or values.ndim > 2:
+            raise DataError(
+                f"it holds {Field.of(name, values).describe()}, so it cannot be one of the number columns of "
+                f"{quote(part.name)}; --drop it, or give it a --field or --dtype of its own",
+                column=name,
+            )
+    dtype = np.result_type(*{values.dtype for values in columns})
+    rounding = isinstance(part.heading.target, np.dtype)
+    remedy = f"give it a --field of its own, or let it round with --dtype {part.name}=float64"
+    cast = [
+        cast_values(values, Field(name, "array", dtype), rounding=rounding, remedy=remedy)
+        for name, values in zip(names, columns, strict=True)
+    ]
+    return np.column_stack([np.asarray(values) for values in cast])
+
+
+def _blanks(rows: int, traits: int) -> Values:
+    """A column that is all missing here, in the kind that it has elsewhere."""
+    if traits & Trait.TEXT:
+        return Text(np.empty(0, np.uint8), np.zeros(rows + 1, np.int64))
+    if traits & Trait.TIME:
+        return np.full(rows, "NaT", "datetime64[D]")
+    return Ragged(np.empty(0, bool), np.zeros(rows + 1, np.int64))

@@ -1,0 +1,237 @@
+"""Checking a store as it lies in the file: its structure, every chunk, and what its records say."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice, product
+from math import prod
+
+import h5py
+import numpy as np
+from h5py._objects import phil
+
+from h5pack.parallel import Workers
+from h5pack.schema import Array, Field
+from h5pack.storage import format as layout
+from h5pack.storage.codecs import FLETCHER32, fletcher32
+from h5pack.storage.read.decoding import ChunkError, can_decode, decode
+from h5pack.storage.read.survey import HDF5_ERRORS, Dataset
+from h5pack.storage.write.fields import table_record, text_record
+from h5pack.units import MIB
+
+_JOB_BYTES = 4 * MIB
+_SLAB_ROWS = 1 << 19
+
+Position = tuple[int, ...]
+
+
+@dataclass
+class Fault:
+    """What is wrong with a field or record, and in which runs of rows. With no runs, it is all of it."""
+
+    field: str
+    problem: str
+    rows: list[tuple[int, int]]
+
+
+class Audit:
+    """`run` fills ``faults``, and counts the chunks and stored bytes that it has checked."""
+
+    def __init__(self, group: h5py.Group, manifest: layout.Manifest, workers: Workers) -> None:
+        self._group = group
+        self._manifest = manifest
+        self._workers = workers
+        self._faults: dict[tuple[str, str], Fault] = {}
+        self._advance: Callable[[int], object] = int
+        self.chunks = self.nbytes = 0
+
+    def run(self, advance: Callable[[int], object]) -> list[Fault]:
+        """``advance`` is told the stored bytes of each piece that has been checked."""
+        self._advance = advance
+        manifest = self._manifest
+        self._check(Field(layout.MANIFEST, "array", np.dtype(np.uint8)))
+        self._check(text_record(layout.SKIPPED))
+        sources = self._check(text_record(layout.SOURCE_PATHS))
+        self._check(table_record(layout.SOURCE_FACTS, layout.FACT_COLUMNS), sources)
+        if manifest.shuffle_seed is None:
+            origins = table_record(layout.SEGMENTS, layout.SEGMENT_COLUMNS)
+            if self._check(origins) is not None:
+                self._check_segments(sources)
+        elif self._check(table_record(layout.ORIGINS, layout.ORIGIN_COLUMNS), manifest.rows) and sources:
+            self._check_values(layout.ORIGINS, "unknown sources", lambda o: _outside(o[:, 0], 0, sources))
+        for each in manifest.schema:
+            whole = self._check(each, manifest.rows) is not None
+            if each.kind == "category":
+                names = self._check(text_record(layout.CATEGORIES.format(each.name)))
+                if whole and names is not None:
+                    self._check_values(
+                        each.name, "codes without a name", partial(_outside, low=-1, high=names)
+                    )
+        return list(self._faults.values())
+
+    def _report(self, name: str, problem: str, start: int | None = None, stop: int = 0) -> None:
+        runs = self._faults.setdefault((name, problem), Fault(name, problem, [])).rows
+        if start is not None:
+            if runs and runs[-1][0] <= start <= runs[-1][1]:
+                start, stop = runs[-1][0], max(stop, runs.pop()[1])
+            runs.append((start, stop))
+
+    def _check(self, each: Field, rows: int | None = None) -> int | None:
+        """Check a field or record. If nothing is wrong with it, the number of its rows."""
+        faults = len(self._faults)
+        try:
+            found = self._check_structure(each, rows)
+            if found is not None:
+                self._check_contents(each, found)
+        except HDF5_ERRORS as error:
+            self._report(each.name, f"cannot be read ({error})")
+            return None
+        return found if len(self._faults) == faults else None
+
+    def _check_structure(self, each: Field, rows: int | None) -> int | None:
+        for path, dtype, shape, _ in layout.datasets_of(each):
+            dataset = self._group[path] if path in self._group else None  # noqa: SIM401  (get hides damage)
+            if not isinstance(dataset, h5py.Dataset) or not dataset.shape:
+                self._report(each.name, f"the dataset {path} is missing")
+                return None
+            if (dataset.dtype, dataset.shape[1:]) != (dtype, shape):
+                self._report(each.name, f"holds {dataset.dtype} {dataset.shape[1:]}, not {dtype} {shape}")
+                return None
+            list(dataset.attrs.values())
+        found = len(self._group[path]) - each.varies
+        if found < 0 or (rows is not None and found != rows):
+            self._report(each.name, f"has {found:,} rows" + f", not {rows or 0:,}" * (rows is not None))
+            return None
+        return found
+
+    def _check_contents(self, each: Field, rows: int) -> None:
+        if not each.varies:
+            for problem, start, stop in self._bad_chunks(each.name):
+                self._report(each.name, problem, start, stop)
+            return
+        offsets, values = (f"{each.name}/{name}" for name in ("offsets", "values"))
+        faults = len(self._faults)
+        for problem, start, stop in self._bad_chunks(offsets):
+            self._report(each.name, problem, max(0, start - 1), min(stop, rows))
+        if len(self._faults) == faults:
+            self._check_offsets(each.name, self._group[offsets], len(self._group[values]))
+        located = len(self._faults) == faults
+        for problem, start, stop in self._bad_chunks(values):
+            if located:
+                first = bisect_left(self._group[offsets], start + 1) - 1
+                self._report(each.name, problem, first, bisect_left(self._group[offsets], stop))
+            else:
+                self._report(each.name, f"{problem} (in rows that cannot be told)")
+
+    def _check_offsets(self, name: str, offsets: h5py.Dataset, values: int) -> None:
+        if (offsets[0], offsets[-1]) != (0, values):
+            self._report(name, f"its offsets do not span its {values:,} values")
+        for start in range(0, len(offsets) - 1, _SLAB_ROWS):
+            lengths = np.diff(offsets[start : start + _SLAB_ROWS + 1])
+            self._report_marked(name, "offsets out of order", start, lengths < 0)
+
+    def _check_segments(self, sources: int | None) -> None:
+        first, source, _ = self._group[layout.SEGMENTS][:].T
+        edges = np.append(first, self._manifest.rows)
+        if edges[0] != 0 or (np.diff(edges) <= 0).any():
+            self._report(layout.SEGMENTS, "the segments do not cover the rows")
+        if sources is not None and _outside(source, 0, sources).any():
+            self._report(layout.SEGMENTS, "unknown sources")
+
+    def _check_values(self, path: str, problem: str, is_bad: Callable[[Array], Array]) -> None:
+        dataset = self._group[path]
+        for start in range(0, len(dataset), _SLAB_ROWS):
+            self._report_marked(path, problem, start, is_bad(dataset[start : start + _SLAB_ROWS]))
+
+    def _report_marked(self, name: str, problem: str, first_row: int, marked: Array) -> None:
+        edges = first_row + np.flatnonzero(np.diff(marked, prepend=False, append=False))
+        for start, stop in edges.reshape(-1, 2).tolist():
+            self._report(name, problem, start, stop)
+
+    def _bad_chunks(self, path: str) -> Iterator[tuple[str, int, int]]:
+        """Each problem, with the stretch of the dataset's first axis that it spoils."""
+        record = layout.BLANK_CHUNKS.format(path)
+        blanks: set[Position] | None = set()
+        if record in self._group:
+            shape = (self._group[path].ndim,)
+            whole = self._check(Field(record, "array", np.dtype(np.int64), shape)) is not None
+            blanks = set(layout.read_blank_chunks(self._group, path)) if whole else None
+        checker = _ChunkChecker(self._group[path], blanks, self._manifest.chunks.get(path))
+        jobs = ((partial(checker.check, batch), _JOB_BYTES) for batch in checker.batches())
+        for chunks, nbytes, problems in self._workers.in_order(jobs):
+            self.chunks += chunks
+            self.nbytes += nbytes
+            self._advance(nbytes)
+            yield from problems
+
+
+class _ChunkChecker:
+    """Finds chunks by HDF5's own look-up, so that a damaged index shows as it would in plain h5py.
+
+    ``blanks`` are the chunks that were written as zeros, or None if that is not known.
+    """
+
+    def __init__(
+        self, dataset: h5py.Dataset, blanks: set[Position] | None, written: list[int] | None
+    ) -> None:
+        self._dataset = dataset
+        self._about = about = Dataset.of("", dataset)
+        if missing := [each.name for each in about.filters if not each.available]:
+            raise OSError(f"no plugin has the filter {missing[0]}")
+        row_bytes = about.dtype.itemsize * prod(about.shape[1:])
+        self._sides = about.chunks or (max(1, MIB // row_bytes), *about.shape[1:])
+        self._numbers = tuple(each.number for each in about.filters)
+        self._blanks = blanks if written is None or tuple(written) == about.chunks else None
+
+    def batches(self) -> Iterator[list[Position]]:
+        length, *rest = (range(0, n, side) for n, side in zip(self._about.shape, self._sides, strict=True))
+        positions = ((row, *corner) for row in length for corner in product(*rest))
+        size = max(1, _JOB_BYTES // (prod(self._sides) * self._about.dtype.itemsize))
+        while batch := list(islice(positions, size)):
+            yield batch
+
+    def check(self, positions: list[Position]) -> tuple[int, int, list[tuple[str, int, int]]]:
+        nbytes, problems = 0, []
+        for position in positions:
+            problem: str | None = "missing chunks"
+            with suppress(*HDF5_ERRORS, ChunkError, MemoryError):
+                mask, data = self._read(position)
+                nbytes += len(data)
+                problem = "damaged chunks"
+                problem = self._judge(position, mask, data)
+            if problem:
+                problems.append(
+                    (problem, position[0], min(position[0] + self._sides[0], self._about.shape[0]))
+                )
+        return len(positions), nbytes, problems
+
+    def _read(self, position: Position) -> tuple[int, bytes]:
+        with phil:  # h5py's lock, which before 3.16 its direct chunk calls do not take
+            return self._dataset.id.read_direct_chunk(position) if self._about.chunks else (0, b"")
+
+    def _judge(self, position: Position, mask: int, data: bytes) -> str | None:
+        checksummed = self._numbers[-1:] == (FLETCHER32,)
+        if checksummed:
+            checksum = int.from_bytes(data[-4:], "little")
+            if fletcher32(memoryview(data)[:-4]) != checksum:
+                return "damaged chunks"
+            # Only zeros have the checksum 0, and no compressor writes those.
+            plain = len(self._numbers) == 1
+            if not checksum and not (plain and (self._blanks is None or position in self._blanks)):
+                return "zeroed chunks"
+        if not mask and self._about.chunks and can_decode(self._numbers):
+            if not checksummed:
+                room = np.empty(self._about.chunk_bytes, np.uint8)
+                decode(memoryview(data), self._numbers, self._about.dtype.itemsize, room.data)
+        else:  # not as h5pack writes chunks, so HDF5 is the judge
+            box = tuple(slice(at, at + side) for at, side in zip(position, self._sides, strict=True))
+            self._dataset[box]
+        return None
+
+
+def _outside(values: Array, low: int, high: int) -> Array:
+    return np.asarray((values < low) | (values >= high))

@@ -1,0 +1,69 @@
+"""Reading rows through h5py: for other filters, virtual and compact datasets, and types of varying size."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+
+import numpy as np
+
+from h5pack.errors import StoreError, quote
+from h5pack.schema import Array, spans
+from h5pack.storage.read.datasets import DatasetInfo
+from h5pack.storage.read.geometry import without_axis
+from h5pack.storage.read.index import DamageError
+from h5pack.units import KIB
+
+# Reading this much more costs no more than another call.
+_GAP_BYTES = 4 * KIB
+_MAX_GAP_ROWS = 64
+_LAST_BUILT_IN_FILTER = 6
+
+
+class H5pyReader:
+    """The rows of one dataset, with the interface of `DirectReader`."""
+
+    def __init__(self, info: DatasetInfo, name: str, axis: int) -> None:
+        self._info = info
+        self._name = name
+        self._axis = axis
+        self.rows = info.shape[axis]
+
+    def read(self, starts: Array, lengths: Array | None, stream: bool) -> Array:
+        info = self._info
+        info.file.check()
+        rows = starts if lengths is None else spans(starts, lengths)
+        out = np.empty((len(rows), *without_axis(info.shape, self._axis)), info.dtype)
+        if not out.size:
+            return out
+        order = rows.argsort(kind="stable")
+        rows = rows[order]
+        gap = min(1 + _GAP_BYTES // out[:1].nbytes, _MAX_GAP_ROWS)
+        for first, last in pairwise([0, *(np.flatnonzero(np.diff(rows) > gap) + 1).tolist(), len(rows)]):
+            start, stop = int(rows[first]), int(rows[last - 1]) + 1
+            run = self._read_run(start, stop)
+            if len(starts) == 1:
+                return np.ascontiguousarray(run)
+            out[order[first:last]] = run[rows[first:last] - start]
+        return out
+
+    def _read_run(self, start: int, stop: int) -> Array:
+        info = self._info
+        # The sources of a virtual dataset may have any filter.
+        if info.chunks is None or max(info.filters, default=0) > _LAST_BUILT_IN_FILTER:
+            import hdf5plugin  # noqa: F401
+        try:
+            run = info.file.dataset(info.path)[(*[slice(None)] * self._axis, slice(start, stop))]
+        except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
+            self._check_filters()
+            raise DamageError(info, self._name, start, stop, f"HDF5 cannot read them ({error})") from error
+        return np.moveaxis(np.asarray(run), self._axis, 0)
+
+    def _check_filters(self) -> None:
+        from h5py import h5z
+
+        for number in self._info.filters:
+            if not h5z.filter_avail(number):
+                raise StoreError(
+                    f"{self._info.file.path}: field {quote(self._name)} needs HDF5 filter {number}, which is "
+                    "not installed; put its plugin on HDF5_PLUGIN_PATH, or leave it out with fields="
+                )

@@ -1,0 +1,164 @@
+"""One transaction on an output file: it ends with the old contents or the new, whatever happens."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from contextlib import suppress
+
+import h5py
+
+from h5pack.errors import StoreError
+from h5pack.storage.access import open_shared
+from h5pack.storage.journal import (
+    Journal,
+    journal_path,
+    load_journal,
+    published_end,
+    remove_journal,
+    sync_folder,
+)
+from h5pack.storage.locks import try_lock
+from h5pack.storage.write.safefile import SafeFile
+
+
+class Output:
+    """A group of an HDF5 file, open for writing.
+
+    Either the file at ``path`` grows in place, or a ``work`` file is built beside it and then renamed.
+    The work file starts empty or, with ``copy``, as a copy of ``path`` without the group.
+    The caller holds the `OutputLock`.
+    """
+
+    def __init__(self, path: str, group: str, *, work: str | None, copy: bool = False) -> None:
+        self.path = path
+        self._group = group
+        self._work = work or path
+        self._in_place = work is None
+        self._copy = copy
+        self._h5: h5py.File | None = None
+        self._file: SafeFile | None = None
+        try:
+            self._descriptor = os.open(self._work, os.O_RDWR | (0 if self._in_place else os.O_CREAT), 0o666)
+        except OSError as error:
+            raise StoreError(f"{path} cannot be written: {error.strerror}") from error
+        if self._in_place and try_lock(self._descriptor, exclusive=True) is False:
+            os.close(self._descriptor)
+            raise StoreError(
+                f"{path} is open in another program, which an append would disturb; "
+                "close it there, or write the new rows to another file and open both as one store"
+            )
+        # What another program wrote to the file while its copy grows would be lost.
+        self._original = open_shared(path) if copy else -1
+
+    @property
+    def group(self) -> h5py.Group:
+        """The group. Handles taken from it last until the next checkpoint."""
+        if self._h5 is None:
+            assert self._file is not None
+            if self._file.seek(0, os.SEEK_END):
+                # Someone else's file may be newer than 1.8, but what is added to it need not be.
+                self._h5 = h5py.File(self._file, "r+", libver=("v108", "latest"))
+            else:
+                self._h5 = h5py.File(self._file, "w", libver=("v108", "v108"))
+        return self._h5.require_group(self._group)
+
+    @property
+    def held_bytes(self) -> int:
+        return self._file.held_bytes if self._file else 0
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
+    def start(self) -> None:
+        """Begin afresh, dropping any checkpoint."""
+        self._detach()
+        end = self._roll_back()
+        if self._copy:
+            shutil.copyfile(self.path, self._work)
+        self._file = SafeFile(self._work, self._descriptor, Journal(end, end, b"", {}))
+        if self._copy:
+            # Nothing of the copy needs keeping, so HDF5 may reuse the space of the group it deletes.
+            self._file.truncate(published_end(self._descriptor))
+            del self.group.file[self._group]
+
+    def resume(self) -> bool:
+        """Go back to the last checkpoint. False if there is none, and then `start` must follow."""
+        self._detach()
+        state = load_journal(self._work, self._descriptor)
+        if state is None or self._in_place != bool(state.floor):
+            return False
+        if self._copy and os.stat(self.path).st_ctime_ns > os.fstat(self._descriptor).st_mtime_ns:
+            return False  # publishing the copy would undo what has been done to the file since
+        state.apply(self._descriptor)
+        self._file = SafeFile(self._work, self._descriptor, state)
+        try:
+            self.group  # noqa: B018  (a work file that has been damaged since does not open)
+        except (OSError, RuntimeError, KeyError, ValueError):
+            return False
+        return True
+
+    def check(self) -> None:
+        """Raise the error of a write that failed."""
+        if self._file is not None:
+            self._file.check()
+
+    def checkpoint(self, *, publish: bool = False) -> None:
+        assert self._file is not None
+        self._close_hdf5()
+        self._file.checkpoint(publish=publish)
+
+    def commit(self) -> None:
+        # A work file that could be resumed stays so until it has been renamed.
+        self.checkpoint(publish=self._in_place or not os.path.exists(journal_path(self._work)))
+        if not self._in_place:
+            with suppress(FileNotFoundError):
+                shutil.copymode(self.path, self._work)
+            os.replace(self._work, self.path)
+            sync_folder(self.path)
+            remove_journal(self.path)
+            remove_journal(self._work)
+        self.close()
+
+    def discard(self) -> None:
+        """Leave nothing of this transaction, its checkpoint included. After `commit` it does nothing."""
+        if self._descriptor < 0:
+            return
+        self._detach()
+        self._roll_back()
+        if not self._in_place:
+            os.unlink(self._work)
+        self.close()
+
+    def close(self) -> None:
+        """Stop, and leave the last checkpoint."""
+        self._detach()
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+            self._descriptor = -1
+            if self._copy:
+                os.close(self._original)
+
+    def _roll_back(self) -> int:
+        """Cut the file back to what is published, and return its size."""
+        journal = load_journal(self._work, self._descriptor)
+        if self._in_place and journal is not None and not journal.floor:
+            journal.apply(self._descriptor)  # a commit is past turning back
+        remove_journal(self._work)
+        end = published_end(self._descriptor) if self._in_place else 0
+        if os.fstat(self._descriptor).st_size > end:
+            os.ftruncate(self._descriptor, end)
+        return end
+
+    def _close_hdf5(self) -> None:
+        h5, self._h5 = self._h5, None
+        if h5 is not None:
+            h5.close()
+
+    def _detach(self) -> None:
+        with suppress(OSError, RuntimeError):  # what HDF5 had left to write is being dropped anyway
+            self._close_hdf5()
+        if self._file is not None:
+            self._file.settle()
+            self._file = None

@@ -1,0 +1,364 @@
+"""Which files the arguments stand for, and in what order."""
+
+import gzip
+import io
+import os
+import pickle
+import random
+import re
+import sys
+import tarfile
+import threading
+import tracemalloc
+import zipfile
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from h5pack.errors import DataError, UsageError
+from h5pack.files import archives, members, natural
+from h5pack.files.fetching import fetch_ahead
+from h5pack.files.finding import find_sources
+from h5pack.files.listing import Home, ListingBuilder
+from h5pack.formats.options import ReadOptions
+
+
+def make(*paths, data=b"1,2\n"):
+    for path in map(Path, paths):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+
+
+def find(*arguments, ignore=(), **options):
+    return find_sources(arguments, ReadOptions(**options), ignore=ignore)
+
+
+def paths(*arguments, **options):
+    return list(find(*arguments, **options).paths())
+
+
+def contents(sources):
+    found = {}
+    for source in sources:
+        with source.open() as stream:
+            found[source.path] = stream.read()
+    return found
+
+
+def pack(path, files, format=tarfile.PAX_FORMAT, method=zipfile.ZIP_DEFLATED):
+    if path.endswith(".zip"):
+        with zipfile.ZipFile(path, "w", method) as archive:
+            for name, data in files.items():
+                archive.writestr(name, data)
+    else:
+        with tarfile.open(path, "w:" + path.partition(".tar")[2].lstrip("."), format=format) as archive:
+            for name, data in files.items():
+                entry = tarfile.TarInfo(name)
+                entry.size = len(data)
+                archive.addfile(entry, io.BytesIO(data))
+    return Path(path).read_bytes()
+
+
+def plain_key(name):
+    tokens = re.findall(r"[0-9]+|.", name.replace("/", "\1"), re.DOTALL)
+    return [
+        ("0", int(t)) if t[0] in "0123456789" else (t.lower() if t.isascii() else t, 0) for t in tokens
+    ], name
+
+
+@given(st.lists(st.text("aAb._-/0019é", min_size=1, max_size=9), max_size=40), st.sampled_from([1, 3, 1000]))
+def test_natural_order_matches_a_plain_sort(names, run):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(natural, "_RUN", run)
+        assert list(natural.natural_order(names)) == sorted(names, key=plain_key)
+        tagged = natural.natural_order(f"{name}{natural.TAG}{i}" for i, name in enumerate(names))
+        assert [names[int(line.partition(natural.TAG)[2])] for line in tagged] == sorted(names, key=plain_key)
+
+
+def test_a_folder_is_searched_in_natural_order_and_arguments_keep_theirs():
+    order = ["d/2/9.csv", "d/2/10.CSV", "d/2.csv", "d/10/1.csv.gz", "d/a.csv", "d/a1.csv", "d/B.npy"]
+    make(*order, "z.csv")
+    listing = find("z.csv", "d", "d/2/")
+    assert list(listing.paths()) == ["z.csv", *order, *order[:2]]
+    assert [source.named for source in listing][:2] == [True, False]
+    assert (listing.all_local, listing.has_pipe, listing.notes) == (True, False, [])
+    assert (listing.sizes[3], listing.mtimes[3]) == (4, os.stat("d/2.csv").st_mtime_ns)
+
+
+@pytest.mark.parametrize("argument", ["d", "d/*1*.csv", "@list"])
+def test_the_shortcut_for_plain_files_matches_the_full_check(argument):
+    names = [f"d/{i}.csv" for i in range(1500)]
+    for i, name in enumerate(names):
+        make(name, data=b"1" * (i % 7))
+    Path("list").write_text("\n".join(names))
+    quick, full = find("d/7.csv", argument), find("d/7.csv", argument, exclude=("nothing",))
+    assert list(quick) == list(full)
+    assert list(quick.paths())[1:] == [name for name in names if "*" not in argument or "1" in name]
+
+
+def test_what_a_folder_passes_over():
+    make("d/1.csv", "d/part-0", "d/shard.001", "d/.2.csv", "d/.git/3.csv", "d/__MACOSX/4.csv", "d/_SUCCESS")
+    make("d/out.h5", "d/labels.csv", "d/notes.md", "d/README.txt", "d/LICENSE")
+    make("d/blob", "d/logo.png", data=b"\x89PNG" + bytes(99))
+    os.mkfifo("d/fifo.csv")
+    listing = find("d", ignore=[os.path.realpath(path) for path in ("d/out.h5", "d/labels.csv", "absent")])
+    assert list(listing.paths()) == ["d/1.csv", "d/part-0", "d/shard.001"]
+    assert "passed over 6 files of no known format" in listing.notes[0].text
+    assert paths("d/.2.csv", "d/notes.md", "d/README.txt") == ["d/.2.csv", "d/notes.md", "d/README.txt"]
+
+
+def test_unknown_extensions_are_read_when_asked_for():
+    make("d/1.log")
+    with pytest.raises(DataError, match=r"no files to read.*1 file of no known format.*--include '\*\.log'"):
+        find("d")
+    assert paths("d", include=("*.log",)) == paths("d", format="csv") == paths("d/*") == ["d/1.log"]
+    make("d/2.csv")
+    assert paths("d/*") == ["d/2.csv"]
+    assert paths("d/*.log") == ["d/1.log"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("d/*.csv", "d/2.csv d/10.csv d/[x].csv"),
+        ("d/?.csv", "d/2.csv"),
+        ("d/[!1[]*.csv", "d/2.csv"),
+        ("d/[x].csv", "d/[x].csv"),
+        ("d/*/*.csv", "d/a/1.csv"),
+        ("**/1.*", "d/a/1.csv d/a/b/1.csv d/c/1.npy"),
+        ("d/**/**/1.csv", "d/a/1.csv d/a/b/1.csv"),
+        ("d/a/**", "d/a/1.csv d/a/b/1.csv"),
+        ("d/[ac]", "d/a/1.csv d/a/b/1.csv d/c/1.npy"),
+        ("d/*/", "d/a/1.csv d/a/b/1.csv d/c/1.npy"),
+        ("d/.*/*.csv", "d/.h/1.csv"),
+    ],
+)
+def test_globs(pattern, expected):
+    make("d/10.csv", "d/2.csv", "d/[x].csv", "d/a/1.csv", "d/a/b/1.csv", "d/c/1.npy", "d/.h/1.csv")
+    assert paths(pattern) == expected.split()
+
+
+@pytest.mark.parametrize("root", ["test", "test.zip", "test.tar"])
+def test_include_and_exclude(root):
+    names = ["test/1.csv", "train/1.csv", "train/2.npy", "train/old/3.csv"]
+    if "." in root:
+        pack(root, dict.fromkeys(names, b"1\n"))
+    else:
+        make(*(f"{root}/{name}" for name in names))
+
+    def kept(**options):
+        return [names.index(path.partition("/")[2]) for path in paths(root, **options)]
+
+    assert kept(include=("*.csv",)) == [0, 1, 3]
+    assert kept(include=("train/*",)) == kept(exclude=("test",)) == kept(exclude=("test/1.*",)) == [1, 2, 3]
+    assert kept(include=("train", "*.npy"), exclude=("old/",)) == [1, 2]
+    with pytest.raises(DataError, match="--include and --exclude left out 4"):
+        kept(include=("*.pkl",))
+
+
+def test_links_are_followed_but_not_in_a_circle():
+    make("d/1.csv", "elsewhere/2.csv")
+    for link, target in {
+        "d/again": ".",
+        "d/e": "../elsewhere",
+        "d/self": "self",
+        "elsewhere/up": "../d",
+    }.items():
+        os.symlink(target, link)
+    os.symlink("gone", "d/z.csv")
+    assert paths("d/**/*.csv") == ["d/1.csv", "d/e/2.csv", "d/z.csv"]
+    with pytest.raises(DataError, match=r"d/z\.csv: the file has vanished"):
+        find("d")[-1].open()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [b"b.csv\n\nd\na \xff.csv", b"\xef\xbb\xbfb.csv\r\nd/*\r\na \xff.csv\r\n", b"b.csv\0d\0a \xff.csv\0"],
+)
+def test_lists_keep_their_order(text, monkeypatch):
+    expected = ["b.csv", "d/1.csv", os.fsdecode(b"a \xff.csv")]
+    make(*expected)
+    make("list.gz", data=gzip.compress(text))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text)))
+    assert paths("@list.gz") == paths("@-") == expected
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("no.csv", "no.csv: no such file or folder"),
+        ("a.csv/b", "a.csv/b: cannot be read"),
+        ("*.npy", "*.npy: no file matches"),
+        ("no/*.csv", "no/*.csv: no file matches"),
+        ("empty", "empty: there are no files to read in it"),
+        ("@no.txt", "no.txt: no such list"),
+        ("@a.csv", "1,2: no such file"),
+    ],
+)
+def test_an_argument_that_gives_nothing_is_an_error(argument, message):
+    make("a.csv")
+    os.mkdir("empty")
+    with pytest.raises(DataError, match=re.escape(message)):
+        find("a.csv", argument)
+
+
+def test_stdin_cannot_be_given_twice():
+    with pytest.raises(UsageError, match="only once"):
+        find("-", "@-")
+
+
+def test_a_listing_is_compact_and_can_be_cut_and_pickled():
+    def path(i):
+        return f"/a/rather/long/folder/name/that/all/paths/share/experiment{i // 48}_sensor{i % 48}.csv"
+
+    builder, home = ListingBuilder(), Home()
+    tracemalloc.start()
+    for i in range(20_000):
+        builder.add(home, path(i), i, -i)
+    listing = builder.finish([])
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 50 * len(listing)
+    chosen = np.random.default_rng(0).integers(0, len(listing), 500)
+    part = pickle.loads(pickle.dumps(listing.take(chosen)))
+    assert [(s.path, s.size, s.mtime_ns) for s in part] == [(path(i), i, -i) for i in chosen]
+    assert (part.path(7), part[-1].path) == (path(chosen[7]), path(chosen[-1]))
+
+
+LONG = "deep/" * 25 + "é.csv"
+FILES = {
+    "./10.csv": b"10\n" * 50_000,
+    LONG: b"7\n",
+    "2.csv.gz": gzip.compress(b"2\n"),
+    "1.csv": b"",
+    "part": b"3\n",
+}
+UNPACKED = {"1.csv": b"", "2.csv.gz": b"2\n", "10.csv": FILES["./10.csv"], LONG: b"7\n", "part": b"3\n"}
+
+
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [
+        *[("a.zip", {"method": method}) for method in (0, 8, 12, 14)],
+        *[("a.tar", {"format": format}) for format in (0, 1, 2)],
+        *[(f"a.tar.{codec}", {}) for codec in ("gz", "bz2", "xz")],
+    ],
+)
+def test_members_are_sources_in_natural_order(name, how):
+    pack(name, FILES | {"__MACOSX/._1.csv": b"\0", "notes.md": b"hello"}, **how)
+    listing = find(name)
+    expected = {f"{name}/{member}": data for member, data in UNPACKED.items()}
+    assert list(contents(listing).items()) == list(expected.items())
+    assert contents(reversed(pickle.loads(pickle.dumps(list(listing))))) == expected
+    fetched = list(fetch_ahead(listing, budget_bytes=1000, small_bytes=1000))
+    assert [source.data is not None for source in fetched] == [True, True, False, True, True]
+    assert contents(fetched) == expected
+    assert not listing.all_local and not listing[0].named and len(listing.notes) == 1
+    assert paths(f"{name}/1*.csv", f"{name}/part") == [f"{name}/{n}" for n in ("1.csv", "10.csv", "part")]
+    assert os.listdir() == [name]
+
+
+def test_archives_are_known_by_content_and_may_be_nested_or_piped():
+    inner = pack("in.zip", {"2.csv": b"2\n", "1.csv": b"1\n"})
+    make("d/outer", data=pack("outer.tar.gz", {"b.csv": b"b\n", "a.zip": inner}))
+    expected = {"/a.zip/1.csv": b"1\n", "/a.zip/2.csv": b"2\n", "/b.csv": b"b\n"}
+    assert contents(find("d")) == {"d/outer" + name: data for name, data in expected.items()}
+    os.mkfifo("fifo")
+    threading.Thread(
+        target=Path("fifo").write_bytes, args=[Path("d/outer").read_bytes()], daemon=True
+    ).start()
+    assert contents(find("fifo")) == {"fifo" + name: data for name, data in expected.items()}
+
+
+def test_zips_that_are_not_archives():
+    np.savez("a.npz", x=[1])
+    make("bare", "shards.zip", data=Path("a.npz").read_bytes())
+    make("book.xlsx", data=pack("b.zip", {"[Content_Types].xml": b"", "xl/1.csv": b""}))
+    assert paths("a.npz", "bare", "book.xlsx", "shards.zip") == [
+        "a.npz",
+        "bare",
+        "book.xlsx",
+        "shards.zip/x.npy",
+    ]
+
+
+def test_links_in_a_tar_are_read_as_their_targets():
+    make("d/1.csv", data=b"1\n")
+    os.link("d/1.csv", "d/2.csv")
+    os.symlink("1.csv", "d/3.csv")
+    with tarfile.open("a.tar", "w") as archive:
+        archive.add("d")
+    assert contents(find("a.tar")) == {f"a.tar/d/{i}.csv": b"1\n" for i in (1, 2, 3)}
+
+
+def test_a_large_compressed_tar_is_read_in_its_own_order_and_in_one_pass(monkeypatch):
+    monkeypatch.setattr(archives, "HELD_BYTES", 1000)
+    files = {f"{i}.csv": b"%d\n" % i * 999 for i in (3, 20, 1)}
+    pack("a.tar.gz", files)
+    pack("sorted.tar.gz", {"1.csv": b"1\n", "2.csv": b"2\n"})
+    assert not find("sorted.tar.gz").notes
+    listing = find("a.tar.gz")
+    assert "in the order in which they were packed" in listing.notes[0].text
+    assert listing[2].read_bytes() == files["1.csv"]
+    assert listing[0].read_bytes() == files["3.csv"]
+    os.remove("a.tar.gz")  # so the next must come from a stream that is already open
+    assert listing[1].read_bytes() == files["20.csv"]
+
+
+def test_an_archive_that_cannot_seek_is_held_only_up_to_a_limit(monkeypatch):
+    make("a.zip.gz", data=gzip.compress(pack("a.zip", {"1.csv": b"1\n"})))
+    assert contents(find("a.zip.gz")) == {"a.zip.gz/1.csv": b"1\n"}
+    monkeypatch.setattr(members, "HELD_BYTES", 10)
+    with pytest.raises(DataError, match="save it as a plain file first"):
+        find("a.zip.gz")
+
+
+@pytest.mark.parametrize("name", ["a.zip", "a.tar", "a.tar.gz"])
+def test_an_archive_that_is_cut_short_is_an_error(name):
+    whole = pack(name, {f"{i}.csv": random.Random(i).randbytes(300).hex().encode() for i in range(3)})
+    end = 3 * 1536 + 1 if name == "a.tar" else len(whole)
+    for length in [*range(512, end, 128), end - 1]:
+        make(name, data=whole[:length])
+        with pytest.raises(DataError, match="cut short"):
+            contents(find(name))
+
+
+@pytest.mark.parametrize("method", [0, 8, 14])
+def test_a_damaged_zip_never_gives_other_bytes(method):
+    files = {f"{i}.csv": b"%d,1\n" % i * 30 for i in range(2)}
+    whole, rng = pack("a.zip", files, method=method), random.Random(0)
+    for _ in range(300):
+        data = bytearray(whole)
+        data[rng.randrange(4, len(data))] ^= 1 << rng.randrange(8)
+        make("a.zip", data=data)
+        try:
+            assert set(contents(find("a.zip")).values()) <= set(files.values())
+        except DataError as error:
+            assert "a.zip" in str(error)
+
+
+def test_any_tar_header_gives_members_or_a_clear_error():
+    whole, rng = pack("a.tar", {"1.csv": b"1\n", LONG: b"2\n"}), random.Random(0)
+    for _ in range(500):
+        data, start = bytearray(whole), rng.choice([0, 1024, 2048])
+        places = [start + 124, start + rng.randrange(124, 136), start + 156, 1536 + rng.randrange(12)]
+        for place in rng.sample(places, 2):
+            data[place] = rng.choice(b"\0\x80\xff -01257xgLKS")
+        data[start + 148 : start + 156] = b" " * 8
+        data[start + 148 : start + 155] = b"%06o\0" % sum(data[start : start + 512])
+        make("a.tar", data=data)
+        try:
+            contents(find("a.tar"))
+        except DataError as error:
+            assert "a.tar" in str(error)
+
+
+def test_converting_archives_and_compressed_files(cli):
+    pack("a.tar.gz", {"10.csv": b"a,b\n5,6\n", "9.csv.gz": gzip.compress(b"a,b\n3,4\n")})
+    cli("convert", "-", "a.tar.gz", "-o", "out.h5", stdin=gzip.compress(b"a,b\n1,2\n"))
+    with h5py.File("out.h5") as file:
+        assert file["data"][:].tolist() == [[1, 2], [3, 4], [5, 6]]

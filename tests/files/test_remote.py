@@ -1,0 +1,353 @@
+"""Remote sources and outputs, against an HTTP server and an S3 server on loopback."""
+
+import gzip
+import os
+import pickle
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+import traceback
+import zipfile
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+import h5pack
+from h5pack.errors import DataError, StoreError, UsageError
+from h5pack.files import download, remote, urls
+from h5pack.files.fetching import fetch_ahead
+from h5pack.files.finding import find_sources
+from h5pack.formats.options import ReadOptions
+
+pytest.importorskip("fsspec")
+pytest.importorskip("aiohttp")
+
+BIG = np.random.default_rng(0).bytes(300_000).hex().encode()
+
+
+@pytest.fixture(autouse=True)
+def _stay_on_this_machine(monkeypatch):
+    for name in list(os.environ):
+        if name.upper().startswith(("AWS_", "FSSPEC_")) or name.upper().endswith("_PROXY"):
+            monkeypatch.delenv(name)
+    for name, value in {
+        "AWS_ACCESS_KEY_ID": "dummy-key",
+        "AWS_SECRET_ACCESS_KEY": "dummy-secret",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    }.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(urls, "RETRY_SECONDS", (0, 0, 0))
+
+
+class Handler(SimpleHTTPRequestHandler):
+    """Serves the working folder. ``server.faults`` lists what goes wrong with the next downloads."""
+
+    def log_message(self, *arguments):
+        pass
+
+    def send_head(self):
+        server = self.server
+        server.requests.append((self.command, self.path, self.headers))
+        path = Path(self.translate_path(self.path))
+        if self.command == "HEAD" or not path.is_file():
+            return super().send_head()
+        if server.barrier:
+            server.barrier.wait(20)
+        fault = server.faults.pop(0) if server.faults else None
+        if isinstance(fault, int):
+            return self.send_error(fault)
+        data = path.read_bytes()
+        span = server.ranges and re.match(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        data = data[int(span[1]) : int(span[2]) + 1] if span else data
+        self.send_response(206 if span else 200)
+        if fault != "cut without a length":
+            self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data[: len(data) // 2] if fault else data)
+
+    def do_PUT(self):
+        Path(self.translate_path(self.path)).write_bytes(self.rfile.read(int(self.headers["Content-Length"])))
+        self.send_response(200)
+        self.end_headers()
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 128
+    ranges = True
+    barrier = None
+
+    def handle_error(self, *arguments):
+        """A client that has read enough hangs up."""
+
+
+@pytest.fixture
+def web():
+    with Server(("127.0.0.1", 0), Handler) as server:
+        server.url, server.faults, server.requests = f"http://127.0.0.1:{server.server_port}", [], []
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def s3_server():
+    pytest.importorskip("s3fs")
+    pytest.importorskip("moto")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    environment = os.environ | {"MOTO_S3_DEFAULT_MAX_KEYS": "7", "AWS_EC2_METADATA_DISABLED": "true"}
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as server:
+        try:
+            while True:
+                assert server.poll() is None, "the S3 server did not start"
+                with socket.socket() as probe:
+                    if probe.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.kill()
+
+
+@pytest.fixture
+def s3(s3_server, _stay_on_this_machine, monkeypatch):
+    """The bucket ``bucket``, whose listings come in pages of seven."""
+    import s3fs
+
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server)
+    system = s3fs.S3FileSystem(endpoint_url=s3_server, use_listings_cache=False)
+    system.makedirs("bucket", exist_ok=True)
+    return system
+
+
+def find(*arguments):
+    return find_sources(arguments, ReadOptions())
+
+
+def read(source):
+    with source.open() as stream:
+        return stream.read()
+
+
+def data_of(path):
+    with h5py.File(path) as file:
+        return file["data"][:].tolist()
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("https://me:p%40ss@host:8080/a.csv?X-Amz-Signature=abc#top", "https://host:8080/a.csv"),
+        ("https://token@host/a@b.csv?abc", "https://host/a@b.csv"),
+        ("http://host:80/a@b.csv", "http://host:80/a@b.csv"),
+        ("s3://KEY:se/cr+et@bucket/a.csv", "s3://bucket/a.csv"),
+        ("s3://bucket/day=1/part-?.csv", "s3://bucket/day=1/part-?.csv"),
+        ("gs://bucket/a.csv?sig=abc", "gs://bucket/a.csv"),
+        ("me@work/a?.csv", "me@work/a?.csv"),
+    ],
+)
+def test_redact(url, shown):
+    assert remote.redact(url) == shown
+
+
+def test_http_files_folders_and_globs(web):
+    os.makedirs("d/sub dir")
+    for name in ("10.csv", "2.csv", "sub dir/1.csv", ".hidden.csv", "notes.md"):
+        Path("d", name).write_bytes(name.encode())
+    expected = [f"{web.url}/d/{name}" for name in ("2.csv", "10.csv", "sub%20dir/1.csv")]
+    for argument in ("d", "d/", "d/**/*.csv"):
+        listing = find(f"{web.url}/{argument}")
+        assert list(listing.paths()) == expected
+        assert [read(source) for source in listing] == [b"2.csv", b"10.csv", b"sub dir/1.csv"]
+    assert list(find(f"{web.url}/d/1*", *expected[::-1]).paths()) == [expected[1], *expected[::-1]]
+    assert list(find_sources([f"{web.url}/d"], ReadOptions(), ignore=expected[:2]).paths()) == expected[2:]
+    assert (listing.all_local, listing.sizes.tolist()) == (False, [5, 6, 13])
+    assert pickle.loads(pickle.dumps(listing))[0].read_bytes() == b"2.csv"
+    for argument, message in {"no.csv": "no such file", "d/*.npy": "no file matches"}.items():
+        with pytest.raises(DataError, match=message):
+            find(f"{web.url}/{argument}")
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_large_files_and_archives_with_and_without_ranges(web, ranges, monkeypatch):
+    monkeypatch.setattr(download, "_LARGEST_BLOCK_BYTES", 50_000)
+    web.ranges = ranges
+    Path("a.csv.gz").write_bytes(gzip.compress(BIG, 1))
+    Path("a.csv").write_bytes(BIG)
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        archive.writestr("2.csv", BIG)
+        archive.writestr("1.csv", b"1\n")
+    listing = find(*(f"{web.url}/{name}" for name in ("a.csv", "a.csv.gz", "a.zip")))
+    assert [read(source) for source in listing] == [BIG, BIG, b"1\n", BIG]
+    with listing[0].open() as stream:
+        assert stream.seekable() == ranges
+        if ranges:
+            assert stream.read(200_000) == BIG[:200_000]
+            stream.seek(500_001)
+            assert stream.read() == BIG[500_001:]
+
+
+@pytest.mark.parametrize(("size", "ranges"), [(1000, True), (len(BIG), True), (len(BIG), False)])
+@pytest.mark.parametrize("fault", [503, "cut", "cut without a length"])
+def test_faults_are_retried_but_not_for_ever(web, size, ranges, fault):
+    web.ranges = ranges
+    Path("a.csv").write_bytes(BIG[:size])
+    source = find(f"{web.url}/a.csv")[0]
+    first = [None] * (size > 1000)  # the request that asks whether the server has ranges
+    web.faults[:] = first + [fault] * 3
+    assert read(source) == BIG[:size]
+    web.faults[:] = first + [fault] * 100
+    with pytest.raises(DataError, match=r"a\.csv: .*tried 4 times"):
+        read(source)
+    assert web.faults
+
+
+def test_a_file_that_changes_is_an_error(web):
+    for size in (1000, len(BIG)):
+        Path("a.csv").write_bytes(BIG[:size])
+        source = find(f"{web.url}/a.csv")[0]
+        Path("a.csv").write_bytes(BIG[:size] + b"more")
+        with pytest.raises(DataError, match="changed"):
+            read(source)
+
+
+def test_files_are_fetched_at_once_in_order_and_within_the_budget(web):
+    for i in range(16):
+        Path(f"{i}.csv").write_bytes(b"%3d\n" % i)
+    listing = find(f"{web.url}/")
+    web.barrier = threading.Barrier(8)  # answers only when eight requests are waiting
+    fetched = fetch_ahead(listing, budget_bytes=1000, small_bytes=1000)
+    assert [int(source.data) for source in fetched] == list(range(16))
+
+    web.barrier, started = None, []
+    os.remove("3.csv")
+    sources = (started.append(source) or source for source in listing)
+    for i, source in enumerate(fetch_ahead(sources, budget_bytes=8, small_bytes=4)):
+        assert len(started) <= i + 3
+        assert (source.data is None) == (i == 3)
+    with pytest.raises(DataError, match=r"3\.csv: no such file"):
+        listing[3].open()
+
+
+@pytest.mark.parametrize("fault", [403, 404, 500, "cut"])
+def test_secrets_reach_the_server_and_no_error(web, fault):
+    Path("a.csv").write_bytes(b"1,2\n")
+    url = web.url.replace("//", "//someone:hunter2@") + "/a.csv?sig=a%2Fb%3Dtopsecret"
+    source = find(url)[0]
+    assert source.path == f"{web.url}/a.csv"
+    assert read(source) == b"1,2\n"
+    _, path, headers = web.requests[-1]
+    assert (path, headers["Authorization"]) == ("/a.csv?sig=a%2Fb%3Dtopsecret", "Basic c29tZW9uZTpodW50ZXIy")
+    web.faults[:] = [fault] * 9
+    with pytest.raises(DataError) as caught:
+        read(source)
+    shown = "".join(traceback.format_exception(caught.value)) + repr(source) + repr(source.origin)
+    assert not re.search("hunter2|topsecret|someone", shown)
+    assert caught.value.__context__ is None
+    assert len(web.faults) == (8 if fault in (403, 404) else 5)
+
+
+def test_a_server_that_is_down_is_not_a_missing_file():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}/a.csv"
+        with pytest.raises(DataError, match=r"a\.csv: the transfer failed.*tried 4 times"):
+            find(url + "?sig=topsecret")
+        with pytest.raises(StoreError, match="the transfer failed"):
+            remote.exists(url)
+
+
+def test_a_missing_back_end_names_its_package(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gcsfs", None)
+    with pytest.raises(DataError, match="pip install gcsfs"):
+        urls.split_url("gs://bucket/a.csv")[1].connect("gs://bucket/a.csv")
+    with pytest.raises(UsageError, match="no such kind of URL"):
+        find("nonsense://bucket/a.csv")
+    monkeypatch.setitem(sys.modules, "fsspec", None)
+    with pytest.raises(DataError, match=r"pip install 'fsspec\[http\]'"):
+        find("http://127.0.0.1:0/a.csv")
+
+
+def test_s3_listings_go_through_every_page(s3):
+    names = [f"part-{i}.csv" for i in range(17)] + ["sub/1.csv"]
+    s3.pipe({f"bucket/d/{name}": name.encode() for name in [*names, "_SUCCESS", ".tmp/1.csv", "notes.md"]})
+    s3.pipe({"bucket/d2/other.csv": b"1\n", "bucket/d2/empty.csv": b""})
+    for argument in ("d", "d/", "d/**/*.csv"):
+        listing = find(f"s3://bucket/{argument}")
+        assert list(listing.paths()) == [f"s3://bucket/d/{name}" for name in names]
+    assert [s.data.decode() for s in fetch_ahead(listing, budget_bytes=999, small_bytes=99)] == names
+    assert list(find("s3://bucket/d/part-1?.csv").paths()) == list(listing.paths())[10:17]
+    assert [read(source) for source in find("s3://bucket/d2*/*.csv")] == [b"", b"1\n"]
+    for argument in ("bucket/no.csv", "bucket/no/", "bucket/d/*.npy", "no-bucket/d/"):
+        with pytest.raises(DataError, match=f"^s3://{re.escape(argument)}: .*no (such )?file"):
+            find(f"s3://{argument}")
+
+
+def test_other_back_ends_are_listed_and_read_alike():
+    os.makedirs("d/sub")
+    for name, data in {"10.csv": BIG, "9.csv": b"9\n", "sub/1.csv": b"1\n"}.items():
+        Path("d", name).write_bytes(data)
+    root = Path("d").resolve().as_uri()
+    assert [read(source) for source in find(root)] == [b"9\n", BIG, b"1\n"]
+    assert list(find(f"{root}/*.csv").paths()) == [f"{root}/9.csv", f"{root}/10.csv"]
+
+
+def test_s3_versions_follow_the_content(s3):
+    s3.pipe("bucket/big/a.csv", BIG)
+    source = find("s3://dummy-key:dummy/secret@bucket/big/")[0]
+    assert (source.path, read(source)) == ("s3://bucket/big/a.csv", BIG)
+    assert find(source.path)[0].mtime_ns == source.mtime_ns
+    s3.pipe("bucket/big/a.csv", BIG[::-1])
+    assert find(source.path)[0].mtime_ns != source.mtime_ns
+    with pytest.raises(DataError, match="changed while it was being read"):
+        read(source)
+
+
+def test_upload(s3, web):
+    Path("local").write_bytes(BIG)
+    for url in ("s3://bucket/up/out.h5", f"{web.url}/out.h5?sig=1"):
+        assert not remote.exists(url)
+        remote.upload("local", url)
+        assert remote.exists(url)
+    assert s3.cat("bucket/up/out.h5") == Path("out.h5").read_bytes() == BIG
+    with pytest.raises(StoreError, match=r"s3://no-bucket/out\.h5: the upload failed"):
+        remote.upload("local", "s3://no-bucket/out.h5")
+
+
+def test_converting_from_s3_to_s3(s3, cli):
+    s3.pipe({f"bucket/in/{i}.csv": b"a,b\n%d,1\n" % i for i in range(12)})
+    h5pack.convert(["s3://bucket/in/"], "s3://bucket/out/train.h5")
+    assert os.listdir() == []
+    s3.get("bucket/out/train.h5", "copy.h5")
+    assert data_of("copy.h5") == [[i, 1] for i in range(12)]
+    assert (
+        "--overwrite"
+        in cli("convert", "s3://bucket/in/1.csv", "-o", "s3://bucket/out/train.h5", code=1).stderr
+    )
+    assert s3.cat("bucket/out/train.h5") == Path("copy.h5").read_bytes()
+
+
+def test_secrets_reach_neither_the_store_nor_the_output(web, cli):
+    Path("a.csv").write_bytes(b"a,b\n1,2\n")
+    url = web.url.replace("//", "//someone:hunter2@") + "/a.csv?sig=topsecret"
+    done = cli("convert", url, "-o", url.replace("a.csv", "out.h5"), "--json")
+    failed = cli("convert", url, url.replace("a.csv", "b.csv"), "-o", "other.h5", code=1)
+    assert data_of("out.h5") == [[1, 2]]
+    assert f"{web.url}/b.csv: no such file" in failed.stderr
+    with h5pack.open("out.h5") as store:
+        assert f"{web.url}/a.csv" in str(store.locate([0]))
+    shown = done.stdout + done.stderr + failed.stderr + Path("out.h5").read_text("latin-1")
+    assert not re.search("hunter2|topsecret|someone", shown)

@@ -1,0 +1,248 @@
+"""However a table is saved, it gives the same store."""
+
+import csv
+import gzip
+import json
+
+import numpy as np
+import plain
+import pytest
+from texts import columns_of, convert, refusal, write
+
+import h5pack
+from h5pack.formats import table
+from h5pack.formats.csv import limits
+
+CLEAN = "x,y,city\n1.5,2,Zürich\n-3,4.25,Oslo\n"
+COLUMNS = {"x": [1.5, -3], "y": [2, 4.25], "city": ["Zürich", "Oslo"]}
+NUMBERS = {"a": [1.5, 3], "b": [2, 4.5]}
+UNNAMED = {"c0": [1.5, 3], "c1": [2, 4.5]}
+
+SPELLINGS = {
+    "comma": CLEAN,
+    "semicolon": CLEAN.replace(",", ";"),
+    "tab": CLEAN.replace(",", "\t"),
+    "pipe": CLEAN.replace(",", "|"),
+    "space": CLEAN.replace(",", " "),
+    "lined up": "   x     y  city\n 1.5     2  Zürich \n  -3  4.25  Oslo\n",
+    "padded": CLEAN.replace(",", " , "),
+    "padded quotes": 'x, y, "city"\n1.5, 2, "Zürich"\n-3, 4.25, "Oslo" \n',
+    "all quoted": '"x","y","city"\n"1.5","2","Zürich"\n"-3","4.25","Oslo"\n',
+    "excel hint": "sep=;\r\n" + CLEAN.replace(",", ";"),
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "utf-16-be": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-le"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "cr cr lf": CLEAN.replace("\n", "\r\r\n"),
+    "no final newline": CLEAN.rstrip(),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "title": "Survey of 2024\n\n" + CLEAN,
+    "title with commas": "Survey of 2024,,\n,,\n" + CLEAN,
+    "title with another delimiter": "Oslo; and more; of it\n" + CLEAN,
+    "keys and values": "Author,Kim\nYear,2024\n\n" + CLEAN,
+    "group names": "Place,,Name\n" + CLEAN,
+    "comments": '# made by "hand, 5" wide\n#\n# Source: a, b, c\n' + CLEAN,
+    "footer": CLEAN + "# the end\n",
+    "commented header": "# " + CLEAN,
+    "header with a hash": "#" + CLEAN,
+    "blank rows": "\n" + CLEAN.replace("\n", "\n\n,,\n  \n"),
+    "header again": CLEAN.replace("\n-3", "\nx,y,city\n-3"),
+    "header again with a bom": "\ufeff" + CLEAN.replace("\n-3", "\n\ufeffx,y,city\n-3"),
+    "trailing": CLEAN.replace("\n", ",\n"),
+    "trailing twice": CLEAN.replace("\n", ",,\n"),
+    "trailing on data": CLEAN.replace("\n", ",\n").replace(",\n", "\n", 1),
+    "trailing on the header": CLEAN.replace("\n", ",\n", 1),
+    "blanks in names": CLEAN.replace("x,y,city", "x ,y ,city "),
+}
+
+
+@pytest.mark.parametrize("content", SPELLINGS.values(), ids=SPELLINGS)
+def test_spellings_give_the_same_store(content):
+    assert convert(content) == COLUMNS
+
+
+def test_every_shard_has_its_own_dialect():
+    twice = {name: values * len(SPELLINGS) for name, values in COLUMNS.items()}
+    assert convert(*SPELLINGS.values()) == twice
+    assert convert(*reversed(SPELLINGS.values())) == twice
+
+
+def test_the_summary_says_what_was_detected(cli):
+    write("Survey\na;b\n1,5;2\n".encode("utf-16"))
+    said = cli("convert", "0.csv", "-o", "out.h5").stderr
+    assert (
+        "semicolon-separated, UTF-16-LE, with a header, 1 line passed over at the top, decimal comma" in said
+    )
+
+
+def test_a_guessed_encoding_is_reported():
+    assert convert(CLEAN.encode("cp1252"), warns="Windows-1252") == COLUMNS
+    assert convert("n,word\n1,表|示\n".encode("shift_jis"), encoding="shift_jis") == {
+        "n": [1],
+        "word": ["表|示"],
+    }
+
+
+def test_the_encoding_is_settled_at_the_first_block_that_shows_it(monkeypatch):
+    monkeypatch.setattr(table, "BLOCK_BYTES", 4096)
+    start, many = "n,word\n" + "1,plain\n" * 20_000, b"3,plain\n" * 1000
+    latin, utf8 = "2,café\n".encode("cp1252"), "2,café\n".encode()
+    assert convert(start.encode() + latin, warns="Windows-1252")["word"][-1] == "café"
+    assert "line 21003: this is UTF-8, but" in refusal(start.encode() + latin + many + utf8)
+    assert "line 21003: this is not valid UTF-8" in refusal(start.encode() + utf8 + many + latin)
+    assert "line 3: this is not valid UTF-8" in refusal(b"n,word\n" + utf8 + latin)
+
+
+def test_quoted_text_is_exact_at_any_size():
+    texts = ["a,b", 'say "hi"', "two\r\nlines", "\n", " padded ", "NA", "#hash"] * 30_000
+    with open("big.csv", "w", newline="") as file:
+        csv.writer(file).writerows([("n", "text"), *enumerate(texts)])
+    h5pack.convert("big.csv", "out.h5")
+    assert columns_of("out.h5") == {"n": list(range(len(texts))), "text": texts}
+
+
+def test_a_quote_inside_a_cell_is_text():
+    got = convert('n\tpart\n1\t5" disk\n2\t"Big" one\n3\t3" nail\n')
+    assert got["part"] == ['5" disk', '"Big" one', '3" nail']
+
+
+@pytest.mark.parametrize("rest", ["", "3,c\n", '3,"c"\n', "3,c\n" * 600_000], ids=len)
+def test_a_quote_that_never_closes(rest):
+    assert "0.csv, line 3: a quote opens here and never closes" in refusal('n,s\n1,a\n2,"b\n' + rest)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("1.5,2\n3,4.5\n", UNNAMED),
+        ("1.5 2\n3 4.5\n", UNNAMED),
+        ("# made today, by me, at home\n1.5,2\n3,4.5\n", UNNAMED),
+        ("# a,b\n1.5,2\n3,4.5\n", NUMBERS),
+        ("# a b\n1.5 2\n3 4.5\n", NUMBERS),
+        ("# a,b\n1.5 2\n3 4.5\n", NUMBERS),
+        ("1.5,2\n", {"c0": [1.5], "c1": [2]}),
+        (",2\n3,4.5\n", {"c0": [None, 3], "c1": [2, 4.5]}),
+        ("0,1,2\n0.5,1.0,2.5\n", {"0": [0.5], "1": [1], "2": [2.5]}),
+        ("0,1,2\n3,4,5\n", {"c0": [0, 3], "c1": [1, 4], "c2": [2, 5]}),
+        ("0\n1\n2\n", {"c0": [0, 1, 2]}),
+        ("land,2019,2020\nPeru,5,6.5\n", {"land": ["Peru"], "2019": [5], "2020": [6.5]}),
+        ("2019,2020\n5,6\n", {"2019": [5], "2020": [6]}),
+        ("id,2024-01-01\n5,6\n", {"id": [5], "2024-01-01": [6]}),
+        ("Peru,1952\nChad,1957\n", {"c0": ["Peru", "Chad"], "c1": [1952, 1957]}),
+        ("5.1,setosa\n4.9,virginica\n", {"c0": [5.1, 4.9], "c1": ["setosa", "virginica"]}),
+        ("#ff0000,1\n#00ff00,2\n", {"c0": ["#ff0000", "#00ff00"], "c1": [1, 2]}),
+        ("at\n2024-01-31 10:00\n2024-02-01 11:00\n", {"at": ["2024-01-31T10:00:00", "2024-02-01T11:00:00"]}),
+        ("x\n1\n\n3\n\n\n", {"x": [1, None, 3]}),
+        ("x\n\n2\n", {"x": [None, 2]}),
+        ('x\n1\n""\n', {"x": [1, None]}),
+        ("Survey\n\nx\n1\n2\n", {"x": [1, 2]}),
+    ],
+)
+def test_headers(content, expected):
+    assert convert(content) == expected
+
+
+def test_an_unsure_header_is_reported_and_flags_settle_it():
+    words = "first,last\nAda,Lovelace\n"
+    assert convert(words, warns="--no-header") == {"first": ["Ada"], "last": ["Lovelace"]}
+    assert convert(words, header=True) == {"first": ["Ada"], "last": ["Lovelace"]}
+    assert convert(words, header=False) == {"c0": ["first", "Ada"], "c1": ["last", "Lovelace"]}
+    assert convert("a,yes\nb,no\nc,yes\n", warns="--header")["c0"] == ["a", "b", "c"]
+    assert convert("0,1,2\n17,4,90\n", warns="--no-header") == {"0": [17], "1": [4], "2": [90]}
+    assert convert("id,400,410,420\ns1,0.5,0.6,0.7\n", warns="--no-header")["410"] == [0.6]
+    assert convert("7,8\n1,2\n", header=True) == {"7": [1], "8": [2]}
+
+
+@pytest.mark.parametrize(
+    "cells", [["Ada Lovelace", "Alan Turing"], ["12 Main St", "3 Oak Ave"], ["a;b", "name", "c"]]
+)
+def test_one_column_of_text_stays_whole(cells):
+    assert convert("\n".join(["name", *cells]), header=True) == {"name": cells}
+
+
+def test_flags_override_detection():
+    assert convert("9,9\n8,8\na,b\n1.5,2\n3,4.5\n", skip_rows=2) == NUMBERS
+    assert convert("a§b\n1.5§2\n3§4.5\n", delimiter="§") == NUMBERS
+    assert convert("x\n1,5\n2,25\n", warns="--delimiter") == {"x": [1.5, 2.25]}
+    assert convert("1,5\n2,25\n", decimal=",") == {"c0": [1.5, 2.25]}
+
+
+@pytest.mark.parametrize("header", ["a,b", "# a,b", "# note\n# a,b", "2019,2020"])
+def test_files_joined_by_cat(cli, header):
+    cli("convert", "-", "-o", "out.h5", stdin=f"{header}\n1.5,2.5\n3.5,4.5\n".encode() * 3)
+    assert list(columns_of("out.h5").values()) == [[1.5, 3.5] * 3, [2.5, 4.5] * 3]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [",a,b\n1,1.5,2\n2,3,4.5\n", '"a","b"\n"1",1.5,2\n"2",3,4.5\n', '"a" "b"\n"1" 1.5 2\n"2" 3 4.5\n'],
+)
+def test_row_labels_are_a_field_of_their_own(content):
+    assert convert(content) == {**NUMBERS, "index": [1, 2]}
+    assert plain.read("out.h5")["data"].shape == (2, 2)
+
+
+def test_awkward_names_are_all_kept():
+    got = convert("a/b,x,x,,data,m/s\n1,2,3,4,word,fast\n")
+    assert list(got.items())[:4] == [("a/b", [1]), ("x", [2]), ("x_2", [3]), ("c3", [4])]
+    assert list(got.values())[4:] == [["word"], ["fast"]]
+    assert '"x_2": "x"' in json.dumps(plain.manifest("out.h5"))
+
+
+@pytest.mark.parametrize("label", ["", "name,"])
+def test_a_quarter_of_a_million_columns(label):
+    values = np.random.default_rng(0).integers(0, 10**8, (3, 250_000)) / 8
+    lines = [",".join(f"f{n}" for n in range(250_000)), *(",".join(map(str, row)) for row in values.tolist())]
+    h5pack.convert(write("".join(f"{label}{line}\n" for line in lines)), "out.h5")
+    assert np.array_equal(plain.read("out.h5")["data"], values)
+
+
+def test_rows_of_the_wrong_width():
+    assert "0.csv, line 4, row 1: expected 2 cells, found 3" in refusal("a,b\n1,2\n\n3,4,5\n6,7\n")
+    assert "line 3, row 1: expected 2 cells, found 3" in refusal("a,b\n1,2\n3,4,\n6,7\n")
+    assert "line 3, row 1: expected 2 cells, found 1; --pad-rows" in refusal("a,b\n1,2\n3\n6,7\n")
+    assert "line 2, row 0: expected 3 cells, found 2" in refusal("a,b,c\n1,2\n3,4\n")
+    assert "line 2, row 0: expected 2 cells, found 3" in refusal("a,b\n1,2,3\n")
+    assert "line 2, row 0: expected 2 cells, found 3" in refusal("a,b\n1,2,3\n4,5,6\n")
+    assert "line 1, row 0: expected 3 cells, found 2" in refusal("1,2\n3,4,5\n6,7,8\n")
+    assert convert("a,b,s\n1,2,x\n3\n", pad_rows=True) == {"a": [1, 3], "b": [2, None], "s": ["x", ""]}
+    assert convert("1\n2,3\n4,5,6\n", pad_rows=True)["c2"] == [None, None, 6]
+
+
+def test_a_row_of_totals_is_kept_and_reported():
+    assert convert("name,n\na,1\nb,2\nTotal,3\n", warns="totals")["n"] == [1, 2, 3]
+
+
+def test_skipped_rows_end_segments():
+    assert convert("a,b\n1,2\n3\n4\n5,6\n", on_error="skip-row", warns="line 3") == {"a": [1, 5], "b": [2, 6]}
+    with h5pack.open("out.h5") as store:
+        assert list(store.locate([0, 1])[1]) == [0, 3]
+
+
+def test_shards_are_matched_by_name():
+    got = convert("a,b,s\n1.5,2,x\n", " S;B ;A\ny;4,5;3\n")
+    assert got == {**NUMBERS, "s": ["x", "y"]}
+    assert "1.csv: its columns differ from those before: it lacks 'b'" in refusal("a,b\n1,2\n", "a\n1\n")
+    assert "adds 'c'" in refusal("a,b\n1,2\n", "a,b,c\n1,2,3\n")
+
+
+def test_later_shards_follow_the_first():
+    assert convert("1.5,2\n", "0,1\n0.5,0.25\n")["c0"] == [1.5, 0, 0.5]
+    assert convert("a,b\n1.5,2\n", "3,4.5\n", warns="--header") == NUMBERS
+    assert convert("a,b\n", "a,b\n1.5,2\n3,4.5\n", "", warns="no rows") == NUMBERS
+
+
+def test_limits(monkeypatch):
+    monkeypatch.setattr(table, "BLOCK_BYTES", 4096)
+    monkeypatch.setattr(limits, "MAX_ROW_BYTES", 1 << 20)
+    monkeypatch.setattr(limits, "MAX_PADDED_CELLS", 10_000)
+    assert "line 1: this row is longer than the limit of 1 MiB" in refusal("7" * (2 << 20))
+    assert "line 5: this row is longer" in refusal("a,b\n1,2\n3,4\n5,6\n" + "7" * (2 << 20))
+    assert "line 5: a quote opens here" in refusal('a,b\n1,2\n3,4\n5,6\n7,"' + "8\n" * (1 << 20))
+    assert "too short for --pad-rows" in refusal("a," * 500 + "z\n" + "1,2\n" * 900, pad_rows=True)
+
+
+def test_too_many_columns():
+    assert "limit of 2,000,000 columns" in refusal("1," * 2_000_000 + "1\n")
