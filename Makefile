@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard h5pack/native/*.cpp)
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard h5pack/native/*.?pp)
 
 .PHONY: demo test lint sanitize kills bench reference clean
 

@@ -1,7 +1,8 @@
-"""Builds the C++ number parser where there is a compiler. Everything else is in pyproject.toml."""
+"""Builds the C++ kernels where there is a compiler. Everything else is in pyproject.toml."""
 
 import sys
 import sysconfig
+from glob import glob
 
 from setuptools import Extension, setup
 
@@ -11,9 +12,9 @@ STABLE = sys.version_info >= (3, 11) and not sysconfig.get_config_var("Py_GIL_DI
 setup(
     ext_modules=[
         Extension(
-            "h5pack.native._grid",
-            sources=["h5pack/native/_grid.cpp"],
-            depends=["h5pack/native/_number.hpp"],
+            "h5pack.native._kernels",
+            sources=sorted(glob("h5pack/native/*.cpp")),
+            depends=sorted(glob("h5pack/native/*.hpp")),
             language="c++",
             extra_compile_args=["-std=c++17", "-O3"],
             define_macros=[("Py_LIMITED_API", "0x030B0000")] if STABLE else [],

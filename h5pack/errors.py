@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from itertools import islice
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 _Error = TypeVar("_Error", bound="DataError")
 
@@ -62,6 +62,14 @@ class DataError(H5packError, ValueError):
 
 class H5packWarning(UserWarning):
     """Something was guessed or passed over, and deserves a look."""
+
+
+class Note(NamedTuple):
+    """Something the user should know. Of notes with one ``topic``, only the first is shown."""
+
+    topic: str
+    text: str
+    warning: bool = True
 
 
 def quote(value: object, limit: int = 60) -> str:

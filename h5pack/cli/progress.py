@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from h5pack.cli.terminal import say
-from h5pack.formats.table import Note
+from h5pack.errors import Note
 from h5pack.ingest.observer import Observer
 from h5pack.units import format_duration, format_size
 

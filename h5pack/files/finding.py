@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from itertools import groupby
 
-from h5pack.errors import DataError, UsageError, quote, quote_some
+from h5pack.errors import DataError, Note, UsageError, quote, quote_some
 from h5pack.files import remote
 from h5pack.files.archives import ARCHIVE_SUFFIXES, archive_kind, list_archive
 from h5pack.files.folders import Glob, split_search, walk
@@ -20,7 +20,6 @@ from h5pack.files.patterns import Patterns, is_glob, is_paperwork, spells_extens
 from h5pack.files.source import STDIN, Pipe, Source, format_suffix
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.registry import SUFFIXES, sniff
-from h5pack.formats.table import Note
 from h5pack.units import count
 
 __all__ = ["Listing", "find_sources"]

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from isal import isal_zlib
 
+from h5pack.errors import Note
 from h5pack.files.natural import join_names, split_names
 from h5pack.files.source import Origin, Pipe, Source
-from h5pack.formats.table import Note
 from h5pack.schema import Array
 
 _PAGE = 256

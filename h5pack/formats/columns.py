@@ -9,10 +9,10 @@ from dataclasses import replace
 import numpy as np
 
 from h5pack.casting import as_ragged
-from h5pack.errors import DataError, quote
+from h5pack.errors import DataError, Note, quote
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules, Trait
-from h5pack.formats.table import MAX_COLUMNS, Note, Table
+from h5pack.formats.table import MAX_COLUMNS, Table
 from h5pack.schema import Array, Coded, Ragged, Text, Values, unique_names
 
 #: The name of row labels that have none of their own.

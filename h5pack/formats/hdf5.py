@@ -88,7 +88,7 @@ def _local_path(source: Source, stream: Stream, stack: ExitStack) -> str:
 
 def _open(path: str, options: ReadOptions) -> tuple[Store, tuple[str, ...]]:
     """The store, and the dropped datasets that it could only be opened without."""
-    attempt = partial(open_store, path, group=options.from_group, axis=options.axis)
+    attempt = partial(open_store, path, group=options.from_group, axis=options.axis or 0)
     try:
         return attempt(), ()
     except (StoreError, UsageError):

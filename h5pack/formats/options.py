@@ -27,14 +27,23 @@ class ReadOptions:
     decimal: str | None = None
     encoding: str | None = None
     header: bool | None = None
+    header_rows: int | None = None
+    names: tuple[str, ...] = ()
+    #: One character, or the empty string for no quoting.
+    quote: str | None = None
     skip_rows: int = 0
     na: tuple[str, ...] = ()
     date_format: str | None = None
     pad_rows: bool = False
     trust_pickle: bool = False
     from_group: str | None = None
-    axis: int = 0
+    axis: int | None = None
+    keyed: bool = False
     layout: Layout = "auto"
+    #: A ``--transform`` will get the values.
+    transformed: bool = False
+    #: The rows join those of a store that h5pack 1.0 made, so sources are read as 1.0 read them.
+    like_version_1: bool = False
     #: Put bad rows in `Table.skipped` in place of raising.
     skip_bad_rows: bool = False
     #: For a table's columns, by position: the type given with ``--dtype``, or None for one that is dropped.

@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any
 from h5pack.errors import DataError, H5packError
 
 if TYPE_CHECKING:
+    from h5pack.files.bundle import Bundle
     from h5pack.files.source import Source, Stream
     from h5pack.formats.options import ReadOptions
     from h5pack.formats.rules import Rules
     from h5pack.formats.table import Job, Table
+    from h5pack.schema import Array
 
 _EXTENSIONS = {
     "csv": ".csv .tsv .tab .psv .txt .dat .data",
@@ -155,6 +157,18 @@ def read_jobs(
         for job in read(source, stream, options, rules):
             yield job._replace(run=partial(_run, job.run, format))
             del job  # it may hold a whole pickle, which must go before the next is loaded
+
+
+def read_many(
+    format: str, files: Bundle, options: ReadOptions, rules: Rules | None
+) -> tuple[Table, Array] | None:
+    """Many small files, uncompressed and of one format, as one table, with the number of rows in each.
+
+    It is the fast path of `read_jobs`, and gives None on any doubt or fault.
+    """
+    module = "csv.reader" if format == "csv" else _READERS[format][0]
+    read = getattr(import_module(f"h5pack.formats.{module}"), "read_many", None)
+    return read(files, options, rules) if read else None
 
 
 def _run(run: Callable[[], Table], format: str) -> Table:

@@ -8,20 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5pack.errors import DataError
+from h5pack.errors import DataError, Note
 from h5pack.schema import Array, Values
 
 #: The size that readers cut a source into. It is fixed, so that no stored value can depend on a setting.
 BLOCK_BYTES = 4 << 20
 MAX_COLUMNS = 2_000_000
-
-
-class Note(NamedTuple):
-    """Something the user should know. Of notes with one ``topic``, only the first is shown."""
-
-    topic: str
-    text: str
-    warning: bool = True
 
 
 @dataclass(eq=False)

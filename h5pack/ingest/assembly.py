@@ -9,10 +9,10 @@ from itertools import groupby
 import numpy as np
 from isal import isal_zlib
 
-from h5pack.errors import DataError, quote
+from h5pack.errors import DataError, Note, quote
 from h5pack.files.source import Source
 from h5pack.formats.registry import detect_format, read_jobs
-from h5pack.formats.table import Note, Table
+from h5pack.formats.table import Table
 from h5pack.ingest.fields.stack import cast_fields, join_pieces, loosen, reshape_fields, stack
 from h5pack.ingest.fields.transform import call_transform
 from h5pack.ingest.joins.samples import capture, key_of

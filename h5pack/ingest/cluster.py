@@ -11,9 +11,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from h5pack.errors import H5packError, UsageError, add_note
+from h5pack.errors import H5packError, Note, UsageError, add_note
 from h5pack.formats.rules import Rules
-from h5pack.formats.table import Note
 from h5pack.ingest.merge import common_rules, manifest_of, merge_stores
 from h5pack.ingest.observer import Observer
 from h5pack.ingest.parts import plan_digest, share_of, with_common_rules

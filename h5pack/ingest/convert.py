@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import closing
 from typing import Any
 
-from h5pack.formats.table import Note
+from h5pack.errors import Note
 from h5pack.ingest.destination import Destination
 from h5pack.ingest.observer import Observer
 from h5pack.ingest.options import Options, Path

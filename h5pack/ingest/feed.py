@@ -7,9 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from h5pack.errors import DataError, UsageError, quote, quote_some
+from h5pack.errors import DataError, Note, UsageError, quote, quote_some
 from h5pack.formats.rules import Rules
-from h5pack.formats.table import Note
 from h5pack.ingest.fields.columns import Selector
 from h5pack.ingest.fields.stack import cast_fields, chosen_types, reshape_fields
 from h5pack.ingest.fitting import Fitter

@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from h5pack.casting import cast
-from h5pack.formats.table import Note
+from h5pack.errors import Note
 from h5pack.ingest.pieces import Piece
 from h5pack.ingest.recipe import Recipe
 from h5pack.schema import Field

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import warnings
 
-from h5pack.errors import H5packWarning
-from h5pack.formats.table import Note
+from h5pack.errors import H5packWarning, Note
 
 
 class Observer:

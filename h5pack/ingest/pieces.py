@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from h5pack.casting import CastError
-from h5pack.errors import DataError
+from h5pack.errors import DataError, Note
 from h5pack.formats.options import Target
 from h5pack.formats.rules import Rules
-from h5pack.formats.table import Note
 from h5pack.schema import Array, Block, Field, Values, count_rows, take_rows
 from h5pack.storage.ledger import Entry, Segments
 

@@ -10,9 +10,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
-from h5pack.errors import DataError, StoreError, add_note, quote, quote_some
+from h5pack.errors import DataError, Note, StoreError, add_note, quote, quote_some
 from h5pack.formats.rules import Rules
-from h5pack.formats.table import Note
 from h5pack.ingest import resume as checkpoints
 from h5pack.ingest.assembly import entry_of
 from h5pack.ingest.feed import Feed, Restart

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from h5pack.errors import Note
 from h5pack.files.finding import Listing
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
-from h5pack.formats.table import Note
 from h5pack.ingest.fields.columns import declared_columns
 from h5pack.ingest.fields.transform import load_transform
 from h5pack.ingest.joins.labels import Labels
@@ -108,9 +108,13 @@ class Plan:
 def read_options(recipe: Recipe, options: Options) -> ReadOptions:
     same = ("include", "exclude", "format", "delimiter", "decimal", "encoding", "header", "na", "date_format")
     return ReadOptions(
-        **{name: getattr(recipe, name) for name in (*same, "pad_rows", "from_group")},
+        **{
+            name: getattr(recipe, name)
+            for name in (*same, "pad_rows", "from_group", "axis", "header_rows", "names", "keyed")
+        },
         skip_rows=recipe.skip_rows or 0,
-        axis=recipe.axis or 0,
+        quote="" if recipe.quote == "none" else recipe.quote,
+        transformed=recipe.transform is not None,
         layout="stack" if recipe.sample_key else recipe.layout,
         trust_pickle=options.trust_pickle,
         skip_bad_rows=options.on_error == "skip-row",

@@ -8,14 +8,13 @@ from dataclasses import replace
 import numpy as np
 from isal import isal_zlib
 
-from h5pack.errors import DataError, StoreError, UsageError
+from h5pack.errors import DataError, Note, StoreError, UsageError
 from h5pack.files.fetching import fetch_ahead
 from h5pack.files.finding import Listing, find_sources
 from h5pack.files.remote import redact
 from h5pack.files.source import Source
 from h5pack.formats.csv.detect.sampling import learn_rules
 from h5pack.formats.options import Layout, ReadOptions
-from h5pack.formats.table import Note
 from h5pack.ingest.destination import WORK_SUFFIXES, group_path
 from h5pack.ingest.fields.columns import is_declared_text
 from h5pack.ingest.fields.transform import code_file

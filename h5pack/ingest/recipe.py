@@ -33,7 +33,7 @@ _DELIMITER_NAMES = {"\\t": "\t", "tab": "\t", "space": " "}
 _INHERITED = (
     *("field", "drop", "shape", "dtype", "layout", "sample_key", "path_field"),
     *("delimiter", "decimal", "encoding", "header", "skip_rows", "na", "date_format", "pad_rows"),
-    *("from_group", "axis"),
+    *("from_group", "axis", "header_rows", "names", "quote", "keyed"),
 )
 
 
@@ -65,6 +65,10 @@ class Recipe:
     pad_rows: bool = False
     from_group: str | None = None
     axis: int | None = None
+    header_rows: int | None = None
+    names: tuple[str, ...] = ()
+    quote: str | None = None
+    keyed: bool = False
 
     @classmethod
     def parse(cls, flags: Mapping[str, Any]) -> Recipe:
@@ -74,6 +78,9 @@ class Recipe:
             given[name] = _pairs(given[name], name)
         for name in given.keys() & _LISTS:
             given[name] = tuple(map(str, _several(given[name])))
+        if "names" in given:
+            names = given["names"]
+            given["names"] = tuple(names.split(",") if isinstance(names, str) else map(str, names))
         if "labels" in given:
             given["labels"] = os.fspath(given["labels"])
         if "delimiter" in given:
@@ -100,8 +107,10 @@ class Recipe:
     def _check_reading(self) -> None:
         if self.format not in (None, *FORMATS):
             raise UsageError(f"--format takes one of {', '.join(FORMATS)}; not {self.format!r}")
-        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
-            raise UsageError(f"--delimiter takes one character, or tab or space; not {self.delimiter!r}")
+        if self.delimiter is not None and (not self.delimiter or set(self.delimiter) & set('"\r\n')):
+            raise UsageError(
+                f"--delimiter takes characters such as ; or ::, or tab or space; not {self.delimiter!r}"
+            )
         if self.decimal not in (None, ".", ","):
             raise UsageError(f"--decimal takes . or , and not {self.decimal!r}")
         if (self.skip_rows or 0) < 0:

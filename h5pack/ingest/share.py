@@ -13,8 +13,7 @@ import sys
 import threading
 from contextlib import closing
 
-from h5pack.errors import H5packError
-from h5pack.formats.table import Note
+from h5pack.errors import H5packError, Note
 from h5pack.ingest.observer import Observer
 from h5pack.ingest.pipeline import run_pipeline
 from h5pack.ingest.plan import Plan

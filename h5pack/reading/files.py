@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -154,6 +154,14 @@ class Files(View):
 
     def read(self, name: str, starts: Array, lengths: Array | None, stream: bool) -> Any:
         return self._columns[name].read(starts, lengths, stream)
+
+    def expect(
+        self, names: Sequence[str], runs: Iterable[tuple[Array, Array | None]], *, whole: bool
+    ) -> None:
+        """Announce the runs of rows (starts and lengths) that will be read, in that order.
+
+        A remote store fetches them ahead. ``whole`` says that they are scattered over all of the store.
+        """
 
     def extent(self, rows: Array) -> tuple[Array, Array]:
         return rows, rows

@@ -82,8 +82,3 @@ class Codec:
         if self.level <= 3:
             return isal_zlib.compress(shuffled, self.level)
         return bytes(imagecodecs.deflate_encode(shuffled, self.level))
-
-
-def fletcher32(data: bytes | memoryview) -> int:
-    """HDF5's checksum. It is 0 for data that is all zeros, and for nothing else."""
-    return int(imagecodecs.h5checksum_fletcher32(data))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from h5pack.errors import DataError
+from h5pack.errors import DataError, Note
 from h5pack.formats import table
 from h5pack.formats.csv import limits
 from h5pack.formats.csv.detect.detection import Layout, detect
@@ -16,7 +16,6 @@ from h5pack.formats.csv.parse.splitter import Splitter, row_too_long
 from h5pack.formats.csv.parse.tokens import Bytes, lines_of, tokenizer
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
-from h5pack.formats.table import Note
 
 if TYPE_CHECKING:
     from h5pack.files.source import Source, Stream

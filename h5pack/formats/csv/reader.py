@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from h5pack.errors import DataError
+from h5pack.errors import DataError, Note
 from h5pack.formats.csv.detect.sampling import Sample
 from h5pack.formats.csv.detect.shards import known_dialect, starts_like
 from h5pack.formats.csv.encoding import UTF8, to_utf8
@@ -20,10 +21,11 @@ from h5pack.formats.csv.parse.blocks import Parser
 from h5pack.formats.csv.parse.plan import Plan
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
-from h5pack.formats.table import Job, Note, Table
+from h5pack.formats.table import Job, Table
 from h5pack.schema import Array
 
 if TYPE_CHECKING:
+    from h5pack.files.bundle import Bundle
     from h5pack.files.source import Source, Stream
 
 #: A block, its table and what is made on the way take about this many times the block's size.
@@ -140,6 +142,14 @@ def _reorder(table: Table, order: Array) -> None:
     if table.grid is not None:
         places = order[table.grid_columns]
         table.grid, table.grid_columns = table.grid.take(np.argsort(places), axis=1), np.sort(places)
+
+
+def read_many(files: Bundle, options: ReadOptions, rules: Rules | None) -> tuple[Table, Array] | None:
+    """Many small files as one table, with the number of rows in each."""
+    if rules is None or rules.dialect is None:
+        return None
+    texts = [files.data[start:stop].tobytes() for start, stop in pairwise(files.offsets.tolist())]
+    return parse_joined(texts, options, rules)
 
 
 def parse_joined(files: list[bytes], options: ReadOptions, rules: Rules) -> tuple[Table, Array] | None:

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from h5pack.errors import DataError, quote
+from h5pack.errors import DataError, Note, quote
 from h5pack.formats.columns import Columns, check_width, name_of
 from h5pack.formats.objects.lazy import as_lazy
 from h5pack.formats.objects.values import MAX_NESTING, as_array, as_values, check_nesting, is_missing
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules, Trait
-from h5pack.formats.table import MAX_COLUMNS, Note, Table
+from h5pack.formats.table import MAX_COLUMNS, Table
 from h5pack.schema import Text, Values
 
 #: More keys than this that are not text mean a look-up table, and not named fields.

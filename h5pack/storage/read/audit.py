@@ -14,10 +14,11 @@ import h5py
 import numpy as np
 from h5py._objects import phil
 
+from h5pack.native.chunks import fletcher32
 from h5pack.parallel import Workers
 from h5pack.schema import Array, Field
 from h5pack.storage import format as layout
-from h5pack.storage.codecs import FLETCHER32, fletcher32
+from h5pack.storage.codecs import FLETCHER32
 from h5pack.storage.read.decoding import ChunkError, can_decode, decode
 from h5pack.storage.read.survey import HDF5_ERRORS, Dataset
 from h5pack.storage.write.fields import table_record, text_record

@@ -8,7 +8,8 @@ from itertools import accumulate
 import imagecodecs
 import numpy as np
 
-from h5pack.storage.codecs import BLOSC, DEFLATE, FLETCHER32, SHUFFLE, fletcher32
+from h5pack.native.chunks import fletcher32
+from h5pack.storage.codecs import BLOSC, DEFLATE, FLETCHER32, SHUFFLE
 
 #: Filter numbers, in the order that they were applied on writing.
 Filters = tuple[int, ...]

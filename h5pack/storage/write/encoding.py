@@ -11,8 +11,9 @@ from operator import itemgetter
 import h5py
 import numpy as np
 
+from h5pack.native.chunks import fletcher32
 from h5pack.schema import Array, DType
-from h5pack.storage.codecs import FLETCHER32, Codec, fletcher32
+from h5pack.storage.codecs import FLETCHER32, Codec
 
 Chunk = tuple[tuple[int, ...], bytes | memoryview]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field, replace
 
-from h5pack.errors import DataError, quote
+from h5pack.errors import DataError, Note, quote
 from h5pack.formats.csv.detect.delimiters import (
     CANDIDATES,
     find_delimiter,
@@ -38,7 +38,7 @@ from h5pack.formats.csv.parse.tokens import (
 )
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
-from h5pack.formats.table import MAX_COLUMNS, Note
+from h5pack.formats.table import MAX_COLUMNS
 
 _ROWS = 1000
 _MAX_TITLES = 40

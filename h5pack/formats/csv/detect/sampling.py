@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from h5pack.errors import DataError, quote_some
+from h5pack.errors import DataError, Note, quote_some
 from h5pack.files.fetching import fetch_ahead
 from h5pack.formats.csv.detect.header import Row
 from h5pack.formats.csv.dialect import Dialect
@@ -23,7 +23,6 @@ from h5pack.formats.csv.parse.tokens import Bytes, count_line_ends
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.registry import detect_format
 from h5pack.formats.rules import Rules, Trait
-from h5pack.formats.table import Note
 from h5pack.schema import Array, Text, join_values
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from h5pack.errors import DataError
+from h5pack.errors import DataError, Note
 from h5pack.formats.csv import limits
 from h5pack.formats.csv.detect.header import WORD, Row, kind_of
 from h5pack.formats.csv.dialect import BLANKS, Dialect
@@ -19,7 +19,7 @@ from h5pack.formats.csv.parse.labelled import peel
 from h5pack.formats.csv.parse.plan import Plan
 from h5pack.formats.csv.parse.splitter import regular_quotes
 from h5pack.formats.csv.parse.tokens import BOM, Bytes, Record, count_line_ends, tokenizer
-from h5pack.formats.table import Note, Table
+from h5pack.formats.table import Table
 from h5pack.schema import Array, Text
 
 #: pyarrow spends so long on each column that plain Python splits wider tables sooner.

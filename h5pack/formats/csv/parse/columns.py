@@ -8,14 +8,14 @@ from itertools import chain, pairwise
 
 import numpy as np
 
-from h5pack.errors import DataError, quote
+from h5pack.errors import DataError, Note, quote
 from h5pack.formats.csv.marks import Mark
 from h5pack.formats.csv.parse import grid
 from h5pack.formats.csv.parse.cells import Column, Reading, find_distinct
 from h5pack.formats.csv.parse.decimals import EXACT_LIMIT
 from h5pack.formats.csv.parse.plan import MAX_COLUMN_NOTES, Plan, column_note
 from h5pack.formats.rules import Trait
-from h5pack.formats.table import Note, Table
+from h5pack.formats.table import Table
 from h5pack.schema import Array, Text, Values
 
 #: Fewer cells than this are read in less time than it takes to import pyarrow.

@@ -2,33 +2,21 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
-from types import ModuleType
 
 import numpy as np
 
 from h5pack.formats.csv.dialect import Dialect
 from h5pack.formats.csv.parse.decimals import Missing
 from h5pack.formats.csv.parse.tokens import Bytes
+from h5pack.native import BUILT, extension
 from h5pack.schema import Array, Text
-
-try:
-    from h5pack.native import _grid
-
-    _built: ModuleType | None = _grid
-except ImportError:
-    _built = None
-
-
-def extension() -> ModuleType | None:
-    return None if os.environ.get("H5PACK_PARSER") == "python" else _built
 
 
 def describe_parser() -> str:
     if extension():
         return "C++ number parser"
-    return f"Python number parser (the C++ one is {'turned off' if _built else 'not built'})"
+    return f"Python number parser (the C++ one is {'turned off' if BUILT else 'not built'})"
 
 
 def feed_counter() -> Callable[[Bytes | memoryview], int]:

@@ -7,13 +7,12 @@ from functools import cached_property
 
 import numpy as np
 
-from h5pack.errors import quote
+from h5pack.errors import Note, quote
 from h5pack.formats.csv.marks import Mark
 from h5pack.formats.csv.parse.cells import Column
 from h5pack.formats.csv.parse.decimals import Missing, missing_values
 from h5pack.formats.options import ReadOptions, Target
 from h5pack.formats.rules import Rules, Trait
-from h5pack.formats.table import Note
 from h5pack.schema import Array
 
 #: Columns with none of these traits hold ordinary numbers, or nothing so far.

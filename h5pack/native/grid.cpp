@@ -2,10 +2,8 @@
 //
 // Nothing here reports an error: on anything that is not plain it returns False, and Python takes the block.
 
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-
-#include "_number.hpp"
+#include "module.hpp"
+#include "number.hpp"
 
 namespace {
 
@@ -132,20 +130,6 @@ bool parse_cells(std::string_view data, Output out, const int64_t* offsets, cons
     return true;
 }
 
-struct Buffer : Py_buffer {
-    Buffer() : Py_buffer{} {}
-    Buffer(const Buffer&) = delete;
-    ~Buffer() {
-        if (obj) PyBuffer_Release(this);
-    }
-    Py_buffer* slot() { return this; }
-    std::string_view bytes() const { return {static_cast<const char*>(buf), static_cast<size_t>(len)}; }
-    template <typename T>
-    bool holds() const {
-        return len % sizeof(T) == 0 && reinterpret_cast<uintptr_t>(buf) % alignof(T) == 0;
-    }
-};
-
 // Runs `parse` on the output arrays without the GIL, if they are whole rows.
 template <typename Parse>
 PyObject* fill(const Buffer& values, const Buffer& traits, Parse parse) {
@@ -208,8 +192,6 @@ PyMethodDef methods[] = {
     {nullptr, nullptr, 0, nullptr},
 };
 
-PyModuleDef module = {PyModuleDef_HEAD_INIT, "_grid", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
+Exported exported(methods);
 
 }  // namespace
-
-PyMODINIT_FUNC PyInit__grid() { return PyModule_Create(&module); }
