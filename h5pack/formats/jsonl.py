@@ -6,6 +6,7 @@ import codecs
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -92,8 +93,7 @@ def _parse_lines(block: bytes, last: bool, options: ReadOptions, rules: Rules | 
             error.row = len(records) + len(skipped)
             skipped.append(error)
     table = _table(records, last, options, rules)
-    table.lines, table.line_numbers, table.skipped = len(lines), np.array(numbers, np.int64), skipped
-    return table
+    return replace(table, lines=len(lines), line_numbers=np.array(numbers, np.int64), skipped=skipped)
 
 
 def _decode_line(text: str) -> Any:
@@ -124,9 +124,7 @@ def _explain(fault: Exception, line: int, remedy: str) -> DataError:
 
 
 def _table(records: list[Mapping[str, Any]], last: bool, options: ReadOptions, rules: Rules | None) -> Table:
-    table = records_table(records, options, rules, dates=True)
-    table.ends_object = last
-    return table
+    return replace(records_table(records, options, rules, dates=True), ends_object=last)
 
 
 def _cut_document(pieces: Iterator[bytes]) -> _Parts:

@@ -154,6 +154,7 @@ def peak_bytes(path):
     try:
         for table in tables(path):
             rows += table.rows
+            del table  # a view, which keeps its whole object alive
         return rows, tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

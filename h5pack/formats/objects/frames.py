@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -69,8 +70,7 @@ def frame_table(frame: Any, options: ReadOptions, rules: Rules | None) -> Table:
             else:
                 columns.add(position, typed)
     table = columns.table(index=range(kept), block=block)
-    table.holds_gil = holds_gil
-    return offer_index(table, rules)
+    return offer_index(replace(table, holds_gil=holds_gil), rules)
 
 
 def _is_plain_range(index: Any) -> bool:

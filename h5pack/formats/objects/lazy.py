@@ -19,10 +19,14 @@ class Lazy(ABC):
 
     shape: tuple[int, ...]
     dtype: DType
+    #: The rows come from a file, so one thread takes them, each run starting where the last one stopped.
+    in_order = True
+    #: The memory that it holds for as long as it lives.
+    held_bytes = 0
 
     @abstractmethod
     def take(self, start: int, stop: int) -> Array:
-        """Those rows, in new memory. Each call must start where the last one stopped."""
+        """Those rows, in new memory."""
 
     def whole(self) -> Array:
         return self.take(0, len(self))
@@ -38,8 +42,11 @@ class Lazy(ABC):
 class Stacked(Lazy):
     """Arrays of one shape and type, which are joined a few at a time so as not to be held twice."""
 
+    in_order = False
+
     def __init__(self, arrays: Sequence[Array]) -> None:
         self._arrays, self.shape, self.dtype = arrays, (len(arrays), *arrays[0].shape), arrays[0].dtype
+        self.held_bytes = self.nbytes
 
     def take(self, start: int, stop: int) -> Array:
         return np.array(self._arrays[start:stop])
@@ -47,6 +54,8 @@ class Stacked(Lazy):
 
 class Sparse(Lazy):
     """A sparse array, made dense a run of rows at a time. NumPy checks every index, which SciPy does not."""
+
+    in_order = False
 
     def __init__(self, shape: Any, data: Array, coordinates: list[Array]) -> None:
         self.shape, self.dtype = tuple(map(int, shape)), data.dtype
@@ -57,6 +66,7 @@ class Sparse(Lazy):
         order = np.argsort(rows, kind="stable") if (rows[1:] < rows[:-1]).any() else slice(None)
         self._data = np.asarray(data)[order]
         self._coordinates = [np.asarray(index)[order] for index in coordinates]
+        self.held_bytes = sum(part.nbytes for part in (self._data, *self._coordinates))
 
     @classmethod
     def from_parts(cls, format: str, parts: Mapping[str, Any]) -> Sparse:

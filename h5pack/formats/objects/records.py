@@ -6,6 +6,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -107,10 +108,8 @@ def records_table(
             columns.add(position, np.full(len(records), np.nan))
         elif position not in columns.dropped:
             add_cells(columns, position, found[position], options, dates=dates)
-    table = columns.table()
-    table.open_ended = rules is not None and len(names) > len(rules.names)
-    table.holds_gil = True
-    return table
+    open_ended = rules is not None and len(names) > len(rules.names)
+    return replace(columns.table(), open_ended=open_ended, holds_gil=True)
 
 
 def _dots(name: str) -> list[int]:

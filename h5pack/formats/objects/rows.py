@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from h5pack.formats.objects.values import are_alike_arrays, as_array, as_values
 from h5pack.formats.options import Layout, ReadOptions
 from h5pack.formats.rules import Rules
 from h5pack.formats.table import BLOCK_BYTES, Job, Table
-from h5pack.schema import Coded, Ragged, Text, Values, unique_names
+from h5pack.schema import Array, Coded, Ragged, Text, Values, unique_names
 
 # A list this long takes more time in Python than its file takes to read.
 _MANY_OBJECTS = 256
@@ -37,39 +37,53 @@ class _Repeated:
 
     row: Values
     nbytes: int
+    held_bytes: int = 0
 
 
 def as_table(obj: Any, layout: Layout = "auto") -> Table:
     """One object as one table. Real tables are left for the pipeline to stack."""
-    table = _plan(obj, ReadOptions(layout=layout), None)
-    return _piece(table, 0, table.rows, copy=False)
+    plan = plan_table(obj, ReadOptions(layout=layout), None)
+    return _job(plan, 0, plan.rows, 0).run()
 
 
 def object_jobs(obj: Any, options: ReadOptions, rules: Rules | None) -> Iterator[Job]:
-    """One object as jobs. Pieces of a large one are copies, so that it can go once the last is made."""
+    """One object as jobs, of about `BLOCK_BYTES` each if it is large."""
     if isinstance(obj, Lazy) and obj.dtype.names:
-        for start, stop in _runs(len(obj), obj.nbytes):
-            table = structured_table(obj.take(start, stop), options, rules)
-            table.ends_object = stop == len(obj)
-            yield ready_job(table)
-        return
-    table = _plan(obj, options, rules)
-    del obj
+        return _structured_jobs(obj, options, rules)
+    return cut_table(plan_table(obj, options, rules), options)
+
+
+def cut_table(plan: Table, options: ReadOptions) -> Iterator[Job]:
+    """Jobs whose tables are views of the plan's values. The last also counts what the object holds.
+
+    Only rows that come from a file are fetched here. Densifying, stacking and copying are left to the jobs.
+    """
+    parts = [values for values in (*plan.others.values(), plan.grid) if values is not None]
+    nbytes = sum(values.nbytes for values in parts)
     stacks = options.layout in ("stack", "ragged")  # the object will be one row, which must come whole
-    for start, stop in [(0, table.rows)] if stacks else _runs(table.rows, _count_bytes(table)):
-        yield ready_job(_piece(table, start, stop, copy=stop - start < table.rows))
+    if stacks or nbytes <= 2 * BLOCK_BYTES:
+        yield _job(plan, 0, plan.rows, nbytes)
+        return
+    held_bytes = sum(getattr(values, "held_bytes", values.nbytes) for values in parts)
+    for start, stop in _runs(plan.rows, nbytes):
+        own_bytes = nbytes * (stop - start) // plan.rows
+        is_last_of_many = start > 0 and stop == plan.rows
+        yield _job(plan, start, stop, own_bytes + held_bytes if is_last_of_many else own_bytes)
 
 
 def ready_job(table: Table) -> Job:
-    return Job(partial(_same, table), _count_bytes(table))
+    """A job for a table that is made already."""
+    parts = (*table.others.values(), table.grid)
+    return Job(lambda: table, sum(values.nbytes for values in parts if values is not None))
 
 
-def _same(table: Table) -> Table:
-    return table
+def _structured_jobs(array: Lazy, options: ReadOptions, rules: Rules | None) -> Iterator[Job]:
+    def run(rows: Array, is_last: bool) -> Table:
+        return replace(structured_table(rows, options, rules), ends_object=is_last)
 
-
-def _count_bytes(table: Table) -> int:
-    return sum(values.nbytes for values in (*table.others.values(), table.grid) if values is not None)
+    for start, stop in _runs(len(array), array.nbytes):
+        rows = array.take(start, stop)
+        yield Job(partial(run, rows, stop == len(array)), 2 * rows.nbytes)
 
 
 def _runs(rows: int, nbytes: int) -> Iterator[tuple[int, int]]:
@@ -77,33 +91,50 @@ def _runs(rows: int, nbytes: int) -> Iterator[tuple[int, int]]:
     return ((start, min(start + step, rows)) for start in range(0, max(rows, 1), step))
 
 
-def _piece(table: Table, start: int, stop: int, *, copy: bool) -> Table:
-    def take(values: Any, name: str) -> Any:
+def _job(plan: Table, start: int, stop: int, nbytes: int) -> Job:
+    fetched = {
+        position: values.take(start, stop)
+        for position, values in plan.others.items()
+        if isinstance(values, Lazy) and values.in_order
+    }
+    return Job(partial(_piece, plan, start, stop, fetched), nbytes)
+
+
+def _piece(plan: Table, start: int, stop: int, fetched: dict[int, Array]) -> Table:
+    def take(position: int, values: Any) -> Values:
         if isinstance(values, _Repeated):
             return values.row[np.zeros(stop - start, np.intp)]
         if isinstance(values, Lazy):
-            return _tidy(as_values(values.take(start, stop), name), copy=False)
-        return _tidy(values[start:stop], copy=copy)
+            rows = fetched[position] if values.in_order else values.take(start, stop)
+            return as_values(rows, plan.names[position])
+        return cast("Values", values[start:stop])
 
     return replace(
-        table,
+        plan,
         rows=stop - start,
-        others={position: take(values, table.names[position]) for position, values in table.others.items()},
-        grid=None if table.grid is None else take(table.grid, ""),
-        ends_object=stop == table.rows,
-        notes=[] if start else table.notes,
+        others={position: _tidy(take(position, values)) for position, values in plan.others.items()},
+        grid=None if plan.grid is None else _in_c_order(plan.grid[start:stop]),
+        traits=None if plan.traits is None else plan.traits.copy(),
+        originals=dict(plan.originals),
+        labels=dict(plan.labels),
+        ends_object=stop == plan.rows,
+        skipped=[],
+        notes=[] if start else list(plan.notes),
     )
 
 
-def _tidy(values: Values, *, copy: bool) -> Values:
-    if isinstance(values, Coded):
-        return Coded(values.codes.copy(), values.names) if copy else values
-    array = values.values if isinstance(values, Ragged) else values
-    array = array.astype(array.dtype.newbyteorder("="), order="C", copy=copy)
-    return replace(values, values=array) if isinstance(values, Ragged) else array
+def _tidy(values: Values) -> Values:
+    if isinstance(values, Ragged):
+        return replace(values, values=_in_c_order(values.values))
+    return values if isinstance(values, Coded) else _in_c_order(values)
 
 
-def _plan(obj: Any, options: ReadOptions, rules: Rules | None) -> Table:
+def _in_c_order(array: Array) -> Array:
+    """The array in C order and this machine's byte order, copied only if it is not."""
+    return array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
+
+
+def plan_table(obj: Any, options: ReadOptions, rules: Rules | None) -> Table:
     """The object's table, in which a `Lazy` or `_Repeated` may still stand for values."""
     if is_pandas(obj, "DataFrame", "Series"):
         return frame_table(obj, options, rules)
@@ -189,16 +220,16 @@ def _is_many(value: Any) -> bool:
 
 
 def _bare_table(obj: Any, layout: Layout) -> Table:
-    table = Table(("data",), 1, holds_gil=_is_many(obj))
+    table = partial(Table, ("data",), holds_gil=_is_many(obj))
     if _length(obj) is None or layout in ("stack", "ragged"):
         if obj is None:
             raise DataError("it is only None", column="data")
-        return replace(table, others={0: _one_row(obj, "data")}, one_row=True)
+        return table(1, {0: _one_row(obj, "data")}, one_row=True)
     values = _rows(obj, "data")
     flat = isinstance(values, np.ndarray | Lazy) and len(values.shape) == 1 and values.dtype.kind in "biufcMm"
     if flat and layout == "auto" and len(values):
-        return replace(table, others={0: _one_row(values, "data")}, one_row=True)
-    return replace(table, rows=len(values), others={0: values})
+        return table(1, {0: _one_row(values, "data")}, one_row=True)
+    return table(len(values), {0: values})
 
 
 def _leaves(

@@ -9,7 +9,7 @@ from typing import Any
 from h5pack.files.seeking import random_access
 from h5pack.files.source import Source, Stream
 from h5pack.formats.columns import rules_of
-from h5pack.formats.objects.rows import object_jobs
+from h5pack.formats.objects.rows import cut_table, object_jobs, plan_table
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.pickles import loading
 from h5pack.formats.registry import HEAD_BYTES
@@ -30,7 +30,7 @@ def read_pickle(source: Source, stream: Stream, options: ReadOptions, rules: Rul
         while stream.peek(1):
             start = stream.tell()
             try:
-                jobs = object_jobs(loading.load_object(stream, trust=trust, joblib=joblib), options, rules)
+                plan = plan_table(loading.load_object(stream, trust=trust, joblib=joblib), options, rules)
             except loading.JoblibFound:
                 if joblib:
                     raise
@@ -38,10 +38,9 @@ def read_pickle(source: Source, stream: Stream, options: ReadOptions, rules: Rul
                 while stream.read(min(BLOCK_BYTES, start - stream.tell())):
                     pass
                 continue
-            for job in jobs:
-                rules = rules or rules_of(job.run())
-                yield job
-                del job  # it may hold the whole object, which must go before the next is loaded
+            rules = rules or rules_of(plan)
+            yield from cut_table(plan, options)
+            del plan  # it holds the whole object, which must go before the next is loaded
 
 
 def _load_torch(source: Source, stream: Stream, head: bytes, trust: bool) -> Any:

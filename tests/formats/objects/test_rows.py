@@ -14,8 +14,9 @@ from numpy.testing import assert_array_equal
 from objects import dump, pack, refusal, same
 
 import h5pack
-from h5pack.formats.objects.rows import as_table
+from h5pack.formats.objects.rows import as_table, object_jobs
 from h5pack.formats.objects.values import as_values
+from h5pack.formats.options import ReadOptions
 
 GRID = np.arange(12, dtype=np.float32).reshape(4, 3)
 
@@ -212,6 +213,26 @@ def test_a_large_object_is_cut_and_stays_one_object():
     h5pack.convert([dump(batch["x"])], "stacked.h5", stack=True)
     with h5py.File("stacked.h5") as file:
         assert_array_equal(file["data"][:], batch["x"][None])
+
+
+def test_a_large_object_is_cut_into_views_and_its_last_job_counts_all_of_it():
+    array = np.zeros((2500, 1000))
+    *jobs, last = object_jobs(array, ReadOptions(), None)
+    pieces = [job.run() for job in (*jobs, last)]
+    assert all(np.shares_memory(piece.column(0), array) for piece in pieces)
+    assert [job.nbytes for job in jobs] == [piece.column(0).nbytes for piece in pieces[:-1]]
+    assert last.nbytes == pieces[-1].column(0).nbytes + array.nbytes
+
+
+@pytest.mark.filterwarnings("ignore::h5pack.H5packWarning")
+def test_each_piece_of_a_large_array_skips_only_its_own_bad_rows():
+    array, bad = np.ones((2500, 1000)), [3, 700, 2400]
+    array[bad, 5] = 0.5
+    np.save("in.npy", array)
+    for path in ("in.npy", dump(array)):
+        pack(path, dtype="uint8", on_error="skip-row")
+        with h5pack.open("out.h5") as store:
+            assert_array_equal(store.locate(slice(None)).row, np.delete(np.arange(2500), bad))
 
 
 def test_as_table_marks_an_added_axis():
