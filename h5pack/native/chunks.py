@@ -1,18 +1,99 @@
-"""Kernels for the bytes of chunks."""
+"""The bytes of chunks: checksums, byte shuffle, gathering and writing. Each kernel has its twin here."""
 
 from __future__ import annotations
 
-import imagecodecs
+import os
+
 import numpy as np
 
+from h5pack.native import extension
 from h5pack.schema import Array
+
+# The most buffers that one system call takes (IOV_MAX on Linux and macOS).
+_MAX_BUFFERS = 1024
 
 
 def fletcher32(data: bytes | memoryview) -> int:
     """HDF5's checksum. It is 0 for data that is all zeros, and for nothing else."""
-    return int(imagecodecs.h5checksum_fletcher32(data))
+    if kernels := extension():
+        return int(kernels.fletcher32(data))
+    import imagecodecs
+
+    return int(imagecodecs.h5checksum_fletcher32(data)) if len(data) else 0
 
 
 def fletcher32_rows(chunks: Array) -> Array:
     """The checksum of each row of a contiguous 2-D array of bytes, as little-endian uint32."""
+    if (kernels := extension()) and len(chunks):
+        checksums = np.empty(len(chunks), "<u4")
+        kernels.fletcher32_rows(chunks, checksums)
+        return checksums
     return np.array([fletcher32(chunk.data) for chunk in chunks], "<u4")
+
+
+def shuffle(items: memoryview, itemsize: int, out: memoryview) -> None:
+    """HDF5's byte shuffle: fill ``out`` with byte 0 of every item, then byte 1 of every item, and so on."""
+    if kernels := extension():
+        kernels.shuffle(items, itemsize, out)
+    else:
+        np.asarray(out).reshape(itemsize, -1)[:] = np.asarray(items).reshape(-1, itemsize).T
+
+
+def unshuffle(planes: memoryview, itemsize: int, out: memoryview) -> None:
+    """Undo `shuffle`."""
+    if kernels := extension():
+        kernels.unshuffle(planes, itemsize, out)
+        return
+    items = np.asarray(out).reshape(-1, itemsize)
+    for position, plane in enumerate(np.asarray(planes).reshape(itemsize, -1)):
+        items[:, position] = plane  # several times faster than one transposed copy
+
+
+def take_rows(array: Array, indices: Array, out: Array | None = None) -> Array:
+    """``array[indices]``, for a 1-D array of indices. ``out`` must not overlap ``array``."""
+    shape = (len(indices), *array.shape[1:])
+    if out is None:
+        out = np.empty(shape, array.dtype)
+    elif (out.shape, out.dtype) != (shape, array.dtype):
+        raise ValueError(f"out must be {array.dtype} of shape {shape}")
+    kernels = extension()
+    if (
+        kernels
+        and out.size
+        and array.flags.c_contiguous
+        and out.flags.c_contiguous
+        and not out.dtype.hasobject
+    ):
+        rows, target = array.reshape(-1).view(np.uint8), out.reshape(-1).view(np.uint8)
+        if kernels.take_rows(rows, np.ascontiguousarray(indices, np.int64), target):
+            return out
+    return array.take(indices, axis=0, out=out)
+
+
+def write_chunks(descriptor: int, address: int, chunks: Array, checksums: Array | None) -> None:
+    """Write the rows of a contiguous 2-D array of bytes at ``address``, each followed by its checksum.
+
+    Nothing is copied on the way, and the file's position stays as it is. Failure raises `OSError`.
+    """
+    if checksums is None:
+        _write_all(descriptor, address, [chunks.reshape(-1).data])
+        return
+    tails = np.ascontiguousarray(checksums, "<u4").view(np.uint8).reshape(len(chunks), 4)
+    if (kernels := extension()) and len(chunks):
+        kernels.write_chunks(descriptor, address, chunks, tails)
+    else:
+        _write_all(
+            descriptor, address, [part.data for pair in zip(chunks, tails, strict=True) for part in pair]
+        )
+
+
+def _write_all(descriptor: int, address: int, buffers: list[memoryview]) -> None:
+    first = 0
+    while first < len(buffers):
+        written = os.pwritev(descriptor, buffers[first : first + _MAX_BUFFERS], address)
+        address += written
+        while first < len(buffers) and written >= len(buffers[first]):
+            written -= len(buffers[first])
+            first += 1
+        if written:
+            buffers[first] = buffers[first][written:]

@@ -27,7 +27,21 @@ struct Buffer : Py_buffer {
     bool holds() const {
         return len % sizeof(T) == 0 && reinterpret_cast<uintptr_t>(buf) % alignof(T) == 0;
     }
+    template <typename T = uint8_t>
+    T* data() const {
+        return static_cast<T*>(buf);
+    }
+    template <typename T = uint8_t>
+    size_t count() const {
+        return static_cast<size_t>(len) / sizeof(T);
+    }
 };
+
+// Raises ValueError, for a function to return.
+inline PyObject* refuse(const char* message) {
+    PyErr_SetString(PyExc_ValueError, message);
+    return nullptr;
+}
 
 // Lets other Python threads run until the end of the scope.
 class WithoutGil {

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import imagecodecs
 import numpy as np
-from isal import isal_zlib
 
 from h5pack.errors import UsageError
+from h5pack.native import compression
+from h5pack.native.chunks import fletcher32, fletcher32_rows, shuffle
 from h5pack.schema import Array
 
 # HDF5's registered filter numbers.
@@ -20,6 +20,8 @@ DEFLATE, SHUFFLE, FLETCHER32, BLOSC = 1, 2, 3, 32001
 # Blosc multiplies this by the item size. Its own choice for a 1 MB float64 chunk overflows the L2 cache,
 # and is slower for a file only a little smaller.
 _BLOSC_BLOCK = 32 << 10
+# ISA-L is several times faster than any other deflate, but only libdeflate gains from more effort.
+_MAX_ISAL_LEVEL = 3
 _BLOSC_CODES = {"blosclz": 0, "lz4": 1, "lz4hc": 2, "zlib": 4, "zstd": 5}
 _SPECS = f"none, gzip[:LEVEL] or blosc[:CODEC[:LEVEL]], with LEVEL 1 to 9 and CODEC {', '.join(_BLOSC_CODES)}"
 
@@ -59,16 +61,41 @@ class Codec:
             return [(SHUFFLE, (itemsize,)), (DEFLATE, (self.level,))]
         return []
 
-    def encode(self, chunk: Array, itemsize: int) -> bytes | memoryview:
-        """Shuffle and compress a whole chunk, given as contiguous bytes."""
-        if self.name == "none":
-            return chunk.data
+    def encode_chunks(self, chunks: Array, itemsize: int, checksum: bool) -> tuple[Array, Array]:
+        """The stored bytes of whole chunks end to end, and the offsets of their edges.
+
+        ``chunks`` is a contiguous 2-D array of bytes, with a row for each.
+        """
+        if not self.compresses:
+            if checksum:
+                chunks = np.hstack([chunks, fletcher32_rows(chunks).view(np.uint8).reshape(-1, 4)])
+            return chunks.reshape(-1), np.arange(len(chunks) + 1) * chunks.shape[1]
+        settings = (self.level, self.inner, _BLOSC_BLOCK) if self.name == "blosc" else (self.level,)
+        if encoded := compression.encode_chunks(self._library, settings, chunks, itemsize, checksum):
+            return encoded
+        stored = [bytes(self.encode(chunk, itemsize)) for chunk in chunks]
+        if checksum:
+            stored = [data + fletcher32(data).to_bytes(4, "little") for data in stored]
+        return np.frombuffer(b"".join(stored), np.uint8), np.cumsum([0, *map(len, stored)])
+
+    @property
+    def _library(self) -> str:
         if self.name == "blosc":
+            return "blosc"
+        return "isal" if self.level <= _MAX_ISAL_LEVEL else "libdeflate"
+
+    def encode(self, chunk: Array, itemsize: int) -> bytes | memoryview:
+        """Shuffle and compress one whole chunk, given as contiguous bytes."""
+        if not self.compresses:
+            return chunk.data
+        import imagecodecs
+        from isal import isal_zlib
+
+        if self._library == "blosc":
             # imagecodecs shuffles by the item size of the buffer, whatever typesize says.
-            items = chunk.view(f"V{itemsize}")
             return bytes(
                 imagecodecs.blosc_encode(
-                    items,
+                    chunk.view(f"V{itemsize}"),
                     self.level,
                     compressor=self.inner,
                     shuffle=1,
@@ -77,8 +104,8 @@ class Codec:
                     numthreads=1,
                 )
             )
-        shuffled = np.ascontiguousarray(chunk.reshape(-1, itemsize).T).reshape(-1).data
-        # ISA-L is several times faster than any other deflate, but only libdeflate gains from more effort.
-        if self.level <= 3:
-            return isal_zlib.compress(shuffled, self.level)
-        return bytes(imagecodecs.deflate_encode(shuffled, self.level))
+        planes = np.empty_like(chunk).data
+        shuffle(chunk.data, itemsize, planes)
+        if self._library == "isal":
+            return isal_zlib.compress(planes, self.level)
+        return bytes(imagecodecs.deflate_encode(planes, self.level))

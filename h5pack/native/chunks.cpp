@@ -1,0 +1,244 @@
+// Kernels for the bytes of chunks: checksums, byte shuffle, gathering and writing. See chunks.py.
+
+#include "module.hpp"
+
+#include "chunks.hpp"
+#include "simd.hpp"
+
+#include <sys/uio.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+
+namespace {
+
+using namespace h5pack;
+
+constexpr uint64_t MODULUS = 65535;
+// After this many vectors, the second sum in a 32-bit lane could overflow.
+constexpr size_t MAX_STEPS = 360;
+constexpr size_t CACHE_LINE = 64;
+constexpr int MAX_BUFFERS = 1024;  // IOV_MAX on Linux and macOS
+
+template <size_t width>
+struct Vector {
+    typedef uint32_t Lanes __attribute__((vector_size(width)));
+};
+
+// Fletcher's two sums over 16-bit words. Neither is ever reduced to 0, so 0 means that all words were 0.
+struct Sums {
+    uint64_t first = 0, second = 0;
+
+    static uint64_t reduced(uint64_t sum) { return sum ? (sum - 1) % MODULUS + 1 : 0; }
+
+    void add_word(uint16_t word) { second += first += word; }
+
+    // Each 32-bit lane keeps sums of its own, for its low word and for its high word.
+    template <size_t width>
+    void add_vectors(const uint8_t* data, size_t steps) {
+        using Lanes = typename Vector<width>::Lanes;
+        Lanes low1{}, low2{}, high1{}, high2{};
+        for (size_t step = 0; step < steps; ++step) {
+            Lanes lanes;
+            std::memcpy(&lanes, data + step * width, width);
+            low2 += low1 += lanes;  // the high words are taken out below
+            high2 += high1 += lanes >> 16;
+        }
+        low1 -= high1 << 16;
+        low2 -= high2 << 16;
+        constexpr size_t words = width / 2;
+        second += first * steps * words;
+        for (size_t lane = 0; lane < words / 2; ++lane) {
+            const uint64_t low = low1[lane], high = high1[lane];
+            first += low + high;
+            second += words * (uint64_t{low2[lane]} + high2[lane]) - 2 * lane * (low + high) - high;
+        }
+        first = reduced(first);
+        second = reduced(second);
+    }
+};
+
+template <size_t width>
+uint32_t checksum(const uint8_t* data, size_t size) {
+    Sums sums;
+    size_t at = 0;
+    while (__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && size - at >= width) {
+        const size_t steps = std::min((size - at) / width, MAX_STEPS);
+        sums.add_vectors<width>(data + at, steps);
+        at += steps * width;
+    }
+    for (; at < size; at += 2) sums.add_word(at + 1 < size ? data[at] | data[at + 1] << 8 : data[at]);
+    // HDF5 sums big-endian words. Swapping a word's bytes multiplies it by 256, modulo 65535.
+    return static_cast<uint32_t>(Sums::reduced(sums.second * 256) << 16 | Sums::reduced(sums.first * 256));
+}
+
+// With the item size known, the compiler makes vector code of this loop.
+template <bool undo, size_t itemsize>
+void transpose_fixed(const uint8_t* __restrict from, size_t count, uint8_t* __restrict to) {
+#if defined(__clang__)
+#pragma clang loop vectorize(assume_safety)
+#else
+#pragma GCC ivdep
+#endif
+    for (size_t item = 0; item < count; ++item) {
+#pragma GCC unroll 8
+        for (size_t byte = 0; byte < itemsize; ++byte) {
+            const size_t in_item = item * itemsize + byte, in_plane = byte * count + item;
+            to[undo ? in_item : in_plane] = from[undo ? in_plane : in_item];
+        }
+    }
+}
+
+template <bool undo>
+void transpose(const uint8_t* from, size_t size, size_t itemsize, uint8_t* to) {
+    const size_t count = size / itemsize;
+    vectorised([=](auto) {
+        if (itemsize == 1) return transpose_fixed<undo, 1>(from, count, to);
+        if (itemsize == 2) return transpose_fixed<undo, 2>(from, count, to);
+        if (itemsize == 4) return transpose_fixed<undo, 4>(from, count, to);
+        if (itemsize == 8) return transpose_fixed<undo, 8>(from, count, to);
+        const size_t rows = undo ? itemsize : count, columns = undo ? count : itemsize;
+        for (size_t column = 0; column < columns; ++column) {
+            for (size_t row = 0; row < rows; ++row) to[column * rows + row] = from[row * columns + column];
+        }
+    });
+}
+
+// False if an index is out of range.
+bool take_rows(const uint8_t* rows, size_t row_count, size_t row_bytes, const int64_t* indices, size_t count,
+               uint8_t* out) {
+    constexpr size_t AHEAD = 16;
+    const size_t fetched_bytes = std::min(row_bytes, 4 * CACHE_LINE);
+    for (size_t n = 0; n < count; ++n) {
+        if (const size_t later = n + AHEAD < count ? indices[n + AHEAD] : row_count; later < row_count) {
+            const uint8_t* row = rows + later * row_bytes;
+            for (size_t at = 0; at < fetched_bytes; at += CACHE_LINE) __builtin_prefetch(row + at);
+            __builtin_prefetch(row + fetched_bytes - 1);
+        }
+        const size_t index = indices[n];
+        if (index >= row_count) return false;
+        std::memcpy(out + n * row_bytes, rows + index * row_bytes, row_bytes);
+    }
+    return true;
+}
+
+// Writes each chunk and then its checksum. Gives 0, or the errno.
+int write_chunks(int descriptor, off_t address, uint8_t* chunks, size_t count, size_t size, uint8_t* checksums) {
+    const size_t stride = size + CHECKSUM_BYTES;
+    for (size_t done = 0; done < count * stride;) {
+        iovec parts[MAX_BUFFERS];
+        int used = 0;
+        for (size_t at = done, length; at < count * stride && used < MAX_BUFFERS; at += length) {
+            const size_t chunk = at / stride, within = at % stride;
+            length = (within < size ? size : stride) - within;
+            parts[used++] = {within < size ? chunks + chunk * size + within
+                                           : checksums + chunk * CHECKSUM_BYTES + (within - size),
+                             length};
+        }
+        const ssize_t written = pwritev(descriptor, parts, used, address + static_cast<off_t>(done));
+        if (written > 0) {
+            done += written;
+        } else if (written == 0 || errno != EINTR) {
+            return written == 0 ? EIO : errno;
+        }
+    }
+    return 0;
+}
+
+PyObject* py_fletcher32_rows(PyObject*, PyObject* arguments) {
+    Buffer rows, out;
+    if (!PyArg_ParseTuple(arguments, "y*w*", rows.slot(), out.slot())) return nullptr;
+    const size_t count = out.count<uint32_t>();
+    if (!out.holds<uint32_t>() || !count || rows.count() % count) return refuse("out must be a uint32 a row");
+    {
+        WithoutGil released;
+        const size_t size = rows.count() / count;
+        for (size_t row = 0; row < count; ++row) {
+            store_little_endian(fletcher32(rows.data() + row * size, size), out.data() + row * CHECKSUM_BYTES);
+        }
+    }
+    Py_RETURN_NONE;
+}
+
+PyObject* py_fletcher32(PyObject*, PyObject* arguments) {
+    Buffer data;
+    if (!PyArg_ParseTuple(arguments, "y*", data.slot())) return nullptr;
+    uint32_t sum;
+    {
+        WithoutGil released;
+        sum = fletcher32(data.data(), data.count());
+    }
+    return PyLong_FromUnsignedLong(sum);
+}
+
+template <bool undo>
+PyObject* py_transpose(PyObject*, PyObject* arguments) {
+    Buffer data, out;
+    Py_ssize_t itemsize;
+    if (!PyArg_ParseTuple(arguments, "y*nw*", data.slot(), &itemsize, out.slot())) return nullptr;
+    if (itemsize < 1 || data.len % itemsize || out.len != data.len) return refuse("data and out must be whole items");
+    {
+        WithoutGil released;
+        transpose<undo>(data.data(), data.count(), itemsize, out.data());
+    }
+    Py_RETURN_NONE;
+}
+
+PyObject* py_take_rows(PyObject*, PyObject* arguments) {
+    Buffer rows, indices, out;
+    if (!PyArg_ParseTuple(arguments, "y*y*w*", rows.slot(), indices.slot(), out.slot())) return nullptr;
+    const size_t count = indices.count<int64_t>();
+    if (!indices.holds<int64_t>() || !count || !out.len || out.count() % count) {
+        return refuse("out must have a row for each int64 index");
+    }
+    const size_t row_bytes = out.count() / count;
+    bool done;
+    {
+        WithoutGil released;
+        done = take_rows(rows.data(), rows.count() / row_bytes, row_bytes, indices.data<int64_t>(), count, out.data());
+    }
+    return PyBool_FromLong(done);
+}
+
+PyObject* py_write_chunks(PyObject*, PyObject* arguments) {
+    Buffer chunks, checksums;
+    int descriptor, error;
+    long long address;
+    if (!PyArg_ParseTuple(arguments, "iLy*y*", &descriptor, &address, chunks.slot(), checksums.slot())) return nullptr;
+    const size_t count = checksums.count() / CHECKSUM_BYTES;
+    if (!count || chunks.count() % count) return refuse("each chunk must have one checksum");
+    {
+        WithoutGil released;
+        error = write_chunks(descriptor, address, chunks.data(), count, chunks.count() / count, checksums.data());
+    }
+    if (!error) Py_RETURN_NONE;
+    errno = error;
+    return PyErr_SetFromErrno(PyExc_OSError);
+}
+
+PyMethodDef methods[] = {
+    {"fletcher32", py_fletcher32, METH_VARARGS, "HDF5's checksum."},
+    {"fletcher32_rows", py_fletcher32_rows, METH_VARARGS, "Fill out with the checksum of each row."},
+    {"shuffle", py_transpose<false>, METH_VARARGS, "Fill out with the byte planes of items."},
+    {"unshuffle", py_transpose<true>, METH_VARARGS, "Fill out with the items of byte planes."},
+    {"take_rows", py_take_rows, METH_VARARGS, "Fill out with rows; False if an index is out of range."},
+    {"write_chunks", py_write_chunks, METH_VARARGS, "Write each row, followed by its checksum."},
+    {nullptr, nullptr, 0, nullptr},
+};
+
+Exported exported(methods);
+
+}  // namespace
+
+uint32_t h5pack::fletcher32(const uint8_t* data, size_t size) {
+    return vectorised([=](auto width) { return checksum<decltype(width)::value>(data, size); });
+}
+
+void h5pack::shuffle(const uint8_t* items, size_t size, size_t itemsize, uint8_t* planes) {
+    transpose<false>(items, size, itemsize, planes);
+}
+
+void h5pack::unshuffle(const uint8_t* planes, size_t size, size_t itemsize, uint8_t* items) {
+    transpose<true>(planes, size, itemsize, items);
+}

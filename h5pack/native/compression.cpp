@@ -1,0 +1,179 @@
+// Compressing many chunks in one call, through the C functions of libraries that Python has loaded.
+// compression.py finds their addresses.
+
+#include "module.hpp"
+
+#include "chunks.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <memory>
+
+namespace {
+
+using namespace h5pack;
+
+// Memory that is null if there was none to be had.
+using Scratch = std::unique_ptr<uint8_t, void (*)(void*)>;
+Scratch allocate(size_t size) { return {static_cast<uint8_t*>(std::malloc(size)), std::free}; }
+
+// An "O&" converter from an int to the pointer to a function.
+template <typename Function>
+int to_function(PyObject* address, Function* function) {
+    *function = reinterpret_cast<Function>(PyLong_AsVoidPtr(address));
+    if (!*function && !PyErr_Occurred()) refuse("a function's address cannot be 0");
+    return *function != nullptr;
+}
+
+// The arguments that every encoder starts with.
+struct Batch {
+    Buffer chunks, out, offsets;
+    Py_ssize_t itemsize;
+    int with_checksums;
+
+    bool parse(PyObject* arguments) {
+        if (!PyArg_ParseTuple(arguments, "y*npw*w*", chunks.slot(), &itemsize, &with_checksums, out.slot(),
+                              offsets.slot())) {
+            return false;
+        }
+        const bool whole = offsets.holds<int64_t>() && offsets.count<int64_t>() > 1 && itemsize > 0 && chunks.len &&
+                           chunks.count() % count() == 0 && size() % itemsize == 0 && size() < (1u << 30);
+        if (!whole) refuse("chunks must be of whole items, with one more int64 offset than chunks");
+        return whole;
+    }
+    size_t count() const { return offsets.count<int64_t>() - 1; }
+    size_t size() const { return chunks.count() / count(); }
+
+    // `compress(chunk, target, room)` gives the compressed size, or 0 if it failed. Returns whether none did.
+    template <typename Compress>
+    PyObject* encode(Compress compress) {
+        size_t done = 0;
+        {
+            WithoutGil released;
+            size_t end = offsets.data<int64_t>()[0] = 0;
+            while (done < count() && out.count() - end > CHECKSUM_BYTES) {
+                uint8_t* target = out.data() + end;
+                const size_t room = out.count() - end - CHECKSUM_BYTES;
+                const size_t length = compress(chunks.data() + done * size(), target, room);
+                if (!length) break;
+                end += length;
+                if (with_checksums) {
+                    store_little_endian(fletcher32(target, length), target + length);
+                    end += CHECKSUM_BYTES;
+                }
+                offsets.data<int64_t>()[++done] = end;
+            }
+        }
+        return PyBool_FromLong(done == count());
+    }
+};
+
+PyObject* py_encode_blosc(PyObject*, PyObject* arguments) {
+    constexpr size_t HEADER_BYTES = 16;
+    int (*compress)(int level, int shuffle, size_t itemsize, size_t size, const void* from, void* to, size_t room,
+                    const char* codec, size_t block, int threads);
+    PyObject* common;
+    const char* codec;
+    int level;
+    Py_ssize_t block;
+    Batch batch;
+    if (!PyArg_ParseTuple(arguments, "O!(O&)isn", &PyTuple_Type, &common, to_function<decltype(compress)>, &compress,
+                          &level, &codec, &block) ||
+        !batch.parse(common)) {
+        return nullptr;
+    }
+    const size_t size = batch.size();
+    return batch.encode([&](const uint8_t* chunk, uint8_t* target, size_t room) -> size_t {
+        room = std::min(room, size + HEADER_BYTES);
+        return std::max(compress(level, 1, batch.itemsize, size, chunk, target, room, codec, block, 1), 0);
+    });
+}
+
+PyObject* py_encode_libdeflate(PyObject*, PyObject* arguments) {
+    void* (*create)(int level);
+    size_t (*compress)(void* compressor, const void* from, size_t size, void* to, size_t room);
+    void (*destroy)(void* compressor);
+    PyObject* common;
+    int level;
+    Batch batch;
+    if (!PyArg_ParseTuple(arguments, "O!(O&O&O&)i", &PyTuple_Type, &common, to_function<decltype(create)>, &create,
+                          to_function<decltype(compress)>, &compress, to_function<decltype(destroy)>, &destroy,
+                          &level) ||
+        !batch.parse(common)) {
+        return nullptr;
+    }
+    const size_t size = batch.size();
+    const Scratch planes = allocate(size);
+    const std::unique_ptr<void, void (*)(void*)> compressor(create(level), destroy);
+    if (!planes || !compressor) return PyErr_NoMemory();
+    return batch.encode([&](const uint8_t* chunk, uint8_t* target, size_t room) {
+        shuffle(chunk, size, batch.itemsize, planes.get());
+        return compress(compressor.get(), planes.get(), size, target, room);
+    });
+}
+
+// The public members of ISA-L's isal_zstream, and ample room for its private ones (about 82 KB).
+struct IsalStream {
+    uint8_t* next_in;
+    uint32_t avail_in, total_in;
+    uint8_t* next_out;
+    uint32_t avail_out, total_out;
+    void* huffman_tables;
+    uint32_t level, level_buffer_size;
+    uint8_t* level_buffer;
+    uint16_t end_of_stream, flush, wrapper, history_bits;
+    uint8_t state[256 << 10];
+};
+
+PyObject* py_encode_isal(PyObject*, PyObject* arguments) {
+    // ISA-L's output depends on the sizes of its buffers, so these are the ones that python-isal gives it.
+    constexpr uint32_t LEVEL_BUFFER_BYTES[] = {0, 276 << 10, 324 << 10, 340 << 10};
+    constexpr size_t FIRST_OUTPUT_BYTES = 16 << 10;
+    constexpr uint16_t FULL_FLUSH = 2, ZLIB_WRAPPER = 3, HISTORY_BITS = 15;
+    void (*start)(IsalStream*);
+    int (*deflate)(IsalStream*);
+    PyObject* common;
+    int level;
+    Batch batch;
+    if (!PyArg_ParseTuple(arguments, "O!(O&O&)i", &PyTuple_Type, &common, to_function<decltype(start)>, &start,
+                          to_function<decltype(deflate)>, &deflate, &level) ||
+        !batch.parse(common)) {
+        return nullptr;
+    }
+    if (level < 1 || level > 3) return refuse("ISA-L has levels 1 to 3");
+    const size_t size = batch.size();
+    const Scratch planes = allocate(size), level_buffer = allocate(LEVEL_BUFFER_BYTES[level]);
+    const std::unique_ptr<IsalStream> stream(new (std::nothrow) IsalStream);
+    if (!planes || !level_buffer || !stream) return PyErr_NoMemory();
+    return batch.encode([&](const uint8_t* chunk, uint8_t* target, size_t room) -> size_t {
+        shuffle(chunk, size, batch.itemsize, planes.get());
+        start(stream.get());
+        stream->level = level;
+        stream->level_buffer = level_buffer.get();
+        stream->level_buffer_size = LEVEL_BUFFER_BYTES[level];
+        stream->wrapper = ZLIB_WRAPPER;
+        stream->history_bits = HISTORY_BITS;
+        stream->flush = FULL_FLUSH;
+        stream->end_of_stream = 1;
+        stream->next_in = planes.get();
+        stream->avail_in = static_cast<uint32_t>(size);
+        stream->next_out = target;
+        for (size_t offered = FIRST_OUTPUT_BYTES; stream->total_out < room; offered *= 2) {
+            stream->avail_out = static_cast<uint32_t>(std::min(offered, room) - stream->total_out);
+            if (deflate(stream.get()) != 0) break;
+            if (stream->avail_out) return stream->total_out;
+        }
+        return 0;
+    });
+}
+
+PyMethodDef methods[] = {
+    {"encode_blosc", py_encode_blosc, METH_VARARGS, "Fill out and offsets; False if blosc failed."},
+    {"encode_libdeflate", py_encode_libdeflate, METH_VARARGS, "Fill out and offsets; False if libdeflate failed."},
+    {"encode_isal", py_encode_isal, METH_VARARGS, "Fill out and offsets; False if ISA-L failed."},
+    {nullptr, nullptr, 0, nullptr},
+};
+
+Exported exported(methods);
+
+}  // namespace
