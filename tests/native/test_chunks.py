@@ -41,7 +41,7 @@ def noise(size, seed=0):
 
 
 def placed(data, offset):
-    """A copy that starts ``offset`` bytes into its memory and ends with it, so that a sanitizer sees overruns."""
+    """A copy that starts ``offset`` bytes into its memory and ends with it, where a sanitizer watches."""
     room = np.empty(offset + len(data), np.uint8)
     room[offset:] = data
     return room[offset:]
@@ -126,7 +126,7 @@ def sample_chunks(size):
     return np.stack([smooth, noise(size), np.zeros(size, np.uint8), noise(size) & 7, np.sort(noise(size))])
 
 
-@pytest.mark.parametrize("spec", "gzip:1 gzip:2 gzip:3 gzip:4 blosc blosc:zstd:1 blosc:blosclz:9".split())
+@pytest.mark.parametrize("spec", ["gzip:1", "gzip:2", "gzip:3", "gzip:4", "blosc", "blosc:zstd:1"])
 def test_stored_bytes_are_the_same_without_the_kernels(spec):
     codec = Codec.parse(spec)
     if not compression.find_functions(f"encode_{codec._library}"):

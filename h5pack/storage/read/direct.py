@@ -11,7 +11,8 @@ from h5pack.schema import Array
 from h5pack.storage.read.chunks import Chunks, Ticket
 from h5pack.storage.read.datasets import DatasetInfo
 from h5pack.storage.read.geometry import Fragments, Geometry, without_axis
-from h5pack.storage.read.handle import disk_reads
+from h5pack.storage.read.handle import OpenFile, disk_reads
+from h5pack.storage.read.index import UNWRITTEN
 from h5pack.storage.read.lazy import lazy
 from h5pack.storage.read.memory import Memory
 from h5pack.storage.read.runs import Moves, gather
@@ -78,6 +79,16 @@ class DirectReader:
             data = self._copy(fragments, mapped, sequential=len(starts) == 1)
         self._cold = _WARM_READS if disk_reads() != before else max(self._cold - 1, 0)
         return self._geometry.assemble(data)
+
+    def extents(self, starts: Array, lengths: Array | None) -> tuple[OpenFile, Array, Array]:
+        """The file, and the address and stored size of each chunk that these rows need, by first use."""
+        if lengths is not None:
+            starts, lengths = starts[lengths > 0], lengths[lengths > 0]
+        chunks = self._geometry.fragments(starts, lengths).chunks if len(starts) else np.zeros(0, np.int64)
+        _, firsts = np.unique(chunks, return_index=True)
+        addresses, sizes, _ = self._chunks.index.look_up(chunks[np.sort(firsts)])
+        written = addresses != UNWRITTEN
+        return self._file, addresses[written], sizes[written]
 
     def _decoded_sizes(self, chunks: Array) -> Array:
         owners = self._chunks.index.bounds.searchsorted(chunks, side="right") - 1

@@ -30,6 +30,10 @@ class Recent:
     def get(self, key: tuple[object, int]) -> memoryview | None:
         return self._chunks.get(key)
 
+    def clear(self) -> None:
+        self._chunks.clear()
+        self._nbytes = 0
+
     def put(self, key: tuple[object, int], chunk: memoryview, wanted_bytes: int) -> None:
         """Keep a chunk, forgetting the oldest beyond ``wanted_bytes`` or a larger default."""
         if self._chunks.setdefault(key, chunk) is chunk:
@@ -76,7 +80,7 @@ class Memory:
             self._attach(descriptor)
 
     def _attach(self, descriptor: int) -> None:
-        weakref.finalize(self, os.close, descriptor)
+        self._release = weakref.finalize(self, os.close, descriptor)
         size = 8 * max(self._words, 1)
         os.ftruncate(descriptor, size)
         self._table = np.frombuffer(mmap.mmap(descriptor, size), np.int64)
@@ -85,6 +89,13 @@ class Memory:
     def table(self, place: slice) -> Array:
         """The room at a place. Unless it is shared, each call makes it anew."""
         return np.zeros(place.stop - place.start, np.int64) if self._table is None else self._table[place]
+
+    def close(self) -> None:
+        """Give back the descriptors and the decoded chunks."""
+        self.recent.clear()
+        if self._descriptor is not None:
+            self._descriptor = self._table = None
+            self._release()
 
     def __getstate__(self) -> dict[str, Any]:
         # A descriptor can be handed only to a process that is being started.
