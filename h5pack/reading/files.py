@@ -19,9 +19,10 @@ from h5pack.reading.origins import Origins
 from h5pack.reading.view import View
 from h5pack.schema import Array, Coded, Field, Ragged, Text
 from h5pack.storage.read.catalog import Member, Stored
-from h5pack.storage.read.direct import DirectReader, likeness
+from h5pack.storage.read.direct import likeness
 from h5pack.storage.read.lazy import lazy
 from h5pack.storage.read.memory import Memory
+from h5pack.storage.read.remote import open_reader
 from h5pack.units import count
 
 # HDF5 does not say how long its own strings and sequences are without reading them.
@@ -34,8 +35,8 @@ class Files(View):
     def __init__(
         self, members: Sequence[Member], names: Sequence[str] | None, *, verify: bool, memory: Memory
     ) -> None:
-        self.files = self
         self.members = members
+        self.is_remote = any(member.file.is_remote for member in members)
         self.verify = verify
         self.memory = memory
         # An empty share of a conversion has no fields.
@@ -48,6 +49,11 @@ class Files(View):
         # The smallest fields come first, as they gain the most from being kept decoded.
         by_size = sorted(self.schema.values(), key=lambda each: (each.varies, each.item_bytes))
         self._columns = {each.name: self._join(each) for each in by_size}
+
+    @property
+    def files(self) -> Files:  # type: ignore[override]
+        # As an attribute it would be a reference cycle, and keep the files locked until that is collected.
+        return self
 
     def _agree(self, names: Sequence[str] | None) -> Sequence[str]:
         """The names of the fields, which every member must have."""
@@ -114,7 +120,7 @@ class Files(View):
             self._varying[name, numbers[0]] = column
         elif len(numbers) > 1:
             datasets = [self._filled[number].fields[name].datasets[0] for number in numbers]
-            column = DirectReader(datasets, name, stored.axis, self.memory, verify=self.verify)
+            column = open_reader(datasets, name, stored.axis, self.memory, verify=self.verify)
         else:
             column = open_dataset(info, name, stored.axis, self.memory, verify=self.verify)
 
@@ -157,11 +163,13 @@ class Files(View):
 
     def expect(
         self, names: Sequence[str], runs: Iterable[tuple[Array, Array | None]], *, whole: bool
-    ) -> None:
+    ) -> object:
         """Announce the runs of rows (starts and lengths) that will be read, in that order.
 
-        A remote store fetches them ahead. ``whole`` says that they are scattered over all of the store.
+        A remote store fetches them ahead, for as long as the caller keeps the object that is returned.
+        ``whole`` says that they are scattered over all of the store.
         """
+        return None
 
     def extent(self, rows: Array) -> tuple[Array, Array]:
         return rows, rows
@@ -228,6 +236,7 @@ class Files(View):
     def close(self) -> None:
         for file in {member.file for member in self.members}:
             file.close()
+        self.memory.close()
 
 
 def _as_times(field: Field, values: Ragged) -> Ragged:

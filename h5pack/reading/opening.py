@@ -9,11 +9,12 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 
 from h5pack.errors import StoreError, UsageError
+from h5pack.files.names import is_glob, natural_key
 from h5pack.reading.files import Files
 from h5pack.reading.parts import order_parts
 from h5pack.reading.store import Store
 from h5pack.storage.format import Manifest
-from h5pack.storage.read.catalog import Member, find_members, natural_key
+from h5pack.storage.read.catalog import Member, find_members
 from h5pack.storage.read.handle import OpenFile
 from h5pack.storage.read.memory import Memory
 
@@ -70,7 +71,7 @@ def _expand(paths: Path | Iterable[Path]) -> list[str]:
             found.append(path)
         elif "://" in path:
             raise UsageError("only local files can be opened; copy the store to this machine first")
-        elif glob.escape(path) == path:
+        elif not is_glob(path):
             unfinished = os.path.exists(f"{path}.partial")
             hint = "; its conversion is unfinished: wait for it, or run it again with --resume" * unfinished
             raise StoreError(f"{path}: No such file or directory{hint}")

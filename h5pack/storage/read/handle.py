@@ -16,7 +16,6 @@ from h5pack.errors import StoreError, UsageError
 from h5pack.schema import Array
 from h5pack.storage.access import open_h5py, open_shared
 from h5pack.storage.chunking import Cache
-from h5pack.storage.locks import try_lock
 from h5pack.units import KIB
 
 # Linux cuts one piece of advice down to the device's readahead window, which is at least this.
@@ -30,6 +29,8 @@ class OpenFile:
     Reads use no file position, so threads and forked children share it freely. A pickled copy opens the
     path again on first use, and refuses anything but the very same file.
     """
+
+    is_remote = False
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -49,7 +50,6 @@ class OpenFile:
     def _attach(self, path: str) -> int:
         descriptor = open_shared(path)
         self._release = weakref.finalize(self, os.close, descriptor)
-        self._locked = try_lock(descriptor, exclusive=False) is not None
         self._owner = os.getpid()
         self._descriptor = descriptor
         _make_room(descriptor)
@@ -77,11 +77,7 @@ class OpenFile:
 
     def check(self) -> None:
         """To be called before each read: touching a map past the end of its file would kill the process."""
-        descriptor = self.descriptor
-        if not self._locked:
-            self._check_identity(os.fstat(descriptor))
-        elif os.lseek(descriptor, 0, os.SEEK_END) != self.size:
-            raise self._changed()
+        self._check_identity(os.fstat(self.descriptor))  # `cp` and the like take no notice of the lock
 
     def _check_identity(self, status: os.stat_result) -> None:
         if _identify(status) != self._identity:
