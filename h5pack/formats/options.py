@@ -39,6 +39,8 @@ class ReadOptions:
     from_group: str | None = None
     axis: int | None = None
     keyed: bool = False
+    #: Text columns will become categories.
+    categorize: bool = False
     layout: Layout = "auto"
     #: A ``--transform`` will get the values.
     transformed: bool = False

@@ -1,15 +1,18 @@
-"""Which format a source has, and the one entry to the reader of each."""
+"""The table of formats, how a source's format is told, and the one entry to every reader."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from h5pack.errors import DataError, H5packError
+from h5pack.formats.accounting import account
+from h5pack.formats.missing import apply_na
 
 if TYPE_CHECKING:
     from h5pack.files.bundle import Bundle
@@ -19,71 +22,98 @@ if TYPE_CHECKING:
     from h5pack.formats.table import Job, Table
     from h5pack.schema import Array
 
-_EXTENSIONS = {
-    "csv": ".csv .tsv .tab .psv .txt .dat .data",
-    "pickle": ".pkl .pickle .p .pk .pck .joblib .pt .pth",
-    "npy": ".npy",
-    "npz": ".npz",
-    "parquet": ".parquet .parq .pq",
-    "jsonl": ".jsonl .ndjson .json",
-    "hdf5": ".h5 .hdf5 .hdf .he5",
-}
-FORMATS = tuple(_EXTENSIONS)
-SUFFIXES = {suffix: format for format, suffixes in _EXTENSIONS.items() for suffix in suffixes.split()}
 HEAD_BYTES = 4096
 
-# The module and function that read each format, imported on first use.
-_READERS = {
-    "pickle": ("pickles.reader", "read_pickle"),
-    "npy": ("npy", "read_npy"),
-    "npz": ("npy", "read_npz"),
-    "parquet": ("parquet", "read_parquet"),
-    "jsonl": ("jsonl", "read_jsonl"),
-    "hdf5": ("hdf5", "read_hdf5"),
+
+@dataclass(frozen=True)
+class Format:
+    """One format. Its module is imported on first use, and may have a `read_many` beside the reader."""
+
+    #: The reader, as ``module:function`` under this package. It takes a source, stream, options and rules.
+    reader: str
+    #: The extensions by which its files are found in folders.
+    suffixes: str = ""
+    #: What its files start with.
+    magic: bytes | None = None
+    #: The reader holds a whole file's object in memory.
+    loads_whole: bool = False
+    #: Extensions that count only in a folder with nothing else to read, as such files often lie beside a
+    #: CSV export of the same rows.
+    spare_suffixes: str = ""
+
+
+# Protocols 0 and 1 have no magic number, only their habit of numbering the first object.
+_PICKLE = rb"\x80[\x02-\x05]|\(*(?:c[\w.]+\n\w+\n(?:p[01]\n|q[\x00\x01])[(c]|\([ld]p[01]\n|[\]}]q[\x00\x01])"
+_HDF5 = rb"(?s)(?:|.{512}|.{1024}|.{2048})\x89HDF\r\n\x1a\n"
+_JSON = rb'(?:\xef\xbb\xbf)?\s*(?:\[\s*)?\{\s*(?:\}|"(?:[^"\\]|\\.)*"\s*:)'
+
+_TABLE = {
+    "csv": Format("csv.reader:read_text", ".csv .tsv .tab .psv .txt .dat .data"),
+    "pickle": Format(
+        "pickles.reader:read_pickle", ".pkl .pickle .p .pk .pck .joblib .pt .pth", _PICKLE, loads_whole=True
+    ),
+    "npy": Format("npy:read_npy", ".npy", rb"\x93NUMPY"),
+    "npz": Format("npy:read_npz", ".npz"),
+    "parquet": Format("parquet:read_parquet", ".parquet .parq .pq", rb"PAR1\x15"),
+    "jsonl": Format("jsonl:read_jsonl", ".jsonl .ndjson .json", _JSON),
+    "hdf5": Format("hdf5:read_hdf5", ".h5 .hdf5 .hdf .he5", _HDF5, spare_suffixes=".nc .nc4 .mat .h5ad"),
+    "bytes": Format("raw:read_bytes", loads_whole=True),
 }
+FORMATS = tuple(_TABLE)
+SUFFIXES = {suffix: name for name, format in _TABLE.items() for suffix in format.suffixes.split()}
+SPARE_SUFFIXES = {suffix: name for name, format in _TABLE.items() for suffix in format.spare_suffixes.split()}
 
 _ZIP = b"PK\x03\x04"
-_HDF5 = b"\x89HDF\r\n\x1a\n"
-# Protocols 0 and 1 have no magic number, only their habit of numbering the first object.
-_PICKLE = re.compile(
-    rb"\x80[\x02-\x05]|\(*(?:c[\w.]+\n\w+\n(?:p[01]\n|q[\x00\x01])[(c]|\([ld]p[01]\n|[\]}]q[\x00\x01])"
-)
-_JSON = re.compile(rb'(?:\xef\xbb\xbf)?\s*(?:\[\s*)?\{\s*(?:\}|"(?:[^"\\]|\\.)*"\s*:)')
 _CONTROLS = bytes([*range(9), *range(14, 26), *range(28, 32)])
 
 _EXPORT = "save each sheet as CSV"
-_DECODE = "decode such files in Python and store the arrays with h5pack.Writer"
+_PACK = "--format bytes stores each file as one row, which a --transform may decode"
+# Files that are refused by name: how they start, and what to tell the user. The first match counts.
 _FOREIGN = {
-    (b"\xd0\xcf\x11\xe0",): f"an Excel or other Office file; {_EXPORT}",
-    (b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a", b"II*\x00", b"MM\x00*"): f"an image; {_DECODE}",
-    (b"fLaC\x00", b"OggS\x00", b"ID3\x03", b"ID3\x04"): f"a sound file; {_DECODE}",
-    (b"%PDF-",): "a PDF document, which holds no rows",
-    (b"SQLite format 3\x00",): "an SQLite database; export its tables as CSV",
-    (b"ARROW1\x00",): "an Arrow or Feather file; save it as Parquet",
-    (b"MATLAB 5.0",): "a MATLAB file older than version 7.3; save it with -v7.3",
-    (b"\x04\x22\x4d\x18",): "compressed with LZ4; decompress it first",
-    (b"ZF0x",): "a compressed file of joblib 0.9 or older; save it again with a newer joblib",
+    rb"version https://(?:git-lfs|hawser)\.github\.com/spec/": (
+        "a Git LFS pointer, not the file that it stands for; fetch that with `git lfs pull`"
+    ),
+    rb"(?is)(?:\xef\xbb\xbf)?\s*(?:<\?xml[^>]*>\s*)?(?:<!--.{0,999}?-->\s*)?<(?:!doctype\s+html|html)[\s>]": (
+        "an HTML page, such as a server sends in place of a download; fetch the raw file again"
+    ),
+    rb"(?:<\?xml[^>]*>\s*)?<Error>\s*<Code>": "an object store's error message; fetch the file again",
+    rb"\xd0\xcf\x11\xe0": f"an Excel or other Office file; {_EXPORT}",
+    rb"(?s)PK\x03\x04.*(?:\[Content_Types\]\.xml|xl/|docProps/|_rels/|opendocument)": (
+        f"an Excel (xlsx) or other office file; {_EXPORT}"
+    ),
+    _ZIP: "a zip archive that cannot be opened here; unpack it first",
+    rb"(?s).{257}ustar[\0 ]": "a tar archive that cannot be opened here; unpack it first",
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\0|MM\0\*|(?s:BM....\0\0\0\0)": f"an image; {_PACK}",
+    rb"fLaC\0|OggS\0|ID3[\x03\x04]": f"a sound file; {_PACK}",
+    rb"(?s)RIFF....(?:WAVE|WEBP|AVI )|\0\0..ftyp": f"a sound, image or video file; {_PACK}",
+    rb"%PDF-": "a PDF document, which holds no rows",
+    rb"SQLite format 3\0": "an SQLite database; export its tables as CSV",
+    rb"ARROW1\0": "an Arrow or Feather file; save it as Parquet",
+    rb"PARE\x15": "an encrypted Parquet file; save it without encryption",
+    rb"MATLAB 5\.0": "a MATLAB file older than version 7.3; save it with -v7.3",
+    rb"CDF[\x01\x02\x05]": "a netCDF-3 file; make it netCDF-4 with `nccopy -k nc4 old.nc new.nc`",
+    rb"\x0e\x03\x13\x01": "an HDF4 file; make it HDF5 with `h4toh5`",
+    rb"\x04\x22\x4d\x18": "compressed with LZ4; decompress it first",
+    rb"ZF0x": "a compressed file of joblib 0.9 or older; save it again with a newer joblib",
 }
+
+
+def loads_whole(format: str) -> bool:
+    """Whether the reader holds a whole file's object in memory, however small its jobs are."""
+    return _TABLE[format].loads_whole
 
 
 def sniff(head: bytes, suffix: str) -> str | None:
     """The format of a file that starts with ``head``, or None if it has none that h5pack reads."""
-    if head.startswith(b"\x93NUMPY"):
-        return "npy"
-    if _PICKLE.match(head):
-        return "pickle"
-    if head.startswith(b"PAR1\x15"):
-        return "parquet"
-    if any(head.startswith(_HDF5, userblock) for userblock in (0, 512, 1024, 2048)):
-        return "hdf5"
+    for name, format in _TABLE.items():
+        if format.magic and re.match(format.magic, head):
+            return name
     if head.startswith(_ZIP):
         return _sniff_zip(head, suffix)
-    if _JSON.match(head):
-        return "jsonl"
     if _describe_foreign(head):
         return None
-    format = SUFFIXES.get(suffix, "csv")
-    return format if format != "csv" or _is_text(head) else None
+    name = SUFFIXES.get(suffix, "csv")
+    return name if name != "csv" or _is_text(head) else None
 
 
 def _sniff_zip(head: bytes, suffix: str) -> str | None:
@@ -109,16 +139,7 @@ def _is_text(head: bytes) -> bool:
 
 
 def _describe_foreign(head: bytes) -> str | None:
-    if head.startswith(_ZIP):
-        office = (b"[Content_Types].xml", b"xl/", b"docProps/", b"_rels/", b"opendocument")
-        if any(mark in head for mark in office):
-            return f"an Excel (xlsx) or other office file; {_EXPORT}"
-        return "a zip archive that cannot be opened here; unpack it first"
-    if head.startswith(b"ustar", 257):
-        return "a tar archive that cannot be opened here; unpack it first"
-    if head.startswith(b"RIFF") and head[8:12] in (b"WAVE", b"WEBP", b"AVI "):
-        return f"a sound, image or video file; {_DECODE}"
-    return next((what for magics, what in _FOREIGN.items() if head.startswith(magics)), None)
+    return next((what for magic, what in _FOREIGN.items() if re.match(magic, head)), None)
 
 
 def detect_format(source: Source, stream: Stream, options: ReadOptions) -> str:
@@ -142,20 +163,20 @@ def read_jobs(
     options: ReadOptions,
     rules: Rules | None,
     bookmark: dict[str, Any] | None = None,
-) -> Iterator[Job]:
-    """A source's rows, cut the same way every time, as jobs that no longer need the stream."""
-    if format == "csv":
-        from h5pack.formats.csv.reader import read_text
+) -> Generator[Job]:
+    """A source's rows, cut the same way every time, as jobs that no longer need the stream.
 
-        yield from read_text(source, stream, options, rules, bookmark)
+    Closing the generator lets go of the source. Its jobs may still be run after that, or never.
+    """
+    if format not in ("csv", "bytes") and not stream.peek(1):
         return
-    if not stream.peek(1):
-        return
-    module, function = _READERS[format]
+    module, _, function = _TABLE[format].reader.partition(":")
     read = getattr(import_module(f"h5pack.formats.{module}"), function)
-    with _blaming_the_file(format):
-        for job in read(source, stream, options, rules):
-            yield job._replace(run=partial(_run, job.run, format))
+    if bookmark is not None:  # only a reader that makes bookmarks is given one
+        read = partial(read, bookmark=bookmark)
+    with _blaming_the_file(format), closing(read(source, stream, options, rules)) as jobs:
+        for job in jobs:
+            yield job._replace(run=partial(_run, job.run, source.path, format, options, rules))
             del job  # it may hold a whole pickle, which must go before the next is loaded
 
 
@@ -166,26 +187,30 @@ def read_many(
 
     It is the fast path of `read_jobs`, and gives None on any doubt or fault.
     """
-    module = "csv.reader" if format == "csv" else _READERS[format][0]
-    read = getattr(import_module(f"h5pack.formats.{module}"), "read_many", None)
-    return read(files, options, rules) if read else None
+    module = import_module(f"h5pack.formats.{_TABLE[format].reader.partition(':')[0]}")
+    found = module.read_many(files, options, rules) if hasattr(module, "read_many") else None
+    return found and (apply_na(found[0], format, options, rules), found[1])
 
 
-def _run(run: Callable[[], Table], format: str) -> Table:
+def _run(
+    run: Callable[[], Table], path: str, format: str, options: ReadOptions, rules: Rules | None
+) -> Table:
     with _blaming_the_file(format):
-        return run()
+        table = run()
+    return apply_na(account(table, path), format, options, rules)
 
 
 @contextmanager
 def _blaming_the_file(format: str) -> Iterator[None]:
-    """Libraries answer a damaged file with exceptions of every kind."""
+    """Libraries answer a damaged file with exceptions of every kind. Text has no damage to blame."""
     try:
         yield
-    except H5packError:
-        raise
-    except MemoryError:
-        raise DataError(f"this {format} file is damaged, or holds an object too large for memory") from None
     except Exception as error:
+        if isinstance(error, H5packError) or format == "csv":
+            raise
+        if isinstance(error, MemoryError):
+            problem = f"this {format} file is damaged, or holds an object too large for memory"
+            raise DataError(problem) from None
         reason = " ".join(str(error).split())[:200] or type(error).__name__
         reason = "".join(letter if letter.isprintable() else "?" for letter in reason)
         raise DataError(f"this is a truncated or damaged {format} file, or none at all ({reason})") from error

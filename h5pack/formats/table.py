@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -57,6 +57,13 @@ class Table:
     #: One error for each row left out. Its ``row`` is the number the row would have had.
     skipped: list[DataError] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
+
+    #: Every part that the source lists of itself (columns, datasets, members, attributes that change a
+    #: meaning), each with the reason to give if it is not stored. One table of a source, or of each
+    #: ``member``, carries them, and `read_jobs` warns of those that are neither in ``names`` nor ``used``.
+    contents: Mapping[str, str] = field(default_factory=dict)
+    #: The parts that went into a column of another name, as the indices of a sparse matrix do.
+    used: Collection[str] = ()
 
     def column(self, position: int) -> Values:
         if position in self.others:
