@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from h5pack.errors import StoreError, quote
 from h5pack.schema import Array, Ragged, Text, join_values, spans
 from h5pack.storage.read.datasets import DatasetInfo
-from h5pack.storage.read.direct import DirectReader
 from h5pack.storage.read.fallback import H5pyReader
 from h5pack.storage.read.index import DamageError
 from h5pack.storage.read.memory import Memory
+from h5pack.storage.read.remote import open_reader
 from h5pack.storage.read.runs import cut_at, group_equal
 
 
@@ -28,10 +28,14 @@ class Column(Protocol):
         """
 
 
+#: A column, and the starts and lengths of runs to read from it.
+Request: TypeAlias = "tuple[Column, Array, Array | None]"
+
+
 def open_dataset(info: DatasetInfo, name: str, axis: int, memory: Memory, *, verify: bool) -> Column:
     if info.placement is None:
         return H5pyReader(info, name, axis)
-    return DirectReader([info], name, axis, memory, verify=verify)
+    return open_reader([info], name, axis, memory, verify=verify)
 
 
 def read_all(column: Column) -> Any:
@@ -48,6 +52,10 @@ class Mapped:
 
     def read(self, starts: Array, lengths: Array | None, stream: bool) -> Any:
         return self._function(self._column.read(starts, lengths, stream))
+
+    def reads(self, starts: Array, lengths: Array | None) -> Iterator[Request]:
+        """The columns below this one that `read` would ask, each with its runs."""
+        yield self._column, starts, lengths
 
 
 class Varying:
@@ -66,14 +74,7 @@ class Varying:
 
     def read(self, starts: Array, lengths: Array | None, stream: bool) -> Ragged:
         counts = np.ones(len(starts), np.int64) if lengths is None else lengths
-        offsets = self._offsets.read(starts, counts + 1, stream).astype(np.int64, copy=False)
-        lasts = np.cumsum(counts + 1) - 1
-        sizes = np.delete(np.diff(offsets), lasts[:-1])
-        if len(offsets) and (offsets.min() < 0 or offsets.max() > self._values.rows or (sizes < 0).any()):
-            stop = int((starts + counts).max())
-            raise DamageError(
-                self._info, self._name, int(starts.min()), stop, "their offsets are out of order"
-            )
+        offsets, lasts, sizes = self._read_offsets(starts, counts, stream)
         firsts = offsets[lasts - counts]
         try:
             values = self._values.read(firsts, offsets[lasts] - firsts, stream)
@@ -85,6 +86,26 @@ class Varying:
                 self._info, self._name, int(hit.min()), int(hit.max()) + 1, error.problem
             ) from None
         return self._kind.from_lengths(values.astype(values.dtype.newbyteorder("="), copy=False), sizes)
+
+    def reads(self, starts: Array, lengths: Array | None) -> Iterator[Request]:
+        """As `Mapped.reads`. To tell the runs of values, it reads the offsets."""
+        counts = np.ones(len(starts), np.int64) if lengths is None else lengths
+        yield self._offsets, starts, counts + 1
+        offsets, lasts, _ = self._read_offsets(starts, counts, False)
+        firsts = offsets[lasts - counts]
+        yield self._values, firsts, offsets[lasts] - firsts
+
+    def _read_offsets(self, starts: Array, counts: Array, stream: bool) -> tuple[Array, Array, Array]:
+        """The offsets of runs end to end, the position among them of each run's last, and each row's size."""
+        offsets = self._offsets.read(starts, counts + 1, stream).astype(np.int64, copy=False)
+        lasts = np.cumsum(counts + 1) - 1
+        sizes = np.delete(np.diff(offsets), lasts[:-1])
+        if len(offsets) and (offsets.min() < 0 or offsets.max() > self._values.rows or (sizes < 0).any()):
+            stop = int((starts + counts).max())
+            raise DamageError(
+                self._info, self._name, int(starts.min()), stop, "their offsets are out of order"
+            )
+        return offsets, lasts, sizes
 
     def count_values(self, start: int, stop: int) -> int:
         first, last = self._offsets.read(np.array([start, stop]), None, True).tolist()
@@ -102,22 +123,32 @@ class Joined:
         self._bounds = np.cumsum([0, *(length for _, _, length in pieces)])
         self.rows = int(self._bounds[-1])
 
-    def read(self, starts: Array, lengths: Array | None, stream: bool) -> Any:
+    def reads(self, starts: Array, lengths: Array | None) -> Iterator[Request]:
+        """As `Mapped.reads`."""
+        yield from self._divide(starts, lengths)[0]
+
+    def _divide(self, starts: Array, lengths: Array | None) -> tuple[list[Request], Array, Array | None]:
+        """What to read from each column, the order in which that gives the runs, and their lengths.
+
+        A run that crosses pieces counts as several.
+        """
         if lengths is not None:
             starts, lengths = starts[lengths > 0], lengths[lengths > 0]
         if not len(starts):
-            return self._columns[0].read(starts, None, stream)
+            return [(self._columns[0], starts, None)], starts, None
         pieces, starts, lengths = cut_at(self._bounds, starts, lengths)
         starts += self._firsts[pieces]
         owners = self._owners[pieces]
         order, edges = group_equal(owners)
-        groups = [order[first:last] for first, last in pairwise(edges)]
-        parts = [
-            self._columns[owners[runs[0]]].read(
-                starts[runs], None if lengths is None else lengths[runs], stream
-            )
-            for runs in groups
+        requests = [
+            (self._columns[owners[runs[0]]], starts[runs], None if lengths is None else lengths[runs])
+            for runs in (order[first:last] for first, last in pairwise(edges))
         ]
+        return requests, order, lengths
+
+    def read(self, starts: Array, lengths: Array | None, stream: bool) -> Any:
+        requests, order, lengths = self._divide(starts, lengths)
+        parts = [column.read(own_starts, own_lengths, stream) for column, own_starts, own_lengths in requests]
         if len(parts) == 1:
             return parts[0]
         places = order if lengths is None else spans((np.cumsum(lengths) - lengths)[order], lengths[order])

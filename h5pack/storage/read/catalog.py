@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any
 
 import h5py
 import numpy as np
 
-from h5pack.errors import StoreError, UsageError, quote, quote_some
+from h5pack.errors import Note, StoreError, UsageError, quote, quote_some
+from h5pack.files.names import glob_matcher, is_glob
 from h5pack.schema import Field
 from h5pack.storage import format as layout
-from h5pack.storage.chunking import plan_cache
+from h5pack.storage.chunking import Cache, plan_cache
 from h5pack.storage.codecs import FLETCHER32
 from h5pack.storage.format import Manifest
-from h5pack.storage.read.datasets import DatasetInfo, Describer
+from h5pack.storage.read.datasets import DatasetInfo, is_text, sequence_dtype
 from h5pack.storage.read.geometry import without_axis
 from h5pack.storage.read.handle import OpenFile
+from h5pack.storage.read.nodes import Node, browse, place_of, split_steps
 from h5pack.units import MIB
 
 _RECORDS = (
@@ -31,6 +30,8 @@ _RECORDS = (
     f"{layout.SOURCE_PATHS}/offsets",
 )
 _MAX_CACHE_BYTES = 256 * MIB
+#: The attributes by which netCDF packs values and marks missing ones.
+PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 
 
 @dataclass(eq=False, slots=True)
@@ -56,242 +57,234 @@ class Member:
     records: dict[str, DatasetInfo] = field(default_factory=dict)
     #: The names of the fields that it could give, if it lacks one that was asked for.
     others: Sequence[str] = ()
+    #: Warnings about what it holds and its fields do not show.
+    notes: Sequence[Note] = ()
 
     @property
     def place(self) -> str:
-        return _place(self.file, self.path)
+        return place_of(self.file, self.path)
 
-
-def natural_key(name: str) -> tuple[list[Any], str]:
-    """Sorts ``grp2`` before ``grp10``."""
-    return [int(part) if n % 2 else part for n, part in enumerate(re.split("([0-9]+)", name))], name
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """Its HDF5 attributes, read from the file now. References and attributes without a value are None."""
+        with browse(self.file) as root:
+            node = root[self.path]
+            return {name: node.attr(name) for name in node.attr_names() if name != layout.FORMAT_ATTRIBUTE}
 
 
 def find_members(
     file: OpenFile, pattern: str | None, fields: Sequence[str] | None, axis: int
 ) -> list[Member]:
-    """The matches of a glob, in natural order, with those of the named fields that they have."""
-    try:
-        with file.open_h5py() as handle:
-            reader = _Reader(file, handle, fields, axis)
-            steps = [step for step in (pattern or "").split("/") if step not in ("", ".")]
-            members = [
-                reader.member(node, path or "/") for node, path in _match(handle["/"].id, "", steps, ())
-            ]
-            if "**" in steps:  # it also matches groups that only hold groups, and may match one twice
-                members = list({each.path: each for each in members if each.fields}.values())
-            if not any(member.fields or member.others or member.manifest for member in members):
-                raise _nothing_found(file, handle, pattern, bool(members) and fields is not None)
-    except (KeyError, OSError, RuntimeError, UnicodeError) as error:
-        raise StoreError(f"{file.path} is damaged: {error}") from error
-    _choose_cache(file, members)
+    """The matches of a glob, in natural order, with those of the fields (names or globs) that they have."""
+    steps = split_steps(pattern)
+    any_depth = "**" in steps
+    with browse(file) as root:
+        members = [
+            describe_store(node, fields, axis) if node.is_store else _member(node, fields, axis, any_depth)
+            for node in root.match(steps)
+        ]
+        if any_depth:  # it also matches groups that only hold groups, and may match one twice
+            members = list({each.path: each for each in members if each.fields}.values())
+        if not any(member.fields or member.others or member.manifest for member in members):
+            raise _nothing_found(root, pattern, bool(members) and fields is not None)
+    stored = [each for member in members for each in member.fields.values()]
+    computed = fit_cache((info, each.axis) for each in stored for info in each.datasets)
+    recorded = [member.manifest.cache for member in members if member.manifest]
+    file.cache = max([*recorded, computed], key=lambda cache: cache.nbytes)
     return members
 
 
-def _place(file: OpenFile, path: str) -> str:
-    return file.path if path == "/" else f"{file.path}:{path}"
-
-
-def _names(group: h5py.h5g.GroupID) -> list[str]:
-    names: list[bytes] = []
-    group.links.iterate(names.append)
-    return sorted((name.decode(errors="surrogateescape") for name in names), key=natural_key)
-
-
-def _child(group: h5py.h5g.GroupID, name: str) -> Any:
-    """None if there is no such link."""
-    encoded = name.encode(errors="surrogateescape")
-    try:
-        return h5py.h5o.open(group, encoded)
-    except KeyError:
-        if "/" not in name and name and group.links.exists(encoded):
-            raise KeyError(f"{quote(name)} cannot be opened; it may be a link to something missing") from None
+def chosen_fields(members: Sequence[Member], fields: Sequence[str] | None) -> list[str] | None:
+    """``fields`` with each glob replaced by its matches. One that has none stays, and is then missed."""
+    if fields is None:
         return None
+    present = list(dict.fromkeys(name for member in members for name in member.fields))
+    return list(dict.fromkeys(name for each in fields for name in _matches(each, present) or [each]))
 
 
-def _has_rows(group: h5py.h5g.GroupID, name: str) -> bool:
-    with suppress(KeyError):
-        child = _child(group, name)
-        return isinstance(child, h5py.h5d.DatasetID) and child.rank > 0
-    return False
+def _matches(pattern: str, names: Sequence[str]) -> list[str]:
+    return [pattern] if pattern in names else list(filter(glob_matcher(pattern, levels=False), names))
 
 
-def _is_store(node: Any) -> bool:
-    return isinstance(node, h5py.h5g.GroupID) and h5py.h5a.exists(node, layout.FORMAT_ATTRIBUTE.encode())
-
-
-def _match(node: Any, path: str, steps: list[str], above: tuple[Any, ...]) -> Iterator[tuple[Any, str]]:
-    if not steps:
-        if isinstance(node, h5py.h5g.GroupID | h5py.h5d.DatasetID):
-            yield node, path
-        return
-    if not isinstance(node, h5py.h5g.GroupID):
-        return
-    step, rest = steps[0], steps[1:]
-    if step != "**" and node.links.exists(step.encode(errors="surrogateescape")):  # an exact name wins
-        names = [step]
-    else:
-        names = [name for name in _names(node) if fnmatchcase(name, step) and name != "_h5pack"]
-        if _is_store(node):  # its fields are not stores of their own
-            own = {each.name for each in layout.read_manifest(h5py.Group(node), path or "/").schema}
-            names = [name for name in names if name not in own]
-    if step == "**":
-        if node in above:  # links can form a loop
-            return
-        yield from _match(node, path, rest, ())
-        rest, above = steps, (*above, node)
-    for name in names:
-        yield from _match(_child(node, name), f"{path}/{name}", rest, above)
-
-
-def _nothing_found(file: OpenFile, handle: h5py.File, pattern: str | None, named: bool) -> StoreError:
-    def holds_rows(node: Any) -> bool:
-        return _is_store(node) or any(_has_rows(node, name) for name in _names(node))
-
-    groups = islice(_match(handle["/"].id, "", ["**"], ()), 1000)
-    found = list(islice((path[1:] or "/" for node, path in groups if holds_rows(node)), 7))
-    problem = (
-        "has no datasets at its root" if pattern is None else f"has no datasets in group={quote(pattern)}"
-    )
-    if named:
-        problem = problem.replace("no datasets", "none of the datasets that fields= names")
+def _nothing_found(root: Node, pattern: str | None, named: bool) -> StoreError:
+    found = root.groups_with_rows()
     if not found:
-        return StoreError(f"{file.path} holds no datasets with rows")
+        return StoreError(f"{root.place} holds no datasets with rows")
+    what = "none of the datasets that fields= names" if named else "no datasets"
+    where = "at its root" if pattern is None else f"in group={quote(pattern)}"
     return StoreError(
-        f"{file.path} {problem}; there are some in {quote_some(found)}. "
+        f"{root.place} has {what} {where}; there are some in {quote_some(found)}. "
         "Name one, or a glob of several, with group= (on the command line, --group or --from-group)"
     )
 
 
-def _choose_cache(file: OpenFile, members: list[Member]) -> None:
-    """The cache that a store records, or one that fits the datasets that h5py will have to read."""
+def fit_cache(datasets: Iterable[tuple[DatasetInfo, int]]) -> Cache:
+    """A chunk cache for those datasets, each with its axis of rows, that h5py will have to read."""
     spans, sizes = [0], [MIB]
-    for stored in (each for member in members for each in member.fields.values()):
-        for info in stored.datasets:
-            if info.placement is None and info.chunks:
-                sizes.append(int(np.prod(info.chunks)) * info.dtype.itemsize)
-                spans.append(sizes[-1] * int(np.prod(without_axis(info.grid, stored.axis))))
-    recorded = [member.manifest.cache for member in members if member.manifest]
-    computed = plan_cache(min(max(spans), _MAX_CACHE_BYTES // 2), min(sizes))
-    file.cache = max([*recorded, computed], key=lambda cache: cache.nbytes)
+    for info, axis in datasets:
+        if info.placement is None and info.chunks:
+            sizes.append(int(np.prod(info.chunks)) * info.dtype.itemsize)
+            spans.append(sizes[-1] * int(np.prod(without_axis(info.grid, axis))))
+    return plan_cache(min(max(spans), _MAX_CACHE_BYTES // 2), min(sizes))
 
 
-class _Reader:
-    def __init__(self, file: OpenFile, handle: h5py.File, fields: Sequence[str] | None, axis: int) -> None:
-        self._file = file
-        self._describe = Describer(file, handle)
-        self._fields = fields
-        self._axis = axis
+# Other programs' groups and datasets
 
-    def member(self, node: Any, path: str) -> Member:
-        if _is_store(node):
-            return self._store(h5py.Group(node), path)
-        if isinstance(node, h5py.h5d.DatasetID):
-            found = {"data": self._describe(node, path)} if "data" in (self._fields or ["data"]) else {}
+
+def _member(node: Node, fields: Sequence[str] | None, axis: int, any_depth: bool) -> Member:
+    if node.is_dataset:
+        chosen = fields is None or any(_matches(each, ["data"]) for each in fields)
+        found = {"data": node} if chosen else {}
+    else:
+        found = dict(node.children()) if fields is None else _choose(node, fields)
+    stored = {name: _foreign(name, each.describe(), axis) for name, each in found.items() if each.has_rows}
+    lengths = {each.datasets[0].shape[each.axis] for each in stored.values()}
+    if len(lengths) > 1:
+        shapes = [f"{name} {each.datasets[0].shape}" for name, each in islice(stored.items(), 20)]
+        if len(stored) > len(shapes):
+            shapes.append("...")
+        raise StoreError(
+            f"{node.place}: the datasets do not line up along axis {axis}: {', '.join(shapes)}; "
+            "name those that do with fields=, or give another axis="
+        )
+    member = Member(node.file, node.path, max(lengths, default=0), stored)
+    member.notes = _notes(node, found, names_groups=fields is None and not any_depth)
+    if fields is not None and not any_depth and not all(_matches(each, list(stored)) for each in fields):
+        member.others = list(islice(_datasets_below(node), 1000)) if node.is_group else ["data"]
+    return member
+
+
+def _datasets_below(group: Node) -> Iterable[str]:
+    return (name for name, leaf in group.leaves(lambda node: node.is_store) if leaf.has_rows)
+
+
+def _choose(group: Node, fields: Sequence[str]) -> dict[str, Node]:
+    """What the names and globs stand for. An exact name wins."""
+    chosen: dict[str, Node] = {}
+    for each in fields:
+        if node := group.find(each):
+            if node.is_dangling:
+                raise StoreError(f"{node.place} is a link to something that is missing")
+            chosen[each] = node
+        elif is_glob(each):
+            matches = glob_matcher(each, levels=False)
+            chosen |= {name: leaf for name, leaf in group.leaves(lambda node: node.is_store) if matches(name)}
+    return chosen
+
+
+def _notes(node: Node, found: dict[str, Node], *, names_groups: bool) -> list[Note]:
+    notes = []
+    if names_groups and (groups := [name for name, each in found.items() if each.is_group and each.names()]):
+        text = f'the datasets in {quote_some(groups)} are left out; fields=["{groups[0]}.*"] reads them'
+        notes.append(Note("sub-groups", f"{node.place}: {text}"))
+    if links := [name for name, each in found.items() if each.is_dangling]:
+        text = f"links to something that is missing are left out: {quote_some(links)}"
+        notes.append(Note("dangling links", f"{node.place}: {text}"))
+    packed = {name: packing_of(each) for name, each in found.items() if each.has_rows}
+    if keys := dict.fromkeys(key for each in packed.values() for key in each):
+        names = quote_some(name for name in packed if packed[name])
+        text = (
+            f"{names}: values are given as stored, without {', '.join(keys)}; `h5pack convert` decodes them"
+        )
+        notes.append(Note("packed values", f"{node.place}: {text}"))
+    return notes
+
+
+def packing_of(dataset: Node) -> list[str]:
+    """Those of a dataset's attributes by which its stored values mean others. NaN as a fill value is none."""
+
+    def is_nan(value: Any) -> bool:
+        return np.asarray(value).dtype.kind == "f" and bool(np.isnan(value).all())
+
+    names = dataset.attr_names()
+    return [name for name in PACKING if name in names and not is_nan(dataset.attr(name))]
+
+
+def _foreign(name: str, info: DatasetInfo, axis: int) -> Stored:
+    place = place_of(info.file, info.path)
+    # A dataset with one axis has its rows there, so labels can go with a (channels, time) signal.
+    own = 0 if len(info.shape) == 1 else axis
+    if not -len(info.shape) <= own < len(info.shape):
+        raise UsageError(f"{place} has the shape {info.shape}, so axis={axis} is out of range")
+    own %= len(info.shape)
+    shape, inner = without_axis(info.shape, own), sequence_dtype(info.dtype)
+    if is_text(info.dtype):
+        return Stored(Field(name, "text", np.dtype(np.uint8), shape), [info], own)
+    if inner is not None and inner.kind in "biufc" and not shape:
+        return Stored(Field(name, "ragged", inner.newbyteorder("=")), [info], own)
+    if info.dtype.kind == "O":
+        raise StoreError(
+            f"{place} holds references or another type that is not data; leave it out with fields="
+        )
+    dtype = np.dtype(info.dtype.str if info.dtype.names is None else info.dtype).newbyteorder("=")
+    return Stored(Field(name, "datetime" if dtype.kind in "Mm" else "array", dtype, shape), [info], own)
+
+
+# h5pack's own stores
+
+
+def describe_store(group: Node, fields: Sequence[str] | None, axis: int) -> Member:
+    """A store with those of the fields (names or globs) that it has."""
+    manifest = group.manifest()
+    if manifest.cursor is not None:
+        raise StoreError(f"{group.place} is an unfinished conversion; run the same command with --resume")
+    if axis != 0:
+        raise UsageError(f"{group.place} is an h5pack store, whose rows are on axis 0; name no other axis")
+    schema = {each.name: each for each in manifest.schema}
+    member = Member(group.file, group.path, manifest.rows, {}, manifest, _own(group, _RECORDS), list(schema))
+    for pattern in schema if fields is None else fields:
+        added = group.find(pattern) if schema and pattern not in schema else None
+        if added and added.is_dataset:  # with h5py, after the conversion
+            info = added.describe()
+            if info.shape[:1] != (manifest.rows,):
+                raise _edited(group, pattern, f"has the shape {info.shape}, not {manifest.rows:,} rows")
+            member.fields[pattern] = _foreign(pattern, info, 0)
         else:
-            found = dict(self._datasets(node, path, _names(node) if self._fields is None else self._fields))
-        place = _place(self._file, path)
-        fields = {name: self._foreign(name, info, place) for name, info in found.items() if info.shape}
-        lengths = {each.datasets[0].shape[each.axis] for each in fields.values()}
-        if len(lengths) > 1:
-            shapes = ", ".join(f"{name} {found[name].shape}" for name in islice(fields, 20))
-            raise StoreError(
-                f"{place}: the datasets do not line up along axis {self._axis}: {shapes}"
-                f"{', ...' * (len(fields) > 20)}; name those that do with fields=, or give another axis="
-            )
-        member = Member(self._file, path, max(lengths, default=0), fields)
-        if self._fields is not None and len(fields) < len(self._fields):
-            is_group = isinstance(node, h5py.h5g.GroupID)
-            member.others = [name for name in _names(node) if _has_rows(node, name)] if is_group else ["data"]
-        return member
-
-    def _datasets(self, group: Any, path: str, names: Sequence[str]) -> Iterator[tuple[str, DatasetInfo]]:
-        for name in names:
-            child = _child(group, name)
-            if isinstance(child, h5py.h5d.DatasetID):
-                yield name, self._describe(child, f"{path.rstrip('/')}/{name}")
-
-    def _foreign(self, name: str, info: DatasetInfo, place: str) -> Stored:
-        # A dataset with one axis has its rows there, so labels can go with a (channels, time) signal.
-        axis = 0 if len(info.shape) == 1 else self._axis
-        if not -len(info.shape) <= axis < len(info.shape):
-            raise UsageError(f"{place}: {name} has the shape {info.shape}, so axis={axis} is out of range")
-        axis %= len(info.shape)
-        shape, inner = without_axis(info.shape, axis), info.element_dtype
-        if info.holds_text:
-            return Stored(Field(name, "text", np.dtype(np.uint8), shape), [info], axis)
-        if inner is not None and inner.kind in "biufc" and not shape:
-            return Stored(Field(name, "ragged", inner.newbyteorder("=")), [info], axis)
-        if info.dtype.kind == "O":
-            raise StoreError(
-                f"{place}: {name} holds references or another type that is not data; "
-                "leave it out with fields="
-            )
-        dtype = np.dtype(info.dtype.str if info.dtype.names is None else info.dtype).newbyteorder("=")
-        return Stored(Field(name, "datetime" if dtype.kind in "Mm" else "array", dtype, shape), [info], axis)
-
-    def _store(self, group: h5py.Group, path: str) -> Member:
-        place = _place(self._file, path)
-        manifest = layout.read_manifest(group, place)
-        if manifest.cursor is not None:
-            raise StoreError(f"{place} is an unfinished conversion; run the same command with --resume")
-        if self._axis != 0:
-            raise UsageError(f"{place} is an h5pack store, whose rows are on axis 0; leave out axis=")
-        member = Member(self._file, path, manifest.rows, {}, manifest)
-        member.records = self._own(group, path, _RECORDS)
-        schema = {each.name: each for each in manifest.schema}
-        member.others = list(schema)
-        for name in schema if self._fields is None else self._fields:
-            if name in schema:
-                member.fields[name] = self._field(group, member, schema[name])
-            elif schema:  # a dataset that was added with h5py
-                for _, info in self._datasets(group.id, path, [name]):
-                    if info.shape[:1] != (manifest.rows,):
-                        raise _edited(place, name, f"has the shape {info.shape}, not {manifest.rows:,} rows")
-                    member.fields[name] = self._foreign(name, info, place)
-        return member
-
-    def _own(self, group: h5py.Group, path: str, names: Sequence[str]) -> dict[str, DatasetInfo]:
-        found = dict(self._datasets(group.id, path, names))
-        for info in found.values():
-            info.fill = None
-        return found
-
-    def _field(self, group: h5py.Group, member: Member, each: Field) -> Stored:
-        manifest, expected = member.manifest, list(layout.datasets_of(each))
-        assert manifest is not None
-        found = self._own(group, member.path, [path for path, *_ in expected])
-        for path, dtype, shape, by_row in expected:
-            if path not in found or not found[path].shape:
-                raise _edited(member.place, each.name, "is missing")
-            info = found[path]
-            if by_row and info.shape[0] != manifest.rows + each.varies:
-                rows = info.shape[0] - each.varies
-                raise _edited(member.place, each.name, f"has {rows:,} rows, not {manifest.rows:,}")
-            if (info.dtype.newbyteorder("<"), info.shape[1:]) != (dtype, shape):
-                if each.kind != "array":
-                    raise _edited(member.place, each.name, f"is now {info.dtype} {info.shape}")
-                return self._foreign(each.name, info, member.place)
-            as_written = manifest.tuning.checksum and not manifest.tuning.codec.compresses
-            if (
-                as_written
-                and info.filters == (FLETCHER32,)
-                and list(info.chunks or ()) == manifest.chunks.get(path)
-            ):
-                info.blank = np.array(layout.read_blank_chunks(group, path), np.int64)
-        stored = Stored(each, list(found.values()))
-        if each.kind == "category":
-            record = layout.CATEGORIES.format(each.name)
-            stored.names = list(
-                self._own(group, member.path, [f"{record}/values", f"{record}/offsets"]).values()
-            )
-            if len(stored.names) != 2:
-                raise _edited(member.place, each.name, "has lost the names of its categories")
-        return stored
+            for name in [pattern] if pattern in schema else _matches(pattern, list(schema)):
+                member.fields[name] = _field(group, manifest, schema[name])
+    return member
 
 
-def _edited(place: str, name: str, problem: str) -> StoreError:
+def _own(group: Node, paths: Iterable[str]) -> dict[str, DatasetInfo]:
+    """Those of a store's datasets that are there."""
+    found = {path: node.describe() for path in paths if (node := group.child(path)) and node.is_dataset}
+    for info in found.values():
+        info.fill = None
+    return found
+
+
+def _field(group: Node, manifest: Manifest, each: Field) -> Stored:
+    expected = list(layout.datasets_of(each))
+    found = _own(group, [path for path, *_ in expected])
+    as_written = manifest.tuning.checksum and not manifest.tuning.codec.compresses
+    for path, dtype, shape, by_row in expected:
+        if path not in found or not found[path].shape:
+            raise _edited(group, each.name, "is missing")
+        info = found[path]
+        rows = info.shape[0] - 1 if each.varies else info.shape[0]
+        if by_row and rows != manifest.rows:
+            raise _edited(group, each.name, f"has {rows:,} rows, not {manifest.rows:,}")
+        if (info.dtype.newbyteorder("<"), info.shape[1:]) != (dtype, shape):
+            if each.kind != "array":
+                raise _edited(group, each.name, f"is now {info.dtype} {info.shape}")
+            return _foreign(each.name, info, 0)
+        if (
+            as_written
+            and info.filters == (FLETCHER32,)
+            and list(info.chunks or ()) == manifest.chunks.get(path)
+        ):
+            info.blank = np.array(layout.read_blank_chunks(h5py.Group(group.id), path), np.int64)
+    stored = Stored(each, list(found.values()))
+    if each.kind == "category":
+        record = layout.CATEGORIES.format(each.name)
+        stored.names = list(_own(group, [f"{record}/values", f"{record}/offsets"]).values())
+        if len(stored.names) != 2:
+            raise _edited(group, each.name, "has lost the names of its categories")
+    return stored
+
+
+def _edited(group: Node, name: str, problem: str) -> StoreError:
     return StoreError(
-        f"{place}: field {quote(name)} {problem}; another program has changed the store. "
-        "Leave the field out with fields=, or convert the sources again"
+        f"{group.place}: field {quote(name)} {problem}; another program has changed the store. "
+        "Leave the field out with fields= (on the command line, --drop), or convert the sources again"
     )

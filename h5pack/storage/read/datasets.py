@@ -11,6 +11,7 @@ import numpy as np
 
 from h5pack.errors import StoreError
 from h5pack.schema import Array, DType
+from h5pack.storage.access import open_h5py
 from h5pack.storage.codecs import SHUFFLE
 from h5pack.storage.read.decoding import Filters, can_decode
 from h5pack.storage.read.handle import OpenFile
@@ -19,6 +20,10 @@ from h5pack.storage.read.headers import Placement, find_placement
 # A sparse dataset can have room for more chunks than a table of them could hold.
 _MAX_CHUNKS = 1 << 31
 _MAX_CHUNK_BYTES = (1 << 31) - 1
+
+
+class _Missing(Exception):
+    """What a virtual or external dataset needs from another file, and does not get."""
 
 
 @dataclass(eq=False, slots=True)
@@ -38,6 +43,8 @@ class DatasetInfo:
     fill: bytes | None = None
     #: The first element of each chunk that was written as zeros, where h5pack kept that record.
     blank: Array | None = None
+    #: The folder of the raw files that hold its values, if that is not the working folder.
+    external_folder: str | None = None
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -45,15 +52,22 @@ class DatasetInfo:
         sides = self.chunks or self.shape
         return tuple(-(-length // max(side, 1)) for length, side in zip(self.shape, sides, strict=True))
 
-    @property
-    def holds_text(self) -> bool:
-        return h5py.check_string_dtype(self.dtype) is not None
 
-    @property
-    def element_dtype(self) -> DType | None:
-        """The type within each element, if elements are arrays of varying length."""
-        inner = None if self.holds_text else h5py.check_vlen_dtype(self.dtype)
-        return None if inner is None else np.dtype(inner)
+def is_text(dtype: DType) -> bool:
+    """Whether a type is one of HDF5's strings, of fixed or varying length."""
+    return h5py.check_string_dtype(dtype) is not None
+
+
+def sequence_dtype(dtype: DType) -> DType | None:
+    """The type within each element, if elements are arrays of varying length."""
+    inner = None if is_text(dtype) else h5py.check_vlen_dtype(dtype)
+    return None if inner is None else np.dtype(inner)
+
+
+def enum_names(dtype: DType) -> dict[int, str] | None:
+    """The name of each value, if the type is an enum."""
+    values = h5py.check_enum_dtype(dtype)
+    return None if values is None else {int(value): name for name, value in values.items()}
 
 
 class Describer:
@@ -75,8 +89,12 @@ class Describer:
         filters = [properties.get_filter(n) for n in range(properties.get_nfilters())]
         numbers = tuple(each[0] for each in filters)
         info = DatasetInfo(self._file, path, shape, dtype, chunks, numbers, None, self._base, b"\0")
-        if layout == h5py.h5d.VIRTUAL:
-            self._check_sources(h5py.Dataset(dataset), path)
+        if not self._file.is_remote and (layout == h5py.h5d.VIRTUAL or properties.get_external_count()):
+            try:
+                _check_virtual(dataset, set())
+                info.external_folder = _find_external(dataset)
+            except _Missing as error:
+                raise StoreError(f"{self._file.path}: the dataset {path} needs {error}") from None
         if dtype.subdtype is not None:  # elements that are arrays, which h5py shows as further axes
             info.shape, info.dtype, info.chunks = (*shape, *dtype.shape), dtype.base, None
         usual = all(settings == (dtype.itemsize,) for number, _, settings, _ in filters if number == SHUFFLE)
@@ -116,19 +134,83 @@ class Describer:
         recent = h5py.version.hdf5_version_tuple >= (1, 14, 4)
         return recent and (sum(unlimited) != 1 or unlimited[0])
 
-    def _check_sources(self, dataset: h5py.Dataset, path: str) -> None:
-        """HDF5 reads a virtual dataset's missing source as fill values, and says nothing."""
-        if os.environ.get("HDF5_VDS_PREFIX"):
-            return
-        folder = os.path.dirname(dataset.file.filename)
-        for name in {source.file_name for source in dataset.virtual_sources()} - {"."}:
-            places = (name, os.path.join(folder, name), os.path.join(folder, os.path.basename(name)))
-            if "%" not in name and not any(map(os.path.exists, places)):
-                raise StoreError(
-                    f"{self._file.path}: the virtual dataset {path} needs {name}, which is missing"
-                )
-
 
 def _has_own_fill(properties: h5py.h5p.PropDCID) -> bool:
     defined = properties.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
     return bool(defined and properties.get_fill_time() != h5py.h5d.FILL_TIME_NEVER)
+
+
+def _check_virtual(dataset: h5py.h5d.DatasetID, seen: set[tuple[str, str]]) -> None:
+    """HDF5 reads what is missing behind a virtual dataset as fill values, and says nothing."""
+    properties = dataset.get_create_plist()
+    if properties.get_layout() != h5py.h5d.VIRTUAL:
+        return
+    own = os.fsdecode(h5py.h5f.get_name(dataset))
+    for number in range(properties.get_virtual_count()):
+        name, inner = properties.get_virtual_filename(number), properties.get_virtual_dsetname(number)
+        if "%b" in name + inner:  # a numbered series, which ends where its files do
+            continue
+        name, inner = name.replace("%%", "%"), inner.replace("%%", "%")
+        path = own if name == "." else _find_virtual(name, os.path.dirname(own))
+        try:
+            source = open_h5py(path)
+        except StoreError:
+            raise _Missing(f"{name}, which is damaged or being written") from None
+        with source:
+            found = source.get(inner)
+            if not isinstance(found, h5py.Dataset):
+                raise _Missing(f"{inner} in {path}, which is missing")
+            if not _covers(found.shape, properties, number):
+                raise _Missing(f"more of {inner} in {path} than its shape {found.shape} holds")
+            if (key := (os.path.realpath(path), inner)) not in seen:
+                seen.add(key)
+                _check_virtual(found.id, seen)
+                if _find_external(found.id):
+                    raise _Missing(
+                        f"the raw files beside {path}; work in that folder, where HDF5 looks for them"
+                    )
+
+
+def _find_virtual(name: str, folder: str) -> str:
+    """A virtual dataset's source file, by the places that HDF5 tries, in its order."""
+    places = [name] if os.path.isabs(name) else []
+    relative = os.path.basename(name) if os.path.isabs(name) else name
+    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", folder).split(os.pathsep)
+    places += [os.path.join(prefix, relative) for prefix in (*filter(None, prefixes), folder, "")]
+    for place in places:
+        if os.path.exists(place):
+            return place
+    raise _Missing(f"{name}, which is missing")
+
+
+def _covers(shape: tuple[int, ...], properties: h5py.h5p.PropDCID, number: int) -> bool:
+    """Whether a source of this shape has all that a virtual dataset takes from it."""
+    try:
+        taken = properties.get_virtual_srcspace(number)
+        if taken.get_select_type() == h5py.h5s.SEL_ALL:
+            return bool(properties.get_virtual_vspace(number).get_select_npoints() <= prod(shape))
+        last = taken.get_select_bounds()[1]
+    except (OSError, RuntimeError, TypeError, ValueError):  # it takes nothing, or as much as there is
+        return True
+    return all(end < side or end >= 2**62 for end, side in zip(last, shape, strict=False))
+
+
+def _find_external(dataset: h5py.h5d.DatasetID) -> str | None:
+    """Check a dataset's raw files, as HDF5 reads zeros past their end. Those beside the HDF5 file win."""
+    properties = dataset.get_create_plist()
+    parts = [properties.get_external(number) for number in range(properties.get_external_count())]
+    names = [os.fsdecode(name) for name, _, _ in parts]
+    beside = os.path.dirname(os.fsdecode(h5py.h5f.get_name(dataset)))
+    folder = os.environ.get("HDF5_EXTFILE_PREFIX", "").replace("${ORIGIN}", beside)
+    if not folder and all(os.path.exists(os.path.join(beside, name)) for name in names):
+        folder = beside
+    left = prod(dataset.shape or ()) * dataset.get_type().get_size()
+    for name, (_, offset, size) in zip(names, parts, strict=True):
+        wanted, path = min(size, left), os.path.join(folder, name)
+        if wanted and not os.path.isfile(path):
+            raise _Missing(f"{name}, which is missing")
+        if wanted and os.path.getsize(path) < offset + wanted:
+            raise _Missing(f"{offset + wanted:,} bytes of {name}, which has {os.path.getsize(path):,}")
+        left -= wanted
+    elsewhere = folder and not all(map(os.path.isabs, names)) and not os.path.samefile(folder, ".")
+    return folder if elsewhere else None

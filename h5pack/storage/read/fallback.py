@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from itertools import pairwise
 
+import h5py
 import numpy as np
 
 from h5pack.errors import StoreError, quote
-from h5pack.schema import Array, spans
-from h5pack.storage.read.datasets import DatasetInfo
+from h5pack.schema import Array, DType, spans
+from h5pack.storage.read.datasets import DatasetInfo, sequence_dtype
 from h5pack.storage.read.geometry import without_axis
 from h5pack.storage.read.index import DamageError
 from h5pack.units import KIB
@@ -52,18 +58,49 @@ class H5pyReader:
         if info.chunks is None or max(info.filters, default=0) > _LAST_BUILT_IN_FILTER:
             import hdf5plugin  # noqa: F401
         try:
-            run = info.file.dataset(info.path)[(*[slice(None)] * self._axis, slice(start, stop))]
+            with self._dataset() as dataset:
+                run = np.asarray(dataset[(*[slice(None)] * self._axis, slice(start, stop))])
         except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
             self._check_filters()
             raise DamageError(info, self._name, start, stop, f"HDF5 cannot read them ({error})") from error
-        return np.moveaxis(np.asarray(run), self._axis, 0)
+        _mend_byte_order(run, info.dtype)
+        return np.moveaxis(run, self._axis, 0)
+
+    @contextmanager
+    def _dataset(self) -> Iterator[h5py.Dataset]:
+        info = self._info
+        if info.external_folder is None:
+            yield info.file.dataset(info.path)
+            return
+        access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
+        access.set_efile_prefix(os.fsencode(info.external_folder))
+        with info.file.open_h5py() as file:
+            yield h5py.Dataset(h5py.h5d.open(file.id, info.path.encode(errors="surrogateescape"), access))
 
     def _check_filters(self) -> None:
-        from h5py import h5z
-
         for number in self._info.filters:
-            if not h5z.filter_avail(number):
+            if not h5py.h5z.filter_avail(number):
                 raise StoreError(
                     f"{self._info.file.path}: field {quote(self._name)} needs HDF5 filter {number}, which is "
-                    "not installed; put its plugin on HDF5_PLUGIN_PATH, or leave it out with fields="
+                    "not installed; put its plugin on HDF5_PLUGIN_PATH, or leave it out with fields= "
+                    "(on the command line, --drop)"
                 )
+
+
+def _mend_byte_order(values: Array, dtype: DType) -> None:
+    """Give sequences in a foreign byte order their true type: h5py calls them native, and swaps nothing."""
+    for name in dtype.names or ():
+        _mend_byte_order(values[name], dtype[name].base)
+    inner = sequence_dtype(dtype)
+    if inner is not None and inner.kind in "iufc" and not inner.isnative and _mislabels_sequences():
+        for place in np.ndindex(values.shape):
+            values[place] = values[place].view(inner)
+
+
+@cache
+def _mislabels_sequences() -> bool:
+    one = np.ones(1, np.dtype("i4").newbyteorder())
+    with h5py.File(io.BytesIO(), "w") as file:
+        dataset = file.create_dataset("one", (1,), h5py.vlen_dtype(one.dtype))
+        dataset[0] = one
+        return bool(dataset[0][0] != 1)

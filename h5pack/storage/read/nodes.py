@@ -1,0 +1,231 @@
+"""The groups, datasets and attributes of an HDF5 file, for browsing it without h5py."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from typing import Any
+
+import h5py
+import numpy as np
+
+from h5pack.errors import StoreError
+from h5pack.files.names import glob_matcher, is_glob, natural_key
+from h5pack.storage import format as layout
+from h5pack.storage.read.datasets import DatasetInfo, Describer
+from h5pack.storage.read.handle import OpenFile
+
+#: Groups in which h5pack and MATLAB keep their own records.
+_PRIVATE = ("_h5pack", "#refs#", "#subsystem#")
+
+
+@contextmanager
+def browse(file: OpenFile) -> Iterator[Node]:
+    """The root of a file. Nodes work only within the block, and what they return also after it."""
+    try:
+        with file.open_h5py() as handle:
+            yield Node(file, handle["/"].id, "/", Describer(file, handle))
+    except (KeyError, OSError, RuntimeError, UnicodeError) as error:
+        raise StoreError(f"{file.path} is damaged: {error}") from error
+
+
+def is_hdf5(path: str) -> bool:
+    return bool(h5py.is_hdf5(path))
+
+
+def split_steps(pattern: str | None) -> list[str]:
+    """The levels of a glob of groups."""
+    return [step for step in (pattern or "").split("/") if step not in ("", ".")]
+
+
+def place_of(file: OpenFile, path: str) -> str:
+    """A group or dataset as messages name it."""
+    return file.path if path == "/" else f"{file.path}:{path}"
+
+
+class Node:
+    """A group, a dataset or a link that leads nowhere. It uses h5py's low level, as there may be 100,000."""
+
+    __slots__ = ("_describe", "file", "id", "is_dataset", "is_group", "path")
+
+    def __init__(self, file: OpenFile, id: Any, path: str, describe: Describer) -> None:
+        self.file = file
+        self.id = id
+        self.path = path
+        self.is_group = isinstance(id, h5py.h5g.GroupID)
+        self.is_dataset = isinstance(id, h5py.h5d.DatasetID)
+        self._describe = describe
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def place(self) -> str:
+        return place_of(self.file, self.path)
+
+    @property
+    def is_dangling(self) -> bool:
+        return self.id is None
+
+    @property
+    def is_store(self) -> bool:
+        return self.is_group and self.has_attr(layout.FORMAT_ATTRIBUTE)
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether it is a dataset with at least one axis."""
+        return self.is_dataset and self.id.rank > 0
+
+    @property
+    def holds_bits(self) -> bool:
+        """Whether it is a dataset of bit fields, which h5py shows as uint8 and PyTables means as booleans."""
+        return self.is_dataset and self.id.get_type().get_class() == h5py.h5t.BITFIELD
+
+    def describe(self) -> DatasetInfo:
+        return self._describe(self.id, self.path)
+
+    def manifest(self) -> layout.Manifest:
+        return layout.read_manifest(h5py.Group(self.id), self.place)
+
+    # Attributes
+
+    def has_attr(self, name: str) -> bool:
+        return self.id is not None and bool(h5py.h5a.exists(self.id, _encode(name)))
+
+    def attr_names(self) -> list[str]:
+        names: list[bytes] = []
+        if self.id is not None and h5py.h5a.get_num_attrs(self.id):
+            h5py.h5a.iterate(self.id, names.append)
+        return [name.decode(errors="surrogateescape") for name in names]
+
+    def attr(self, name: str) -> Any:
+        """An attribute as h5py gives it. None if it is absent, has no value or is a reference."""
+        if not self.has_attr(name):
+            return None
+        owner = h5py.Group(self.id) if self.is_group else h5py.Dataset(self.id)
+        try:
+            return _without_references(owner.attrs[_encode(name)])
+        except (OSError, TypeError):  # NumPy has no such type
+            return None
+
+    def text_attr(self, name: str) -> str | None:
+        """An attribute that is a string, of whichever of HDF5's kinds."""
+        value = self.attr(name)
+        if isinstance(value, np.ndarray) and value.size == 1:
+            value = value.item()
+        if isinstance(value, bytes):
+            return value.decode(errors="replace")
+        return value if isinstance(value, str) else None
+
+    # What a group holds
+
+    def names(self) -> list[str]:
+        """The names of its links, in natural order."""
+        names: list[bytes] = []
+        if self.is_group:
+            self.id.links.iterate(names.append)
+        return sorted((name.decode(errors="surrogateescape") for name in names), key=natural_key)
+
+    def child(self, name: str) -> Node | None:
+        """What a name or a path below this group leads to. None if there is no such link."""
+        if not self.is_group or not name:
+            return None
+        encoded = _encode(name)
+        try:
+            found = h5py.h5o.open(self.id, encoded)
+        except (KeyError, RuntimeError):
+            if "/" in name or not self.id.links.exists(encoded):
+                return None
+            if self.id.links.get_info(encoded).type == h5py.h5l.TYPE_HARD:
+                raise
+            found = None
+        return Node(self.file, found, f"{self.path.rstrip('/')}/{name}", self._describe)
+
+    def __getitem__(self, name: str) -> Node:
+        child = self.child(name)
+        if child is None or child.is_dangling:
+            raise KeyError(f"{self.path} lacks {name!r}")
+        return child
+
+    def children(self) -> Iterator[tuple[str, Node]]:
+        """Its groups, datasets and dangling links, but for private records."""
+        for name in self.names():
+            child = None if name in _PRIVATE else self.child(name)
+            if child and (child.is_group or child.is_dataset or child.is_dangling):
+                yield name, child
+
+    def leaves(
+        self, is_leaf: Callable[[Node], bool], prefix: str = "", above: tuple[Any, ...] = ()
+    ) -> Iterator[tuple[str, Node]]:
+        """What lies below, at any depth, under names such as ``obs.state``. A group may count as a leaf."""
+        above = (*above, self.id)
+        for name, child in self.children():
+            if not child.is_group or is_leaf(child):
+                yield prefix + name, child
+            elif child.id not in above:  # links can form a loop
+                yield from child.leaves(is_leaf, f"{prefix}{name}.", above)
+
+    def find(self, name: str) -> Node | None:
+        """The leaf of such a name. A link that has a dot in its own name wins."""
+        found = self.child(name)
+        dot = -1
+        while found is None and (dot := name.find(".", dot + 1)) >= 0:
+            group = self.child(name[:dot])
+            found = group and group.find(name[dot + 1 :])
+        return found
+
+    def match(self, steps: list[str], above: tuple[Any, ...] = ()) -> Iterator[Node]:
+        """The matches of a glob, in natural order. ``**`` may give one twice."""
+        if self.is_dangling:
+            raise StoreError(f"{self.place} is a link to something that is missing")
+        if not steps:
+            if self.is_group or self.is_dataset:
+                yield self
+            return
+        if not self.is_group:
+            return
+        step, rest = steps[0], steps[1:]
+        if step != "**" and self.id.links.exists(_encode(step)):  # an exact name wins
+            names = [step]
+        else:
+            own = {each.name for each in self.manifest().schema} if self.is_store else set()
+            names = [name for name in self.names() if name not in own and name not in _PRIVATE]
+            if step not in ("*", "**"):
+                names = list(filter(glob_matcher(step), names)) if is_glob(step) else []
+        if step == "**":
+            if self.id in above:  # links can form a loop
+                return
+            yield from self.match(rest)
+            rest, above = steps, (*above, self.id)
+        for name in names:
+            if child := self.child(name):
+                yield from child.match(rest, above)
+
+    def groups_with_rows(self) -> list[str]:
+        """The first few groups at or below this one that hold datasets, to offer in a message."""
+        found: list[str] = []
+        with suppress(KeyError, StoreError):
+            for group in islice(self.match(["**"]), 1000):
+                if group.is_store or any(child.has_rows for _, child in group.children()):
+                    found.append(group.path[1:] or "/")
+                if len(found) > 6:
+                    break
+        return found
+
+
+def _encode(name: str) -> bytes:
+    return name.encode(errors="surrogateescape")
+
+
+def _without_references(value: Any) -> Any:
+    if isinstance(value, h5py.Empty | h5py.Reference):
+        return None
+    if isinstance(value, np.ndarray | np.void) and value.dtype.hasobject:
+        value = np.array(value)
+        for part in [value[name] for name in value.dtype.names] if value.dtype.names else [value]:
+            if part.dtype.hasobject:
+                for place in np.ndindex(part.shape):
+                    part[place] = _without_references(part[place])
+    return value
