@@ -9,7 +9,9 @@ import numpy as np
 from isal import isal_zlib
 
 from h5pack.errors import DataError
-from h5pack.files.source import Source
+from h5pack.files.listing import Listing
+from h5pack.files.source import ChangedError, Source
+from h5pack.native.files import CHANGED, UNREADABLE, read_files
 from h5pack.schema import Array
 
 
@@ -28,9 +30,25 @@ class Bundle(NamedTuple):
         return cls(np.frombuffer(b"".join(files), np.uint8), offsets, crc32s)
 
 
-def read_bundle(sources: Iterable[Source]) -> Bundle | None:
-    """None if a file cannot be read or has changed since it was listed: reading it alone then says why."""
+def read_bundle(sources: Listing | Iterable[Source]) -> Bundle | None:
+    """None if a file cannot be read: reading it alone then says why. One that has changed is `ChangedError`.
+
+    A `Listing` of local files is read in one call outside the GIL.
+    """
+    if isinstance(sources, Listing) and sources.all_local and (sources.sizes >= 0).all():
+        return _read_local(sources)
     try:
         return Bundle.of([source.read_bytes() for source in sources])
+    except ChangedError:
+        raise
     except DataError:
         return None
+
+
+def _read_local(listing: Listing) -> Bundle | None:
+    offsets = np.zeros(len(listing) + 1, np.int64)
+    np.cumsum(listing.sizes, out=offsets[1:])
+    data, outcomes = read_files(listing.path_list(), offsets, listing.mtimes)
+    if (outcomes == CHANGED).any():
+        raise ChangedError.of(listing.path(int(np.argmax(outcomes == CHANGED))))
+    return None if (outcomes == UNREADABLE).any() else Bundle(data, offsets, outcomes)

@@ -3,34 +3,77 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, field
 from itertools import groupby
+from typing import Any
+
+import numpy as np
 
 from h5pack.errors import DataError, Note, UsageError, quote, quote_some
 from h5pack.files import remote
-from h5pack.files.archives import ARCHIVE_SUFFIXES, archive_kind, list_archive
-from h5pack.files.folders import Glob, split_search, walk
+from h5pack.files.archives import ARCHIVE_SUFFIXES, archive_kind, list_archive, read_held
 from h5pack.files.listing import Home, Listing, ListingBuilder
-from h5pack.files.lists import expand_lists
-from h5pack.files.members import read_held
-from h5pack.files.natural import batched
-from h5pack.files.patterns import Patterns, is_glob, is_paperwork, spells_extension
-from h5pack.files.source import STDIN, Pipe, Source, format_suffix
-from h5pack.formats.options import ReadOptions
-from h5pack.formats.registry import SUFFIXES, sniff
+from h5pack.files.names import (
+    COMPRESSION_SUFFIXES,
+    TABLE_LOGS,
+    Glob,
+    batched,
+    format_suffix,
+    glob_matcher,
+    is_glob,
+    natural_order,
+    split_glob,
+    table_log,
+)
+from h5pack.files.source import STDIN, Pipe, Source
+from h5pack.native.files import stat_files
+from h5pack.schema import Array
 from h5pack.units import count
 
-__all__ = ["Listing", "find_sources"]
+__all__ = ["Listing", "Search", "find_sources"]
 
 _HEAD_BYTES = 4096
+_LONGEST_LINE_BYTES = 1 << 16
 _DEEPEST_ARCHIVE = 4
-_PLAIN_SUFFIXES = tuple(suffix for suffix in SUFFIXES if suffix != ".txt")  # README.txt needs a look
+_BATCH = 2048
 _NAMED, _FOUND = Home(named=True), Home()
 
+# Text that would pass for a table.
+_PAPERWORK = re.compile(
+    r"(?:readme|licen[cs]e|copying|notice|changelog|authors|makefile|(?:md5|sha\d+)sums?)(?:\.txt)?$",
+    re.IGNORECASE,
+)
+# Hidden names that tools leave behind, and that nobody needs to hear about.
+_LITTER = re.compile(
+    r"_|\.(?:_|DS_Store$|git|hg|svn|ipynb_checkpoints$|cache$|hoodie|keep$|nfs|.*\.(?:crc|swp|lock|upload)$)"
+)
 
-def find_sources(arguments: Sequence[str], options: ReadOptions, *, ignore: Collection[str] = ()) -> Listing:
+
+@dataclass(frozen=True)
+class Search:
+    """Which of the files in a folder, glob or archive are sources."""
+
+    #: The endings, such as ``.csv``, of files that are taken unseen.
+    suffixes: Collection[str]
+    #: Whether a file with these first bytes and this ending can be read. A zip that can is not an archive.
+    is_readable: Callable[[bytes, str], bool]
+    #: Endings that are taken only where an argument gives nothing else.
+    spare_suffixes: Collection[str] = ()
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    #: The user has named the format, so a folder without any known ending gives all its files.
+    format_given: bool = False
+    #: Every ordinary file is a source, and only archives that are asked for by name are opened.
+    everything: bool = False
+
+
+def find_sources(arguments: Sequence[str], search: Search | Any, *, ignore: Collection[str] = ()) -> Listing:
     """The files that the arguments stand for: in their order, and in natural order within each.
 
     ``ignore`` holds the real paths of files to pass over in folders and globs, such as the output, and
@@ -38,48 +81,151 @@ def find_sources(arguments: Sequence[str], options: ReadOptions, *, ignore: Coll
     """
     if sum(argument in (STDIN, "@" + STDIN) for argument in arguments) > 1:
         raise UsageError("stdin can be read only once, but - or @- is given twice")
-    finder = _Finder(options, ignore)
-    for is_url, group in groupby(expand_lists(arguments), remote.is_url):
+    finder = _Finder(search if isinstance(search, Search) else _search_from(search), ignore)
+    for is_url, group in groupby(_expand_lists(arguments), remote.is_url):
         if is_url:
             finder.add_urls(group)
         else:
-            for batch in batched(group, 1024):
+            for batch in batched(group, _BATCH):
                 finder.add_local(batch)
     if not finder.found:
         raise DataError(f"no files to read in {quote_some(map(remote.redact, arguments))}{finder.why_none()}")
-    return finder.found.finish(finder.notes())
+    return finder.finish()
+
+
+def _search_from(options: Any) -> Search:
+    """For callers that still pass their `ReadOptions`."""
+    from h5pack.formats.registry import SPARE_SUFFIXES, SUFFIXES, sniff
+
+    def is_readable(head: bytes, suffix: str) -> bool:
+        return sniff(head, suffix) is not None or options.format == sniff(head, "") == "npz"
+
+    given, everything = options.format is not None, options.format == "bytes"
+    return Search(SUFFIXES, is_readable, SPARE_SUFFIXES, options.include, options.exclude, given, everything)
+
+
+def _expand_lists(arguments: Sequence[str]) -> Iterator[str]:
+    """The arguments, with the lines of each ``@list`` in its place."""
+    for argument in arguments:
+        if argument.startswith("@") and (os.path.exists(argument[1:]) or not os.path.lexists(argument)):
+            yield from _read_list(argument[1:])
+        else:
+            yield argument
+
+
+def _read_list(path: str) -> Iterator[str]:
+    if path != STDIN and not os.path.exists(path):
+        raise DataError("no such list of files", path=remote.redact(path))
+    is_pipe = path == STDIN or not os.path.isfile(path)
+    with Source(path, -1, -1, origin=Pipe() if is_pipe else None).open() as stream:
+        if stream.peek(3) == b"\xef\xbb\xbf":
+            stream.read(3)
+        # A list from `find -print0` has NULs, and then its names may hold newlines.
+        separator = b"\0" if b"\0" in stream.peek(_LONGEST_LINE_BYTES) else b"\n"
+        rest = b""
+        while block := stream.read(_LONGEST_LINE_BYTES) or (rest and separator):
+            *lines, rest = (rest + block).split(separator)
+            if len(rest) > _LONGEST_LINE_BYTES or (separator == b"\n" and b"\0" in block):
+                raise DataError("this is not a list of paths, one a line", path=path)
+            yield from (os.fsdecode(line.removesuffix(b"\r")) for line in lines if line.strip())
+
+
+def _spells_extension(pattern: str) -> bool:
+    """Whether a glob asks for files by their ending, as ``*.dat`` does and ``train*`` does not."""
+    return "." in pattern.rpartition("/")[2] and not pattern.endswith("*")
+
+
+class _Filter:
+    """The globs of ``--include`` or ``--exclude``. Each matches the last parts of a path."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self._patterns = [pattern.removeprefix("./").rstrip("/") for pattern in patterns]
+        self._tests = list(map(glob_matcher, self._patterns))
+
+    def __bool__(self) -> bool:
+        return bool(self._patterns)
+
+    def match(self, path: str, start: int | None = None) -> bool:
+        """Whether the path matches, or a folder on it that ends after position ``start``."""
+        parts = path.split("/")
+        first_end = len(parts) if start is None else min(path.count("/", 0, start + 1) + 1, len(parts))
+        for pattern, test in zip(self._patterns, self._tests, strict=True):
+            for end in range(first_end, len(parts) + 1):
+                firsts = range(end) if "**" in pattern else [max(end - 1 - pattern.count("/"), 0)]
+                for first in firsts:
+                    if test("/".join(parts[first:end])):
+                        return True
+        return False
+
+
+@dataclass
+class _PassedOver:
+    """The files that are left out for one reason: how many, the first of them, and their endings."""
+
+    what: str
+    advice: str = ""
+    total: int = 0
+    first: str = ""
+    suffixes: Counter[str] = field(default_factory=Counter)
+
+    def add(self, path: str, suffix: str = "") -> None:
+        self.total += 1
+        self.first = self.first or path
+        if suffix:
+            self.suffixes[suffix] += 1
+
+    def note(self) -> Note:
+        text = f"passed over {count(self.total, 'file')} {self.what}, such as {self.first}"
+        advice = self.advice
+        for suffix, _ in self.suffixes.most_common(1):
+            advice = f"--include {quote('*' + suffix)} reads files by their content"
+        return Note(f"files {self.what}", f"{text} ({advice})" if advice else text)
 
 
 class _Finder:
     """Decides, file by file, what is a source, and keeps count of what is not."""
 
-    def __init__(self, options: ReadOptions, ignore: Collection[str]) -> None:
+    def __init__(self, search: Search, ignore: Collection[str]) -> None:
         self.found = ListingBuilder()
-        self._options = options
-        self._include = Patterns(options.include)
-        self._exclude = Patterns(options.exclude)
-        self._asked_for = Patterns([glob for glob in options.include if spells_extension(glob)])
-        self._filtering = bool(options.include or options.exclude)
-        self._ignored = {(s.st_dev, s.st_ino) for s in map(_status, ignore) if s}
+        self._search = search
+        self._include = _Filter(search.include)
+        self._exclude = _Filter(search.exclude)
+        self._asked_for = _Filter(filter(_spells_extension, search.include))
+        self._filtering = bool(search.include or search.exclude)
+        # Files with these endings need no look. README.txt does.
+        plain = [suffix for suffix in search.suffixes if suffix != ".txt" and suffix not in ARCHIVE_SUFFIXES]
+        self._plain_endings = (
+            *plain,
+            *(suffix + packed for packed in COMPRESSION_SUFFIXES for suffix in plain),
+        )
+        ignored = stat_files("", list(ignore))
+        self._ignored = set(ignored[ignored["type"] != 0][["device", "inode"]].tolist())
         self._ignored_urls = set(filter(remote.is_url, ignore))
         self._filtered = 0
-        self._unknown: Counter[str] = Counter()
-        self._first_unknown = ""
-        self._notes: list[Note] = []
+        self._unknown = _PassedOver("of no known format")
+        self._hidden = _PassedOver("with a hidden name", "a hidden file or folder is read if it is named")
+        self._hollow = _PassedOver("with no content (pipes, devices or links to no file)")
+        self._spares: list[tuple[Home, str, int, int, int]] = []
+        self._table_logs: set[str] = set()
+        self._notes: dict[str, Note] = {}
+
+    # Arguments
 
     def add_local(self, arguments: list[str]) -> None:
-        if not self._add_plain_files(_NAMED, arguments):
-            for argument in arguments:
-                self._add_argument(argument)
+        statuses = stat_files("", arguments)
+        if STDIN in arguments or not self._add_plain_files(_NAMED, arguments, statuses):
+            for argument, (kind, size, mtime_ns, *_) in zip(arguments, statuses.tolist(), strict=True):
+                self._add_argument(argument, kind, size, mtime_ns)
 
-    def _add_argument(self, argument: str) -> None:
-        status = None if argument == STDIN else _status(argument)
-        if status and stat.S_ISREG(status.st_mode):
-            self._offer(_NAMED, argument, status.st_size, status.st_mtime_ns)
-        elif argument == STDIN or (status and not stat.S_ISDIR(status.st_mode)):
+    def _add_argument(self, argument: str, kind: int, size: int, mtime_ns: int) -> None:
+        if argument == STDIN or kind not in (0, stat.S_IFREG, stat.S_IFDIR):
             self._add_pipe(argument)
-        elif status or is_glob(argument):
-            self._search(argument, is_folder=bool(status))
+        elif kind == stat.S_IFREG:
+            self._offer(_NAMED, argument, size, mtime_ns)
+        elif kind == stat.S_IFDIR:
+            self._add_search(argument, argument.removesuffix("/") + "/", "")
+        elif is_glob(argument):
+            self._add_search(argument, *split_glob(argument))
         elif not self._add_inside_archive(argument):
             try:
                 os.stat(argument)
@@ -92,12 +238,14 @@ class _Finder:
         home = _NAMED
         for found in remote.look_up(urls):
             before = self._mark()
-            named = found.is_file or spells_extension(found.pattern)
+            named = found.is_file or _spells_extension(found.pattern)
             if home.origin is not found.origin or home.named != named:
                 home = Home(named, found.origin)
             start = None if found.is_file else len(found.root)
             for path, size, version in found.files:
-                if found.is_file or path not in self._ignored_urls:
+                if not found.is_file and (log := table_log(path[start:])):
+                    self._table_logs.add(found.root + log)
+                elif found.is_file or path not in self._ignored_urls:
                     self._offer(home, path, size, version, start=start)
             if not found.is_file:
                 self._require_more(found.root + found.pattern, before, is_folder=not found.pattern)
@@ -111,63 +259,94 @@ class _Finder:
             held = Source(path, len(data), -1, data, origin=pipe.origin)
             if not self._expand(held, kind, Glob(""), len(path), 0):
                 raise DataError("this is an office document; export it as CSV first", path=path)
+            self._settle_spares(0)
         else:
             self.found.add(home, path, -1, -1)
 
-    def _search(self, argument: str, *, is_folder: bool) -> None:
-        root, glob = split_search(argument, is_folder=is_folder)
+    # Folders
+
+    def _add_search(self, argument: str, root: str, pattern: str) -> None:
         before = self._mark()
         if os.path.isdir(root or "."):
-            asked = not is_folder and spells_extension(argument)
-            unknown = self._unknown.copy()
-            self._walk(root, glob, _NAMED if asked else _FOUND)
-            if len(self.found) == before[0] and not asked and (self._options.format or not is_folder):
-                self._unknown = unknown  # nothing has a known extension, so these must be the files meant
-                self._walk(root, glob, _NAMED)
+            glob, asked = Glob(pattern), _spells_extension(pattern)
+            counts = deepcopy((self._unknown, self._hidden, self._hollow, self._filtered))
+            self._walk(_NAMED if asked else _FOUND, root, len(root), glob, glob.start)
+            if len(self.found) == before[0] and not asked and (self._search.format_given or pattern):
+                # Nothing has a known extension, so the other files must be the ones meant.
+                self._unknown, self._hidden, self._hollow, self._filtered = counts
+                self._spares = []
+                self._walk(_NAMED, root, len(root), glob, glob.start)
         elif self._add_inside_archive(argument):
             return
-        self._require_more(argument, before, is_folder=is_folder)
+        self._require_more(argument, before, is_folder=not pattern)
 
-    def _walk(self, root: str, glob: Glob, home: Home) -> None:
-        for paths in walk(root, glob, self._is_excluded):
-            if self._add_plain_files(home, paths):
-                continue
-            for path in paths:
-                status = _status(path)
-                if status is None:  # such as a broken link: if it looks like data, reading will report it
-                    self._offer(home, path, -1, -1, start=len(root))
-                elif not stat.S_ISREG(status.st_mode):
-                    self._pass_over(path, "")
-                elif (status.st_dev, status.st_ino) not in self._ignored:
-                    self._offer(home, path, status.st_size, status.st_mtime_ns, start=len(root))
-
-    def _add_plain_files(self, home: Home, paths: list[str]) -> bool:
-        """A shortcut for the usual case, in which `_offer` would take every one as it is."""
-        if self._filtering or not paths or not all(path.endswith(_PLAIN_SUFFIXES) for path in paths):
-            return False
+    def _walk(
+        self,
+        home: Home,
+        folder: str,
+        start: int,
+        glob: Glob,
+        state: frozenset[int],
+        above: frozenset[tuple[int, int]] = frozenset(),
+    ) -> None:
+        """Add what matches in a folder, in natural order. Links are followed, except in a circle."""
         try:
-            statuses = list(map(os.stat, paths))
-        except (OSError, ValueError):
+            status = os.stat(folder or ".")
+            if (identity := (status.st_dev, status.st_ino)) in above:
+                return
+            with os.scandir(folder or ".") as entries:
+                names = natural_order(map(_name_of, entries))
+        except OSError as error:
+            problem = f"the folder cannot be listed: {error.strerror}; --exclude passes over it"
+            raise DataError(problem, path=folder) from error
+        for batch in batched(names, _BATCH):
+            has_folders = "/" in "".join(batch)
+            for is_folder, run in groupby(batch, _is_folder) if has_folders else [(False, batch)]:
+                if not is_folder:
+                    self._add_files(home, folder, start, glob, state, list(run))
+                    continue
+                for name in run:
+                    path = folder + name[:-1]
+                    if name[:-1] in TABLE_LOGS and _is_table_log(path):
+                        self._table_logs.add(path)
+                    if not (inside := glob.enter(state, name[:-1])):
+                        if glob.takes_all(state):
+                            self._pass_over_hidden(path, start)
+                    elif not self._is_excluded(path):
+                        self._walk(home, folder + name, start, glob, inside, above | {identity})
+
+    def _add_files(
+        self, home: Home, folder: str, start: int, glob: Glob, state: frozenset[int], names: list[str]
+    ) -> None:
+        taken = glob.select(state, names)
+        if len(taken) < len(names) and glob.takes_all(state):
+            for name in sorted(set(names).difference(taken)):
+                self._pass_over_hidden(folder + name, start)
+        paths, statuses = list(map(folder.__add__, taken)), stat_files(folder, taken)
+        if self._add_plain_files(home, paths, statuses):
+            return
+        for path, (kind, size, mtime_ns, device, inode) in zip(paths, statuses.tolist(), strict=True):
+            if kind == 0:  # such as a broken link: if it looks like data, reading will report it
+                self._offer(home, path, -1, -1, start=start)
+            elif kind != stat.S_IFREG:
+                self._pass_over(self._hollow, path, start)
+            elif (device, inode) not in self._ignored:
+                self._offer(home, path, size, mtime_ns, start=start)
+
+    def _add_plain_files(self, home: Home, paths: list[str], statuses: Array) -> bool:
+        """A shortcut for the usual case, in which `_offer` would take every one as it is."""
+        if self._filtering or (statuses["type"] != stat.S_IFREG).any():
             return False
-        if not all(map(stat.S_ISREG, {status.st_mode for status in statuses})):
+        if any((statuses["inode"] == np.uint64(inode)).any() for _, inode in self._ignored):
             return False
-        if not {inode for _, inode in self._ignored}.isdisjoint([status.st_ino for status in statuses]):
+        if (home.named or not self._search.everything) and not all(
+            path.endswith(self._plain_endings) for path in paths
+        ):
             return False
-        self.found.add_many(home, paths, [s.st_size for s in statuses], [s.st_mtime_ns for s in statuses])
+        self.found.add_many(home, paths, statuses["size"], statuses["mtime_ns"])
         return True
 
-    def _add_inside_archive(self, argument: str) -> bool:
-        """Take ``a.zip/in.csv`` or ``a.zip/*.csv``, since that is how members are shown."""
-        outer = argument
-        while (outer := outer.rpartition("/")[0]) and not os.path.isdir(outer):
-            status = _status(outer)
-            if status and stat.S_ISREG(status.st_mode):
-                source = Source(outer, status.st_size, status.st_mtime_ns)
-                kind, before = self._archive_kind(source), self._mark()
-                if kind and self._expand(source, kind, Glob(argument[len(outer) :]), len(outer), 0):
-                    self._require_more(argument, before, is_folder=False)
-                    return True
-        return False
+    # Files and archives
 
     def _offer(
         self,
@@ -182,46 +361,66 @@ class _Finder:
         """Add a file, or its members, or pass over it. The search for it began at ``start`` in its path."""
         if self._filtering and self._is_excluded(path, start):
             return
-        suffix = format_suffix(path)
+        search, suffix = self._search, format_suffix(path)
         included = not self._include or self._include.match(path, start)
         asked = home.named or (self._filtering and self._asked_for.match(path))
-        known = suffix in SUFFIXES and suffix not in ARCHIVE_SUFFIXES
-        if not asked and suffix in ("", ".txt") and is_paperwork(path.rpartition("/")[2]):
-            return self._pass_over(path, suffix)
-        if not known:
+        if search.everything:
+            known = not (home.named and suffix in ARCHIVE_SUFFIXES)
+        elif not asked and suffix in ("", ".txt") and _PAPERWORK.match(path.rpartition("/")[2]):
+            return self._pass_over(self._unknown, path, start)
+        else:
+            known = suffix in search.suffixes and suffix not in ARCHIVE_SUFFIXES
+        bare = not suffix[1:].strip("0123456789")  # no extension, or a shard's number
+        if not known and (suffix in ARCHIVE_SUFFIXES or (included and (asked or bare))):
             source = home.source(path, size, mtime_ns, slot)
-            bare = not suffix[1:].strip("0123456789")  # no extension, or a shard's number
-            if suffix in ARCHIVE_SUFFIXES or (included and (asked or bare)):
-                if source.origin and source.origin.is_remote and start is not None and bare:
-                    head = None  # a look would cost a request for each file
-                else:
-                    head = self._head(source)
-                kind = self._archive_kind(source, head) if head else None
-                if kind and depth < _DEEPEST_ARCHIVE:
-                    inside = len(path) - 1 if start is None else start
-                    if self._expand(source, kind, Glob(""), inside, depth + 1):
-                        return
-                known = not head or suffix in ARCHIVE_SUFFIXES or sniff(head, suffix) is not None
+            # A look at each of many remote files would cost a request.
+            unseen = bare and start is not None and source.origin is not None and source.origin.is_remote
+            head = None if unseen else self._head(source)
+            kind = self._archive_kind(source, head) if head and depth < _DEEPEST_ARCHIVE else None
+            inside = len(path) - 1 if start is None else start
+            if kind and self._expand(source, kind, Glob(""), inside, depth + 1):
+                return None
+            known = not head or suffix in ARCHIVE_SUFFIXES or search.is_readable(head, suffix)
         if not included:
             self._filtered += 1
         elif known or asked:
             self.found.add(home, path, size, mtime_ns, slot)
+        elif suffix in search.spare_suffixes:
+            self._spares.append((home, path, size, mtime_ns, slot))
         else:
-            self._pass_over(path, suffix)
+            self._unknown.add(path, suffix)
+        return None
+
+    def _add_inside_archive(self, argument: str) -> bool:
+        """Take ``a.zip/in.csv`` or ``a.zip/*.csv``, since that is how members are shown."""
+        outer = argument
+        while (outer := outer.rpartition("/")[0]) and not os.path.isdir(outer):
+            if os.path.isfile(outer):
+                source, before = Source.local(outer), self._mark()
+                kind = self._archive_kind(source)
+                if kind and self._expand(source, kind, Glob(argument[len(outer) :]), len(outer), 0):
+                    self._require_more(argument, before, is_folder=False)
+                    return True
+        return False
 
     def _expand(self, source: Source, kind: str, glob: Glob, start: int, depth: int) -> bool:
+        """Add the members that match. False if the file is a document and no archive."""
         contents = list_archive(source, kind)
         if contents is None:
             return False
-        before = self._mark()
-        for name in filter(glob.matches, contents.order):
-            self._offer(contents.home, f"{source.path}/{name}", *contents.members[name], start, depth)
-        if not contents.natural:
-            text = (
-                f"{source.path} is compressed and too large to hold in memory, so its files are read in the "
-                "order in which they were packed; a zip or a plain tar is read in natural order"
-            )
-            self._notes.append(Note("archive order", text))
+        before, root = self._mark(), source.path + "/"
+        for name, member in contents.members.items():
+            if log := table_log(name):
+                self._table_logs.add(root + log)
+            if not glob.matches(name):
+                if hidden := glob.hidden_part(name):
+                    self._pass_over_hidden(root + hidden, start)
+            elif member is None:
+                self._pass_over(self._hollow, root + name, start)
+            else:
+                self._offer(contents.home, root + name, *member, start, depth)
+        for note in contents.notes:
+            self._notes.setdefault(note.topic, note)
         if source.named and depth == 1:
             self._require_more(source.path, before, is_folder=True)
         return True
@@ -237,50 +436,84 @@ class _Finder:
     def _archive_kind(self, source: Source, head: bytes | None = None) -> str | None:
         head = head or self._head(source) or b""
         kind = archive_kind(head)
-        if kind == "zip" and (sniff(head, source.suffix) or self._options.format == sniff(head, "") == "npz"):
-            return None  # npz and torch files are zips too
-        return kind
+        return None if kind == "zip" and self._search.is_readable(head, source.suffix) else kind
+
+    # What is left out
 
     def _is_excluded(self, path: str, start: int | None = None) -> bool:
-        excluded = self._exclude.match(path, start)
-        self._filtered += excluded
-        return excluded
+        if not self._exclude or not self._exclude.match(path, start):
+            return False
+        self._filtered += 1
+        return True
 
-    def _pass_over(self, path: str, suffix: str) -> None:
-        self._first_unknown = self._first_unknown if self._unknown else path
-        self._unknown[suffix if suffix not in SUFFIXES else ""] += 1
+    def _pass_over(self, reason: _PassedOver, path: str, start: int | None) -> None:
+        """Count a file, unless the user's filters leave it out anyway."""
+        if not self._exclude.match(path, start) and (not self._include or self._include.match(path, start)):
+            reason.add(path)
+
+    def _pass_over_hidden(self, path: str, start: int) -> None:
+        if not _LITTER.match(path.rpartition("/")[2]):
+            self._pass_over(self._hidden, path, start)
+
+    def _settle_spares(self, found_before: int) -> None:
+        """Take the files with spare endings if their argument gave no others."""
+        wanted = len(self.found) == found_before
+        for home, path, *numbers in self._spares:
+            if wanted:
+                self.found.add(home, path, *numbers)
+            else:
+                self._unknown.add(path, format_suffix(path))
+        self._spares = []
 
     def _mark(self) -> tuple[int, int]:
         return len(self.found), self._filtered
 
     def _require_more(self, argument: str, before: tuple[int, int], *, is_folder: bool) -> None:
         """An argument that gives nothing is a mistake, unless the user's own filters emptied it."""
+        self._settle_spares(before[0])
         if self._mark() == before:
             problem = "there are no files to read in it" if is_folder else "no file matches"
             raise DataError(problem + self.why_none(), path=argument)
 
     def why_none(self) -> str:
-        reasons = [self._describe_unknown()] if self._unknown else []
+        reasons = [note.text for note in self._passed_over()]
         if self._filtered:
             reasons.append(f"--include and --exclude left out {self._filtered:,}")
         return "".join(f"; {reason}" for reason in reasons)
 
-    def _describe_unknown(self) -> str:
-        total = sum(self._unknown.values())
-        text = f"passed over {count(total, 'file')} of no known format, such as {self._first_unknown}"
-        suffixes = [suffix for suffix, _ in self._unknown.most_common(2) if suffix]
-        return (
-            f"{text} (--include {quote('*' + suffixes[0])} reads files by their content)"
-            if suffixes
-            else text
-        )
+    def _passed_over(self) -> list[Note]:
+        return [each.note() for each in (self._unknown, self._hidden, self._hollow) if each.total]
 
-    def notes(self) -> list[Note]:
-        return self._notes[:1] + [Note("unknown files", self._describe_unknown())] * bool(self._unknown)
+    def finish(self) -> Listing:
+        listing = self.found.finish([*self._notes.values(), *self._passed_over()])
+        for log in sorted(self._table_logs):
+            name = log.rpartition("/")[2]
+            table = log.removesuffix(name)
+            if self._search.everything or self._exclude.match(log):
+                continue
+            if any(path.startswith(table) for path in listing.paths()):
+                raise DataError(
+                    f"this is {TABLE_LOGS[name]} table, whose files also hold rows that were deleted or "
+                    f"replaced; export it as Parquet, or read them all with --exclude {name}",
+                    path=table.removesuffix("/") or ".",
+                )
+        return listing
 
 
-def _status(path: str) -> os.stat_result | None:
+def _name_of(entry: os.DirEntry[str]) -> str:
+    """That of a folder ends in a slash."""
     try:
-        return os.stat(path)
-    except (OSError, ValueError):
-        return None
+        return entry.name + "/" if entry.is_dir() else entry.name
+    except OSError:  # a link that leads to itself
+        return entry.name
+
+
+def _is_folder(name: str) -> bool:
+    return name[-1] == "/"
+
+
+def _is_table_log(folder: str) -> bool:
+    name, files = os.path.basename(folder), [""]
+    with suppress(OSError):
+        files += os.listdir(folder)
+    return any(table_log(f"{name}/{file}") for file in files)

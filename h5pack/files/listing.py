@@ -5,13 +5,14 @@ from __future__ import annotations
 from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from itertools import chain
+from typing import Any, overload
 
 import numpy as np
 from isal import isal_zlib
 
 from h5pack.errors import Note
-from h5pack.files.natural import join_names, split_names
+from h5pack.files.names import join_names, split_names
 from h5pack.files.source import Origin, Pipe, Source
 from h5pack.schema import Array
 
@@ -35,21 +36,36 @@ class Home:
 class _Paths:
     """Paths in deflated pages. Neighbours differ little, so each takes a few bytes."""
 
-    def __init__(self, pages: list[bytes]) -> None:
+    def __init__(self, pages: dict[int, bytes]) -> None:
         self._pages = pages
         self._open: dict[int, list[str]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Paths, (self._pages,)
 
-    def __getitem__(self, index: int) -> str:
-        number = index // _PAGE
-        page = self._open.get(number)
-        if page is None:
+    def __getitem__(self, number: int) -> str:
+        return self._page(number // _PAGE)[number % _PAGE]
+
+    def many(self, numbers: Array) -> list[str]:
+        if not len(numbers) or (np.diff(numbers) != 1).any():
+            return list(map(self.__getitem__, numbers.tolist()))
+        first, last = numbers.item(0), numbers.item(-1)
+        paths: list[str] = []
+        for page in range(first // _PAGE, last // _PAGE + 1):
+            paths += self._page(page)[max(first - page * _PAGE, 0) : last + 1 - page * _PAGE]
+        return paths
+
+    def only(self, numbers: Array) -> _Paths:
+        """Without the pages that hold none of these paths."""
+        return _Paths({page: self._pages[page] for page in np.unique(numbers // _PAGE).tolist()})
+
+    def _page(self, page: int) -> list[str]:
+        paths = self._open.get(page)
+        if paths is None:
             if len(self._open) >= _OPEN_PAGES:
                 self._open = {}
-            page = self._open[number] = split_names(isal_zlib.decompress(self._pages[number]))
-        return page[index % _PAGE]
+            paths = self._open[page] = split_names(isal_zlib.decompress(self._pages[page]))
+        return paths
 
 
 @dataclass(eq=False, repr=False)
@@ -62,47 +78,64 @@ class Listing:
     _home_numbers: Array
     _slots: Array
     _paths: _Paths
-    _homes: list[Home]
+    _homes: dict[int, Home]
     notes: list[Note] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.sizes)
 
-    def __getitem__(self, index: int) -> Source:
-        home: Home = self._homes[self._home_numbers.item(index)]
-        path = self._paths[self._path_numbers.item(index)]
-        return home.source(path, self.sizes.item(index), self.mtimes.item(index), self._slots.item(index))
+    @overload
+    def __getitem__(self, index: int) -> Source: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> Listing: ...
+
+    def __getitem__(self, index: int | slice) -> Source | Listing:
+        if isinstance(index, slice):
+            return self.take(index)
+        home = self._homes[self._home_numbers.item(index)]
+        size, mtime_ns, slot = self.sizes.item(index), self.mtimes.item(index), self._slots.item(index)
+        return home.source(self.path(index), size, mtime_ns, slot)
 
     def __iter__(self) -> Iterator[Source]:
-        columns = (self._path_numbers, self._home_numbers, self.sizes, self.mtimes, self._slots)
+        columns = (self._home_numbers, self.sizes, self.mtimes, self._slots)
         for start in range(0, len(self), _PAGE):
+            paths = self._paths.many(self._path_numbers[start : start + _PAGE])
             page = (column[start : start + _PAGE].tolist() for column in columns)
-            for path, home, size, mtime_ns, slot in zip(*page, strict=True):
-                yield self._homes[home].source(self._paths[path], size, mtime_ns, slot)
+            for path, home, size, mtime_ns, slot in zip(paths, *page, strict=True):
+                yield self._homes[home].source(path, size, mtime_ns, slot)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A slice that is sent to a worker takes along only what its own sources need."""
+        return {**vars(self), "_paths": self._paths.only(self._path_numbers), "_homes": self._used_homes()}
 
     def path(self, index: int) -> str:
         return self._paths[self._path_numbers.item(index)]
 
     def paths(self) -> Iterator[str]:
-        for start in range(0, len(self), _PAGE):
-            yield from map(self._paths.__getitem__, self._path_numbers[start : start + _PAGE].tolist())
+        """Every path, without holding them all."""
+        starts = range(0, len(self), _OPEN_PAGES * _PAGE)
+        return chain.from_iterable(self[start : start + starts.step].path_list() for start in starts)
 
-    def take(self, indices: Array) -> Listing:
-        """The sources at those positions, in that order."""
+    def path_list(self) -> list[str]:
+        return self._paths.many(self._path_numbers)
+
+    def take(self, indices: Array | slice) -> Listing:
+        """The sources at those positions, in that order. A slice copies nothing."""
         names = ("sizes", "mtimes", "_path_numbers", "_home_numbers", "_slots")
         return replace(self, **{name: getattr(self, name)[indices] for name in names})
 
     @property
     def has_pipe(self) -> bool:
-        return self._any(lambda home: isinstance(home.origin, Pipe))
+        return any(isinstance(home.origin, Pipe) for home in self._used_homes().values())
 
     @property
     def all_local(self) -> bool:
-        return not self._any(lambda home: home.origin is not None)
+        return all(home.origin is None for home in self._used_homes().values())
 
-    def _any(self, test: Callable[[Home], bool]) -> bool:
-        passed = np.array([test(home) for home in self._homes], bool)
-        return bool(passed.any() and passed[self._home_numbers].any())
+    def _used_homes(self) -> dict[int, Home]:
+        used = np.flatnonzero(np.bincount(self._home_numbers))
+        return {number: self._homes[number] for number in used.tolist()}
 
 
 class ListingBuilder:
@@ -123,7 +156,7 @@ class ListingBuilder:
         if len(self._page) == _PAGE:
             self._close_page()
 
-    def add_many(self, home: Home, paths: list[str], sizes: list[int], mtimes: list[int]) -> None:
+    def add_many(self, home: Home, paths: list[str], sizes: Array, mtimes: Array) -> None:
         numbers = np.zeros((len(paths), 4), np.int64)
         numbers[:, 0], numbers[:, 1] = sizes, mtimes
         numbers[:, 2] = self._homes.setdefault(home, len(self._homes))
@@ -140,5 +173,6 @@ class ListingBuilder:
     def finish(self, notes: list[Note]) -> Listing:
         self._close_page()
         sizes, mtimes, homes, slots = np.frombuffer(self._numbers, np.int64).reshape(-1, 4).T
-        order = np.arange(len(self), dtype=np.uint32)
-        return Listing(sizes, mtimes, order, homes, slots, _Paths(self._pages), list(self._homes), notes)
+        order = np.arange(len(self), dtype=np.int32)
+        paths = _Paths(dict(enumerate(self._pages)))
+        return Listing(sizes, mtimes, order, homes, slots, paths, dict(enumerate(self._homes)), notes)

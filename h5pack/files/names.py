@@ -6,7 +6,9 @@ import heapq
 import re
 import string
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from functools import reduce
+from itertools import accumulate, islice
+from operator import itemgetter
 from typing import TypeVar
 
 import numpy as np
@@ -52,14 +54,16 @@ _TAGGED = re.compile(TAG.encode("utf-8", "surrogatepass") + rb"[^\0]*")
 _LEADING_ZEROS = re.compile(rb"0(?<![0-9]0)0*(?=[0-9])")
 
 
-def natural_key(name: str) -> tuple[str, str]:
+def natural_key(name: str, *, fold_case: bool = True) -> tuple[str, str]:
     """The sort key of natural order, in which ``2.csv`` comes before ``10.csv``.
 
     Runs of digits compare as numbers, ASCII case only breaks ties, and paths sort folder by folder.
+    Without ``fold_case`` it is the order inside HDF5 files, in which ``Z`` comes before ``a`` and ``a1``
+    before ``a-1``.
     """
-    # Each number becomes ``0``, its length and its digits, so that text compares as numbers do.
-    folded = name.translate(_FOLD)
-    return _NUMBER.sub(lambda number: f"0{min(len(number[1]), 255):c}{number[1]}", folded), name
+    text, mark = (name.translate(_FOLD), "0") if fold_case else (name, "\0")
+    # Each number becomes a mark, its length and its digits, so that text compares as numbers do.
+    return _NUMBER.sub(lambda number: f"{mark}{min(len(number[1]), 255):c}{number[1]}", text), name
 
 
 def natural_order(names: Iterable[str]) -> Iterator[str]:
@@ -120,6 +124,10 @@ _WILDCARD = re.compile(r"[*?\[]")
 _HIDDEN = re.compile(
     r"\.|(?:__MACOSX|__pycache__|_SUCCESS|_temporary|_delta_log|_(?:common_)?metadata|_(?:started|committed)_\d+)$"
 )
+# The files by which a folder is known as a table whose log says which of its rows still count.
+_TABLE_LOG = re.compile(r"(?:^|(?<=/))(_delta_log|\.hoodie|metadata(?=/[^/]*\.metadata\.json))/")
+#: The folders that hold such logs, and the kind of table that each belongs to.
+TABLE_LOGS = {"_delta_log": "a Delta", ".hoodie": "a Hudi", "metadata": "an Iceberg"}
 
 
 def is_glob(text: str) -> bool:
@@ -129,6 +137,12 @@ def is_glob(text: str) -> bool:
 def is_hidden(name: str) -> bool:
     """Whether searches pass over a file or folder of this name unless they spell its start."""
     return name[:1] in "._" and bool(_HIDDEN.match(name))
+
+
+def table_log(path: str) -> str | None:
+    """The folder, such as ``t/_delta_log``, if the path lies in the log of a Delta, Hudi or Iceberg table."""
+    match = _TABLE_LOG.search(path)
+    return path[: match.end(1)] if match else None
 
 
 def glob_matcher(pattern: str, *, levels: bool = True) -> Callable[[str], bool]:
@@ -196,16 +210,28 @@ class Glob:
         last = self._end - 1
         return last in state and not self._folders_only and self._accepts(last, name)
 
+    def takes_all(self, state: frozenset[int]) -> bool:
+        """Whether everything that is not hidden matches, in the folder with that state."""
+        return self._end in state
+
     def select(self, state: frozenset[int], names: list[str]) -> list[str]:
         """The names that `takes` accepts."""
-        if self._end in state and {".", "_"}.isdisjoint([name[0] for name in names]):
-            return names
+        if {".", "_"}.isdisjoint(map(itemgetter(0), names)):  # none is hidden
+            if self._end in state:
+                return names
+            if self._end - 1 in state and not self._folders_only:
+                return list(filter(self._tests[-1], names))
         return [name for name in names if self.takes(state, name)]
 
     def matches(self, path: str) -> bool:
         """Whether a whole relative path matches, from a flat list such as an archive's."""
         *folders, name = path.split("/")
-        state = self.start
-        for folder in folders:
-            state = self.enter(state, folder)
-        return self.takes(state, name)
+        return self.takes(reduce(self.enter, folders, self.start), name)
+
+    def hidden_part(self, path: str) -> str | None:
+        """Of a path that does not match, the hidden file or folder that alone is the reason."""
+        parts = path.split("/")
+        for depth, state in enumerate(accumulate(parts[:-1], self.enter, initial=self.start)):
+            if self.takes_all(state) and is_hidden(parts[depth]):
+                return "/".join(parts[: depth + 1])
+        return None

@@ -12,18 +12,20 @@ import numpy as np
 
 from h5pack.errors import DataError
 from h5pack.files.source import Source, Stream
-from h5pack.formats.table import BLOCK_BYTES
 from h5pack.schema import Array, DType
+from h5pack.units import MIB
 
 #: More than this of a stream that cannot seek goes to an unnamed scratch file, and not to memory.
-SPOOL_BYTES = 32 << 20
+SPOOL_BYTES = 32 * MIB
+
+_PIECE_BYTES = 4 * MIB
 
 
 def read_into(file: Any, array: Array) -> Array:
     """Fill a contiguous array."""
     view = array.reshape(-1).view(np.uint8).data if array.nbytes else memoryview(b"")
     while len(view):
-        count = file.readinto(view[: 8 * BLOCK_BYTES])
+        count = file.readinto(view[: 8 * _PIECE_BYTES])
         if not count:
             raise DataError(f"the file is truncated: it ends {len(view):,} bytes before its array does")
         view = view[count:]
@@ -37,11 +39,7 @@ def read_array(file: Any, shape: tuple[int, ...], dtype: DType, *, fortran: bool
 
 def is_member(source: Source) -> bool:
     """Whether a source lies in an archive. Such a one is never written to disk."""
-    if source.origin is None:
-        return False
-    from h5pack.files.members import TarMember, ZipMember
-
-    return isinstance(source.origin, TarMember | ZipMember)
+    return source.origin is not None and source.origin.is_member
 
 
 @contextmanager
@@ -60,8 +58,8 @@ def spooled(source: Source, file: Any, count: int | None = None) -> Iterator[IO[
         scratch.write(start)
         del start
         if count is None:
-            shutil.copyfileobj(file, scratch, BLOCK_BYTES)
-        while count and (piece := file.read(min(BLOCK_BYTES, count - scratch.tell()))):
+            shutil.copyfileobj(file, scratch, _PIECE_BYTES)
+        while count and (piece := file.read(min(_PIECE_BYTES, count - scratch.tell()))):
             scratch.write(piece)
         scratch.seek(0)
         yield scratch
@@ -70,7 +68,7 @@ def spooled(source: Source, file: Any, count: int | None = None) -> Iterator[IO[
 @contextmanager
 def random_access(source: Source, stream: Stream) -> Iterator[IO[bytes]]:
     """The whole source as a file that can seek. A small one is read at one go, which gives its checksum."""
-    if stream.seekable() and not 0 <= source.size <= 2 * BLOCK_BYTES:
+    if stream.seekable() and not 0 <= source.size <= 2 * _PIECE_BYTES:
         yield cast("IO[bytes]", stream)
         return
     with spooled(source, stream) as file:

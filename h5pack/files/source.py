@@ -10,23 +10,24 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from h5pack.errors import DataError
-from h5pack.files.compression import COMPRESSION_SUFFIXES
+from h5pack.files.names import format_suffix
 from h5pack.files.stream import PieceReader, RawFile, Stream, unreadable
+from h5pack.units import KIB
 
-__all__ = ["STDIN", "Origin", "Pipe", "Source", "Stream", "format_suffix"]
+__all__ = ["STDIN", "ChangedError", "Origin", "Pipe", "Source", "Stream"]
 
 STDIN = "-"
 
+# A local file up to this size is read whole and closed when it is opened.
+_SMALL_BYTES = 64 * KIB
 
-def format_suffix(path: str) -> str:
-    """The lower-case extension under any that stand for compression: ``.csv`` for ``A.CSV.gz``."""
-    name = path.rpartition("/")[2].lower()
-    while True:
-        name, dot, extension = name.rpartition(".")
-        if not name:
-            return ""
-        if dot + extension not in COMPRESSION_SUFFIXES:
-            return dot + extension
+
+class ChangedError(DataError):
+    """A local source no longer has the size or time that it was listed with."""
+
+    @classmethod
+    def of(cls, path: str) -> ChangedError:
+        return cls("the file changed during the run; run again once nothing is writing to it", path=path)
 
 
 class Origin:
@@ -34,6 +35,10 @@ class Origin:
 
     #: Each read waits for a network, so that several should run at once.
     is_remote = False
+    #: The source lies in an archive.
+    is_member = False
+    #: It is unpacked from the start of its archive, so its neighbours are best read one after the other.
+    is_sequential = False
 
     def open(self, source: Source, *, peek_only: bool) -> RawFile:
         raise NotImplementedError
@@ -59,6 +64,15 @@ class Source:
     named: bool = True
     origin: Origin | None = field(default=None, repr=False, compare=False)
 
+    @classmethod
+    def local(cls, path: str) -> Source:
+        """A regular file as it is now."""
+        try:
+            status = os.stat(path)
+        except OSError as error:
+            raise unreadable(error, path) from error
+        return cls(path, status.st_size, status.st_mtime_ns)
+
     @property
     def is_pipe(self) -> bool:
         return isinstance(self.origin, Pipe)
@@ -77,32 +91,85 @@ class Source:
         if self.data is not None:
             return self.data
         try:
-            if self.origin is not None:
-                return self.origin.read(self)
-            descriptor = os.open(self.path, os.O_RDONLY)
-            try:
-                data = os.read(descriptor, self.size + 1)
-                if len(data) != self.size:  # the file has changed, or is too long for one read
-                    data += io.FileIO(descriptor, closefd=False).readall()
-                return data
-            finally:
-                os.close(descriptor)
+            return self.origin.read(self) if self.origin else self._read_local()
         except OSError as error:
             raise unreadable(error, self.path) from error
 
-    def open(self, *, peek_only: bool = False) -> Stream:
-        """With ``peek_only``, a pipe keeps what is read and gives it again when next opened."""
-        raw: RawFile
+    def open(self, *, peek_only: bool = False, decompress: bool = True) -> Stream:
+        """With ``peek_only``, a pipe keeps what is read and gives it again when next opened.
+
+        Without ``decompress``, the stream gives the raw bytes of a compressed file.
+        """
+        return Stream(self.open_raw(peek_only=peek_only), self.path, self.size, decompress=decompress)
+
+    def open_raw(self, *, peek_only: bool = False) -> RawFile:
+        """The raw bytes, with no buffer and no checksum."""
+        if self.data is not None:
+            return io.BytesIO(self.data)
         try:
-            if self.data is not None:
-                raw = io.BytesIO(self.data)
-            elif self.origin is not None:
-                raw = self.origin.open(self, peek_only=peek_only)
-            else:
-                raw = io.FileIO(self.path)
+            if self.origin is not None:
+                return self.origin.open(self, peek_only=peek_only)
+            return io.BytesIO(self._read_local()) if 0 <= self.size <= _SMALL_BYTES else _LocalFile(self)
         except OSError as error:
             raise unreadable(error, self.path) from error
-        return Stream(raw, self.path, self.size)
+
+    def check_unchanged(self, descriptor: int | None = None) -> None:
+        """Raise `ChangedError` unless a local file is as it was listed.
+
+        `open` and `read_bytes` do so after every read. It is for readers that open the path themselves.
+        """
+        if self.origin is not None:
+            return
+        try:
+            status = os.stat(self.path if descriptor is None else descriptor)
+        except OSError as error:
+            raise unreadable(error, self.path) from error
+        if self.size not in (-1, status.st_size) or self.mtime_ns not in (-1, 0, status.st_mtime_ns):
+            raise ChangedError.of(self.path)
+
+    def _read_local(self) -> bytes:
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            data = os.read(descriptor, self.size + 1)
+            self.check_unchanged(descriptor)
+            if len(data) != self.size:  # its size is unknown, or too large for one read
+                data += io.FileIO(descriptor, closefd=False).readall()
+                self.check_unchanged(descriptor)
+            return data
+        finally:
+            os.close(descriptor)
+
+
+class _LocalFile(PieceReader):
+    """Hands out no byte without checking that the file was still unchanged after it was read."""
+
+    is_near = True
+    _descriptor = -1
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._descriptor = os.open(source.path, os.O_RDONLY)
+        super().__init__(source.size if source.size >= 0 else os.fstat(self._descriptor).st_size)
+
+    def seekable(self) -> bool:
+        return True
+
+    def read_piece(self, limit: int) -> bytes:
+        piece = os.pread(self._descriptor, limit, self.position)
+        self._source.check_unchanged(self._descriptor)
+        return piece
+
+    def readinto(self, buffer: Any, /) -> int:
+        count = os.preadv(self._descriptor, [buffer], self.position)
+        self._source.check_unchanged(self._descriptor)
+        self.position += count
+        return count
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+        super().close()
 
 
 class Pipe(Origin):

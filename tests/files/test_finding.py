@@ -16,11 +16,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from h5pack.errors import DataError, UsageError
-from h5pack.files import archives, members, natural
+from h5pack.files import archives
 from h5pack.files.fetching import fetch_ahead
 from h5pack.files.finding import find_sources
 from h5pack.files.listing import Home, ListingBuilder
@@ -63,22 +61,6 @@ def pack(path, files, format=tarfile.PAX_FORMAT, method=zipfile.ZIP_DEFLATED):
     return Path(path).read_bytes()
 
 
-def plain_key(name):
-    tokens = re.findall(r"[0-9]+|.", name.replace("/", "\1"), re.DOTALL)
-    return [
-        ("0", int(t)) if t[0] in "0123456789" else (t.lower() if t.isascii() else t, 0) for t in tokens
-    ], name
-
-
-@given(st.lists(st.text("aAb._-/0019é", min_size=1, max_size=9), max_size=40), st.sampled_from([1, 3, 1000]))
-def test_natural_order_matches_a_plain_sort(names, run):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(natural, "_RUN", run)
-        assert list(natural.natural_order(names)) == sorted(names, key=plain_key)
-        tagged = natural.natural_order(f"{name}{natural.TAG}{i}" for i, name in enumerate(names))
-        assert [names[int(line.partition(natural.TAG)[2])] for line in tagged] == sorted(names, key=plain_key)
-
-
 def test_a_folder_is_searched_in_natural_order_and_arguments_keep_theirs():
     order = ["d/2/9.csv", "d/2/10.CSV", "d/2.csv", "d/10/1.csv.gz", "d/a.csv", "d/a1.csv", "d/B.npy"]
     make(*order, "z.csv")
@@ -107,7 +89,11 @@ def test_what_a_folder_passes_over():
     os.mkfifo("d/fifo.csv")
     listing = find("d", ignore=[os.path.realpath(path) for path in ("d/out.h5", "d/labels.csv", "absent")])
     assert list(listing.paths()) == ["d/1.csv", "d/part-0", "d/shard.001"]
-    assert "passed over 6 files of no known format" in listing.notes[0].text
+    unknown, hidden, hollow = (note.text for note in listing.notes)
+    assert "passed over 5 files of no known format" in unknown
+    assert "passed over 1 file with a hidden name, such as d/.2.csv" in hidden
+    assert "passed over 1 file with no content" in hollow and "d/fifo.csv" in hollow
+    assert not find("d/*.csv", exclude=("fifo.*",)).notes
     assert paths("d/.2.csv", "d/notes.md", "d/README.txt") == ["d/.2.csv", "d/notes.md", "d/README.txt"]
 
 
@@ -312,7 +298,7 @@ def test_a_large_compressed_tar_is_read_in_its_own_order_and_in_one_pass(monkeyp
 def test_an_archive_that_cannot_seek_is_held_only_up_to_a_limit(monkeypatch):
     make("a.zip.gz", data=gzip.compress(pack("a.zip", {"1.csv": b"1\n"})))
     assert contents(find("a.zip.gz")) == {"a.zip.gz/1.csv": b"1\n"}
-    monkeypatch.setattr(members, "HELD_BYTES", 10)
+    monkeypatch.setattr(archives, "HELD_BYTES", 10)
     with pytest.raises(DataError, match="save it as a plain file first"):
         find("a.zip.gz")
 

@@ -157,10 +157,8 @@ def test_suffix(path, suffix):
     assert Source(path, 0, 0).suffix == suffix
 
 
-def test_a_file_that_changed_or_vanished_since_it_was_listed():
+def test_a_file_that_vanished_since_it_was_listed():
     source = saved(b"1,2\n")
-    Path("file").write_bytes(TEXT)
-    assert source.read_bytes() == TEXT
     os.remove("file")
     for read in (source.read_bytes, source.open):
         with pytest.raises(DataError, match="file: the file has vanished"):
