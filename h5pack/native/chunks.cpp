@@ -1,6 +1,4 @@
-// Kernels for the bytes of chunks: checksums, byte shuffle, gathering and writing. See chunks.py.
-
-#include "module.hpp"
+// Kernels for the bytes of chunks: checksums, byte shuffle and writing. See chunks.py.
 
 #include "chunks.hpp"
 #include "simd.hpp"
@@ -18,7 +16,6 @@ using namespace h5pack;
 constexpr uint64_t MODULUS = 65535;
 // After this many vectors, the second sum in a 32-bit lane could overflow.
 constexpr size_t MAX_STEPS = 360;
-constexpr size_t CACHE_LINE = 64;
 constexpr int MAX_BUFFERS = 1024;  // IOV_MAX on Linux and macOS
 
 template <size_t width>
@@ -75,7 +72,7 @@ uint32_t checksum(const uint8_t* data, size_t size) {
 
 // With the item size known, the compiler makes vector code of this loop.
 template <bool undo, size_t itemsize>
-void transpose_fixed(const uint8_t* __restrict from, size_t count, uint8_t* __restrict to) {
+void transpose_fixed(const uint8_t* __restrict from, size_t stride, size_t count, uint8_t* __restrict to) {
 #if defined(__clang__)
 #pragma clang loop vectorize(assume_safety)
 #else
@@ -84,43 +81,26 @@ void transpose_fixed(const uint8_t* __restrict from, size_t count, uint8_t* __re
     for (size_t item = 0; item < count; ++item) {
 #pragma GCC unroll 8
         for (size_t byte = 0; byte < itemsize; ++byte) {
-            const size_t in_item = item * itemsize + byte, in_plane = byte * count + item;
+            const size_t in_item = item * itemsize + byte, in_plane = byte * stride + item;
             to[undo ? in_item : in_plane] = from[undo ? in_plane : in_item];
         }
     }
 }
 
 template <bool undo>
-void transpose(const uint8_t* from, size_t size, size_t itemsize, uint8_t* to) {
-    const size_t count = size / itemsize;
+void transpose(const uint8_t* from, size_t stride, size_t count, size_t itemsize, uint8_t* to) {
     vectorised([=](auto) {
-        if (itemsize == 1) return transpose_fixed<undo, 1>(from, count, to);
-        if (itemsize == 2) return transpose_fixed<undo, 2>(from, count, to);
-        if (itemsize == 4) return transpose_fixed<undo, 4>(from, count, to);
-        if (itemsize == 8) return transpose_fixed<undo, 8>(from, count, to);
-        const size_t rows = undo ? itemsize : count, columns = undo ? count : itemsize;
-        for (size_t column = 0; column < columns; ++column) {
-            for (size_t row = 0; row < rows; ++row) to[column * rows + row] = from[row * columns + column];
+        if (itemsize == 1) return transpose_fixed<undo, 1>(from, stride, count, to);
+        if (itemsize == 2) return transpose_fixed<undo, 2>(from, stride, count, to);
+        if (itemsize == 4) return transpose_fixed<undo, 4>(from, stride, count, to);
+        if (itemsize == 8) return transpose_fixed<undo, 8>(from, stride, count, to);
+        for (size_t byte = 0; byte < itemsize; ++byte) {
+            for (size_t item = 0; item < count; ++item) {
+                const size_t in_item = item * itemsize + byte, in_plane = byte * stride + item;
+                to[undo ? in_item : in_plane] = from[undo ? in_plane : in_item];
+            }
         }
     });
-}
-
-// False if an index is out of range.
-bool take_rows(const uint8_t* rows, size_t row_count, size_t row_bytes, const int64_t* indices, size_t count,
-               uint8_t* out) {
-    constexpr size_t AHEAD = 16;
-    const size_t fetched_bytes = std::min(row_bytes, 4 * CACHE_LINE);
-    for (size_t n = 0; n < count; ++n) {
-        if (const size_t later = n + AHEAD < count ? indices[n + AHEAD] : row_count; later < row_count) {
-            const uint8_t* row = rows + later * row_bytes;
-            for (size_t at = 0; at < fetched_bytes; at += CACHE_LINE) __builtin_prefetch(row + at);
-            __builtin_prefetch(row + fetched_bytes - 1);
-        }
-        const size_t index = indices[n];
-        if (index >= row_count) return false;
-        std::memcpy(out + n * row_bytes, rows + index * row_bytes, row_bytes);
-    }
-    return true;
 }
 
 // Writes each chunk and then its checksum. Gives 0, or the errno.
@@ -180,25 +160,10 @@ PyObject* py_transpose(PyObject*, PyObject* arguments) {
     if (itemsize < 1 || data.len % itemsize || out.len != data.len) return refuse("data and out must be whole items");
     {
         WithoutGil released;
-        transpose<undo>(data.data(), data.count(), itemsize, out.data());
+        const size_t count = data.count() / itemsize;
+        transpose<undo>(data.data(), count, count, itemsize, out.data());
     }
     Py_RETURN_NONE;
-}
-
-PyObject* py_take_rows(PyObject*, PyObject* arguments) {
-    Buffer rows, indices, out;
-    if (!PyArg_ParseTuple(arguments, "y*y*w*", rows.slot(), indices.slot(), out.slot())) return nullptr;
-    const size_t count = indices.count<int64_t>();
-    if (!indices.holds<int64_t>() || !count || !out.len || out.count() % count) {
-        return refuse("out must have a row for each int64 index");
-    }
-    const size_t row_bytes = out.count() / count;
-    bool done;
-    {
-        WithoutGil released;
-        done = take_rows(rows.data(), rows.count() / row_bytes, row_bytes, indices.data<int64_t>(), count, out.data());
-    }
-    return PyBool_FromLong(done);
 }
 
 PyObject* py_write_chunks(PyObject*, PyObject* arguments) {
@@ -222,7 +187,6 @@ PyMethodDef methods[] = {
     {"fletcher32_rows", py_fletcher32_rows, METH_VARARGS, "Fill out with the checksum of each row."},
     {"shuffle", py_transpose<false>, METH_VARARGS, "Fill out with the byte planes of items."},
     {"unshuffle", py_transpose<true>, METH_VARARGS, "Fill out with the items of byte planes."},
-    {"take_rows", py_take_rows, METH_VARARGS, "Fill out with rows; False if an index is out of range."},
     {"write_chunks", py_write_chunks, METH_VARARGS, "Write each row, followed by its checksum."},
     {nullptr, nullptr, 0, nullptr},
 };
@@ -235,10 +199,10 @@ uint32_t h5pack::fletcher32(const uint8_t* data, size_t size) {
     return vectorised([=](auto width) { return checksum<decltype(width)::value>(data, size); });
 }
 
-void h5pack::shuffle(const uint8_t* items, size_t size, size_t itemsize, uint8_t* planes) {
-    transpose<false>(items, size, itemsize, planes);
+void h5pack::shuffle(const uint8_t* items, size_t stride, size_t count, size_t itemsize, uint8_t* planes) {
+    transpose<false>(items, stride, count, itemsize, planes);
 }
 
-void h5pack::unshuffle(const uint8_t* planes, size_t size, size_t itemsize, uint8_t* items) {
-    transpose<true>(planes, size, itemsize, items);
+void h5pack::unshuffle(const uint8_t* planes, size_t stride, size_t count, size_t itemsize, uint8_t* items) {
+    transpose<true>(planes, stride, count, itemsize, items);
 }

@@ -1,8 +1,9 @@
-// HDF5's checksum and byte shuffle, for the kernels that encode and decode chunks.
+// What the kernels that encode and decode chunks have in common.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
+#include "module.hpp"
+
+#include <cstdlib>
 
 namespace h5pack {
 
@@ -10,12 +11,45 @@ constexpr size_t CHECKSUM_BYTES = 4;
 
 uint32_t fletcher32(const uint8_t* data, size_t size);
 
-// Byte 0 of every item, then byte 1 of every item, and so on. `size` is a multiple of `itemsize`.
-void shuffle(const uint8_t* items, size_t size, size_t itemsize, uint8_t* planes);
-void unshuffle(const uint8_t* planes, size_t size, size_t itemsize, uint8_t* items);
+// HDF5's byte shuffle. Plane n holds byte n of each of `count` items, and starts at `planes + n * stride`.
+void shuffle(const uint8_t* items, size_t stride, size_t count, size_t itemsize, uint8_t* planes);
+void unshuffle(const uint8_t* planes, size_t stride, size_t count, size_t itemsize, uint8_t* items);
 
 inline void store_little_endian(uint32_t value, uint8_t* place) {
     for (int byte = 0; byte < 4; ++byte) place[byte] = static_cast<uint8_t>(value >> 8 * byte);
+}
+
+inline uint32_t load_little_endian(const uint8_t* place) {
+    return place[0] | place[1] << 8 | place[2] << 16 | uint32_t{place[3]} << 24;
+}
+
+// Memory that is not cleared, and that grows on demand.
+class Scratch {
+public:
+    Scratch() = default;
+    Scratch(const Scratch&) = delete;
+    ~Scratch() { std::free(data_); }
+
+    // Null if there is no memory to be had.
+    uint8_t* room(size_t size) {
+        if (size > size_) {
+            std::free(data_);
+            data_ = static_cast<uint8_t*>(std::malloc(size));
+            size_ = data_ ? size : 0;
+        }
+        return data_;
+    }
+
+private:
+    uint8_t* data_ = nullptr;
+    size_t size_ = 0;
+};
+
+// An "O&" converter from an int to a pointer to a C function.
+template <typename Function>
+int to_function(PyObject* address, Function* function) {
+    *function = reinterpret_cast<Function>(PyLong_AsVoidPtr(address));
+    return !PyErr_Occurred();
 }
 
 }  // namespace h5pack

@@ -70,6 +70,44 @@ def take_rows(array: Array, indices: Array, out: Array | None = None) -> Array:
     return array.take(indices, axis=0, out=out)
 
 
+def take_chunk_rows(
+    source: memoryview, places: Array, chunk_rows: int, rows: Array, out: Array, threads: int
+) -> bool:
+    """Fill ``out`` with rows, where chunk ``n`` lies at ``places[n]``. False if the place of one is 0."""
+    if kernels := extension():
+        return bool(
+            kernels.take_chunk_rows(
+                source, places, chunk_rows, np.ascontiguousarray(rows, np.int64), out, threads
+            )
+        )
+    chunks, within = np.divmod(rows, chunk_rows)
+    starts, size = places[chunks], out.nbytes // len(rows)
+    if not starts.all():
+        return False
+    out.reshape(-1).view(np.uint8)[:] = gather(source, starts + within * size, size)
+    return True
+
+
+def gather(source: memoryview, starts: Array, sizes: Array | int, threads: int = 1) -> Array:
+    """Runs of bytes, end to end. ``sizes`` is one number if all are the same. None may be empty."""
+    kernels = extension()
+    if not kernels:
+        if isinstance(sizes, int):  # the bytes from each position make one item, so that indexing gathers
+            items: Array = np.ndarray(len(source) - sizes + 1, f"V{sizes}", source, 0, (1,))
+            return items[starts].view(np.uint8)
+        runs = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
+        return np.frombuffer(bytearray().join(source[start:stop] for start, stop in runs), np.uint8)
+    if isinstance(sizes, int):
+        out = np.empty(len(starts) * sizes, np.uint8)
+        inside = kernels.gather_equal(source, starts, out, threads)
+    else:
+        out = np.empty(sizes.sum(), np.uint8)
+        inside = kernels.gather_unequal(source, starts, sizes, out)
+    if not inside:
+        raise IndexError("a run of bytes lies outside its source")
+    return out
+
+
 def write_chunks(descriptor: int, address: int, chunks: Array, checksums: Array | None) -> None:
     """Write the rows of a contiguous 2-D array of bytes at ``address``, each followed by its checksum.
 

@@ -1,29 +1,14 @@
 // Compressing many chunks in one call, through the C functions of libraries that Python has loaded.
 // compression.py finds their addresses.
 
-#include "module.hpp"
-
 #include "chunks.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 #include <memory>
 
 namespace {
 
 using namespace h5pack;
-
-// Memory that is null if there was none to be had.
-using Scratch = std::unique_ptr<uint8_t, void (*)(void*)>;
-Scratch allocate(size_t size) { return {static_cast<uint8_t*>(std::malloc(size)), std::free}; }
-
-// An "O&" converter from an int to the pointer to a function.
-template <typename Function>
-int to_function(PyObject* address, Function* function) {
-    *function = reinterpret_cast<Function>(PyLong_AsVoidPtr(address));
-    if (!*function && !PyErr_Occurred()) refuse("a function's address cannot be 0");
-    return *function != nullptr;
-}
 
 // The arguments that every encoder starts with.
 struct Batch {
@@ -43,6 +28,7 @@ struct Batch {
     }
     size_t count() const { return offsets.count<int64_t>() - 1; }
     size_t size() const { return chunks.count() / count(); }
+    size_t items() const { return size() / itemsize; }
 
     // `compress(chunk, target, room)` gives the compressed size, or 0 if it failed. Returns whether none did.
     template <typename Compress>
@@ -103,12 +89,13 @@ PyObject* py_encode_libdeflate(PyObject*, PyObject* arguments) {
         return nullptr;
     }
     const size_t size = batch.size();
-    const Scratch planes = allocate(size);
+    Scratch scratch;
+    uint8_t* const planes = scratch.room(size);
     const std::unique_ptr<void, void (*)(void*)> compressor(create(level), destroy);
     if (!planes || !compressor) return PyErr_NoMemory();
     return batch.encode([&](const uint8_t* chunk, uint8_t* target, size_t room) {
-        shuffle(chunk, size, batch.itemsize, planes.get());
-        return compress(compressor.get(), planes.get(), size, target, room);
+        shuffle(chunk, batch.items(), batch.items(), batch.itemsize, planes);
+        return compress(compressor.get(), planes, size, target, room);
     });
 }
 
@@ -142,20 +129,22 @@ PyObject* py_encode_isal(PyObject*, PyObject* arguments) {
     }
     if (level < 1 || level > 3) return refuse("ISA-L has levels 1 to 3");
     const size_t size = batch.size();
-    const Scratch planes = allocate(size), level_buffer = allocate(LEVEL_BUFFER_BYTES[level]);
+    Scratch scratch, level_scratch;
+    uint8_t* const planes = scratch.room(size);
+    uint8_t* const level_buffer = level_scratch.room(LEVEL_BUFFER_BYTES[level]);
     const std::unique_ptr<IsalStream> stream(new (std::nothrow) IsalStream);
     if (!planes || !level_buffer || !stream) return PyErr_NoMemory();
     return batch.encode([&](const uint8_t* chunk, uint8_t* target, size_t room) -> size_t {
-        shuffle(chunk, size, batch.itemsize, planes.get());
+        shuffle(chunk, batch.items(), batch.items(), batch.itemsize, planes);
         start(stream.get());
         stream->level = level;
-        stream->level_buffer = level_buffer.get();
+        stream->level_buffer = level_buffer;
         stream->level_buffer_size = LEVEL_BUFFER_BYTES[level];
         stream->wrapper = ZLIB_WRAPPER;
         stream->history_bits = HISTORY_BITS;
         stream->flush = FULL_FLUSH;
         stream->end_of_stream = 1;
-        stream->next_in = planes.get();
+        stream->next_in = planes;
         stream->avail_in = static_cast<uint32_t>(size);
         stream->next_out = target;
         for (size_t offered = FIRST_OUTPUT_BYTES; stream->total_out < room; offered *= 2) {

@@ -1,4 +1,4 @@
-"""Compressing many chunks in one call outside the GIL.
+"""Compressing and decoding many chunks in one call outside the GIL.
 
 The kernels call the very libraries that imagecodecs and python-isal load, so they give the same bytes.
 Where those do not export their C functions, as in a static build, callers go chunk by chunk instead.
@@ -9,13 +9,14 @@ from __future__ import annotations
 import ctypes
 from functools import cache
 from importlib import import_module
+from typing import NamedTuple
 
 import numpy as np
 
 from h5pack.native import extension
 from h5pack.schema import Array
 
-# For each kernel: the module that loads its library, and the C functions that it calls.
+# For each job: the module that loads its library, and the C functions that it calls.
 _FUNCTIONS = {
     "encode_blosc": ("imagecodecs._blosc", "blosc_compress_ctx"),
     "encode_isal": ("isal.isal_zlib", "isal_deflate_init isal_deflate"),
@@ -23,13 +24,43 @@ _FUNCTIONS = {
         "imagecodecs._deflate",
         "libdeflate_alloc_compressor libdeflate_zlib_compress libdeflate_free_compressor",
     ),
+    "decode_blosc": ("imagecodecs._blosc", "blosc_decompress_ctx"),
+    "decode_libdeflate": (
+        "imagecodecs._deflate",
+        "libdeflate_alloc_decompressor libdeflate_zlib_decompress libdeflate_free_decompressor",
+    ),
 }
+
+_COPY_FIELDS = (
+    "chunk",  # the number of the chunk
+    "address",  # where it is stored in the file
+    "start",  # and in the bytes at hand
+    "stored_size",
+    "mask",  # the filters that it skipped
+    "chunk_size",  # decoded
+    "checked",  # 0 if it is yet to be checked
+    "offset",  # where the fragment is in the decoded chunk
+    "size",
+    "target",  # and in the output
+)
+#: One fragment to copy out of a chunk.
+COPY = np.dtype([(name, np.int64) for name in _COPY_FIELDS])
+
+
+class Pipeline(NamedTuple):
+    """The filters that chunks went through."""
+
+    shuffle: bool
+    deflate: bool
+    blosc: bool
+    fletcher32: bool
+    itemsize: int
 
 
 @cache
-def find_functions(kernel: str) -> tuple[int, ...] | None:
-    """The addresses of the C functions that a kernel calls, or None if they are hidden."""
-    module, names = _FUNCTIONS[kernel]
+def find_functions(job: str) -> tuple[int, ...] | None:
+    """The addresses of the C functions that a job calls, or None if they are hidden."""
+    module, names = _FUNCTIONS[job]
     try:
         library = ctypes.CDLL(import_module(module).__file__)
         return tuple(ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names.split())
@@ -51,3 +82,16 @@ def encode_chunks(
     if not getattr(kernels, name)((chunks, itemsize, checksum, out, offsets), functions, *settings):
         return None
     return out[: offsets[-1]], offsets
+
+
+def copy_fragments(source: memoryview, copies: Array, pipeline: Pipeline, out: Array, threads: int) -> Array:
+    """Check and decode the chunks of an array of `COPY`, and make the copies. Gives which were made.
+
+    Chunks that are damaged, all zeros or beyond the kernel are left to the caller, as are all without it.
+    """
+    done = np.zeros(len(copies), bool)
+    if kernels := extension():
+        blosc = (pipeline.blosc and find_functions("decode_blosc")) or (0,)
+        deflate = (pipeline.deflate and find_functions("decode_libdeflate")) or (0, 0, 0)
+        kernels.copy_fragments(source, copies.view(np.int64), out, done, threads, pipeline, blosc, deflate)
+    return done

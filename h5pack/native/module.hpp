@@ -48,7 +48,8 @@ class WithoutGil {
 public:
     WithoutGil() : thread_(PyEval_SaveThread()) {}
     WithoutGil(const WithoutGil&) = delete;
-    ~WithoutGil() { PyEval_RestoreThread(thread_); }
+    // At exit, Python ends a daemon thread here by unwinding its stack.
+    ~WithoutGil() noexcept(false) { PyEval_RestoreThread(thread_); }
 
 private:
     PyThreadState* thread_;

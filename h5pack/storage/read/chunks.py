@@ -1,143 +1,176 @@
-"""Whole chunks of a run of datasets: fetched, checked the first time that they are used, and decoded."""
+"""Fragments of the chunks of a run of datasets: fetched, checked on their first use, and decoded.
+
+A kernel takes the chunks that are sound and usual. The code here takes the rest, and names any damage.
+"""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
+from functools import cache
+from itertools import pairwise
+from multiprocessing import current_process
 from typing import Any
 
 import numpy as np
 
+from h5pack.native.compression import COPY, Pipeline, copy_fragments
+from h5pack.parallel import usable_cores
 from h5pack.schema import Array
-from h5pack.storage.codecs import BLOSC, FLETCHER32, SHUFFLE
+from h5pack.storage.codecs import BLOSC, DEFLATE, FLETCHER32, SHUFFLE
 from h5pack.storage.read import decoding
 from h5pack.storage.read.datasets import DatasetInfo
 from h5pack.storage.read.decoding import ChunkError
+from h5pack.storage.read.geometry import Fragments
 from h5pack.storage.read.index import UNWRITTEN, ChunkIndex
 from h5pack.storage.read.lazy import lazy
 from h5pack.storage.read.memory import Memory
-from h5pack.storage.read.threads import spread
+from h5pack.storage.read.runs import group_equal
+from h5pack.units import MIB
 
-#: A chunk's number, address, stored size and filter mask, and whether it has been checked.
-Ticket = list[int]
+_MAX_THREADS = 8
+# Without a map, stored chunks are read this much at a time, which stays in the CPU's cache.
+_BUFFER_BYTES = 2 * MIB
+
+
+def count_threads() -> int:
+    """How many threads may share one read."""
+    return _count_threads(os.getpid())
+
+
+@cache
+def _count_threads(process: int) -> int:
+    # Loader workers are daemons, and fill the cores between them.
+    return 1 if current_process().daemon else min(usable_cores(), _MAX_THREADS)
 
 
 class Chunks:
-    """Where ``mapped`` is None, chunks are read with pread. Damage raises `DamageError`."""
+    """``sizes`` is the decoded size of a chunk of each dataset. Damage raises `DamageError`."""
 
     def __init__(
-        self, datasets: Sequence[DatasetInfo], name: str, axis: int, memory: Memory, verify: bool
+        self,
+        datasets: Sequence[DatasetInfo],
+        sizes: Array,
+        name: str,
+        axis: int,
+        memory: Memory,
+        verify: bool,
     ) -> None:
         first = datasets[0]
         self.index = ChunkIndex(datasets, name, axis, memory)
         #: Whether chunks hold their values as they are, so that part of one can be read alone.
         self.plain = set(first.filters) <= {FLETCHER32}
-        #: Whether `decode_many` takes one library call.
-        self.joinable = first.filters in ((BLOSC,), (BLOSC, FLETCHER32))
         self._file, self._filters, self._fill = first.file, first.filters, first.fill
-        self._itemsize = first.dtype.itemsize
-        self._summed = FLETCHER32 in first.filters
-        self._verify = verify
+        used = [number in first.filters for number in (SHUFFLE, DEFLATE, BLOSC, FLETCHER32)]
+        self._pipeline = Pipeline._make([*used, first.dtype.itemsize])
+        self._sizes = sizes
+        self._checks = verify and FLETCHER32 in first.filters
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_blank"}
 
-    def look_up(self, chunks: Array, *, request: bool) -> list[Ticket]:
-        """With ``request``, the chunks are all asked of the disk at once."""
-        addresses, sizes, masks = self.index.look_up(chunks)
-        if request:
-            self._file.request(addresses, sizes)
-        tickets: list[Ticket] = np.array(
-            [chunks, addresses, sizes, masks, self.index.checked[chunks]]
-        ).T.tolist()
-        return tickets
+    def decoded_sizes(self, chunks: Array) -> Array:
+        return np.asarray(self._sizes[self.index.bounds.searchsorted(chunks, side="right") - 1])
 
-    def is_open(self, ticket: Ticket, size: int) -> bool:
-        """Whether parts of a chunk of this decoded size can be read straight from the file."""
-        _, address, stored_size, _, checked = ticket
-        return self.plain and address > 0 and bool(checked or (not self._summed and stored_size == size))
-
-    def check_plain(self, chunks: Array, sizes: Array, mapped: memoryview, *, request: bool) -> bool:
-        """Check plain chunks of these decoded sizes where they are. False if one was never written."""
+    def plan(self, fragments: Fragments) -> Array:
+        """A `COPY` for each fragment, which puts them end to end."""
+        chunks = fragments.chunks
         addresses, stored_sizes, masks = self.index.look_up(chunks)
-        if (addresses == UNWRITTEN).any():
-            return False
-        summed = self._summed & (masks & 1 == 0)
-        wrong = stored_sizes != sizes + 4 * summed
-        if wrong.any():
-            raise self.index.damage(chunks[wrong.argmax()], "a chunk has the wrong size")
-        if self._verify and summed.any():
-            if request:
-                self._file.request(addresses[summed], stored_sizes[summed])
-            jobs = np.array([chunks, addresses, addresses + stored_sizes]).T[summed].tolist()
+        copies = np.empty(len(chunks), COPY)
+        copies["chunk"], copies["offset"], copies["size"] = fragments
+        copies["address"], copies["stored_size"], copies["mask"] = addresses, stored_sizes, masks
+        copies["start"] = addresses
+        copies["chunk_size"] = self._sizes if len(self._sizes) == 1 else self.decoded_sizes(chunks)
+        copies["target"] = copies["size"].cumsum() - fragments.sizes
+        if self.plain and not self._checks:  # there is only the size to check
+            sound = (stored_sizes == copies["chunk_size"] + 4 * self._pipeline.fletcher32) & (masks == 0)
+            self.index.checked[chunks[sound]] = addresses[sound]
+        copies["checked"] = self.index.checked[chunks] if self._checks or self.plain else 1
+        return copies
 
-            def work(start: int, stop: int) -> None:
-                for chunk, address, end in jobs[start:stop]:
-                    self._check(chunk, mapped[address:end])
+    def extents(self, copies: Array) -> tuple[Array, Array]:
+        """The addresses and sizes of the stored bytes that `read` needs."""
+        in_place = self._in_place(copies)
+        parts, whole = copies[in_place], copies[~in_place & (copies["address"] != UNWRITTEN)]
+        whole = whole[np.unique(whole["chunk"], return_index=True)[1]]
+        return (
+            np.concatenate([parts["address"] + parts["offset"], whole["address"]]),
+            np.concatenate([parts["size"], whole["stored_size"]]),
+        )
 
-            spread(work, len(jobs), int(sizes[0]))
-        self.index.checked[chunks] = addresses
-        return True
+    def _in_place(self, copies: Array) -> Array:
+        """Which fragments can be read from the file without the rest of their chunk."""
+        return np.asarray((copies["checked"] != 0) & self.plain)
 
-    def _check(self, chunk: int, stored: memoryview) -> None:
+    def read(self, copies: Array, mapped: memoryview | None) -> Array:
+        """The fragments of a `plan`, from the map of the file or else by reading it."""
+        out = np.empty(copies["target"][-1] + copies["size"][-1], np.uint8)
+        if mapped is not None:
+            self._copy(copies, mapped, out)
+            return out
+        in_place = self._in_place(copies)
+        for address, offset, size, target in copies[["address", "offset", "size", "target"]][
+            in_place
+        ].tolist():
+            self._file.read_into(address + offset, out.data[target : target + size])
+        if not in_place.all():
+            self._read_through_buffer(copies[~in_place], out)
+        return out
+
+    def _read_through_buffer(self, copies: Array, out: Array) -> None:
+        order, edges = group_equal(copies["chunk"])
+        copies = copies[order]
+        addresses, sizes = copies["address"][edges[:-1]], copies["stored_size"][edges[:-1]]
+        for first, last in pairwise(group_equal(sizes.cumsum() // _BUFFER_BYTES)[1]):
+            places = np.concatenate([[0], sizes[first:last].cumsum()])
+            buffer = np.empty(places[-1], np.uint8).data
+            # Chunks that follow each other in the file are read together.
+            breaks = np.flatnonzero(np.diff(addresses[first:last] - places[:-1])) + 1
+            for start, stop in pairwise([0, *breaks.tolist(), last - first]):
+                self._file.read_into(int(addresses[first + start]), buffer[places[start] : places[stop]])
+            part = copies[edges[first] : edges[last]]
+            part["start"] = places[:-1].repeat(np.diff(edges[first : last + 1]))
+            self._copy(part, buffer, out)
+
+    def _copy(self, copies: Array, source: memoryview, out: Array) -> None:
+        """Make copies whose chunks start in ``source``."""
+        done = copy_fragments(source, copies, self._pipeline, out, count_threads())
+        if np.count_nonzero(done) < len(done):
+            room, chunk = out.data, None
+            for copy in sorted(copies[~done].tolist()):
+                if copy[0] != chunk:
+                    chunk, decoded = copy[0], self._decode(source, copy)
+                offset, size, target = copy[-3:]
+                room[target : target + size] = decoded[offset : offset + size]
+        self.index.checked[copies["chunk"]] = np.maximum(copies["address"], 0)
+
+    def _decode(self, source: memoryview, copy: tuple[int, ...]) -> memoryview:
+        """The whole chunk that a copy is from."""
+        chunk, address, start, stored_size, mask, size, checked, *_ = copy
+        if address == UNWRITTEN:
+            if self._fill is None:
+                raise self.index.damage(chunk, "a chunk is missing")
+            return memoryview(self._fill * (size // len(self._fill)))
+        stored, filters = source[start : start + stored_size], decoding.without_skipped(self._filters, mask)
         try:
-            checksum = decoding.check(stored)
+            # The index has no checksum. Of the filters in h5pack's stores, HDF5 only ever skips the codec.
+            if self._fill is None and {SHUFFLE, FLETCHER32} & {*self._filters} - {*filters}:
+                raise ChunkError("the chunk index has a wrong filter mask")
+            if self._checks and FLETCHER32 in filters and not checked:
+                self._check(chunk, stored)
+            return decoding.decoded(stored, filters, self._pipeline.itemsize, size)
         except ChunkError as error:
             raise self.index.damage(chunk, error) from None
-        if checksum == 0 and self.plain:
+
+    def _check(self, chunk: int, stored: memoryview) -> None:
+        if decoding.check(stored) == 0 and self.plain:
             info, corner = self.index.locate(chunk)
             if info.blank is not None and (info.path, *corner) not in self._blank:
-                raise self.index.damage(
-                    chunk, "a chunk has been zeroed (if that was done on purpose, open with verify=False)"
+                raise ChunkError(
+                    "a chunk has been zeroed (if that was done on purpose, open with verify=False)"
                 )
 
     @lazy
     def _blank(self) -> set[tuple[Any, ...]]:
         recorded = ((info.path, info.blank) for info in self.index.datasets if info.blank is not None)
         return {(path, *corner) for path, corners in recorded for corner in corners.tolist()}
-
-    def _stored(self, address: int, size: int, mapped: memoryview | None) -> memoryview:
-        return (
-            memoryview(self._file.read(address, size)) if mapped is None else mapped[address : address + size]
-        )
-
-    def decode(self, ticket: Ticket, mapped: memoryview | None, out: memoryview) -> None:
-        chunk, address, stored_size, mask, checked = ticket
-        if address == UNWRITTEN:
-            if self._fill is None:
-                raise self.index.damage(chunk, "a chunk is missing")
-            np.frombuffer(out, f"V{len(self._fill)}")[:] = np.void(self._fill)
-            return
-        stored = self._stored(address, stored_size, mapped)
-        filters = decoding.without_skipped(self._filters, mask) if mask else self._filters
-        # The index has no checksum. Of the filters in h5pack's stores, HDF5 only ever skips the codec.
-        if mask and self._fill is None and {SHUFFLE, FLETCHER32} & {*self._filters} - {*filters}:
-            raise self.index.damage(chunk, "the chunk index has a wrong filter mask")
-        if not checked and self._verify and FLETCHER32 in filters:
-            self._check(chunk, stored)
-        try:
-            decoding.decode(stored, filters, self._itemsize, out)
-        except ChunkError as error:
-            raise self.index.damage(chunk, error) from None
-        if not checked:
-            self.index.checked[chunk] = address
-
-    def decode_many(self, tickets: list[Ticket], mapped: memoryview | None, out: memoryview) -> None:
-        """Chunks of one decoded size, end to end."""
-        if self.joinable and self._decode_joined(tickets, mapped, out):
-            return
-        size = len(out) // len(tickets)
-        for number, ticket in enumerate(tickets):
-            self.decode(ticket, mapped, out[number * size : (number + 1) * size])
-
-    def _decode_joined(self, tickets: list[Ticket], mapped: memoryview | None, out: memoryview) -> bool:
-        frames, tail = [], 4 * self._summed
-        for chunk, address, size, mask, checked in tickets:
-            if mask or address == UNWRITTEN:
-                return False
-            stored = self._stored(address, size, mapped)
-            if not checked:
-                if self._verify and tail:
-                    self._check(chunk, stored)
-                self.index.checked[chunk] = address
-            frames.append(stored[: size - tail])
-        return decoding.decode_blosc_frames(frames, out)

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import struct
-from itertools import accumulate
 
-import imagecodecs
 import numpy as np
 
-from h5pack.native.chunks import fletcher32
+from h5pack.native.chunks import fletcher32, unshuffle
 from h5pack.storage.codecs import BLOSC, DEFLATE, FLETCHER32, SHUFFLE
 
 #: Filter numbers, in the order that they were applied on writing.
@@ -21,9 +19,6 @@ _PIPELINES = {
     for checksum in ((), (FLETCHER32,))
 }
 _BLOSC_SIZES = struct.Struct("<4xI4xI")
-# Version, flags and type size; the decoded size, a block's size, the frame's size; the first block's start.
-_BLOSC_HEAD = struct.Struct("<4sIIII")
-_BLOSC_UNCOMPRESSED = 2
 
 
 class ChunkError(Exception):
@@ -49,51 +44,34 @@ def check(stored: memoryview) -> int:
     return found
 
 
+def decoded(stored: memoryview, filters: Filters, itemsize: int, size: int) -> memoryview:
+    """A whole chunk of ``size`` bytes. A checksum is dropped, not checked."""
+    data = stored[:-4] if FLETCHER32 in filters else stored
+    if BLOSC in filters or DEFLATE in filters:
+        data = _decompressed(data, BLOSC in filters, size)
+    if len(data) != size:
+        raise ChunkError("a chunk has the wrong size")
+    if SHUFFLE not in filters:
+        return data
+    items = np.empty(size, np.uint8).data
+    unshuffle(data, itemsize, items)
+    return items
+
+
 def decode(stored: memoryview, filters: Filters, itemsize: int, out: memoryview) -> None:
-    """Fill ``out``, which has the size of a whole chunk. A checksum is dropped, not checked."""
-    if FLETCHER32 in filters:
-        stored = stored[:-4]
-    shuffled = SHUFFLE in filters and itemsize > 1
-    target = np.empty(len(out), np.uint8).data if shuffled else out
+    out[:] = decoded(stored, filters, itemsize, len(out))
+
+
+def _decompressed(stored: memoryview, blosc: bool, size: int) -> memoryview:
+    import imagecodecs
+
+    # Blosc trusts the sizes in its header, and would read past the end of a short chunk.
+    if blosc and (len(stored) < 16 or _BLOSC_SIZES.unpack_from(stored) != (size, len(stored))):
+        raise ChunkError("a chunk has the wrong size")
+    out = np.empty(size, np.uint8).data
     try:
-        if BLOSC in filters:
-            # Blosc trusts the sizes in its header, and would read past the end of a short chunk.
-            fits = len(stored) >= 16 and _BLOSC_SIZES.unpack_from(stored) == (len(out), len(stored))
-            size = len(imagecodecs.blosc_decode(stored, numthreads=1, out=target)) if fits else -1
-        elif DEFLATE in filters:
-            size = len(imagecodecs.deflate_decode(stored, out=target))
-        elif (size := len(stored)) == len(out):
-            target[:] = stored
+        if blosc:
+            return out[: len(imagecodecs.blosc_decode(stored, numthreads=1, out=out))]
+        return out[: len(imagecodecs.deflate_decode(stored, out=out))]
     except (RuntimeError, ValueError) as error:
         raise ChunkError("a chunk cannot be decompressed") from error
-    if size != len(out):
-        raise ChunkError("a chunk has the wrong size")
-    if shuffled:
-        _unshuffle(target, itemsize, out)
-
-
-def decode_blosc_frames(frames: list[memoryview], out: memoryview) -> bool:
-    """Decode frames of one size, end to end, in one call. False if they must be decoded one by one.
-
-    A small chunk is a frame of one block, so several make a frame of several blocks. That saves the cost
-    of a call for each, and frees the GIL for long enough that threads can share the work.
-    """
-    size, unpack, head = len(out) // len(frames), _BLOSC_HEAD.unpack_from, _BLOSC_HEAD.size
-    kind = bytes(frames[0][:4])
-    try:
-        if not all(unpack(frame) == (kind, size, size, len(frame), head) for frame in frames):
-            return False
-        if kind[2] & _BLOSC_UNCOMPRESSED:
-            return False
-        *starts, end = accumulate(map(len, frames), initial=16 + 4 * len(frames) + head)
-        header = struct.pack(f"<4s{3 + len(frames)}I", kind, len(out), size, end - head, *starts)
-        return len(imagecodecs.blosc_decode(b"".join([header, *frames]), numthreads=1, out=out)) == len(out)
-    except (RuntimeError, ValueError, struct.error):
-        return False
-
-
-def _unshuffle(shuffled: memoryview, itemsize: int, out: memoryview) -> None:
-    planes = np.frombuffer(shuffled, np.uint8).reshape(itemsize, -1)
-    items = np.frombuffer(out, np.uint8).reshape(-1, itemsize)
-    for position, plane in enumerate(planes):  # several times faster than one transposed copy
-        items[:, position] = plane

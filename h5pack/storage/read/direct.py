@@ -7,24 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from h5pack.native.chunks import gather, take_chunk_rows
 from h5pack.schema import Array
-from h5pack.storage.read.chunks import Chunks, Ticket
+from h5pack.storage.read.chunks import Chunks, count_threads
 from h5pack.storage.read.datasets import DatasetInfo
 from h5pack.storage.read.geometry import Fragments, Geometry, without_axis
 from h5pack.storage.read.handle import OpenFile, disk_reads
-from h5pack.storage.read.index import UNWRITTEN
 from h5pack.storage.read.lazy import lazy
 from h5pack.storage.read.memory import Memory
-from h5pack.storage.read.runs import Moves, gather
-from h5pack.storage.read.threads import spread
-from h5pack.units import KIB, MIB
+from h5pack.units import MIB
 
 # How many reads in a row must find everything in the page cache before advice is dropped as a waste.
 _WARM_READS = 16
-# Small chunks are decoded this much at a time, which stays in the CPU's cache until it is copied out.
-_GROUP_BYTES = 512 * KIB
-_SMALL_CHUNK_BYTES = 64 * KIB
-_LARGE_CHUNK_BYTES = 256 * KIB
+# After that, one read in so many is watched, as watching costs as much as a small batch.
+_WATCHED_READS = 8
 _MAX_BAND_BYTES = 256 * MIB
 
 
@@ -37,8 +33,8 @@ def likeness(info: DatasetInfo, axis: int) -> tuple[Any, ...]:
 class DirectReader:
     """The rows of datasets of one `likeness`, end to end. Any number of threads may read at once.
 
-    Uncompressed rows are gathered from a memory map in one NumPy call, whichever datasets they are in.
-    Everything else goes chunk by chunk.
+    Rows are gathered where they lie if their chunks are ready: uncompressed, checked and mapped, or else
+    kept decoded. Other rows take the way through `Chunks`, which makes their chunks ready for next time.
     """
 
     def __init__(
@@ -46,13 +42,12 @@ class DirectReader:
     ) -> None:
         self._file = datasets[0].file
         self._geometry = Geometry(datasets, axis)
-        self._chunks = Chunks(datasets, name, axis, memory, verify)
+        self._chunks = Chunks(datasets, self._geometry.chunk_bytes, name, axis, memory, verify)
         self._memory = memory
-        sizes = self._geometry.chunk_bytes
-        self._largest = int(sizes.max())
-        self._grouped = not self._chunks.plain and int(sizes.min()) == self._largest <= _SMALL_CHUNK_BYTES
+        self._largest = int(self._geometry.chunk_bytes.max())
         # Labels and offsets are small, yet a batch would decode a chunk of them for every row.
         self._keeps = not self._chunks.plain and memory.may_keep(self._largest * len(self._chunks.index))
+        # Above 0, the disk is asked for all that a read needs at once. It falls by one with each read.
         self._cold = 1
         self._token = object()
         self.rows = self._geometry.rows
@@ -67,128 +62,86 @@ class DirectReader:
             starts, lengths = starts[lengths > 0], lengths[lengths > 0]
         if not len(starts):
             return np.empty((0, *self._geometry.row_shape), self._geometry.dtype)
-        fragments = self._geometry.fragments(starts, lengths)
-        mapped = None if stream else self._file.mapped()
-        before = disk_reads()
-        data = None
-        if mapped is not None and self._chunks.plain:
-            data = self._gather_mapped(fragments, mapped)
-        elif self._keeps and not stream:
-            data = self._gather_kept(fragments, mapped)
-        if data is None:
-            data = self._copy(fragments, mapped, sequential=len(starts) == 1)
-        self._cold = _WARM_READS if disk_reads() != before else max(self._cold - 1, 0)
-        return self._geometry.assemble(data)
+        watched = self._cold > 0 or self._cold % _WATCHED_READS == 0
+        before = disk_reads() if watched else 0
+        rows = self._read(starts, lengths, stream)
+        self._cold = _WARM_READS if watched and disk_reads() != before else self._cold - 1
+        return rows
 
     def extents(self, starts: Array, lengths: Array | None) -> tuple[OpenFile, Array, Array]:
-        """The file, and the address and stored size of each chunk that these rows need, by first use."""
+        """The file, and the addresses and sizes of all the stored bytes that reading these rows needs."""
         if lengths is not None:
             starts, lengths = starts[lengths > 0], lengths[lengths > 0]
-        chunks = self._geometry.fragments(starts, lengths).chunks if len(starts) else np.zeros(0, np.int64)
-        _, firsts = np.unique(chunks, return_index=True)
-        addresses, sizes, _ = self._chunks.index.look_up(chunks[np.sort(firsts)])
-        written = addresses != UNWRITTEN
-        return self._file, addresses[written], sizes[written]
+        if not len(starts):
+            return self._file, np.zeros(0, np.int64), np.zeros(0, np.int64)
+        return self._file, *self._chunks.extents(self._chunks.plan(self._geometry.fragments(starts, lengths)))
 
-    def _decoded_sizes(self, chunks: Array) -> Array:
-        owners = self._chunks.index.bounds.searchsorted(chunks, side="right") - 1
-        return np.asarray(self._geometry.chunk_bytes[owners])
+    def _read(self, starts: Array, lengths: Array | None, stream: bool) -> Array:
+        geometry, mapped = self._geometry, None if stream else self._file.mapped()
+        keeps = self._keeps and not stream
+        source, places = self._kept if keeps else (mapped, self._chunks.index.checked)
+        if not keeps and (not self._chunks.plain or self._cold > 0):
+            source = None
+        if source is not None and lengths is None and geometry.simple:
+            rows = np.empty((len(starts), *geometry.row_shape), geometry.dtype)
+            if take_chunk_rows(source, places, geometry.chunk_rows, starts, rows, count_threads()):
+                return rows
+        fragments = geometry.fragments(starts, lengths)
+        if keeps:
+            self._keep(fragments.chunks, mapped)
+        if source is not None and np.count_nonzero(found := places[fragments.chunks]) == len(found):
+            data = gather(source, found + fragments.offsets, fragments.sizes, count_threads())
+        elif not self._chunks.plain and self._is_short(starts, lengths):
+            data = self._read_recent(fragments, mapped)
+        else:
+            data = self._read_chunks(fragments, mapped)
+        return geometry.assemble(data)
 
-    def _gather_mapped(self, fragments: Fragments, mapped: memoryview) -> Array | None:
-        """None if a chunk was never written."""
-        chunks, offsets, sizes = fragments
-        checked = self._chunks.index.checked
-        addresses = checked.take(chunks)
-        if np.count_nonzero(addresses) < len(addresses):  # several times faster than all()
-            new = np.unique(chunks[addresses == 0])
-            if not self._chunks.check_plain(new, self._decoded_sizes(new), mapped, request=self._cold > 0):
-                return None
-            addresses = checked[chunks]
-        addresses += offsets
-        if self._cold:
-            self._file.request(addresses, np.broadcast_to(sizes, addresses.shape))
-        return gather(mapped, addresses, sizes, self._geometry.step)
+    def _read_chunks(self, fragments: Fragments, mapped: memoryview | None) -> Array:
+        copies = self._chunks.plan(fragments)
+        if self._cold > 0:
+            self._file.request(*self._chunks.extents(copies))
+        return self._chunks.read(copies, mapped)
+
+    def _read_whole(self, chunks: Array, mapped: memoryview | None) -> dict[int, Array]:
+        """Each of these chunks, decoded."""
+        if not len(chunks):
+            return {}
+        sizes = self._chunks.decoded_sizes(chunks)
+        data = self._read_chunks(Fragments(chunks, np.zeros_like(chunks), sizes), mapped)
+        return dict(zip(chunks.tolist(), np.split(data, sizes[:-1].cumsum()), strict=True))
 
     @lazy
-    def _kept(self) -> tuple[Array, Array]:
-        """Room for every chunk, decoded, and which of them are there."""
+    def _kept(self) -> tuple[memoryview, Array]:
+        """Room for every chunk, decoded, and the place of each in it, which is 0 until it is there."""
         count = len(self._chunks.index)
-        return np.empty((count, self._largest), np.uint8), np.zeros(count, bool)
+        return np.empty((count + 1) * self._largest, np.uint8).data, np.zeros(count, np.int64)
 
-    def _gather_kept(self, fragments: Fragments, mapped: memoryview | None) -> Array:
-        chunks, offsets, sizes = fragments
-        room, present = self._kept
-        if len(new := chunks[~present[chunks]]):
-            new = np.unique(new)
-            new_sizes = self._decoded_sizes(new)
-            # Decoding in place would show another thread a chunk that is half done.
-            data = self._copy(Fragments(new, np.zeros_like(new), new_sizes), mapped, sequential=False)
-            for chunk, size, end in np.array([new, new_sizes, new_sizes.cumsum()]).T.tolist():
-                room[chunk, :size] = data[end - size : end]
-            present[new] = True
-        return gather(room.reshape(-1).data, chunks * self._largest + offsets, sizes, self._geometry.step)
+    def _keep(self, chunks: Array, mapped: memoryview | None) -> None:
+        room, places = self._kept
+        if len(new := chunks[places[chunks] == 0]):
+            for chunk, data in self._read_whole(np.unique(new), mapped).items():
+                place = (chunk + 1) * self._largest
+                room[place : place + len(data)] = data.data
+                places[chunk] = place
 
-    def _copy(self, fragments: Fragments, mapped: memoryview | None, *, sequential: bool) -> Array:
-        """Fragments end to end, from their chunks decoded."""
-        request = self._cold > 0 and not self._chunks.plain
-        if self._grouped and isinstance(fragments.sizes, int) and fragments.sizes == self._largest:
-            return self._copy_whole(self._chunks.look_up(fragments.chunks, request=request), mapped)
-        moves = Moves(*fragments)
-        if self._cold and self._chunks.plain and not sequential:
-            addresses = self._chunks.index.look_up(fragments.chunks)[0] + fragments.offsets
-            self._file.request(addresses, np.broadcast_to(fragments.sizes, addresses.shape))
-        tickets = self._chunks.look_up(moves.sources, request=request)
-        if self._grouped and (not sequential or len(tickets) > 2 * self._geometry.tiles):
-            self._copy_groups(tickets, mapped, moves)
-        else:
-            self._copy_each(tickets, mapped, moves, sequential or self._largest >= _LARGE_CHUNK_BYTES)
-        return moves.out
+    def _is_short(self, starts: Array, lengths: Array | None) -> bool:
+        """Whether the rows lie within the length of two chunks, as when a loop walks through them."""
+        stop = starts.max() + 1 if lengths is None else (starts + lengths).max()
+        return bool(stop - starts.min() < 2 * self._geometry.chunk_rows - 1)
 
-    def _copy_whole(self, tickets: list[Ticket], mapped: memoryview | None) -> Array:
-        size, step = self._largest, _GROUP_BYTES // self._largest
-        out = np.empty(len(tickets) * size, np.uint8)
-
-        def work(start: int, stop: int) -> None:
-            for first in range(start, stop, step):
-                last = min(first + step, stop)
-                self._chunks.decode_many(tickets[first:last], mapped, out.data[first * size : last * size])
-
-        spread(work, len(tickets), size, joined=self._chunks.joinable)
-        return out
-
-    def _copy_groups(self, tickets: list[Ticket], mapped: memoryview | None, moves: Moves) -> None:
-        size, step = self._largest, _GROUP_BYTES // self._largest
-
-        def work(start: int, stop: int) -> None:
-            scratch = np.empty(min(step, stop - start) * size, np.uint8).data
-            for first in range(start, stop, step):
-                last = min(first + step, stop)
-                self._chunks.decode_many(tickets[first:last], mapped, scratch[: (last - first) * size])
-                moves.copy(first, last, scratch, size)
-
-        spread(work, len(tickets), size, joined=self._chunks.joinable)
-
-    def _copy_each(
-        self, tickets: list[Ticket], mapped: memoryview | None, moves: Moves, remember: bool
-    ) -> None:
-        sizes = self._decoded_sizes(moves.sources).tolist()
+    def _read_recent(self, fragments: Fragments, mapped: memoryview | None) -> Array:
+        """Read through the store's recent chunks, since the next read is likely to want the rest of them."""
+        recent = self._memory.recent
+        wanted = set(fragments.chunks.tolist())
+        decoded = {chunk: found for chunk in wanted if (found := recent.get((self._token, chunk)))}
+        missing = np.array(sorted(wanted - decoded.keys()), np.int64)
         band_bytes = min(self._largest * self._geometry.tiles, _MAX_BAND_BYTES)
-
-        def work(start: int, stop: int) -> None:
-            for number in range(start, stop):
-                ticket, size = tickets[number], sizes[number]
-                if self._chunks.is_open(ticket, size):
-                    for offset, target in moves.targets(number):
-                        self._file.read_into(ticket[1] + offset, target)
-                elif (whole := moves.only_target(number, size)) is not None:
-                    self._chunks.decode(ticket, mapped, whole)
-                else:
-                    key = self._token, ticket[0]
-                    if (decoded := self._memory.recent.get(key)) is None:
-                        decoded = np.empty(size, np.uint8).data
-                        self._chunks.decode(ticket, mapped, decoded)
-                        if remember and not self._chunks.plain:
-                            self._memory.recent.put(key, decoded, band_bytes)
-                    moves.copy(number, number + 1, decoded, size)
-
-        spread(work, len(tickets), self._largest)
+        for chunk, data in self._read_whole(missing, mapped).items():
+            decoded[chunk] = data.data
+            recent.put((self._token, chunk), data.data, band_bytes)
+        chunks, offsets, sizes = fragments
+        lengths = [sizes] * len(chunks) if isinstance(sizes, int) else sizes.tolist()
+        runs = zip(chunks.tolist(), offsets.tolist(), lengths, strict=True)
+        joined = bytearray().join([decoded[chunk][offset : offset + size] for chunk, offset, size in runs])
+        return np.frombuffer(joined, np.uint8)

@@ -52,8 +52,10 @@ class Geometry:
         self._row_bounds = np.concatenate([[0], np.cumsum(lengths)])
         self._first_chunks = (np.cumsum(self._bands) - self._bands) * self.tiles
         self.rows = int(self._row_bounds[-1])
-        # The usual case, whole rows of one dataset, needs the least arithmetic.
-        self._only_chunk_rows = self._chunk_rows if len(datasets) == self._strip_count == 1 else None
+        #: The most rows in a chunk.
+        self.chunk_rows = int(self._chunk_rows.max())
+        #: Whether this is the usual case: one dataset, whose chunks hold whole rows.
+        self.simple = len(datasets) == 1 and self._whole
         #: The decoded size of a chunk of each dataset.
         self.chunk_bytes = self._chunk_rows * (self.dtype.itemsize * prod(self._tile))
 
@@ -75,10 +77,6 @@ class Geometry:
 
     def fragments(self, starts: Array, lengths: Array | None) -> Fragments:
         """Where runs of rows are: all runs for the first strip, then for the next. No run may be empty."""
-        if lengths is None and self._only_chunk_rows is not None:
-            bands, within = np.divmod(starts, self._only_chunk_rows)
-            within *= self.step
-            return Fragments(bands, within, self.step)
         owners: Array | int = 0
         if len(self._bands) > 1:
             owners, starts, lengths = cut_at(self._row_bounds, starts, lengths)

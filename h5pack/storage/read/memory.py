@@ -59,6 +59,7 @@ class Memory:
         self._keepable_bytes = _KEPT_BYTES if parent is None else 0
         self._descriptor: int | None = None
         self._table: Array | None = None
+        self._columns: dict[int, tuple[Array, ...]] = {}
 
     def reserve(self, words: int) -> slice:
         self._words += words
@@ -90,9 +91,16 @@ class Memory:
         """The room at a place. Unless it is shared, each call makes it anew."""
         return np.zeros(place.stop - place.start, np.int64) if self._table is None else self._table[place]
 
+    def columns(self, place: slice, count: int) -> tuple[Array, ...]:
+        """The room at a place, cut into columns. Callers must not hold on to them, or `close` frees nothing."""
+        if (columns := self._columns.get(place.start)) is None:
+            columns = self._columns.setdefault(place.start, tuple(self.table(place).reshape(count, -1)))
+        return columns
+
     def close(self) -> None:
         """Give back the descriptors and the decoded chunks."""
         self.recent.clear()
+        self._columns.clear()
         if self._descriptor is not None:
             self._descriptor = self._table = None
             self._release()
@@ -107,7 +115,7 @@ class Memory:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.recent, self._words, self._keepable_bytes = Recent(), state["words"], 0
-        self._descriptor = self._table = None
+        self._descriptor, self._table, self._columns = None, None, {}
         if state["descriptor"] is None:
             self.share()
         else:
