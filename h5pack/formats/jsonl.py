@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from math import isinf
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ _SWELLING = 8
 
 _DOCUMENT = re.compile(r"\s*(?:\[\s*[{\]]|[\[{][ \t]*[\r\n])")
 _BLANKS = re.compile(r"[\s\ufeff]*")
-_DECODER = json.JSONDecoder()
+_HUGE_EXPONENT = re.compile(rb"e\+?0*[1-9]\d\d")
 
 # For each part of a file, what makes its table, and the length of its text.
 _Parts = Iterator[tuple[Callable[[ReadOptions, Rules | None], Table], int]]
@@ -76,15 +77,45 @@ def _check_length(count: int) -> None:
         raise DataError(f"a record is longer than {MAX_RECORD_BYTES >> 20} MiB, which is the limit")
 
 
+class _Decoder(json.JSONDecoder):
+    """Notes the keys that an object repeats, and keeps as text a number that is too large for float64."""
+
+    def __init__(self, *, huge_numbers: bool = True) -> None:
+        super().__init__(object_pairs_hook=self._as_dict, parse_float=_as_float if huge_numbers else None)
+        self.repeated: dict[str, str] = {}
+
+    def _as_dict(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        record = dict(pairs)
+        if len(record) < len(pairs):
+            for key, value in pairs:
+                if value != record[key]:
+                    self.repeated[f"the first {key}"] = (
+                        "a JSON object repeats this key, and its last value is kept"
+                    )
+        return record
+
+    def decode_line(self, text: str) -> Any:
+        value, end = self.raw_decode(text)
+        if end < len(text):
+            raise json.JSONDecodeError("More follows the record", text, end)
+        return value
+
+
+def _as_float(text: str) -> float | str:
+    number = float(text)
+    return text if isinf(number) else number
+
+
 def _parse_lines(block: bytes, last: bool, options: ReadOptions, rules: Rules | None) -> Table:
     records: list[Mapping[str, Any]] = []
     numbers: list[int] = []
     skipped: list[DataError] = []
     lines = block.splitlines()
+    decoder = _Decoder(huge_numbers=bool(_HUGE_EXPONENT.search(block.lower())))
     for number, line in enumerate(lines, 1):
         try:
             if text := line.decode().strip("\ufeff \t\x1e\x1a"):
-                records.append(_as_record(_decode_line(text)))
+                records.append(_as_record(decoder.decode_line(text)))
                 numbers.append(number)
         except (ValueError, RecursionError) as fault:
             error = _explain(fault, number, "; --on-error skip-row leaves such lines out")
@@ -92,15 +123,8 @@ def _parse_lines(block: bytes, last: bool, options: ReadOptions, rules: Rules | 
                 raise error from None
             error.row = len(records) + len(skipped)
             skipped.append(error)
-    table = _table(records, last, options, rules)
+    table = _table(records, decoder.repeated, last, options, rules)
     return replace(table, lines=len(lines), line_numbers=np.array(numbers, np.int64), skipped=skipped)
-
-
-def _decode_line(text: str) -> Any:
-    value, end = _DECODER.raw_decode(text)
-    if end < len(text):
-        raise json.JSONDecodeError("More follows the record", text, end)
-    return value
 
 
 def _as_record(value: Any) -> Mapping[str, Any]:
@@ -123,30 +147,38 @@ def _explain(fault: Exception, line: int, remedy: str) -> DataError:
     return DataError(f"this is not valid JSON ({reason}){remedy}", line=line)
 
 
-def _table(records: list[Mapping[str, Any]], last: bool, options: ReadOptions, rules: Rules | None) -> Table:
-    return replace(records_table(records, options, rules, dates=True), ends_object=last)
+def _table(
+    records: list[Mapping[str, Any]],
+    lost: dict[str, str],
+    last: bool,
+    options: ReadOptions,
+    rules: Rules | None,
+) -> Table:
+    return replace(records_table(records, options, rules, dates=True), ends_object=last, contents=lost)
 
 
 def _cut_document(pieces: Iterator[bytes]) -> _Parts:
     """Records that span lines. Only the parser can find their ends, so it runs here and not in the jobs."""
-    document = _Document(pieces)
+    decoder = _Decoder()
+    document = _Document(pieces, decoder)
     records: list[Mapping[str, Any]] = []
     start = 0
     try:
         for value in document.values():
             if document.consumed - start > BLOCK_BYTES and records:
-                yield partial(_table, records, False), document.consumed - start
+                yield partial(_table, records, dict(decoder.repeated), False), document.consumed - start
                 records, start = [], document.consumed
             records.append(_as_record(value))
     except (ValueError, RecursionError) as fault:
         raise _explain(fault, document.line_of(fault), "") from None
-    yield partial(_table, records, True), document.consumed - start
+    yield partial(_table, records, decoder.repeated, True), document.consumed - start
 
 
 class _Document:
     """A window on JSON text, which moves on as values are taken."""
 
-    def __init__(self, pieces: Iterator[bytes]) -> None:
+    def __init__(self, pieces: Iterator[bytes], decoder: _Decoder) -> None:
+        self._decoder = decoder
         self._pieces = codecs.iterdecode(pieces, "utf-8")
         self._text = ""
         self._at = self._passed = self._lines = 0
@@ -183,7 +215,7 @@ class _Document:
     def _value(self) -> Any:
         while True:
             try:
-                value, self._at = _DECODER.raw_decode(self._text, self._at)
+                value, self._at = self._decoder.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
                 cut_short = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
                 if not (cut_short and self._extend()):

@@ -53,7 +53,7 @@ _TABLE = {
         "pickles.reader:read_pickle", ".pkl .pickle .p .pk .pck .joblib .pt .pth", _PICKLE, loads_whole=True
     ),
     "npy": Format("npy:read_npy", ".npy", rb"\x93NUMPY"),
-    "npz": Format("npy:read_npz", ".npz"),
+    "npz": Format("npz:read_npz", ".npz"),
     "parquet": Format("parquet:read_parquet", ".parquet .parq .pq", rb"PAR1\x15"),
     "jsonl": Format("jsonl:read_jsonl", ".jsonl .ndjson .json", _JSON),
     "hdf5": Format("hdf5:read_hdf5", ".h5 .hdf5 .hdf .he5", _HDF5, spare_suffixes=".nc .nc4 .mat .h5ad"),

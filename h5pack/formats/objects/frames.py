@@ -27,6 +27,7 @@ def is_pandas(value: Any, *classes: str) -> bool:
 
 def frame_table(frame: Any, options: ReadOptions, rules: Rules | None) -> Table:
     """A DataFrame or Series. Its index comes first, unless that is a plain range."""
+    contents = _attrs(frame, "")
     if is_pandas(frame, "Series"):
         frame = frame.to_frame("data" if frame.name is None else frame.name)
     index = frame.index
@@ -66,11 +67,39 @@ def frame_table(frame: Any, options: ReadOptions, rules: Rules | None) -> Table:
             typed = pandas_values(series, columns.names[position])
             if typed is None:
                 holds_gil = True
-                add_cells(columns, position, series.tolist(), options)
+                cells = series.tolist()
+                contents |= pandas_extras(columns.names[position], cells)
+                add_cells(columns, position, cells, options)
             else:
                 columns.add(position, typed)
     table = columns.table(index=range(kept), block=block)
-    return offer_index(replace(table, holds_gil=holds_gil), rules)
+    return offer_index(replace(table, holds_gil=holds_gil, contents=contents), rules)
+
+
+def _attrs(frame: Any, prefix: str) -> dict[str, str]:
+    why = "a store has no place for the attrs of pandas; copy them into columns to keep them"
+    return {f"{prefix}attrs[{name_of(key)}]": why for key in frame.attrs}
+
+
+def pandas_extras(name: str, value: Any) -> dict[str, str]:
+    """For `Table.contents`: what pandas objects hold beside their values, when they serve as arrays.
+
+    ``value`` is a dict's entry or a column's cells, so it may be such an object, a list of them, or neither.
+    """
+    cells = value if isinstance(value, list | tuple) else [value]
+    if not any(kind.__module__.startswith("pandas") for kind in set(map(type, cells))):
+        return {}
+    extras = {}
+    for cell in cells:
+        if not is_pandas(cell, "DataFrame", "Series"):
+            continue
+        extras |= _attrs(cell, f"{name}.")
+        if not _is_plain_range(cell.index):
+            remedy = "reset_index() makes it a column"
+            extras[f"{name}.index"] = f"pandas objects inside other objects give only their values; {remedy}"
+        if cell is not value and cell.ndim == 2 and not _is_plain_range(cell.columns):
+            extras[f"{name}.columns"] = "each of these DataFrames is read as one array, without names"
+    return extras
 
 
 def _is_plain_range(index: Any) -> bool:

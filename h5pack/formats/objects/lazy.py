@@ -1,4 +1,4 @@
-"""Arrays whose rows are made on demand: those still in a file, and sparse matrices."""
+"""Arrays whose rows are made on demand: those still in a file, lists of arrays, and sparse matrices."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from h5pack.errors import DataError
+from h5pack.files.seeking import SPOOL_BYTES, read_array, read_into
+from h5pack.formats.table import BLOCK_BYTES
 from h5pack.schema import Array, DType
 
 
@@ -39,6 +41,47 @@ class Lazy(ABC):
         return self.shape[0]
 
 
+def move_to(file: Any, position: int) -> None:
+    """Go forward by reading, which any stream can do and which keeps its checksum, and back by seeking."""
+    if position < file.tell():
+        file.seek(position)
+    while file.tell() < position:
+        if not file.read(min(BLOCK_BYTES, position - file.tell())):
+            raise DataError(f"the file is truncated: it ends {position - file.tell():,} bytes too soon")
+
+
+class FileRows(Lazy):
+    """An array that lies in a file in C order, from the byte ``origin`` on."""
+
+    def __init__(self, file: Any, origin: int, shape: tuple[int, ...], dtype: DType) -> None:
+        self._file, self._origin, self.shape, self.dtype = file, origin, shape, dtype
+
+    def take(self, start: int, stop: int) -> Array:
+        move_to(self._file, self._origin + start * self.nbytes // len(self))
+        return read_array(self._file, (stop - start, *self.shape[1:]), self.dtype)
+
+
+class FortranRows(FileRows):
+    """Each column lies unbroken in the file, so rows are gathered in panels, with one read a column."""
+
+    _first = 0
+    _panel: Array = np.empty(0)
+
+    def take(self, start: int, stop: int) -> Array:
+        if start < self._first or stop > self._first + len(self._panel):
+            rows = max(stop - start, len(self) * SPOOL_BYTES // self.nbytes)
+            self._read_panel(start, min(rows, len(self) - start))
+        return self._panel[start - self._first : stop - self._first].copy(order="K")
+
+    def _read_panel(self, start: int, rows: int) -> None:
+        self._panel = np.empty(0)
+        columns = np.empty((prod(self.shape[1:]), rows), self.dtype)
+        for number, column in enumerate(columns):
+            self._file.seek(self._origin + (number * len(self) + start) * self.dtype.itemsize)
+            read_into(self._file, column)
+        self._first, self._panel = start, columns.reshape(*self.shape[:0:-1], rows).T
+
+
 class Stacked(Lazy):
     """Arrays of one shape and type, which are joined a few at a time so as not to be held twice."""
 
@@ -65,7 +108,9 @@ class Sparse(Lazy):
         rows = coordinates[0]
         order = np.argsort(rows, kind="stable") if (rows[1:] < rows[:-1]).any() else slice(None)
         self._data = np.asarray(data)[order]
-        self._coordinates = [np.asarray(index)[order] for index in coordinates]
+        # The row numbers' type must hold the number of rows too, since `take` searches for it.
+        rows = rows.astype(np.promote_types(rows.dtype, np.min_scalar_type(len(self))), copy=False)
+        self._coordinates = [np.asarray(index)[order] for index in (rows, *coordinates[1:])]
         self.held_bytes = sum(part.nbytes for part in (self._data, *self._coordinates))
 
     @classmethod
@@ -77,9 +122,13 @@ class Sparse(Lazy):
             return cls(shape, data, list(indices))
         lengths, minor = np.diff(parts["indptr"]), parts["indices"]
         count = int(parts["indptr"][-1])
-        if parts["indptr"][0] or count > len(minor) or (lengths < 0).any():
+        major = shape[-1] if format == "csc" else prod(shape[:-1])
+        if parts["indptr"][0] or count > len(minor) or (lengths < 0).any() or len(lengths) != major:
             raise DataError("this sparse matrix is damaged: its row pointers do not fit its values")
-        indices = [np.repeat(np.arange(len(lengths), dtype=minor.dtype), lengths), minor[:count]]
+        indices = [
+            np.repeat(np.arange(len(lengths), dtype=np.min_scalar_type(major)), lengths),
+            minor[:count],
+        ]
         return cls(shape, data[:count], indices[::-1] if format == "csc" else indices[-len(shape) :])
 
     def take(self, start: int, stop: int) -> Array:

@@ -21,8 +21,8 @@ from h5pack.formats.rules import Rules, Trait
 from h5pack.formats.table import MAX_COLUMNS, Table
 from h5pack.schema import Text, Values
 
-#: More keys than this that are not text mean a look-up table, and not named fields.
-MAX_UNNAMED_KEYS = 100
+#: A dict or tuple with more entries than this may hold samples, and not the fields of one.
+MANY_KEYS = 100
 
 _MISSING = frozenset(["", "na", "n/a", "nan", "null", "none", "#n/a", "?"])
 _PLAIN = frozenset([int, float, str, bool, list, type(None)])
@@ -34,12 +34,12 @@ def named_items(mapping: Mapping[Any, Any], prefix: str = "", depth: int = 0) ->
     """A dict's leaves, with nested keys joined by dots."""
     if depth > MAX_NESTING:
         raise DataError(f"dicts are nested more than {MAX_NESTING} deep")
-    if len(mapping) > MAX_UNNAMED_KEYS:
+    if len(mapping) > MANY_KEYS:
         unnamed = [key for key in mapping if not isinstance(key, str | bytes)]
-        if len(unnamed) > MAX_UNNAMED_KEYS:
+        if len(unnamed) > MANY_KEYS:
             raise DataError(
                 f"a dict with {len(unnamed):,} keys such as {quote(unnamed[0])} is a look-up table, not rows "
-                "of named fields; save its values as a list",
+                "of named fields; saved by itself, it gives a row for each key",
                 column=prefix[:-1] or None,
             )
     for key, value in mapping.items():
@@ -83,9 +83,17 @@ def transpose(records: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
 
 
 def records_table(
-    records: Sequence[Mapping[str, Any]], options: ReadOptions, rules: Rules | None, *, dates: bool = False
+    records: Sequence[Mapping[str, Any]],
+    options: ReadOptions,
+    rules: Rules | None,
+    *,
+    dates: bool = False,
+    label: str | None = None,
 ) -> Table:
-    """Flat records under the names of ``rules``, then any new keys. With ``dates``, strings may be dates."""
+    """Flat records under the names of ``rules``, then any new keys.
+
+    With ``dates``, strings may be dates. The key ``label`` holds row labels, which stay out of ``data``.
+    """
     cells = transpose(records)
     names = list(rules.names) if rules else []
     parents = {name[:dot] for name in (*names, *cells) for dot in _dots(name)}
@@ -109,7 +117,8 @@ def records_table(
         elif position not in columns.dropped:
             add_cells(columns, position, found[position], options, dates=dates)
     open_ended = rules is not None and len(names) > len(rules.names)
-    return replace(columns.table(), open_ended=open_ended, holds_gil=True)
+    table = columns.table(index=[position for position, name in enumerate(names) if name == label])
+    return replace(table, open_ended=open_ended, holds_gil=True)
 
 
 def _dots(name: str) -> list[int]:
@@ -141,7 +150,7 @@ def add_cells(
             refused = True
     if values is None:
         try:
-            values = Text.of(map(_spell, cells))
+            values = Text.of(map(spell, cells))
         except (TypeError, ValueError):
             values = as_values(cells, name)  # bytes beside gaps, or else the refusal
     mixed = known & Trait.TEXT and known & _NOT_TEXT and position not in columns.declared
@@ -190,7 +199,8 @@ def _add_dates(columns: Columns, position: int, cells: list[Any], options: ReadO
     return True
 
 
-def _spell(cell: Any) -> str:
+def spell(cell: Any) -> str:
+    """A value as text: a string as it is, and anything else as JSON."""
     if is_missing(cell):
         return ""
     text = cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False, default=_plain)

@@ -2,33 +2,48 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any, cast
 
 import numpy as np
 
-from h5pack.errors import DataError, quote
+from h5pack.errors import DataError, Note, quote
 from h5pack.formats.columns import check_width, name_of
-from h5pack.formats.objects.frames import frame_table, is_pandas, named_parts, pandas_values, structured_table
+from h5pack.formats.objects.frames import (
+    frame_table,
+    is_pandas,
+    named_parts,
+    pandas_extras,
+    pandas_values,
+    structured_table,
+)
 from h5pack.formats.objects.lazy import Lazy, Stacked, as_lazy
 from h5pack.formats.objects.records import (
-    MAX_UNNAMED_KEYS,
+    MANY_KEYS,
     flatten,
     is_records,
     named_items,
     records_table,
+    spell,
     transpose,
 )
-from h5pack.formats.objects.values import are_alike_arrays, as_array, as_values
+from h5pack.formats.objects.values import are_alike_arrays, as_array, as_grid, as_values
 from h5pack.formats.options import Layout, ReadOptions
-from h5pack.formats.rules import Rules
-from h5pack.formats.table import BLOCK_BYTES, Job, Table
+from h5pack.formats.rules import Rules, Trait
+from h5pack.formats.table import BLOCK_BYTES, MAX_COLUMNS, Job, Table
 from h5pack.schema import Array, Coded, Ragged, Text, Values, unique_names
 
 # A list this long takes more time in Python than its file takes to read.
 _MANY_OBJECTS = 256
+#: An object that is larger than this is cut into blocks.
+LARGE_BYTES = 2 * BLOCK_BYTES
+#: The field for the keys of a dict that gives a row for each.
+KEY_NAME = "key"
 
 
 @dataclass(frozen=True)
@@ -42,7 +57,12 @@ class _Repeated:
 
 def as_table(obj: Any, layout: Layout = "auto") -> Table:
     """One object as one table. Real tables are left for the pipeline to stack."""
-    plan = plan_table(obj, ReadOptions(layout=layout), None)
+    return object_table(obj, ReadOptions(layout=layout))
+
+
+def object_table(obj: Any, options: ReadOptions, rules: Rules | None = None) -> Table:
+    """`as_table` under any options."""
+    plan = plan_table(obj, options, rules)
     return _job(plan, 0, plan.rows, 0).run()
 
 
@@ -61,7 +81,7 @@ def cut_table(plan: Table, options: ReadOptions) -> Iterator[Job]:
     parts = [values for values in (*plan.others.values(), plan.grid) if values is not None]
     nbytes = sum(values.nbytes for values in parts)
     stacks = options.layout in ("stack", "ragged")  # the object will be one row, which must come whole
-    if stacks or nbytes <= 2 * BLOCK_BYTES:
+    if stacks or nbytes <= LARGE_BYTES:
         yield _job(plan, 0, plan.rows, nbytes)
         return
     held_bytes = sum(getattr(values, "held_bytes", values.nbytes) for values in parts)
@@ -87,7 +107,7 @@ def _structured_jobs(array: Lazy, options: ReadOptions, rules: Rules | None) -> 
 
 
 def _runs(rows: int, nbytes: int) -> Iterator[tuple[int, int]]:
-    step = max(1, rows if nbytes <= 2 * BLOCK_BYTES else rows * BLOCK_BYTES // nbytes)
+    step = max(1, rows if nbytes <= LARGE_BYTES else rows * BLOCK_BYTES // nbytes)
     return ((start, min(start + step, rows)) for start in range(0, max(rows, 1), step))
 
 
@@ -120,6 +140,7 @@ def _piece(plan: Table, start: int, stop: int, fetched: dict[int, Array]) -> Tab
         ends_object=stop == plan.rows,
         skipped=[],
         notes=[] if start else list(plan.notes),
+        contents={} if start else plan.contents,
     )
 
 
@@ -135,20 +156,20 @@ def _in_c_order(array: Array) -> Array:
 
 
 def plan_table(obj: Any, options: ReadOptions, rules: Rules | None) -> Table:
-    """The object's table, in which a `Lazy` or `_Repeated` may still stand for values."""
+    """The object's table for `cut_table`, in which a `Lazy` or `_Repeated` may still stand for values."""
     if is_pandas(obj, "DataFrame", "Series"):
         return frame_table(obj, options, rules)
     obj = _unwrap(obj)
     if isinstance(obj, np.ndarray) and obj.dtype.names:
         return structured_table(obj, options, rules)
     if isinstance(obj, Mapping):
-        return _dict_table(named_items(obj), options)
+        return _mapping_table(obj, options, rules)
     if is_records(obj):
-        return records_table([flatten(record) for record in obj], options, rules)
+        return _records_table([flatten(record) for record in obj], options, rules)
     if _is_tuples(obj):
-        return _dict_table(zip(_keys(obj[0]), map(list, zip(*obj, strict=True)), strict=True), options)
-    if isinstance(obj, tuple) and 1 < len(obj) <= MAX_UNNAMED_KEYS:
-        return _dict_table(named_items(dict(zip(_keys(obj), obj, strict=True))), options)
+        return _dict_table(_tuple_columns(obj), options)
+    if isinstance(obj, tuple) and 1 < len(obj) <= MANY_KEYS:
+        return _dict_table(named_values(obj), options)
     try:
         return _bare_table(obj, options.layout)
     except DataError as error:
@@ -156,6 +177,89 @@ def plan_table(obj: Any, options: ReadOptions, rules: Rules | None) -> Table:
         if error.column is None:
             raise
         raise DataError(f"this {type(obj).__name__} holds no rows of data: {reason}") from None
+
+
+def _records_table(
+    records: list[Mapping[str, Any]], options: ReadOptions, rules: Rules | None, label: str | None = None
+) -> Table:
+    table = records_table(records, options, rules, label=label)
+    arrays = [table.names[position] for position, values in table.others.items() if type(values) is Ragged]
+    extras = (pandas_extras(name, [record.get(name) for record in records]) for name in arrays)
+    return replace(table, contents=dict(ChainMap(*extras)))
+
+
+def named_values(obj: Any) -> Iterable[tuple[str, Any]]:
+    """The leaves of a dict or tuple under the names of their fields. Anything else is ``data``."""
+    if isinstance(obj, tuple):
+        obj = dict(zip(_keys(obj), obj, strict=True))
+    return named_items(obj) if isinstance(obj, Mapping) else [("data", obj)]
+
+
+def keeps_old_reading(options: ReadOptions) -> str | None:
+    """Why an object that version 1.0 read in another way must still be read so, if it must."""
+    if options.like_version_1:
+        return "to match the store that h5pack 1.0 made"
+    return "since a --transform may expect that" if options.transformed else None
+
+
+def _mapping_table(mapping: Mapping[Any, Any], options: ReadOptions, rules: Rules | None) -> Table:
+    """A dict as a row for each key if its entries are samples, else as a field for each key."""
+    if mapping and (options.keyed or (_has_keyed_rows(rules) and is_records(list(mapping.values())))):
+        return _keyed_table(mapping, options, rules)
+    doubt = None
+    if len(mapping) > MANY_KEYS:
+        if sum(not isinstance(key, str | bytes) for key in mapping) > MANY_KEYS:
+            return _keyed_table(mapping, options, rules)
+        if _are_like_records(list(mapping.values())):
+            if not (reason := keeps_old_reading(options)):
+                return _keyed_table(mapping, options, rules)
+            doubt = f"holds a record under each key, and is read as fields {reason}"
+        elif options.layout == "auto" and len(set(map(type, mapping.values()))) == 1:
+            doubt = "could hold columns or samples, and is read as a field for each key"
+    table = _dict_table(named_items(mapping), options)
+    if doubt is None:
+        return table
+    text = f"a dict with {len(mapping):,} keys {doubt}; --keyed gives a row for each key"
+    return replace(table, notes=[*table.notes, Note("keyed", text)])
+
+
+def _has_keyed_rows(rules: Rules | None) -> bool:
+    """Whether earlier shards gave a record for each key, so that one with few keys must do so too."""
+    return rules is not None and rules.names[:1] == (KEY_NAME,) and bool(rules.traits[0] & Trait.INDEX)
+
+
+def _are_like_records(values: list[Any]) -> bool:
+    """Whether all are dicts, and have on average at least half of the keys that any has."""
+    if not is_records(values):
+        return False
+    return 0 < len(values) * len(set().union(*values)) <= 2 * sum(map(len, values))
+
+
+def _keyed_table(mapping: Mapping[Any, Any], options: ReadOptions, rules: Rules | None) -> Table:
+    """A row for each entry, as the list of the values would give, and the keys beside them."""
+    keys, values = _storable_keys(list(mapping)), list(mapping.values())
+    if is_records(values):
+        records = [flatten(record) for record in values]
+        (label,) = unique_names([KEY_NAME], taken=set().union(*records))
+        records = [{label: key, **record} for key, record in zip(keys, records, strict=True)]
+        return _records_table(records, options, rules, label)
+    columns = _tuple_columns(values) if _is_tuples(values) else [("data", values)]
+    return _dict_table([(KEY_NAME, keys), *columns], replace(options, layout="concat"))
+
+
+def _storable_keys(keys: list[Any]) -> list[Any]:
+    """The keys as they are if they make a field, else as text: ``["owl", 7]`` for a mixed tuple."""
+    with suppress(DataError):
+        as_values(keys, KEY_NAME)
+        return keys
+    try:
+        return list(map(spell, keys))
+    except (TypeError, ValueError):
+        return list(map(repr, keys))
+
+
+def _tuple_columns(rows: list[tuple[Any, ...]]) -> Iterable[tuple[str, list[Any]]]:
+    return zip(_keys(rows[0]), map(list, zip(*rows, strict=True)), strict=True)
 
 
 def _unwrap(value: Any) -> Any:
@@ -176,7 +280,7 @@ def _is_tuples(obj: Any) -> bool:
     if not isinstance(obj, list) or not obj or not isinstance(obj[0], tuple):
         return False
     width = len(obj[0])
-    return 1 < width <= MAX_UNNAMED_KEYS and all(isinstance(row, tuple) and len(row) == width for row in obj)
+    return 1 < width <= MANY_KEYS and all(isinstance(row, tuple) and len(row) == width for row in obj)
 
 
 def _keys(row: tuple[Any, ...]) -> list[str]:
@@ -220,7 +324,7 @@ def _is_many(value: Any) -> bool:
 
 
 def _bare_table(obj: Any, layout: Layout) -> Table:
-    table = partial(Table, ("data",), holds_gil=_is_many(obj))
+    table = partial(Table, ("data",), holds_gil=_is_many(obj), contents=pandas_extras("data", obj))
     if _length(obj) is None or layout in ("stack", "ragged"):
         if obj is None:
             raise DataError("it is only None", column="data")
@@ -233,43 +337,40 @@ def _bare_table(obj: Any, layout: Layout) -> Table:
 
 
 def _leaves(
-    items: Iterable[tuple[str, Any]], labels: dict[str, tuple[str, ...]]
+    items: Iterable[tuple[str, Any]], labels: dict[str, tuple[str, ...]], extras: dict[str, str]
 ) -> Iterator[tuple[str, Any]]:
-    """Open up the tables inside a dict. A DataFrame of numbers stays one array, and gets ``labels``."""
+    """Open up the tables inside a dict. A DataFrame of numbers stays one array, and gets ``labels``.
+
+    What pandas objects hold beside their values is added to ``extras``.
+    """
     for name, value in items:
         value = _unwrap(value)
+        extras |= pandas_extras(name, value)
         if isinstance(value, Lazy) and value.dtype.names:
             value = value.whole()
         if isinstance(value, Mapping):
-            yield from _leaves(named_items(value, f"{name}."), labels)
+            yield from _leaves(named_items(value, f"{name}."), labels, extras)
         elif isinstance(value, np.ndarray) and value.dtype.names:
             yield from named_parts(value, f"{name}.")
         elif is_records(value):
             columns = transpose([flatten(record) for record in value])
-            yield from ((f"{name}.{key}", cells) for key, cells in columns.items())
+            for key, cells in columns.items():
+                extras |= pandas_extras(f"{name}.{key}", cells)
+                yield f"{name}.{key}", cells
         elif not is_pandas(value, "DataFrame"):
             yield name, value
-        elif _is_grid(value):
+        elif (grid := as_grid(value)) is not None:
             labels[name] = tuple(map(name_of, value.columns))
-            yield name, value.to_numpy(np.result_type(*set(value.dtypes)))
+            yield name, grid
         else:
             yield from ((f"{name}.{name_of(key)}", series) for key, series in value.items())
 
 
-def _is_grid(frame: Any) -> bool:
-    dtypes = set(frame.dtypes)
-    if not dtypes or not all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes):
-        return False
-    wide = frame.select_dtypes(["int64", "uint64"]).to_numpy(np.float64)
-    return len(dtypes) == 1 or not (np.abs(wide) >= 2**53).any()
-
-
 def _dict_table(items: Iterable[tuple[str, Any]], options: ReadOptions) -> Table:
     labels: dict[str, tuple[str, ...]] = {}
-    leaves = []
-    for leaf in _leaves(items, labels):
-        leaves.append(leaf)
-        check_width(len(leaves))
+    extras: dict[str, str] = {}
+    leaves = list(islice(_leaves(items, labels, extras), MAX_COLUMNS + 1))
+    check_width(len(leaves))
     names = tuple(unique_names(name for name, _ in leaves))
     dropped = {position for position, target in options.declared(names).items() if target is None}
     kept = {position: value for position, (_, value) in enumerate(leaves) if position not in dropped}
@@ -285,9 +386,14 @@ def _dict_table(items: Iterable[tuple[str, Any]], options: ReadOptions) -> Table
             others[position] = _Repeated(row, rows * row.nbytes)
         else:
             others[position] = _rows(value, names[position])
-    holds_gil = len(kept) >= _MANY_OBJECTS or any(map(_is_many, kept.values()))
     return Table(
-        names, 1 if rows is None else rows, others, labels=labels, one_row=rows is None, holds_gil=holds_gil
+        names,
+        1 if rows is None else rows,
+        others,
+        labels=labels,
+        one_row=rows is None,
+        holds_gil=len(kept) >= _MANY_OBJECTS or any(map(_is_many, kept.values())),
+        contents=extras,
     )
 
 

@@ -38,9 +38,22 @@ def as_array(value: Any) -> Array | None:
         return lazy.whole()
     if (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.Series | pandas.Index):
         return np.asarray(value if isinstance(value.dtype, np.dtype) else value.astype(object))
+    if pandas and isinstance(value, pandas.DataFrame):
+        grid = as_grid(value)
+        return np.asarray(value.astype(object)) if grid is None else grid
     if hasattr(value, "__array__") and not isinstance(value, np.generic):
         return np.asarray(value)
     return None
+
+
+def as_grid(frame: Any) -> Array | None:
+    """A DataFrame as one array, if it has only numbers and one type holds them all exactly."""
+    dtypes = set(frame.dtypes)
+    if not dtypes or not all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes):
+        return None
+    if len(dtypes) > 1 and (np.abs(frame.select_dtypes(["int64", "uint64"]).to_numpy(float)) >= 2**53).any():
+        return None
+    return np.asarray(frame.to_numpy(np.result_type(*dtypes)))
 
 
 def is_array(value: Any) -> bool:

@@ -27,6 +27,10 @@ class JoblibFound(Exception):
 
 
 def _find(module: str, name: str, trust: bool, find_any: Callable[[str, str], Any]) -> Any:
+    if module.endswith("\r"):
+        raise DataError(
+            "this pickle's line endings were changed to CRLF, which damages it; copy it as binary"
+        )
     try:
         if not trust or (module, name) in MOVED or (module, name) in _ALWAYS:
             return find_allowed(module, name)

@@ -16,6 +16,7 @@ from objects import columns, dump, pack, refusal, same, tables
 import h5pack
 from h5pack.files import seeking
 from h5pack.formats import npy
+from h5pack.formats.objects import lazy
 from h5pack.formats.registry import sniff
 
 GRID = np.random.default_rng(0).normal(size=(300, 7))
@@ -108,7 +109,7 @@ def test_a_zip_of_npy_files_holds_shards():
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("kind", ["npy", "npy.gz", "npz"])
 def test_large_arrays_are_streamed(order, kind, monkeypatch):
-    for module in (npy, seeking):
+    for module in (npy, seeking, lazy):
         monkeypatch.setattr(module, "SPOOL_BYTES", 3 << 20)
     array = np.arange(8_000_000, dtype=">i4").reshape(20_000, 20, 20).copy(order)
     if kind == "npz":

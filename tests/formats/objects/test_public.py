@@ -42,8 +42,16 @@ def test_a_python_2_sparse_matrix(public):
     same(pack(public / "gcn-cora/ind.cora.x"), data=load(public / "gcn-cora/ind.cora.x").toarray())
 
 
+def test_a_graph_gives_a_row_for_each_node(public):
+    graph = load(public / "gcn-cora/ind.cora.graph")
+    same(
+        pack(public / "gcn-cora/ind.cora.graph"),
+        key=np.array(list(graph)),
+        data=list(map(np.array, graph.values())),
+    )
+
+
 def test_objects_that_are_no_rows(public):
-    assert "look-up table" in refusal(public / "gcn-cora/ind.cora.graph")
     for path in (
         *(public / "joblib").iterdir(),
         public / "numpy/py2-objarr.npy",

@@ -189,7 +189,7 @@ def endless(kind):
 @pytest.mark.parametrize(
     ("value", "reason"),
     [
-        (collections.defaultdict(list, {n: [n] for n in range(101)}), "look-up table"),
+        ({"graph": collections.defaultdict(list, {n: [n] for n in range(101)})}, "look-up table"),
         ([GRID, "text", 3], "array, int, str"),
         ([GRID, GRID.T], "differ in more than their first dimension"),
         ([["a", "b"], ["c"]], "lists of text"),
