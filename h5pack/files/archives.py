@@ -9,7 +9,7 @@ import struct
 import threading
 import weakref
 from array import array
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -258,6 +258,11 @@ class _Archive:
         self.token = os.urandom(16)  # the same in pickled copies
         weakref.finalize(self, _PAGES.forget, self.token)
 
+    @property
+    def reads_in_any_order(self) -> bool:
+        """Whether going back does not mean unpacking it again."""
+        return self.seekable or self.kept_bytes == HELD_BYTES
+
     def hold(self) -> None:
         """Unpack it into memory, which also finds its size."""
         self.kept_bytes, self.size = HELD_BYTES, 0
@@ -280,14 +285,14 @@ class _Archive:
 class _PagedFile(PieceReader):
     def __init__(self, archive: _Archive) -> None:
         super().__init__(archive.size)
-        self._archive = archive
+        self.archive = archive
 
     def seekable(self) -> bool:
         return True
 
     def read_piece(self, limit: int) -> bytes:
         number, start = divmod(self.position, _PAGE_BYTES)
-        return _PAGES.get(self._archive, number)[start : start + limit]
+        return _PAGES.get(self.archive, number)[start : start + limit]
 
 
 @dataclass(eq=False)
@@ -312,21 +317,19 @@ class _Pages:
 
     def clear(self) -> None:
         self._lock = threading.RLock()  # the garbage collector may call `forget` at any time
-        self._pages: OrderedDict[tuple[bytes, int], bytes] = OrderedDict()
+        self._pages: dict[bytes, dict[int, bytes]] = {}  # by archive and number, the oldest first
         self._cursors: list[_Cursor] = []
 
     def forget(self, token: bytes) -> None:
         with self._lock:
             self._cursors = [cursor for cursor in self._cursors if cursor.token != token]
-            for key in list(self._pages):
-                if key[0] == token:
-                    self._pages.pop(key, None)
+            self._pages.pop(token, None)
 
     def get(self, archive: _Archive, number: int) -> bytes:
         """The page of that number, which is short or empty at the archive's end."""
         while True:
             with self._lock:
-                if (page := self._pages.get((archive.token, number))) is not None:
+                if (page := self._pages.get(archive.token, {}).get(number)) is not None:
                     return page
                 cursor = self._nearest(archive.token, number)
             with cursor.lock:
@@ -355,11 +358,18 @@ class _Pages:
             cursor.stream, cursor.number = None, -1
             raise
         with self._lock:
-            self._pages[archive.token, number] = page
-            while len(self._pages) > archive.kept_bytes // _PAGE_BYTES + 1:
-                self._pages.popitem(last=False)
+            self._keep(archive, number, page)
             cursor.number = number + 1
         return page
+
+    def _keep(self, archive: _Archive, number: int, page: bytes) -> None:
+        pages = self._pages[archive.token] = self._pages.pop(archive.token, {})
+        pages[number] = page
+        if len(pages) > archive.kept_bytes // _PAGE_BYTES + 1:
+            del pages[next(iter(pages))]
+        # There is room for one archive that is held, and for the one that it lies in.
+        while sum(map(len, list(self._pages.values()))) > (HELD_BYTES + _WINDOW_BYTES) // _PAGE_BYTES + 2:
+            self._pages.pop(next(iter(self._pages)), None)
 
 
 _PAGES = _Pages()
@@ -372,18 +382,17 @@ os.register_at_fork(after_in_child=_PAGES.clear)  # another thread may have held
 class _Span(PieceReader):
     """``size`` bytes of an archive from ``start``, checked against ``crc`` if they are read in order."""
 
-    def __init__(self, archive: _Archive, start: int, size: int, path: str, crc: int = -1) -> None:
+    def __init__(self, file: RawFile, start: int, size: int, path: str, crc: int = -1) -> None:
         super().__init__(size)
+        self.is_near = not isinstance(file, _PagedFile)
+        self._file = file
         self._start = start
-        self._file = archive.open_raw()
-        self._seekable = archive.seekable or archive.kept_bytes == HELD_BYTES
-        self.is_near = not isinstance(self._file, _PagedFile)
         self._path = path
         self._expected_crc = crc
         self._crc = self._checked = 0
 
     def seekable(self) -> bool:
-        return self._seekable
+        return not isinstance(self._file, _PagedFile) or self._file.archive.reads_in_any_order
 
     def read_piece(self, limit: int) -> bytes:
         count = min(limit, self.size - self.position)
@@ -402,8 +411,7 @@ class _Span(PieceReader):
         return piece
 
     def close(self) -> None:
-        if hasattr(self, "_file"):
-            self._file.close()
+        self._file.close()
         super().close()
 
 
@@ -416,7 +424,7 @@ class _TarMember(Origin):
         self.is_sequential = not archive.seekable
 
     def open(self, source: Source, *, peek_only: bool) -> RawFile:
-        return _Span(self._archive, self._offset, source.size, source.path)
+        return _Span(self._archive.open_raw(), self._offset, source.size, source.path)
 
 
 @dataclass
@@ -434,15 +442,18 @@ class _ZipMember(Origin):
     def open(self, source: Source, *, peek_only: bool) -> RawFile:
         if self.flags & 1:
             raise DataError("the member is encrypted; unpack the zip first", path=source.path)
-        header = _Span(self.archive, self.header_offset, _ZIP_HEADER.size, source.path)
-        with _blaming("zip", source.path), header:
-            magic, *lengths = _ZIP_HEADER.unpack(header.read())
-            if magic != b"PK\x03\x04":
-                raise ValueError("the member's header is missing")
+        file = self.archive.open_raw()
+        file.seek(self.header_offset if 0 <= self.header_offset < self.archive.size else self.archive.size)
+        header = b""
+        while len(header) < _ZIP_HEADER.size and (piece := file.read(_ZIP_HEADER.size - len(header))):
+            header += piece
+        magic, *lengths = _ZIP_HEADER.unpack(header.ljust(_ZIP_HEADER.size))
+        if magic != b"PK\x03\x04":
+            raise _damaged("zip", source.path, "the member's header is missing")
         start = self.header_offset + _ZIP_HEADER.size + sum(lengths)
         if self.method == 0:  # unlike zipfile's own reader, this one can seek
-            return _Span(self.archive, start, source.size, source.path, source.mtime_ns)
-        return _Unzipped(_Span(self.archive, start, self.packed_size, source.path), self, source)
+            return _Span(file, start, source.size, source.path, source.mtime_ns)
+        return _Unzipped(_Span(file, start, self.packed_size, source.path), self, source)
 
 
 def _zip_member(archive: _Archive, places: array[int], slot: int) -> _ZipMember:

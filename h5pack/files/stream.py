@@ -160,15 +160,12 @@ class Stream(io.BufferedIOBase):
         if wanted <= _BUFFER_BYTES:
             self._fill(wanted)
             return self._from_buffer(wanted)
-        largest = _LARGEST_READ_BYTES
-        if self._is_near():
-            # One read gives it all, so that no pieces have to be joined.
-            largest = max(self._size - self._position, _BUFFER_BYTES)
-            if min(wanted, largest) > 2 * (len(self._buffer) - self._start) + _BUFFER_BYTES:
-                self._move(self._position, io.SEEK_SET)
+        buffered = len(self._buffer) - self._start
+        if min(wanted, self._near_bytes()) > 2 * buffered + _BUFFER_BYTES:
+            self._move(self._position, io.SEEK_SET)  # reading the buffer again saves joining it to the rest
         pieces = [self._from_buffer(wanted)]
         wanted -= len(pieces[0])
-        while wanted and (piece := self._pull(min(wanted, largest))):
+        while wanted and (piece := self._pull(min(wanted, self._near_bytes() or _LARGEST_READ_BYTES))):
             self._count(piece)
             pieces.append(piece)
             wanted -= len(piece)
@@ -201,9 +198,12 @@ class Stream(io.BufferedIOBase):
             wanted = 0 if end >= 0 else wanted - len(pieces[-1])
         return b"".join(pieces)
 
-    def _is_near(self) -> bool:
+    def _near_bytes(self) -> int:
+        """A length that takes in the rest of a plain file on disk or in memory, and 0 for other sources."""
         near = isinstance(self._raw, io.BytesIO) or getattr(self._raw, "is_near", False)
-        return near and self._unpacker is None and self._size >= 0
+        if not near or self._unpacker or self._size < 0:
+            return 0
+        return max(self._size - self._position, _BUFFER_BYTES)
 
     def _move(self, offset: int, whence: int) -> None:
         self._position = self._raw.seek(offset, whence)

@@ -11,6 +11,7 @@ import tarfile
 import threading
 import tracemalloc
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import h5py
@@ -20,8 +21,9 @@ import pytest
 from h5pack.errors import DataError, UsageError
 from h5pack.files import archives
 from h5pack.files.fetching import fetch_ahead
-from h5pack.files.finding import find_sources
+from h5pack.files.finding import Search, find_sources
 from h5pack.files.listing import Home, ListingBuilder
+from h5pack.files.source import ChangedError
 from h5pack.formats.options import ReadOptions
 
 
@@ -59,6 +61,14 @@ def pack(path, files, format=tarfile.PAX_FORMAT, method=zipfile.ZIP_DEFLATED):
                 entry.size = len(data)
                 archive.addfile(entry, io.BytesIO(data))
     return Path(path).read_bytes()
+
+
+def fill(root, *names, data=b"1,2\n"):
+    """A folder or, if its name has an ending, an archive."""
+    if "." in root:
+        pack(root, dict.fromkeys(names, data))
+    else:
+        make(*(f"{root}/{name}" for name in names), data=data)
 
 
 def test_a_folder_is_searched_in_natural_order_and_arguments_keep_theirs():
@@ -107,6 +117,51 @@ def test_unknown_extensions_are_read_when_asked_for():
     assert paths("d/*.log") == ["d/1.log"]
 
 
+@pytest.mark.parametrize("root", ["d", "d.zip"])
+def test_spare_endings_are_read_only_where_there_is_nothing_else(root):
+    search = Search([".csv"], lambda head, suffix: False, spare_suffixes=[".arff"])
+    fill(root, "iris.arff")
+    alone = find_sources([root], search)
+    assert (alone.path_list(), alone.notes) == ([f"{root}/iris.arff"], [])
+    fill(root, "iris.arff", "iris.csv")
+    beside = find_sources([root], search)
+    assert beside.path_list() == [f"{root}/iris.csv"]
+    assert "iris.arff" in beside.notes[0].text
+
+
+@pytest.mark.parametrize("root", ["d", "d.zip", "d.tar.gz"])
+def test_every_ordinary_file_is_a_source_of_bytes(root):
+    names = ["cat/1.jpg", "cat/2", "inner.zip", "README"]
+    fill(root, *names, ".DS_Store", data=pack("inner.zip", {"a.csv": b"1\n"}))
+    listing = find(root, format="bytes")
+    assert (listing.path_list(), listing.notes) == ([f"{root}/{name}" for name in names], [])
+    assert listing[2].read_bytes() == Path("inner.zip").read_bytes()
+
+
+@pytest.mark.parametrize("root", ["d", "d.tar"])
+def test_hidden_names_are_reported_unless_they_are_litter(root):
+    fill(root, "1.csv", "._1.csv", ".1.csv.crc", ".git/config", "_SUCCESS", "a/.old/2.csv")
+    assert [note.text.partition(" (")[0] for note in find(root).notes] == [
+        f"passed over 1 file with a hidden name, such as {root}/a/.old"
+    ]
+    assert not find(root, exclude=(".*",)).notes
+    assert paths(f"{root}/a/.old") == [f"{root}/a/.old/2.csv"]
+
+
+@pytest.mark.parametrize("root", ["d", "d.zip"])
+@pytest.mark.parametrize(
+    ("kind", "log"),
+    [("Delta", "_delta_log/0.json"), ("Iceberg", "metadata/v1.metadata.json"), ("Hudi", ".hoodie/0.commit")],
+)
+def test_a_table_with_a_log_is_refused_by_name(root, kind, log):
+    fill(root, f"t/{log}", "t/data/0.parquet", "other/1.csv", "other/metadata/2.csv")
+    for argument in (root, f"{root}/t", f"{root}/t/*/*.parquet"):
+        with pytest.raises(DataError, match=f"^{root}/t: this is an? {kind} table") as caught:
+            find(argument)
+        assert f"{root}/t/data/0.parquet" in paths(argument, exclude=(str(caught.value).split()[-1],))
+    assert len(find(f"{root}/**/*.csv")) == 2
+
+
 @pytest.mark.parametrize(
     ("pattern", "expected"),
     [
@@ -131,10 +186,7 @@ def test_globs(pattern, expected):
 @pytest.mark.parametrize("root", ["test", "test.zip", "test.tar"])
 def test_include_and_exclude(root):
     names = ["test/1.csv", "train/1.csv", "train/2.npy", "train/old/3.csv"]
-    if "." in root:
-        pack(root, dict.fromkeys(names, b"1\n"))
-    else:
-        make(*(f"{root}/{name}" for name in names))
+    fill(root, *names)
 
     def kept(**options):
         return [names.index(path.partition("/")[2]) for path in paths(root, **options)]
@@ -213,6 +265,11 @@ def test_a_listing_is_compact_and_can_be_cut_and_pickled():
     part = pickle.loads(pickle.dumps(listing.take(chosen)))
     assert [(s.path, s.size, s.mtime_ns) for s in part] == [(path(i), i, -i) for i in chosen]
     assert (part.path(7), part[-1].path) == (path(chosen[7]), path(chosen[-1]))
+    assert list(listing.paths()) == list(map(path, range(20_000)))
+    for cut in (slice(250, 800), slice(256, 512), slice(5, 5), slice(19_990, None), slice(None, None, -999)):
+        sent = pickle.dumps(listing[cut])
+        assert pickle.loads(sent).path_list() == list(map(path, range(20_000)[cut]))
+        assert len(sent) < len(pickle.dumps(listing)) / 10
 
 
 LONG = "deep/" * 25 + "é.csv"
@@ -281,7 +338,84 @@ def test_links_in_a_tar_are_read_as_their_targets():
     assert contents(find("a.tar")) == {f"a.tar/d/{i}.csv": b"1\n" for i in (1, 2, 3)}
 
 
-def test_a_large_compressed_tar_is_read_in_its_own_order_and_in_one_pass(monkeypatch):
+def test_links_in_a_tar_are_followed_to_the_end_or_reported():
+    links = [
+        ("b.csv", tarfile.SYMTYPE, "d/c.csv"),
+        ("d/c.csv", tarfile.SYMTYPE, "../a.csv"),
+        ("e.csv", tarfile.LNKTYPE, "d/c.csv"),
+        ("a.csv", tarfile.LNKTYPE, "a.csv"),  # what GNU tar writes for a file that is named twice
+        ("gone.csv", tarfile.SYMTYPE, "nothing.csv"),
+        ("lost.csv", tarfile.LNKTYPE, "nothing.csv"),
+        ("round.csv", tarfile.SYMTYPE, "round.csv"),
+        ("tube.csv", tarfile.FIFOTYPE, ""),
+    ]
+    pack("a.tar", {"a.csv": b"1\n"})
+    with tarfile.open("a.tar", "a") as archive:
+        for name, kind, target in links:
+            entry = tarfile.TarInfo(name)
+            entry.type, entry.linkname = kind, target
+            archive.addfile(entry)
+    listing = find("a.tar")
+    assert contents(listing) == {f"a.tar/{name}.csv": b"1\n" for name in ("a", "b", "d/c", "e")}
+    [note] = listing.notes
+    assert "4 files with no content" in note.text and "a.tar/gone.csv" in note.text
+
+
+def test_links_in_a_zip_are_read_as_their_targets():
+    link = zipfile.ZipInfo("d/b.csv")
+    link.external_attr = 0o120777 << 16
+    pack("a.zip", {"a.csv": b"1\n", link: b"../a.csv"})
+    assert contents(find("a.zip")) == {"a.zip/a.csv": b"1\n", "a.zip/d/b.csv": b"1\n"}
+
+
+def test_repeated_names_are_all_read_from_a_zip_and_replaced_in_a_tar():
+    files = {"a.csv": b"1\n", "./a.csv": b"2\n", "a~1.csv": b"3\n", "././a.csv": b"4\n"}
+    pack("z.zip", files)
+    pack("t.tar", files)
+    assert contents(find("z.zip", "t.tar")) == {
+        "z.zip/a.csv": b"4\n",
+        "z.zip/a~1.csv": b"3\n",
+        "z.zip/a~2.csv": b"1\n",
+        "z.zip/a~3.csv": b"2\n",
+        "t.tar/a.csv": b"4\n",
+        "t.tar/a~1.csv": b"3\n",
+    }
+    assert ["'a.csv'" in note.text for note in find("z.zip", "t.tar").notes] == [True, True]
+    assert paths("z.zip", exclude=("*~[0-9]*",)) == ["z.zip/a.csv"]
+
+
+@pytest.mark.parametrize("name", ["a.zip", "a.tar", "a.tar.gz"])
+@pytest.mark.parametrize("window", [0, 32 << 20])
+def test_threads_read_the_members_of_one_archive_at_once(name, window, monkeypatch):
+    monkeypatch.setattr(archives, "_WINDOW_BYTES", window)
+    rng = random.Random(0)
+    files = {f"{i}.csv": rng.randbytes(100).hex().encode() * rng.randrange(400) for i in range(100)}
+    pack(name, files)
+    with ThreadPoolExecutor(8) as threads:
+        assert list(threads.map(lambda source: source.read_bytes(), find(name))) == list(files.values())
+
+
+def test_threads_share_one_pass_over_a_compressed_tar():
+    files = {f"{i}.csv": random.Random(i).randbytes(40_000) for i in range(50)}
+    pack("a.tar.gz", files)
+    sources = pickle.loads(pickle.dumps(list(find("a.tar.gz"))))  # as in a worker, which has read nothing
+    assert sources[0].read_bytes() == files["0.csv"]
+    os.remove("a.tar.gz")  # so it cannot be opened a second time
+    with ThreadPoolExecutor(8) as threads:
+        assert list(threads.map(lambda source: source.read_bytes(), sources)) == list(files.values())
+
+
+@pytest.mark.parametrize("name", ["a.zip", "a.tar"])
+def test_an_archive_that_changed_since_it_was_listed(name):
+    pack(name, {"1.csv": b"1\n"})
+    os.utime(name, (1e9, 1e9))
+    [source] = find(name)
+    pack(name, {"1.csv": b"2\n"})
+    with pytest.raises(ChangedError, match=f"^{name}: the file changed"):
+        source.read_bytes()
+
+
+def test_a_large_compressed_tar_is_read_in_its_own_order(monkeypatch):
     monkeypatch.setattr(archives, "HELD_BYTES", 1000)
     files = {f"{i}.csv": b"%d\n" % i * 999 for i in (3, 20, 1)}
     pack("a.tar.gz", files)
@@ -289,10 +423,7 @@ def test_a_large_compressed_tar_is_read_in_its_own_order_and_in_one_pass(monkeyp
     assert not find("sorted.tar.gz").notes
     listing = find("a.tar.gz")
     assert "in the order in which they were packed" in listing.notes[0].text
-    assert listing[2].read_bytes() == files["1.csv"]
-    assert listing[0].read_bytes() == files["3.csv"]
-    os.remove("a.tar.gz")  # so the next must come from a stream that is already open
-    assert listing[1].read_bytes() == files["20.csv"]
+    assert [source.read_bytes() for source in listing] == list(files.values())
 
 
 def test_an_archive_that_cannot_seek_is_held_only_up_to_a_limit(monkeypatch):

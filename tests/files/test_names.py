@@ -31,10 +31,15 @@ def plain_key(name):
     ], name
 
 
+def cased_key(name):
+    return [int(part) if n % 2 else part for n, part in enumerate(re.split("([0-9]+)", name))], name
+
+
 @given(st.lists(st.text("aAb._-/0019éÉ", min_size=1, max_size=9), max_size=40), st.sampled_from([1, 3, 1000]))
 def test_natural_order_matches_a_plain_sort(texts, run):
     expected = sorted(texts, key=plain_key)
     assert sorted(texts, key=natural_key) == expected
+    assert sorted(texts, key=lambda text: natural_key(text, fold_case=False)) == sorted(texts, key=cased_key)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(names, "_RUN", run)
         assert list(natural_order(texts)) == expected

@@ -8,6 +8,7 @@ import os
 import pickle
 import random
 import threading
+import tracemalloc
 import zlib
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +21,7 @@ from hypothesis import strategies as st
 
 from h5pack.errors import DataError
 from h5pack.files.finding import find_sources
-from h5pack.files.source import Source
+from h5pack.files.source import ChangedError, Source
 from h5pack.formats.options import ReadOptions
 
 PACKERS = {
@@ -38,7 +39,8 @@ PACKED = {name: pack(TEXT) for name, pack in PACKERS.items()}
 
 def saved(data, name="file"):
     Path(name).write_bytes(data)
-    return Source(name, len(data), os.stat(name).st_mtime_ns)
+    os.utime(name, (1e9, 1e9))
+    return Source.local(name)
 
 
 @pytest.mark.parametrize("codec", PACKERS)
@@ -52,6 +54,8 @@ def test_content_decides_the_codec(codec):
         assert stream.read() == TEXT
         assert stream.raw_position == source.size
     assert stream.crc32() == zlib.crc32(PACKED[codec])
+    with source.open(decompress=False) as stream:
+        assert (stream.read(), stream.crc32()) == (PACKED[codec], zlib.crc32(PACKED[codec]))
 
 
 @pytest.mark.parametrize("codec", PACKERS)
@@ -118,6 +122,17 @@ def test_every_member_of_joined_files_is_read(codec):
     padding = b"" if codec == "zstd" else bytes(200_000)
     with saved(pack(b"first\n") + pack(b"") + PACKED[codec] + pack(b"last\n") + padding).open() as stream:
         assert stream.read() == b"first\n" + TEXT + b"last\n"
+        assert stream.crc32() == zlib.crc32(Path("file").read_bytes())
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_a_damaged_later_member_is_never_taken_for_the_end(codec):
+    first, second = PACKERS[codec](b"first\n"), PACKERS[codec](b"second\n")
+    for place in range(3):
+        damaged = second[:place] + bytes([second[place] ^ 0x40]) + second[place + 1 :]
+        for gap in (b"", bytes(4), bytes(36), bytes(100_000)):
+            with pytest.raises(DataError), Source("x", -1, -1, first + gap + damaged + gap).open() as stream:
+                stream.read()
 
 
 @pytest.mark.parametrize("codec", CODECS)
@@ -149,12 +164,38 @@ def test_text_that_starts_like_a_codec_is_text(text):
         assert stream.crc32() == zlib.crc32(text)
 
 
-@pytest.mark.parametrize(
-    ("path", "suffix"),
-    [("a/B.CSV.GZ", ".csv"), ("x.pkl.z", ".pkl"), ("v1.2/part", ""), ("a.gz", ""), (".csv", ""), ("-", "")],
-)
-def test_suffix(path, suffix):
-    assert Source(path, 0, 0).suffix == suffix
+@pytest.mark.parametrize("codec", ["plain", "gzip"])
+@pytest.mark.parametrize("change", ["longer", "shorter", "rewritten"])
+@pytest.mark.parametrize("read", [lambda stream: stream.read(), lambda s: s.readinto(bytearray(1 << 20))])
+def test_a_file_that_changes_while_it_is_read(codec, change, read):
+    data = PACKERS[codec](random.Random(0).randbytes(1 << 20))
+    source = saved(data)
+    with source.open() as stream:
+        stream.read(10)
+        Path("file").write_bytes({"longer": data * 2, "shorter": data[:999], "rewritten": data}[change])
+        with pytest.raises(ChangedError, match=r"^file: the file changed"):
+            read(stream)
+
+
+@pytest.mark.parametrize("data", [b"", b"1,2\n", TEXT], ids=len)
+def test_a_file_that_changed_since_it_was_listed(data):
+    source = saved(data)
+    source.check_unchanged()
+    Path("file").write_bytes(data[::-1])
+    for read in (source.read_bytes, source.open, source.check_unchanged):
+        with pytest.raises(ChangedError, match=r"^file: the file changed"):
+            read()
+
+
+def test_a_large_read_after_a_peek_is_not_copied():
+    with saved(TEXT * 20).open() as stream:
+        stream.peek(4096)
+        tracemalloc.start()
+        data = stream.read()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert (data, stream.crc32()) == (TEXT * 20, zlib.crc32(TEXT * 20))
+    assert peak < 1.1 * len(data)
 
 
 def test_a_file_that_vanished_since_it_was_listed():
