@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from functools import lru_cache
+from hashlib import blake2b
+
 import numpy as np
 
+from h5pack.native.order import hash_words
 from h5pack.schema import Array
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _MASK = (1 << 64) - 1
-
-
-def scramble(words: Array) -> Array:
-    """SplitMix64's finaliser, in place: a bijection of uint64 in which each bit affects every other."""
-    words ^= words >> np.uint64(30)
-    words *= np.uint64(0xBF58476D1CE4E5B9)
-    words ^= words >> np.uint64(27)
-    words *= np.uint64(0x94D049BB133111EB)
-    words ^= words >> np.uint64(31)
-    return words
 
 
 def hash_rows(rows: Array, *seeds: int) -> Array:
     """A uint64 for each row number. Distinct rows never collide, so sorting by it is a permutation."""
-    state = np.zeros(1, np.uint64)
+    return hash_words(rows, _state(seeds))
+
+
+def hash_texts(texts: Iterable[str]) -> Array:
+    """A uint64 for each string."""
+    digests = (blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).digest() for text in texts)
+    return np.frombuffer(b"".join(digests), "<u8").astype(np.uint64)
+
+
+@lru_cache(64)
+def _state(seeds: tuple[int, ...]) -> int:
+    state = 0
     for seed in seeds:
-        state = scramble(state + _GOLDEN + np.uint64(int(seed) & _MASK))
-    words = rows.astype(np.uint64)
-    words *= _GOLDEN
-    words += state
-    return scramble(words)
+        state = int(hash_words(np.ones(1, np.uint64), (state + int(seed)) & _MASK)[0])
+    return state

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import os
+import warnings
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from copy import copy
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5pack.errors import UsageError, quote, quote_some
-from h5pack.reading.batches import Epoch, Shuffle, plan_share
+from h5pack.errors import H5packWarning, UsageError, quote, quote_some
+from h5pack.reading.batches import Batching, Epoch, Shuffle
 from h5pack.reading.indexing import whole_number
-from h5pack.reading.order import Share
+from h5pack.reading.progress import Position, Progress
 from h5pack.reading.store import Store
 
 try:
@@ -35,8 +39,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
     """
 
     def __init__(self, store: Store, *, dtype: _Types = None, transform: _Transform = None) -> None:
-        if not isinstance(store, Store):
-            raise UsageError(f"expected a store from h5pack.open, not {type(store).__name__}")
+        _check_store(store)
         self.store = store
         self.transform = transform
         self._types = _choose_types(store, dtype)
@@ -60,117 +63,161 @@ class Dataset(torch.utils.data.Dataset[Any]):
         return fields if self.transform is None else self.transform(fields)
 
 
-class _Ticket(NamedTuple):
-    """All that a worker needs to make a batch, so that persistent workers follow the epoch too."""
+class _BatchKey(NamedTuple):
+    """What a worker is sent for each batch: the position that the batch starts at, and its rank."""
 
-    epoch: int
-    batch: int
+    position: Position
+    rank: int
+
+
+class _Sampler(Progress, torch.utils.data.Sampler[_BatchKey]):
+    """A loader's ``sampler``: the keys of this rank's batches, from where the loader stands."""
+
+    def __init__(self, batching: Batching, rank: int, world_size: int, *, follows_group: bool) -> None:
+        super().__init__(batching, rank, world_size)
+        #: Whether the rank and world size were left to `torch.distributed`.
+        self.follows_group = follows_group
+
+    def __len__(self) -> int:
+        return self.edges.batches
+
+    def __iter__(self) -> Iterator[_BatchKey]:
+        return (_BatchKey(position, self.rank) for position in self.position.onwards(self.batching))
+
+
+class _EveryRank:
+    """A loader's ``batch_sampler``: the keys of all ranks' batches, step by step.
+
+    The loader does not use it. accelerate builds a DataLoader of its own on it, and deals its batches out
+    in turn, which gives each process its own. Lightning makes a new one to hand over its ``sampler``.
+    """
+
+    def __init__(self, sampler: Any, batch_size: None = None, drop_last: bool = False) -> None:
+        self.sampler = sampler
+        # A size would tell accelerate that keys are lists of rows, which it may cut and pad.
+        self.batch_size = batch_size
+        self.drop_last = drop_last
+
+    def _world_size(self) -> int:
+        return int(_find_ranks()[1] if self.sampler.follows_group else self.sampler.world_size)
+
+    def __len__(self) -> int:
+        batching, ranks = self.sampler.batching, self._world_size()
+        return ranks * Position(0, batching.batch_size, ranks).edges(batching, 0).batches
+
+    def __iter__(self) -> Iterator[_BatchKey]:
+        batching, ranks = self.sampler.batching, self._world_size()
+        positions = self.sampler.position.resized(batching, ranks).onwards(batching)
+        return (_BatchKey(position, rank) for position in positions for rank in range(ranks))
 
 
 class _BatchDataset(Dataset):
-    """A `Dataset` that also gives whole batches for tickets."""
+    """A loader's ``dataset``, which also gives a whole batch for a key."""
 
-    share: Share
-    shuffle: Shuffle
-    seed: int
-    with_index: bool
-    _epoch: Epoch | None = None
+    def __init__(self, store: Store, progress: _Sampler, with_index: bool, **options: Any) -> None:
+        super().__init__(store, **options)
+        self.progress = progress
+        self.with_index = with_index
+        #: For each process and rank, the position that should be asked for next, and its batches.
+        self._reading: dict[tuple[int, int], tuple[Position, Generator[Any, None, None]]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_epoch": None}
-
-    def __getitem__(self, index: Any) -> Any:
-        if not isinstance(index, _Ticket):
-            return super().__getitem__(index)
-        epoch = self._epoch
-        if epoch is None or epoch.number != index.epoch:
-            epoch = self._epoch = Epoch(self.store._view, self.share, self.shuffle, self.seed, index.epoch)
-        [(fields, rows)] = epoch.read(index.batch, index.batch + 1)
-        batch = self._transformed(self._tensors(fields))
-        return (batch, torch.tensor(rows)) if self.with_index else batch
-
-
-class _Tickets(torch.utils.data.Sampler[_Ticket]):
-    """Where a loader stands: its epoch, and how many of that epoch's batches have been consumed."""
-
-    def __init__(self, batches: int) -> None:
-        self.batches = batches
-        self.epoch = 0
-        self.consumed = 0
-        self.begun = False
-
-    def __len__(self) -> int:
-        return self.batches
-
-    def __iter__(self) -> Iterator[_Ticket]:
-        epoch = self.epoch
-        return (_Ticket(epoch, batch) for batch in range(self.consumed, self.batches))
-
-    def move(self, epoch: int, consumed: int = 0) -> None:
-        self.epoch, self.consumed, self.begun = epoch, consumed, False
+        return vars(self) | {"_reading": {}}
 
     def set_epoch(self, epoch: int) -> None:
-        epoch = whole_number(epoch, "epoch", 0)
-        if self.begun or epoch != self.epoch:
-            self.move(epoch)
+        """accelerate calls this when it cannot reach the sampler."""
+        self.progress.set_epoch(epoch)
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, _BatchKey):
+            return super().__getitem__(index)
+        position, reader = index.position, (os.getpid(), index.rank)
+        worker = torch.utils.data.get_worker_info()
+        step = 1 if worker is None else worker.num_workers  # a DataLoader sends keys to its workers in turn
+        expected, batches = self._reading.pop(reader, (None, None))
+        if batches is None or expected != position:
+            batches = self.read(position, index.rank, step)
+        batch = next(batches)
+        if position.batches + step < position.edges(self.progress.batching, 0).batches:
+            self._reading[reader] = position._replace(batches=position.batches + step), batches
+        return self.finish(batch)
+
+    def __getitems__(self, indices: Any) -> Any:
+        return self[indices] if isinstance(indices, _BatchKey) else super().__getitems__(indices)
+
+    def read(self, position: Position, rank: int, step: int = 1) -> Generator[Any, None, None]:
+        """Batches of tensors from a position on, read ahead. Each still needs `finish`."""
+        epoch = Epoch(self.progress.batching, position.epoch, rank, position.world_size, position.runs_left())
+        convert = partial(_as_tensors, self._types)
+        return epoch.batches(position.batches, step, with_index=self.with_index, convert=convert)
+
+    def finish(self, batch: Any) -> Any:
+        if self.with_index:
+            return self._transformed(batch[0]), torch.tensor(batch[1])
+        return self._transformed(batch)
 
 
 class Loader(torch.utils.data.DataLoader[Any]):
     """The DataLoader that `loader` makes. Each pass over it is the next epoch, even after a ``break``."""
 
-    def __init__(self, dataset: _BatchDataset, options: dict[str, Any]) -> None:
+    def __init__(self, dataset: _BatchDataset, **options: Any) -> None:
+        if (rebuilt := options.get("batch_sampler")) is not None:
+            dataset = _for_lightning(dataset, rebuilt.sampler, rebuilt.drop_last)
         self._source = dataset
-        self._tickets = _Tickets(dataset.share.batches)
-        self._passes = 0
-        super().__init__(dataset, batch_size=None, sampler=self._tickets, **{"collate_fn": _as_is, **options})
+        self._progress = dataset.progress
+        ours = {"batch_size": None, "shuffle": None, "sampler": self._progress, "batch_sampler": None}
+        super().__init__(dataset, **{"collate_fn": _as_is, **options, **ours})
+        # DataLoader takes a sampler or a batch sampler, and other libraries look for both.
+        vars(self)["batch_sampler"] = _EveryRank(self._progress, drop_last=self._progress.batching.drop_last)
+
+    @property
+    def _index_sampler(self) -> _Sampler:
+        return self._progress
 
     @property
     def epoch(self) -> int:
         """The epoch in progress, or the next if none is."""
-        return self._tickets.epoch
+        return self._progress.position.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. A position in it from `load_state_dict` is kept."""
-        self._tickets.set_epoch(epoch)
+        self._progress.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if self._tickets.begun:
-            self._tickets.move(self.epoch + 1)
-        self._tickets.begun = True
-        self._passes += 1
-        return self._count(super().__iter__(), self._passes)
-
-    def _count(self, batches: Iterator[Any], number: int) -> Iterator[Any]:
-        tickets = self._tickets
+        # This is a generator, so nothing happens before the first batch is asked for. Lightning calls
+        # `set_epoch` only after `iter`.
+        progress = self._progress
+        if progress.follows_group and progress.world_size == 1 and _find_ranks()[1] > 1:
+            warnings.warn(
+                "this loader was made before torch.distributed was initialised, so every rank gets every "
+                "row; make it afterwards, or pass world_size=1 if that is meant",
+                H5packWarning,
+                stacklevel=2,
+            )
+        this_pass = progress.begin()
+        # This also draws from torch's generator, as any DataLoader does.
+        batches: Iterator[Any] = super().__iter__()
+        if not self.num_workers and not self.pin_memory:  # its own steps cost more than a small batch
+            batches = self._source.read(progress.position, progress.rank)
+            if self._source.with_index or self._source.transform is not None:
+                batches = map(self._source.finish, batches)
+            if self.collate_fn is not _as_is:
+                batches = map(self.collate_fn, batches)
         for batch in batches:
-            tickets.consumed += tickets.begun and number == self._passes
+            this_pass.consumed += 1
             yield batch
-        if tickets.begun and number == self._passes:
-            tickets.move(self.epoch + 1)
-
-    def _settings(self) -> dict[str, Any]:
-        source, share = self._source, self._source.share
-        sizes = {name: getattr(share, name) for name in ("rows", "batch_size", "world_size", "drop_last")}
-        return {**sizes, "shuffle": source.shuffle, "seed": source.seed}
+        progress.end(this_pass)
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch and the batches consumed, not those fetched ahead. It is the same on every rank."""
-        return {"epoch": self.epoch, "batches": self._tickets.consumed, **self._settings()}
+        return self._progress.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from a `state_dict`, with any number of workers."""
-        epoch, batches = (
-            whole_number(state.get(key), f"the state's {key}", 0) for key in ("epoch", "batches")
-        )
-        for name, value in self._settings().items() if batches else ():
-            if state.get(name) != value:
-                raise UsageError(
-                    f"the state was saved within an epoch with {name}={state.get(name)!r}, and this loader "
-                    f"has {name}={value!r}; use the same, or start a whole epoch with set_epoch"
-                )
-        if batches > len(self):
-            raise UsageError(f"the state has consumed {batches} batches, but an epoch has {len(self)}")
-        self._tickets.move(epoch, batches)
+        """Make the next pass go on from a `state_dict`, with any number of workers.
+
+        Under another world size or batch size, the rest of that epoch holds every unseen row once.
+        """
+        self._progress.load(state)
 
 
 def loader(
@@ -183,15 +230,19 @@ def loader(
     rank: int | None = None,
     world_size: int | None = None,
     with_index: bool = False,
+    weights: Any = None,
+    balance: Any = None,
+    bucket: str | None = None,
+    pad: Any = None,
     dtype: _Types = None,
     transform: _Transform = None,
     **options: Any,
 ) -> Loader:
     """A DataLoader of the batches that `Store.batches` gives, as dicts of tensors.
 
-    ``rank`` and ``world_size`` come from `torch.distributed` if it has been initialised. ``dtype`` is as
-    in `Dataset`; ``transform`` gets each whole batch, in the worker. ``num_workers``, ``pin_memory`` and
-    other ``options`` go to DataLoader.
+    ``rank`` and ``world_size`` come from `torch.distributed` if it has been initialised, or later from
+    Lightning or accelerate. ``dtype`` is as in `Dataset`; ``transform`` gets each whole batch, in the worker.
+    ``num_workers``, ``pin_memory`` and other ``options`` go to DataLoader.
     """
     if taken := options.keys() & {"sampler", "batch_sampler"}:
         raise UsageError(
@@ -199,16 +250,54 @@ def loader(
         )
     if not options.get("in_order", True):
         raise UsageError("in_order=False would make the loader's state wrong")
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        world_size = torch.distributed.get_world_size() if world_size is None else world_size
-        rank = torch.distributed.get_rank() if rank is None and world_size != 1 else rank
-    if rank is None and world_size not in (None, 1):
+    _check_store(store)
+    follows_group = rank is None and world_size is None
+    group_rank, group_size = _find_ranks()
+    world_size = whole_number(group_size if world_size is None else world_size, "world_size", 1)
+    if rank is None and world_size != 1 and group_rank is None:
         raise UsageError("world_size= needs rank=, or every process would read the same rows")
-    dataset = _BatchDataset(store, dtype=dtype, transform=transform)
-    ranks = 1 if world_size is None else world_size
-    dataset.share = plan_share(store._view, batch_size, shuffle, rank or 0, ranks, drop_last)
-    dataset.shuffle, dataset.seed, dataset.with_index = shuffle, whole_number(seed, "seed"), with_index
-    return Loader(dataset, options)
+    if rank is None:
+        rank = 0 if world_size == 1 else group_rank
+    batching = Batching(
+        store._view,
+        batch_size,
+        shuffle=shuffle,
+        seed=seed,
+        drop_last=drop_last,
+        weights=weights,
+        balance=balance,
+        bucket=bucket,
+        pad=pad,
+    )
+    sampler = _Sampler(batching, whole_number(rank, "rank"), world_size, follows_group=follows_group)
+    return Loader(_BatchDataset(store, sampler, with_index, dtype=dtype, transform=transform), **options)
+
+
+def _check_store(store: object) -> None:
+    if not isinstance(store, Store):
+        raise UsageError(f"expected a store from h5pack.open, not {type(store).__name__}")
+
+
+def _find_ranks() -> tuple[int | None, int]:
+    """The rank and world size in `torch.distributed`, or None and 1 if it has not been initialised."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return None, 1
+
+
+def _for_lightning(dataset: _BatchDataset, sampler: Any, drop_last: bool) -> _BatchDataset:
+    """The dataset of the loader that Lightning makes from ours, with its own sampler and ``drop_last``."""
+    old, batching = dataset.progress, copy(dataset.progress.batching)
+    batching.drop_last = drop_last
+    ranks, follows_group = (old.rank, old.world_size), old.follows_group
+    if follows_group and isinstance(sampler, torch.utils.data.DistributedSampler):
+        ranks, follows_group = (sampler.rank, sampler.num_replicas), False
+    elif isinstance(sampler, torch.utils.data.SequentialSampler):  # overfit_batches= turns shuffling off
+        batching.shuffle, batching.weights = False, None
+    dataset = copy(dataset)
+    dataset.progress = _Sampler(batching, *ranks, follows_group=follows_group)
+    dataset.progress.move(old.position.resized(batching, ranks[1]))
+    return dataset
 
 
 def _as_is(batch: Any) -> Any:
@@ -239,6 +328,17 @@ def _choose_types(store: Store, dtype: _Types) -> dict[str, torch.dtype]:
             f"dtype= names {quote_some(unknown)}; the number fields are {quote_some(numbers, 20)}"
         )
     return dict(types)
+
+
+def _as_tensors(types: dict[str, torch.dtype], name: str, batches: Iterable[Any]) -> Iterable[Any]:
+    """The values that one entry has in several batches, as tensors."""
+    dtype = types.get(name)
+    if not isinstance(batches, np.ndarray) or batches.dtype.kind == "O":
+        return (_as_tensor(name, values, dtype) for values in batches)
+    if _as_tensor(name, batches[:0], None).dtype == dtype:
+        dtype = None
+    tensors = map(torch.from_numpy, batches.view(np.int64) if batches.dtype.kind in "Mm" else batches)
+    return tensors if dtype is None else (tensor.to(dtype) for tensor in tensors)
 
 
 def _as_tensor(name: str, values: Any, dtype: torch.dtype | None) -> Any:

@@ -72,8 +72,8 @@ def test_a_loader_moves_through_epochs_and_resumes(store, shuffle, workers):
     resumed.set_epoch(1)
     assert rows_of(resumed) == expected(store, 1, shuffle)[5:]
     assert rows_of(resumed) == expected(store, 2, shuffle)
-    with pytest.raises(h5pack.UsageError, match="batch_size=8"):
-        h5pack.torch.loader(store, 9, shuffle=shuffle).load_state_dict(state)
+    with pytest.raises(h5pack.UsageError, match="seed=0"):
+        h5pack.torch.loader(store, 8, shuffle=shuffle, seed=1).load_state_dict(state)
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
@@ -125,13 +125,14 @@ def test_types_and_transforms(store):
 
 
 def test_damage_in_a_worker_reaches_the_loop(store):
+    store.close()
     with h5py.File("a.h5") as file:
         address = file["x"].id.get_chunk_info(2).byte_offset
     with open("a.h5", "r+b") as file:
         file.seek(address + 20)
         file.write(b"harm")
     with pytest.raises(h5pack.StoreError, match="field 'x', rows 8 to 11"):
-        list(h5pack.torch.loader(store, 8, num_workers=1))
+        list(h5pack.torch.loader(h5pack.open("a.h5"), 8, num_workers=1))
 
 
 RANK = """

@@ -1,28 +1,33 @@
-"""The batches of one epoch: reading any of them by number, and all of them ahead of their use."""
+"""The batches of one epoch: which rows they hold, and reading them ahead of their use."""
 
 from __future__ import annotations
 
 import os
+import warnings
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from itertools import pairwise
+from itertools import repeat
 from math import prod
 from typing import Any, Literal
 
 import numpy as np
 
-from h5pack.errors import UsageError
-from h5pack.reading.indexing import Choice, fetch_all, present, whole_number
-from h5pack.reading.order import Permutation, RunOrder, Share
+from h5pack.errors import H5packWarning, UsageError, quote, quote_some
+from h5pack.reading.indexing import Choice, present, read_fields, stored_runs, whole_number
+from h5pack.reading.order import BatchEdges, Permutation, RunOrder, bucket_order
+from h5pack.reading.padding import choose_fills, length_name, pad_rows, read_lengths
+from h5pack.reading.rowmaps import Runs, rows_of
 from h5pack.reading.scanning import row_bytes
 from h5pack.reading.view import View
-from h5pack.schema import Array, spans
+from h5pack.reading.weights import weigh_rows
+from h5pack.schema import Array, spans, take_rows
 from h5pack.units import KIB, MIB
 
 Shuffle = bool | Literal["blocks"]
-Batch = dict[str, Any]
+#: For each entry of some batches, its value in each of them.
+Entries = dict[str, Iterable[Any]]
 
 # With shuffle="blocks": how much is read in one piece, and how much is mixed at a time.
 RUN_BYTES = 256 * KIB
@@ -30,133 +35,266 @@ BUFFER_BYTES = 64 * MIB
 _MIN_RUNS = 16
 # Besides its values, a row in the buffer has its number and its place in the order.
 _ROW_OVERHEAD_BYTES = 16
+# With bucket=: how many batches are sorted together. Padding falls as this grows, and so does the mixing.
+BUCKET_BATCHES = 2048
 
-# Small batches are read several at a time, as each hand-over between threads costs as much as one of them.
+# Small batches are read several at a time, as each hand-over between threads costs as much as many of them.
 _TASK_BYTES = 2 * MIB
 _TASK_ROWS = 1 << 14
 _TASKS_AHEAD = 2
 
 
-def plan_share(
-    view: View, batch_size: int, shuffle: Shuffle, rank: int, world_size: int, drop_last: bool
-) -> Share:
-    if shuffle not in (True, False, "blocks"):
-        raise UsageError(f'shuffle= takes True, False or "blocks", not {shuffle!r}')
-    return Share(
-        view.rows,
-        whole_number(batch_size, "batch_size", 1),
-        whole_number(rank, "rank"),
-        whole_number(world_size, "world_size", 1),
-        bool(drop_last),
-    )
+class Batching:
+    """How a view is made into batches: the arguments that hold for every epoch and rank, checked."""
+
+    def __init__(
+        self,
+        view: View,
+        batch_size: int,
+        *,
+        shuffle: Shuffle,
+        seed: int,
+        drop_last: bool,
+        weights: Any,
+        balance: Any,
+        bucket: str | None,
+        pad: Any,
+    ) -> None:
+        if shuffle not in (True, False, "blocks"):
+            raise UsageError(f'shuffle= takes True, False or "blocks", not {shuffle!r}')
+        weighted = weights is not None or balance is not None
+        if weighted and (not shuffle or shuffle == "blocks"):
+            raise UsageError("weights= and balance= draw single rows at random, so they need shuffle=True")
+        if bucket is not None:
+            varying = [name for name, field in view.fields.items() if field.varies]
+            if not isinstance(bucket, str) or bucket not in varying:
+                there = quote_some(varying) or "there is none"
+                raise UsageError(f"bucket= names a ragged or text field ({there}), not {quote(bucket)}")
+            if shuffle == "blocks":
+                raise UsageError('bucket= does not go with shuffle="blocks"; use shuffle=True')
+        self.view = view
+        self.batch_size = whole_number(batch_size, "batch_size", 1)
+        self.shuffle = shuffle
+        self.seed = whole_number(seed, "seed")
+        self.drop_last = bool(drop_last)
+        self.fills = choose_fills(view, pad)
+        self.weights = weigh_rows(view, weights, balance) if weighted and view.rows else None
+        self.bucket = bucket
+        self.lengths = None if bucket is None else read_lengths(view, bucket, np.int32)
 
 
 class Epoch:
-    """One rank's batches in one epoch. What a batch holds does not depend on which were read before."""
+    """One rank's batches in one epoch. What a batch holds does not depend on which were read before.
 
-    def __init__(self, view: View, share: Share, shuffle: Shuffle, seed: int, number: int) -> None:
-        self.share = share
-        self.number = number
-        self.row_bytes = row_bytes(view)
-        self._view = view
-        self._order = Permutation(view.rows, seed, number) if shuffle and shuffle != "blocks" else None
-        self._mixer = _Mixer(view, share, seed, number) if shuffle == "blocks" and view.rows else None
+    ``left`` are the positions in the epoch's order that the ranks share, if not all of them.
+    """
 
-    def read(self, first: int, last: int) -> list[tuple[Batch, Array]]:
-        """The batches from ``first`` to before ``last``, each with the numbers of its rows."""
-        edges = [self.share.edge(batch) for batch in range(first, last + 1)]
-        if self._mixer is not None:
-            return [self._mixer.read(start, stop) for start, stop in pairwise(edges)]
-        rows = np.arange(edges[0], edges[-1])
-        if self._order is None:
-            values = fetch_all(self._view, Choice.run(edges[0], edges[-1]))
-        else:
-            rows = self._order[rows]
-            values = fetch_all(self._view, Choice(rows, None, rows.shape))
-        cuts = (slice(start - edges[0], stop - edges[0]) for start, stop in pairwise(edges))
-        return [({name: each[cut] for name, each in values.items()}, rows[cut]) for cut in cuts]
+    def __init__(
+        self, batching: Batching, number: int, rank: int, world_size: int, left: Runs | None = None
+    ) -> None:
+        view = self._view = batching.view
+        rows = view.rows if left is None else len(left)
+        self.edges = BatchEdges(rows, batching.batch_size, rank, world_size, batching.drop_last)
+        self._batching = batching
+        self._left = left
+        self._seeds = batching.seed, number
+        self._row_bytes = row_bytes(view)
+        self._order: Permutation | RunOrder | None = None
+        # "blocks" and bucket= rearrange a pool of this many positions at a time.
+        self._pool_rows = max(rows, 1)
+        if batching.shuffle == "blocks" and rows:
+            self._order = RunOrder(rows, self._run_rows(), *self._seeds)
+            self._size_pools(BUFFER_BYTES // (self._row_bytes + _ROW_OVERHEAD_BYTES) // batching.batch_size)
+        elif batching.shuffle and batching.weights is None:
+            self._order = Permutation(view.rows, *self._seeds)
+        if batching.bucket is not None:
+            self._size_pools(BUCKET_BATCHES)
 
-
-class _Mixer:
-    """Reads random runs of chunks into a buffer, and deals its rows out in random order."""
-
-    def __init__(self, view: View, share: Share, seed: int, epoch: int) -> None:
-        self._view = view
-        self._share = share
-        self._seeds = seed, epoch, share.rank
-        size = row_bytes(view) + _ROW_OVERHEAD_BYTES
+    def _run_rows(self) -> int:
+        view, size = self._view, self._row_bytes + _ROW_OVERHEAD_BYTES
         chunk_rows = view.files.chunk_around(0)[1] if view is view.files else 1
         if chunk_rows * size * _MIN_RUNS > BUFFER_BYTES:
             chunk_rows = 1
-        self._runs = RunOrder(view.rows, max(RUN_BYTES // size // chunk_rows, 1) * chunk_rows, seed, epoch)
-        # Buffers of equal size, so that the last is mixed as well as the others.
-        buffers = max(-(-share.batches // max(BUFFER_BYTES // size // share.batch_size, 1)), 1)
-        self._buffer_rows = max(-(-share.batches // buffers), 1) * share.batch_size
-        self._held: tuple[int, dict[str, Any], Array, Array] | None = None
+        return max(RUN_BYTES // size // chunk_rows, 1) * chunk_rows
 
-    def read(self, start: int, stop: int) -> tuple[Batch, Array]:
-        number, offset = divmod(start - self._share.first, self._buffer_rows)
-        if self._held is None or self._held[0] != number:
-            self._held = None  # or two buffers would be alive at once
-            self._held = self._fill(number)
-        _, stored, rows, order = self._held
-        picks = order[offset : offset + stop - start]
-        batch = {}
+    def _size_pools(self, most_batches: int) -> None:
+        """Pools are of equal size, so that the last is mixed as well as the others."""
+        pools = max(-(-self.edges.batches // max(most_batches, 1)), 1)
+        self._pool_rows = max(-(-self.edges.batches // pools), 1) * self.edges.batch_size
+
+    def batches(
+        self,
+        first: int,
+        step: int = 1,
+        *,
+        with_index: bool,
+        convert: Callable[[str, Iterable[Any]], Iterable[Any]] | None = None,
+    ) -> Generator[Any, None, None]:
+        """Every ``step``-th batch from ``first`` on. ``convert`` maps each of the `Entries` of a task."""
+        for entries, rows in _read_ahead(lambda start: self._read(start, step), first):
+            values = entries.values() if convert is None else map(convert, entries, entries.values())
+            batches = map(dict, map(zip, repeat(list(entries)), zip(*values, strict=True)))
+            yield from zip(batches, rows, strict=True) if with_index else batches
+
+    def _tasks(self, first: int, step: int) -> Iterator[tuple[int, int, Array, int]]:
+        """Batches to read together, which are of one size and from one pool.
+
+        Gives the batch to go on with after them, their pool, where each starts in it, and their size.
+        """
+        edges = self.edges
+        most = max(min(_TASK_BYTES // self._row_bytes, _TASK_ROWS) // edges.batch_size, 1)
+        count = 1  # the first batch should not wait for many others
+        while first < edges.batches:
+            pool, start = divmod(edges[first] - edges.first, self._pool_rows)
+            # Only the last two batches of an epoch can be short.
+            end = min((pool + 1) * self._pool_rows // edges.batch_size, edges.batches - 2)
+            count = max(min(count, len(range(first, end, step))), 1)
+            starts = start + np.arange(count) * (step * edges.batch_size)
+            yield first + count * step, pool, starts, edges[first + 1] - edges[first]
+            first, count = first + count * step, min(4 * count, most)
+
+    def _pool(self, number: int) -> tuple[int, int]:
+        start = self.edges.first + number * self._pool_rows
+        return start, min(start + self._pool_rows, self.edges.stop)
+
+    def _rows_at(self, positions: Array) -> Array:
+        if self._left is not None:
+            positions = self._left[positions]
+        if self._batching.weights is not None:
+            return self._batching.weights.draw(positions, *self._seeds)
+        return self._order[positions] if isinstance(self._order, Permutation) else positions
+
+    def _bucketed(self, pool: int) -> Array:
+        rows, lengths = self._rows_at(np.arange(*self._pool(pool))), self._batching.lengths
+        assert lengths is not None
+        # Ranks have the same seeds here, so that at each step their batches are about as long.
+        seeds = (*self._seeds, pool) if self._batching.shuffle else None
+        longest = lengths[rows].reshape(len(rows), -1).max(axis=1)
+        return np.asarray(rows[bucket_order(longest, self.edges.batch_size, seeds)])
+
+    def _choices(self, first: int, step: int) -> Iterator[tuple[int, Choice]]:
+        """For each task, the batch after it and its rows, with the shape (batches, batch size)."""
+        held, bucketed = -1, np.empty(0, np.int64)
+        in_order = not self._batching.shuffle and self._left is None
+        for after, pool, starts, size in self._tasks(first, step):
+            shape, lengths = (len(starts), size), np.full(len(starts), size)
+            if self._batching.bucket is not None:
+                if pool != held:
+                    held, bucketed = pool, self._bucketed(pool)
+                yield after, Choice(bucketed[rows_of(starts, lengths)], None, shape)
+                continue
+            starts += self.edges.first
+            if step == 1:
+                starts, lengths = starts[:1], np.array([prod(shape)])
+            if in_order:
+                yield after, Choice(starts, lengths, shape, True)
+            else:
+                yield after, Choice(self._rows_at(rows_of(starts, lengths)), None, shape)
+
+    def _read(self, first: int, step: int) -> Iterator[tuple[int, tuple[Entries, Array]]]:
+        """Reads a task at each step. Gives the batch after it, its batches' entries, and their rows."""
+        view, _announced = self._view, self._announce(first, step)
+        if not isinstance(self._order, RunOrder):
+            for after, choice in self._choices(first, step):
+                entries = self._collate(read_fields(view, choice), choice.shape)
+                yield after, (entries, choice.rows.reshape(choice.shape))
+            return
+        held, stored, rows, order = -1, {}, np.empty(0), np.empty(0)
+        for after, pool, starts, size in self._tasks(first, step):
+            if pool != held:
+                stored.clear()  # or two buffers would be alive at once
+                runs = self._order.runs(*self._pool(pool))
+                held, stored, rows = pool, read_fields(view, Choice(*runs, (), True)), spans(*runs)
+                order = Permutation(len(rows), *self._seeds, self.edges.rank, pool)[np.arange(len(rows))]
+            picks = order[starts[:, None] + np.arange(size)]
+            yield after, (self._collate(self._pick(stored, picks.reshape(-1)), picks.shape), rows[picks])
+
+    def _pick(self, stored: dict[str, Any], rows: Array) -> dict[str, Any]:
+        picked = {}
+        for name, values in stored.items():
+            width = prod(self._view.frame(name))
+            picked |= take_rows({name: values}, rows_of(rows * width, np.full(len(rows), width)))
+        return picked
+
+    def _collate(self, stored: dict[str, Any], shape: tuple[int, ...]) -> Entries:
+        entries: Entries = {}
         for name, values in stored.items():
             frame = self._view.frame(name)
-            width = prod(frame)
-            items = picks if width == 1 else spans(picks * width, np.full(len(picks), width))
-            taken = values.take(items, axis=0) if isinstance(values, np.ndarray) else values[items]
-            batch[name] = present(taken, picks.shape + frame)
-        return batch, rows[picks]
+            if name in self._batching.fills:
+                each, fill = len(values) // shape[0], self._batching.fills[name]
+                cuts = range(0, len(values), each)
+                padded = (pad_rows(values[cut : cut + each], fill, shape[1:] + frame) for cut in cuts)
+                entries[name], entries[length_name(name)] = zip(*padded, strict=True)
+            else:
+                entries[name] = present(values, shape + frame)
+        return entries
 
-    def _fill(self, number: int) -> tuple[int, dict[str, Any], Array, Array]:
-        start = self._share.first + number * self._buffer_rows
-        stop = min(start + self._buffer_rows, self._share.stop)
-        starts, lengths = self._runs.runs(start, stop)
-        stored = {name: self._view.read(name, starts, lengths, True) for name in self._view.fields}
-        order = Permutation(stop - start, *self._seeds, number)[np.arange(stop - start)]
-        return number, stored, spans(starts, lengths), order
+    def _announce(self, first: int, step: int) -> object:
+        """Tell a remote store what will be read. It fetches ahead for as long as the result is kept."""
+        view = self._view
+        if not view.files.is_remote:
+            return None
+        choices: Iterator[Choice]
+        if isinstance(order := self._order, RunOrder):
+            pools = dict.fromkeys(pool for _, pool, _, _ in self._tasks(first, step))
+            choices = (Choice(*order.runs(*self._pool(pool)), (), True) for pool in pools)
+        else:
+            choices = (choice for _, choice in self._choices(first, step))
+        covered = view.rows * max((prod(view.frame(name)) for name in view.fields), default=0)
+        scattered = self._batching.shuffle != "blocks" and bool(
+            self._batching.shuffle or self._batching.bucket
+        )
+        runs = (stored_runs(view, choice) for choice in choices)
+        return view.files.expect(
+            list(view.files.schema), runs, whole=scattered and 4 * covered >= view.files.rows
+        )
+
+
+def _read_ahead(read: Callable[[int], Iterator[tuple[int, Any]]], first: int) -> Iterator[Any]:
+    """Runs ``read(first)`` on a thread. Each of its items comes with the ``first`` that goes on after it."""
+    while True:
+        process, pool, items = os.getpid(), ThreadPoolExecutor(1, "h5pack-prefetch"), read(first)
+        ahead: deque[Future[tuple[int, Any] | None]] = deque()
+        try:
+            while process == os.getpid():  # after a fork, the thread has stayed behind in the parent
+                while len(ahead) <= _TASKS_AHEAD:
+                    ahead.append(pool.submit(next, items, None))
+                if (item := ahead.popleft().result()) is None:
+                    return
+                first = item[0]
+                yield item[1]
+        finally:
+            if process == os.getpid():
+                with suppress(RuntimeError):  # the garbage collector may run this in the pool's own thread
+                    pool.shutdown(cancel_futures=True)
 
 
 class Batches(Iterator[Any]):
     """An iterator over batches, which a thread reads ahead. ``len`` is the number that it gives in all."""
 
     def __init__(self, epoch: Epoch, start_batch: int, with_index: bool) -> None:
-        if start_batch > epoch.share.batches:
-            raise UsageError(f"start_batch is {start_batch}, but the epoch has {epoch.share.batches} batches")
-        self._length = epoch.share.batches - start_batch
-        self._batches = _read_ahead(epoch, start_batch, with_index)
+        if start_batch > epoch.edges.batches:
+            raise UsageError(f"start_batch is {start_batch}, but the epoch has {epoch.edges.batches} batches")
+        self._length = epoch.edges.batches - start_batch
+        self._batches = epoch.batches(start_batch, with_index=with_index)
+        self._ended = False
 
     def __len__(self) -> int:
         return self._length
 
+    def __iter__(self) -> Batches:
+        if self._ended and self._length:
+            message = "these batches are used up, so this pass is empty; call batches() again for each epoch"
+            warnings.warn(message, H5packWarning, stacklevel=2)
+        return self
+
     def __next__(self) -> Any:
-        return next(self._batches)
+        try:
+            return next(self._batches)
+        except StopIteration:
+            self._ended = True
+            raise
 
     def close(self) -> None:
         """Stop reading ahead. Dropping the iterator does the same."""
         self._batches.close()
-
-
-def _read_ahead(epoch: Epoch, first: int, with_index: bool) -> Generator[Any, None, None]:
-    total = epoch.share.batches
-    most = max(min(_TASK_BYTES // epoch.row_bytes, _TASK_ROWS) // epoch.share.batch_size, 1)
-    process, pool = os.getpid(), ThreadPoolExecutor(1, "h5pack-prefetch")
-    tasks: deque[tuple[int, Future[list[tuple[Batch, Array]]]]] = deque()
-    size = 1  # the first batch should not wait for many others
-    try:
-        while tasks or first < total:
-            if process != os.getpid():  # the thread stayed behind in the parent
-                process, pool = os.getpid(), ThreadPoolExecutor(1, "h5pack-prefetch")
-                first, tasks = tasks[0][0] if tasks else first, deque()
-            while len(tasks) <= _TASKS_AHEAD and first < total:
-                last = min(first + size, total)
-                tasks.append((first, pool.submit(epoch.read, first, last)))
-                first, size = last, min(2 * size, most)
-            for batch, rows in tasks.popleft()[1].result():
-                yield (batch, rows) if with_index else batch
-    finally:
-        if process == os.getpid():
-            with suppress(RuntimeError):  # the garbage collector may run this in the pool's own thread
-                pool.shutdown(cancel_futures=True)

@@ -44,7 +44,7 @@ def store_text(view: View) -> str:
 
 def field_text(view: View, name: str) -> str:
     [(shown, kind, detail)] = _lines(view, [name])
-    return f"<h5pack field {shown}: {kind}, {_heading(view)}{'; ' * bool(detail)}{detail}>"
+    return f"<h5pack field {shown}: {kind}, {_heading(view)}{f'; {detail}' if detail else ''}>"
 
 
 def as_html(view: View, names: Sequence[str]) -> str:

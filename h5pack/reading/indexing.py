@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from h5pack.errors import UsageError
+from h5pack.reading.rowmaps import rows_of
 from h5pack.reading.view import View
-from h5pack.schema import Array, Ragged, Text, spans
+from h5pack.schema import Array, Ragged, Text
 
 
 class Choice(NamedTuple):
@@ -29,7 +30,7 @@ class Choice(NamedTuple):
 
     @property
     def rows(self) -> Array:
-        return self.starts if self.lengths is None else spans(self.starts, self.lengths)
+        return rows_of(self.starts, self.lengths)
 
 
 def choose(index: Any, rows: int) -> Choice:
@@ -88,7 +89,31 @@ def present(values: Array | Ragged, shape: tuple[int, ...]) -> Any:
 
 
 def fetch_all(view: View, choice: Choice) -> dict[str, Any]:
-    return {name: fetch(view, name, choice) for name in view.fields}
+    _announced = None  # a remote store then fetches all fields in the round trips of one
+    if view.files.is_remote:
+        _announced = view.files.expect(list(view.files.schema), [stored_runs(view, choice)], whole=False)
+    stored = read_fields(view, choice)
+    return {name: present(values, choice.shape + view.frame(name)) for name, values in stored.items()}
+
+
+def read_fields(view: View, choice: Choice) -> dict[str, Any]:
+    """`View.read` of every field, with the rows mapped once for all of them."""
+    stored = dict.fromkeys(view.fields)
+    reads = view.resolve(list(stored), choice.starts, choice.lengths, choice.stream)
+    for holder, names, starts, lengths, stream in reads:
+        for name in names:
+            stored[name] = holder.read(name, starts, lengths, stream)
+    return stored
+
+
+def stored_runs(view: View, choice: Choice) -> tuple[Array, Array | None]:
+    """The runs of rows of the files that any field of these rows is read from."""
+    reads = view.resolve(list(view.files.schema), choice.starts, choice.lengths, choice.stream)
+    runs = [(starts, lengths) for _, _, starts, lengths, _ in reads]
+    if len(runs) == 1:
+        return runs[0]
+    sizes = [np.ones_like(starts) if lengths is None else lengths for starts, lengths in runs]
+    return np.concatenate([starts for starts, _ in runs]), np.concatenate(sizes)
 
 
 def whole_number(value: Any, name: str, least: int | None = None) -> int:

@@ -9,11 +9,11 @@ import numpy as np
 
 from h5pack.errors import UsageError
 from h5pack.hashing import hash_rows
-from h5pack.schema import Array
+from h5pack.native.order import ROUNDS, permute
+from h5pack.schema import Array, spans
 from h5pack.storage.read.lazy import lazy
 
 _SORTED_ROWS = 1 << 16
-_ROUNDS = 6
 
 
 class Permutation:
@@ -29,34 +29,19 @@ class Permutation:
         if size <= _SORTED_ROWS:
             self._sorted = hash_rows(np.arange(size), *seeds).argsort()
             return
-        self._side = isqrt(size - 1) + 1
-        hashes = (hash_rows(np.arange(self._side), *seeds, number) for number in range(_ROUNDS))
-        self._tables = [(each % np.uint64(self._side)).astype(np.int64) for each in hashes]
+        side = isqrt(size - 1) + 1
+        hashes = np.array([hash_rows(np.arange(side), *seeds, number) for number in range(ROUNDS)])
+        self._tables = (hashes % np.uint64(side)).astype(np.uint32)
 
     def __getitem__(self, positions: Array) -> Array:
         if self._sorted is not None:
-            return np.asarray(self._sorted[positions])
-        rows = self._mix(positions)
-        outside = np.flatnonzero(rows >= self._size)
-        while len(outside):  # walking on from a cell beyond the end keeps it a bijection
-            rows[outside] = self._mix(rows[outside])
-            outside = outside[rows[outside] >= self._size]
-        return rows
-
-    def _mix(self, cells: Array) -> Array:
-        left = cells // self._side
-        right = cells - left * self._side
-        for table in self._tables:
-            left += table[right]
-            unsigned = left.view(np.uint64)
-            np.minimum(unsigned, unsigned - np.uint64(self._side), out=unsigned)  # modulo, without dividing
-            left, right = right, left
-        return np.asarray(left * self._side + right)
+            return self._sorted.take(positions)
+        return permute(positions, self._tables, self._size)
 
 
 @dataclass(frozen=True)
-class Share:
-    """One rank's batches, as positions in the epoch's order.
+class BatchEdges:
+    """Where each of one rank's batches starts, as a position in the epoch's order.
 
     Ranks take consecutive shares that differ by at most one row, and all get the same number of batches.
     """
@@ -91,7 +76,7 @@ class Share:
         end = self.rows * (self.rank + 1) // self.world_size
         return min(end, self.first + self.batches * self.batch_size)
 
-    def edge(self, batch: int) -> int:
+    def __getitem__(self, batch: int) -> int:
         """Where a batch starts. If a rank's last batch would be empty, it takes a row from the one before."""
         return (
             self.stop if batch >= self.batches else min(self.first + batch * self.batch_size, self.stop - 1)
@@ -120,3 +105,16 @@ class RunOrder:
         starts, lengths = (runs * size + low - begins)[high > low], (high - low)[high > low]
         order = starts.argsort()
         return starts[order], lengths[order]
+
+
+def bucket_order(lengths: Array, batch_size: int, seeds: tuple[int, ...] | None) -> Array:
+    """An order in which each batch has similar lengths. Batches are shuffled by ``seeds``, or else ascend."""
+    order = lengths.argsort(kind="stable")
+    if seeds is None:
+        return order
+    batches = -(-len(order) // batch_size)
+    # The last batch may be short, and takes its rows from a random place like any other.
+    places, sizes = Permutation(batches, *seeds)[np.arange(batches)], np.full(batches, batch_size)
+    sizes[-1] = len(order) - (batches - 1) * batch_size
+    starts = places * batch_size - np.where(places > places[-1], batch_size - sizes[-1], 0)
+    return np.asarray(order[spans(starts, sizes)])

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -63,9 +65,8 @@ class Origins:
                 own = read_all(self._open(member, layout.SEGMENTS))
                 if own.shape[1:] != (3,) or not len(own) or own[0, 0] or own[-1, 0] >= member.rows:
                     raise _damaged(member)
-                if (np.diff(own[:, 0]) <= 0).any() or not 0 <= own[:, 1].min() <= own[
-                    :, 1
-                ].max() < self._paths[number].rows:
+                known = 0 <= own[:, 1].min() <= own[:, 1].max() < self._paths[number].rows
+                if not known or (np.diff(own[:, 0]) <= 0).any():
                     raise _damaged(member)
                 tables.append(own + table[number])
                 plain[number] = False
@@ -114,8 +115,31 @@ class Origins:
                 names[first] = self._name(member)
         return np.asarray(names[inverse])
 
+    def lasting_names(self) -> list[str]:
+        """For each source, a name that depends neither on how its file was opened nor on the other files."""
+        return [path or _base_name(member) for member, paths in self._recorded() for path in paths]
+
+    def identities(self) -> Iterator[str]:
+        """For each source, a text that neither an append nor a sync changes.
+
+        Each piece of a source that was written in several counts its rows from 0, so each gets its own.
+        """
+        for member, paths in self._recorded():
+            seen: Counter[str] = Counter()
+            for path in paths:
+                yield f"{seen[path]} {path if member.manifest else _base_name(member)}"
+                seen[path] += 1
+
+    def _recorded(self) -> Iterator[tuple[Member, list[str]]]:
+        for number, member in enumerate(self._members):
+            yield member, read_all(self._paths[number]).tolist() if number in self._paths else [""]
+
     def _name(self, member: Member) -> str:
         return member.path[1:] if self._one_file and member.path != "/" else member.place
+
+
+def _base_name(member: Member) -> str:
+    return f"{os.path.basename(member.file.path)}:{member.path}"
 
 
 def _record(member: Member, path: str) -> DatasetInfo:

@@ -14,8 +14,11 @@ _STRETCH = 4
 
 def row_bytes(view: View, names: Iterable[str] | None = None) -> int:
     """The mean size of a row in memory."""
-    sizes = (view.files.row_bytes(name) * prod(view.frame(name)) for name in names or view.fields)
-    return max(sum(sizes), 1)
+    total = 0
+    for name in names or view.fields:
+        each = view.files.row_bytes(name) if name in view.files.schema else view.fields[name].item_bytes
+        total += each * prod(view.frame(name))
+    return max(total, 1)
 
 
 def scan_view(view: View, block_bytes: int, names: Iterable[str] | None = None) -> Iterator[slice]:

@@ -2,170 +2,273 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from h5pack.errors import UsageError
+from h5pack.errors import UsageError, quote
+from h5pack.hashing import hash_rows, hash_texts
+from h5pack.reading.keys import Classes, Key
 from h5pack.reading.order import Permutation
-from h5pack.reading.view import View
-from h5pack.schema import Array, spans
-from h5pack.storage.read.runs import cut_at
+from h5pack.reading.rowmaps import Runs, numbers, row_type, rows_where, steps
+from h5pack.reading.selections import RandomPart, Selection
+from h5pack.reading.view import Derived, View
+from h5pack.schema import Array
 from h5pack.units import count
 
 # Keeps a split apart from the batch order with the same seed. No epoch has this number.
 _SALT = -1
-_STEP_ROWS = 1 << 20
 
 
-class _Part(View):
-    def __init__(self, parent: View, rows: int) -> None:
-        self.files, self.overlaps, self.crosses = parent.files, parent.overlaps, parent.crosses
-        self.rows = rows
-        self._parent = parent
-
-    def frame(self, name: str) -> tuple[int, ...]:
-        return self._parent.frame(name)
-
-    def describe(self) -> str:
-        return f"part of {self._parent.describe()}"
-
-
-class Picked(_Part):
-    """Scattered rows of another view, in their order."""
-
-    def __init__(self, parent: View, rows: Array) -> None:
-        super().__init__(parent, len(rows))
-        self._rows = rows
-
-    def read(self, name: str, starts: Array, lengths: Array | None, stream: bool) -> Any:
-        rows = starts if lengths is None else spans(starts, lengths)
-        return self._parent.read(name, self._rows[rows].astype(np.int64), None, False)
-
-    def extent(self, rows: Array) -> tuple[Array, Array]:
-        return self._parent.extent(self._rows[rows].astype(np.int64))
-
-    def segments(self) -> Array:
-        self.files.segments()  # a store that was shuffled on disk has its own message
-        raise UsageError(
-            'rows that were split at random are not in sequence; split with by="order" or by="source"'
-        )
-
-
-class Ranges(_Part):
-    """Runs of another view's rows, in their order."""
-
-    def __init__(self, parent: View, starts: Array, lengths: Array) -> None:
-        super().__init__(parent, int(lengths.sum()))
-        self._starts, self._lengths = starts[lengths > 0], lengths[lengths > 0]
-        self._bounds = np.concatenate([[0], np.cumsum(self._lengths)])
-
-    def read(self, name: str, starts: Array, lengths: Array | None, stream: bool) -> Any:
-        pieces, starts, lengths = cut_at(self._bounds, starts, lengths)
-        return self._parent.read(name, self._starts[pieces] + starts, lengths, stream)
-
-    def extent(self, rows: Array) -> tuple[Array, Array]:
-        pieces, rows, _ = cut_at(self._bounds, rows, None)
-        return self._parent.extent(self._starts[pieces] + rows)
-
-    def _cut(self, firsts: Array) -> Array:
-        _, _, lengths = cut_at(np.append(firsts, self._parent.rows), self._starts, self._lengths)
-        assert lengths is not None
-        return np.asarray(np.cumsum(lengths) - lengths)
-
-    def segments(self) -> Array:
-        return self._cut(self._parent.segments())
-
-    def joins(self) -> Array:
-        return self._cut(self._parent.joins())
-
-
-def split_view(view: View, fractions: Sequence[float], by: str, seed: int) -> list[View]:
-    numbers = all(isinstance(each, Real) and each > 0 for each in fractions)
-    if len(fractions) < 2 or not numbers or abs(sum(fractions) - 1) > 1e-6:
+def split_view(
+    view: View, fractions: Sequence[float], by: str, seed: int, stratify: Any, groups: Any, stable: bool
+) -> Sequence[View]:
+    positive = all(isinstance(each, Real) and each > 0 for each in fractions)
+    if len(fractions) < 2 or not positive or abs(sum(fractions) - 1) > 1e-6:
         raise UsageError(
             f"split takes two or more positive fractions that add up to 1, not {tuple(fractions)}"
         )
-    edges = [0, *(round(view.rows * float(each)) for each in np.cumsum(fractions[:-1])), view.rows]
-    if by == "row":
-        parts = _by_row(view, edges, seed)
-    elif by == "order":
-        parts = _by_order(view, edges)
-    elif by == "source":
-        parts = _by_source(view, edges, seed)
+    if by not in ("row", "source", "order", "time"):
+        raise UsageError(f'by= takes "row", "source", "order" or "time", not {by!r}')
+    if by in ("order", "time") and (stratify is not None or groups is not None or stable):
+        raise UsageError(f'by="{by}" draws nothing at random, so it takes no stratify=, groups= or stable=')
+    if by == "source" and groups is not None:
+        raise UsageError('by="source" makes each source a group, so it takes no groups=')
+    if stable and stratify is not None:
+        raise UsageError("stable=True cannot stratify: new rows of a class would move old ones between parts")
+    cuts = np.cumsum(fractions[:-1]).astype(float)
+    parts: Sequence[View]
+    if not view.rows:
+        parts = [view] * len(fractions)
+    elif by in ("order", "time"):
+        parts = _cut_each(view, view.timelines() if by == "time" else np.zeros(1, np.int64), cuts)
     else:
-        raise UsageError(f'by= takes "row", "source" or "order", not {by!r}')
+        strata = None if stratify is None else Key(view, stratify, "stratify=")
+        dealer = _Dealer(view, cuts, seed, strata, stable)
+        if groups is not None:
+            parts = dealer.by_group(Key(view, groups, "groups="))
+        else:
+            parts = dealer.by_source() if by == "source" else dealer.by_row()
     for part, fraction in zip(parts, fractions, strict=True):
         if not part.rows:
-            raise UsageError(
-                f"{count(view.rows, 'row')} leave none for the part of {fraction}; make it larger"
-            )
+            remedy = "make it larger, or try another seed" if stable else "make it larger"
+            raise UsageError(f"{count(view.rows, 'row')} leave none for the part of {fraction}; {remedy}")
     return parts
 
 
-def _by_row(view: View, edges: list[int], seed: int) -> list[View]:
-    if view.overlaps:
+def list_sources(view: View) -> list[str]:
+    """The sources that have rows in a view, each once, in stored order."""
+    while view.row_mixes_sources and isinstance(view, Derived):
+        view = view.parent
+    found = [np.unique(sources) for _, sources in _find_sources(view, _single_source_runs(view))]
+    sources = np.unique(np.concatenate([np.empty(0, np.int64), *found]))
+    return list(dict.fromkeys(view.files.origins.names(sources)))
+
+
+def _cut_each(view: View, firsts: Array, cuts: Array) -> list[View]:
+    """Cut the runs that start at ``firsts``. Rows that share values with an earlier part are left out."""
+    if not view.ascending:
         raise UsageError(
-            "these windows overlap, so a split by row would leak values from one part into another; "
-            'use by="source" or by="order"'
+            "these rows overlap or repeat, and are out of order, so a cut would leak values from one part "
+            "into another; split first, and then select rows or make windows"
         )
-    order = Permutation(view.rows, seed, _SALT)
-    labels = np.empty(view.rows, np.min_scalar_type(len(edges)))
-    for start in range(0, view.rows, _STEP_ROWS):
-        positions = order[np.arange(start, min(start + _STEP_ROWS, view.rows))]
-        labels[start : start + _STEP_ROWS] = np.searchsorted(edges, positions, side="right") - 1
-    return _pick(view, labels, len(edges) - 1)
-
-
-def _pick(view: View, labels: Array, parts: int) -> list[View]:
-    dtype = np.min_scalar_type(view.rows)
-    return [Picked(view, np.flatnonzero(labels == part).astype(dtype)) for part in range(parts)]
-
-
-def _by_order(view: View, edges: list[int]) -> list[View]:
-    """Windows that share values with the part before theirs are left out."""
-    parts: list[View] = []
-    for start, stop in pairwise(edges):
-        if view.overlaps and start:
-            used = int(view.extent(np.array([start - 1]))[1][0])
-            start = bisect_right(range(stop), used, start, key=lambda row: view.extent(np.array([row]))[0][0])
-        parts.append(Ranges(view, np.array([start]), np.array([stop - start])))
-    return parts
-
-
-def _by_source(view: View, edges: list[int], seed: int) -> list[View]:
-    if view.crosses:
-        raise UsageError('these windows span sources; split with by="source" first, and then make windows')
-    origins, parts = view.files.origins, len(edges) - 1
-    try:
-        firsts, in_sequence = view.segments(), True
-    except UsageError:
-        firsts, in_sequence = np.arange(view.rows), False
-    lengths = np.diff(firsts, append=view.rows)
-    # A source is known by its name: one that was written in several pieces still goes to one part.
-    numbers, positions = np.unique(origins.find(view.extent(firsts)[0])[0], return_inverse=True)
-    known: dict[str, int] = {}
-    sources = np.array([known.setdefault(name, len(known)) for name in origins.names(numbers)], int)[
-        positions
+    sizes = np.diff(firsts, append=view.rows)
+    starts = (firsts[:, None] + np.rint(np.outer(sizes, [0, *cuts])).astype(np.int64)).reshape(-1)
+    stops = np.append(starts[1:], view.rows)
+    if view.overlaps:
+        used = np.where(starts > 0, view.span(np.maximum(starts - 1, 0))[1], -1)
+        ends = stops.copy()
+        while len(open_ := np.flatnonzero(starts < ends)):  # a binary search in all runs at once
+            middles = (starts[open_] + ends[open_]) // 2
+            clear = view.span(middles)[0] > used[open_]
+            ends[open_[clear]], starts[open_[~clear]] = middles[clear], middles[~clear] + 1
+    parts = len(cuts) + 1
+    return [
+        Selection(view, Runs(starts[part::parts], (stops - starts)[part::parts])) for part in range(parts)
     ]
-    if len(known) < parts:
-        raise UsageError(f'{count(len(known), "source")} cannot be split into {parts} parts; use by="order"')
 
-    order = Permutation(len(known), seed, _SALT)[np.arange(len(known))]
-    totals = np.concatenate([[0], np.cumsum(np.bincount(sources, lengths)[order])])
-    cuts = [0]
-    for part, edge in enumerate(edges[1:-1], 1):  # the nearest cut that leaves every part a source
-        cuts.append(min(max(int(np.abs(totals - edge).argmin()), cuts[-1] + 1), len(known) - (parts - part)))
-    labels = np.empty(len(known), int)
-    labels[order] = np.searchsorted(cuts, np.arange(len(known)), side="right") - 1
-    labels = labels[sources]
-    if not in_sequence:
-        return _pick(view, labels, parts)
-    begins = np.flatnonzero(np.diff(labels, prepend=-1))
-    firsts, labels = firsts[begins], labels[begins]
-    lengths = np.diff(firsts, append=view.rows)
-    return [Ranges(view, firsts[labels == part], lengths[labels == part]) for part in range(parts)]
+
+class _Dealer:
+    """Deals out rows, groups or sources at random. A label is the number of the part that one goes to."""
+
+    def __init__(self, view: View, cuts: Array, seed: int, strata: Key | None, stable: bool) -> None:
+        self._view = view
+        self._cuts = cuts
+        self._parts = len(cuts) + 1
+        self._seeds = seed, _SALT
+        self._strata = strata
+        self._stable = stable
+
+    def by_row(self) -> list[View]:
+        view = self._view
+        if view.overlaps:
+            raise UsageError(
+                "these rows overlap or repeat, so a split by row would leak values from one part into "
+                'another; use groups=, by="source", by="time" or by="order", or split first'
+            )
+        labels, order = np.empty(view.rows, row_type(self._parts)), Permutation(view.rows, *self._seeds)
+        if self._strata is not None:
+            classes = Classes.of(self._strata)
+            sizes = self._sizes_in_each(classes, self._strata.label)
+            dealt = np.repeat(np.tile(np.arange(self._parts, dtype=labels.dtype), len(sizes)), sizes.ravel())
+            grouped = classes.group(order.__getitem__)
+            for step in steps(view.rows):
+                labels[grouped[step]] = dealt[step]
+        elif self._stable:
+            identities = hash_texts(view.files.origins.identities())
+            for step in steps(view.rows):
+                sources, rows = view.files.origins.find(view.stored_rows(numbers(step)))
+                labels[step] = self._by_hash(identities[sources] + rows.astype(np.uint64))
+        else:
+            for step in steps(view.rows):
+                labels[step] = np.rint(view.rows * self._cuts).searchsorted(
+                    order[numbers(step)], side="right"
+                )
+        return [RandomPart(view, rows_where(labels == part)) for part in range(self._parts)]
+
+    def _sizes_in_each(self, classes: Classes, label: str) -> Array:
+        """How many rows of each class go to each part: as near its fraction as leaves every part one."""
+        counts = classes.counts
+        if counts.min() < self._parts:
+            name, rows = quote(classes.values()[counts.argmin()]), count(counts.min(), "row")
+            raise UsageError(
+                f"{label}: the class {name} has {rows}, too few for {self._parts} parts; "
+                "leave it out with select, or give an array of wider classes"
+            )
+        edges = [np.zeros_like(counts)]
+        for part, cut in enumerate(self._cuts, 1):
+            edges.append(
+                np.rint(counts * cut).astype(np.int64).clip(edges[-1] + 1, counts - self._parts + part)
+            )
+        return np.diff([*edges, counts], axis=0).T
+
+    def by_group(self, key: Key) -> list[View]:
+        groups = Classes.of(key)
+        if len(groups.counts) < self._parts:
+            raise UsageError(f"{key.label} has {count(len(groups.counts), 'value')}, too few for the parts")
+        labels = self._label_groups(groups.codes, groups.counts, _spell(groups))[groups.codes]
+        if self._view.overlaps and _leaks(self._view, labels):
+            raise UsageError(
+                f"rows that overlap or repeat differ in {key.label}, so values would leak from one part into "
+                "another; split first, and then select rows or make windows"
+            )
+        return [Selection(self._view, rows_where(labels == part)) for part in range(self._parts)]
+
+    def by_source(self) -> list[View]:
+        view = self._view
+        if view.row_mixes_sources:
+            raise UsageError(
+                'these windows span sources; split with by="source" first, and then make windows'
+            )
+        firsts = _single_source_runs(view)
+        lengths = None if firsts is None else np.diff(firsts, append=view.rows)
+        # A source is known by its name: one that was written in several pieces still goes to one part.
+        origins, names = view.files.origins, {name: code for code, name in enumerate(list_sources(view))}
+        if len(names) < self._parts:
+            raise UsageError(
+                f'{count(len(names), "source")} cannot be split into {self._parts} parts; use by="order"'
+            )
+        lasting = origins.lasting_names()
+        every = origins.names(np.arange(len(lasting)))
+        table = np.array([names.get(name, 0) for name in every], row_type(len(names)))
+        codes = np.empty(view.rows if firsts is None else len(firsts), table.dtype)
+        sizes = np.zeros(len(names), np.int64)
+        for step, sources in _find_sources(view, firsts):
+            codes[step] = table[sources]
+            np.add.at(sizes, codes[step], 1 if lengths is None else lengths[step])
+        spelled = dict(zip(every, lasting, strict=True))
+        each_row = codes if lengths is None or self._strata is None else np.repeat(codes, lengths)
+        labels = self._label_groups(each_row, sizes, (spelled[name] for name in names))[codes]
+        if firsts is None:
+            return [Selection(view, rows_where(labels == part)) for part in range(self._parts)]
+        begins = np.flatnonzero(np.diff(labels.astype(np.int64), prepend=-1))
+        firsts, labels = firsts[begins], labels[begins]
+        lengths = np.diff(firsts, append=view.rows)
+        return [
+            Selection(view, Runs(firsts[labels == part], lengths[labels == part]))
+            for part in range(self._parts)
+        ]
+
+    def _label_groups(self, codes: Array, sizes: Array, names: Iterator[str]) -> Array:
+        """A label for each group, given each row's group and each group's size and name."""
+        labels = np.empty(len(sizes), row_type(self._parts))
+        if self._stable:
+            labels[:] = self._by_hash(hash_texts(names))
+            return labels
+        order = Permutation(len(sizes), *self._seeds)[np.arange(len(sizes))]
+        strata = [order]
+        if self._strata is not None:
+            rarest = _rarest_class(codes, len(sizes), Classes.of(self._strata))[order]
+            grouped = rarest.argsort(kind="stable")
+            strata = np.split(order[grouped], np.flatnonzero(np.diff(rarest[grouped])) + 1)
+        for members in strata:
+            for part, (first, last) in enumerate(pairwise(self._nearest_cuts(sizes[members]))):
+                labels[members[first:last]] = part
+        return labels
+
+    def _nearest_cuts(self, sizes: Array) -> list[int]:
+        """The cuts between groups that are nearest the fractions, and leave every part one if they can."""
+        totals, cuts = np.concatenate([[0], np.cumsum(sizes)]), [0]
+        for part, edge in enumerate(np.rint(totals[-1] * self._cuts), 1):
+            cut = int(np.abs(totals - edge).argmin())
+            if len(sizes) >= self._parts:
+                cut = min(max(cut, cuts[-1] + 1), len(sizes) - self._parts + part)
+            cuts.append(cut)
+        return [*cuts, len(sizes)]
+
+    def _by_hash(self, words: Array) -> Array:
+        fractions = (hash_rows(words, *self._seeds) >> np.uint64(11)).view(np.int64) * 2.0**-53
+        return self._cuts.searchsorted(fractions, side="right")
+
+
+def _single_source_runs(view: View) -> Array | None:
+    """The first row of each run of rows from one source, or None if each row must be looked up."""
+    if view.segment_mixes_sources:
+        return None
+    try:
+        return view.segments()
+    except UsageError:
+        return None
+
+
+def _find_sources(view: View, rows: Array | None) -> Iterator[tuple[slice, Array]]:
+    """The number of the source of each of these rows, or of all rows, a step at a time."""
+    for step in steps(view.rows if rows is None else len(rows)):
+        yield (
+            step,
+            view.files.origins.find(view.stored_rows(numbers(step) if rows is None else rows[step]))[0],
+        )
+
+
+def _spell(groups: Classes) -> Iterator[str]:
+    """Each value as text, which stays the same when an append widens its type or renumbers categories."""
+    if groups.distinct.dtype.kind in "Mm":
+        values = groups.distinct.astype(f"{groups.distinct.dtype.kind}8[us]").astype(np.int64).tolist()
+    else:
+        values = groups.values()
+    for value in values:
+        whole = isinstance(value, bool) or (isinstance(value, float) and value.is_integer())
+        yield str(int(value) if whole else value)
+
+
+def _rarest_class(groups: Array, number: int, classes: Classes) -> Array:
+    """For each of a ``number`` of groups, the rank by size of the rarest class among its rows."""
+    ranks = classes.counts.argsort(kind="stable").argsort()
+    rarest = np.full(number, len(ranks))
+    for step in steps(len(groups)):
+        np.minimum.at(rarest, groups[step], ranks[classes.codes[step]])
+    return rarest
+
+
+def _leaks(view: View, labels: Array) -> bool:
+    """Whether two rows with different labels can share a stored value."""
+    if view.ascending:  # if any two do, then so do two neighbours
+        rows = np.flatnonzero(labels[1:] != labels[:-1])
+        return bool((view.span(rows + 1)[0] <= view.span(rows)[1]).any())
+    low, high = view.span(np.arange(view.rows))
+    order = low.argsort()
+    low, reach, labels = low[order], np.maximum.accumulate(high[order]), labels[order]
+    return bool(((low[1:] <= reach[:-1]) & (labels[1:] != labels[:-1])).any())

@@ -1,24 +1,24 @@
-"""`h5pack.Store`, and one field of it."""
+"""`h5pack.Store`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from h5pack.errors import UsageError, quote, quote_some
 from h5pack.reading import display
-from h5pack.reading.batches import Batches, Epoch, Shuffle, plan_share
+from h5pack.reading.batches import Batches, Batching, Epoch, Shuffle
+from h5pack.reading.field import FieldView
 from h5pack.reading.frames import to_frame
-from h5pack.reading.indexing import as_names, choose, fetch, fetch_all, whole_number
+from h5pack.reading.indexing import as_names, choose, fetch_all, whole_number
 from h5pack.reading.scanning import scan_view
-from h5pack.reading.splits import split_view
+from h5pack.reading.selections import arrange_series, select_rows
+from h5pack.reading.splits import list_sources, split_view
 from h5pack.reading.stats import Stats, compute_stats
 from h5pack.reading.view import View
 from h5pack.reading.windows import Windows
-from h5pack.schema import Array, DType
 from h5pack.units import MIB
 
 
@@ -34,7 +34,10 @@ class Store:
 
     ``store[rows]`` takes any index that NumPy takes for one axis, and gives a dict of new arrays.
     ``store[name]`` gives one field. Threads may share a store, and it can be forked or pickled into other
-    processes. Windows and splits are stores too: they share their parent's files, and copy nothing.
+    processes. `select`, `split`, `series` and `windows` give views: stores that share their parent's
+    files, and copy no rows.
+
+    A key, such as ``groups`` or ``weights``, is a field's name, a column's name, or a value for each row.
     """
 
     def __init__(self, view: View) -> None:
@@ -47,6 +50,21 @@ class Store:
     def fields(self) -> list[str]:
         """The names of the fields, in order."""
         return list(self._view.fields)
+
+    @property
+    def sources(self) -> list[str]:
+        """The sources that these rows come from, each once and in stored order, as `locate` names them."""
+        return list_sources(self._view)
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """The HDF5 attributes of the group. Of several groups, those on which all agree."""
+        first, *others = (member.attrs for member in self._view.files.members)
+        return {
+            name: value
+            for name, value in first.items()
+            if all(name in other and _same_attribute(value, other[name]) for other in others)
+        }
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and name in self._view.fields
@@ -81,29 +99,66 @@ class Store:
         as ``file:/path`` if several files are open, or the file itself.
         """
         choice, origins = choose(rows, self._view.rows), self._view.files.origins
-        sources, positions = origins.find(self._view.extent(choice.rows)[0])
+        sources, positions = origins.find(self._view.stored_rows(choice.rows))
         return Location(origins.names(sources).reshape(choice.shape)[()], positions.reshape(choice.shape)[()])
 
-    def windows(
-        self, length: int, *, stride: int, across_sources: bool = False, last: str | Iterable[str] = ()
-    ) -> Store:
-        """A store whose rows are ``length`` consecutive rows of this one, starting every ``stride``.
+    def select(self, rows: Any) -> Store:
+        """A view of some rows: a mask, a slice, or row numbers in any order, which may repeat."""
+        return Store(select_rows(self._view, rows))
 
-        Windows stay within one segment of one source, unless ``across_sources``. The fields in ``last``
-        give only a window's last value.
+    def series(self, key: Any, *, sort: Any = None) -> Store:
+        """A view with one segment for each value of ``key``, ascending, from rows in any order.
+
+        Within a segment, rows ascend by the key ``sort``. Without it, and in a tie, they keep their order.
         """
-        length, stride = whole_number(length, "length", 1), whole_number(stride, "stride", 1)
-        return Store(Windows(self._view, length, stride, across_sources, as_names(last)))
+        return Store(arrange_series(self._view, key, sort))
+
+    def windows(
+        self,
+        length: int,
+        *,
+        stride: int,
+        across_sources: bool = False,
+        last: str | Iterable[str] = (),
+        take: Mapping[str, slice | int] | None = None,
+        pad_end: bool = False,
+    ) -> Store:
+        """A view whose rows are ``length`` consecutive rows of this one, starting every ``stride``.
+
+        Windows stay within one segment, unless ``across_sources``. The fields in ``last`` give only a
+        window's last value, and those in ``take`` the steps chosen there. With ``pad_end`` windows start up
+        to a segment's end: its last row repeats, and the added field ``padding`` is True at those steps.
+        """
+        windows = Windows(
+            self._view,
+            whole_number(length, "length", 1),
+            whole_number(stride, "stride", 1),
+            across_sources=across_sources,
+            last=as_names(last),
+            take={} if take is None else take,
+            pad_end=pad_end,
+        )
+        return Store(windows)
 
     def split(
-        self, *fractions: float, by: Literal["row", "source", "order"] = "row", seed: int = 0
+        self,
+        *fractions: float,
+        by: Literal["row", "source", "order", "time"] = "row",
+        seed: int = 0,
+        stratify: Any = None,
+        groups: Any = None,
+        stable: bool = False,
     ) -> tuple[Store, ...]:
-        """Stores that share no value, with these fractions of the rows, each in its original order.
+        """Views that share no value, with these fractions of the rows, each in its original order.
 
-        ``by="row"`` deals out rows at random and ``"source"`` whole sources; ``"order"`` cuts the sequence,
-        leaving out any windows that overlap the part before.
+        ``by="row"`` deals out rows at random and ``"source"`` whole sources. ``"order"`` cuts the sequence
+        and ``"time"`` each segment, leaving out any windows that overlap the part before.
+
+        ``stratify`` gives each class of a key these fractions, and ``groups`` keeps each value of a key in
+        one part. With ``stable``, a row keeps its part when the store grows or is synced.
         """
-        return tuple(map(Store, split_view(self._view, fractions, by, whole_number(seed, "seed"))))
+        parts = split_view(self._view, fractions, by, whole_number(seed, "seed"), stratify, groups, stable)
+        return tuple(map(Store, parts))
 
     def batches(
         self,
@@ -117,21 +172,40 @@ class Store:
         start_batch: int = 0,
         drop_last: bool = False,
         with_index: bool = False,
+        weights: Any = None,
+        balance: Any = None,
+        bucket: str | None = None,
+        pad: Any = None,
     ) -> Batches:
         """One epoch of batches, read ahead by a thread. ``with_index`` gives ``(batch, row numbers)``.
 
         ``shuffle=True`` is a permutation of all rows, fixed by ``seed`` and ``epoch``. ``"blocks"`` mixes
         random runs of chunks in a bounded buffer, which is faster for small compressed rows and slow disks.
 
+        ``weights`` makes the epoch ``len(store)`` draws with replacement, and ``balance`` draws each class
+        of a key equally often. ``pad`` is the value, or a dict of them, that fills ragged fields to
+        ``(batch, longest, ...)``; ``"NAME.length"`` then has their lengths. ``bucket`` names a field, and
+        gives each batch rows of similar length in it.
+
         Over all ranks each row comes once, and every rank gets the same number of batches, so the last
         one or two may be short. ``drop_last`` leaves out the rows that do not fill a batch on every rank,
         as a ``batch_size`` of 1 always does. ``start_batch`` passes over batches without reading them.
         """
-        share = plan_share(self._view, batch_size, shuffle, rank, world_size, drop_last)
-        if shuffle and epoch is None:
+        if shuffle in (True, "blocks") and epoch is None:
             raise UsageError("shuffling needs epoch=, or every epoch would have the same order")
-        number = whole_number(epoch or 0, "epoch", 0)
-        batches = Epoch(self._view, share, shuffle, whole_number(seed, "seed"), number)
+        batching = Batching(
+            self._view,
+            batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            drop_last=drop_last,
+            weights=weights,
+            balance=balance,
+            bucket=bucket,
+            pad=pad,
+        )
+        ranks = whole_number(rank, "rank"), whole_number(world_size, "world_size", 1)
+        batches = Epoch(batching, whole_number(epoch or 0, "epoch", 0), *ranks)
         return Batches(batches, whole_number(start_batch, "start_batch", 0), with_index)
 
     def stats(self) -> dict[str, Stats]:
@@ -159,79 +233,6 @@ class Store:
         return display.as_html(self._view, self.fields)
 
 
-class FieldView:
-    """One field of a store, indexed like an array: ``field[rows]`` or ``field[rows, columns]``."""
-
-    def __init__(self, view: View, name: str) -> None:
-        self.name = name
-        self._view = view
-        self._field = view.fields[name]
-
-    def __len__(self) -> int:
-        return self._view.rows
-
-    @property
-    def shape(self) -> tuple[int | None, ...]:
-        """None stands for the length of ragged rows."""
-        field = self._field
-        own = () if field.kind == "text" else (None, *field.shape) if field.varies else field.shape
-        return (self._view.rows, *self._view.frame(self.name), *own)
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def dtype(self) -> DType:
-        """``object`` for text."""
-        return np.dtype(object) if self._field.kind == "text" else self._field.dtype
-
-    @property
-    def columns(self) -> list[str] | None:
-        """The names along the last axis, if it has any."""
-        return None if self._field.columns is None else list(self._field.columns)
-
-    @property
-    def categories(self) -> list[str] | None:
-        """The name of each code, for a category."""
-        names = self._view.files.categories.get(self.name)
-        return None if names is None else list(names)
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, tuple):
-            return self._get_part(index)
-        return fetch(self._view, self.name, choose(index, self._view.rows))
-
-    def _get_part(self, index: tuple[Any, ...]) -> Any:
-        """Read whole rows, and leave the other axes to NumPy."""
-        if len(index) <= 1:
-            return self[index[0] if index else ...]
-        if self._field.kind == "ragged":
-            raise IndexError("ragged rows are chosen by one index; index each of them afterwards")
-        first = index[0]
-        if first is Ellipsis or first is None:
-            return self[:][index]
-        if isinstance(first, slice):
-            return self[first][(slice(None), *index[1:])]
-        choice = choose(first, self._view.rows)
-        rows = self[choice.starts]
-        return rows[(np.arange(len(rows)).reshape(choice.shape)[()], *index[1:])]
-
-    def __iter__(self) -> Iterator[Any]:
-        for rows in scan_view(self._view, MIB, [self.name]):
-            yield from self[rows]
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
-        if copy is False:
-            raise ValueError("a field is on disk, so it cannot become an array without a copy")
-        return np.asarray(self[:], dtype)
-
-    def stats(self) -> Stats:
-        """The count, missing, min, max, mean and std of each column, streamed over the rows of this view."""
-        return compute_stats(self._view, self.name)
-
-    def __repr__(self) -> str:
-        return display.field_text(self._view, self.name)
-
-    def _repr_html_(self) -> str:
-        return display.as_html(self._view, [self.name])
+def _same_attribute(one: Any, other: Any) -> bool:
+    floats = all(np.asarray(value).dtype.kind == "f" for value in (one, other))
+    return np.array_equal(one, other, equal_nan=floats)

@@ -1,9 +1,10 @@
-"""What a `Store` asks of the rows behind it, whether they are in files or are a view of other rows."""
+"""What a `Store` asks of the rows behind it, whether they are in files or are made from other rows."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 from h5pack.schema import Array, Field
 
@@ -11,15 +12,35 @@ if TYPE_CHECKING:
     from h5pack.reading.files import Files
 
 
-class View(ABC):
-    """Views never change, so threads may share them, and they pickle without their data."""
+class Holder(Protocol):
+    """What has the values of a field: the files or, for the field `padding`, the windows that add it."""
 
-    files: Files
+    def read(self, name: str, starts: Array, lengths: Array | None, stream: bool) -> Any: ...
+
+
+#: Where some fields are read: their holder, their names, and the arguments of its `read`.
+Read = tuple[Holder, Sequence[str], Array, "Array | None", bool]
+
+
+class View(ABC):
+    """Views never change, so threads may share them, and they pickle without their data.
+
+    The defaults here are those of the files, on which all other views are built.
+    """
+
     rows: int
     #: Whether two rows can share stored values.
     overlaps = False
+    #: Whether the `span` of a row never starts or ends before that of the row before it.
+    ascending = True
     #: Whether one row can hold values from two sources.
-    crosses = False
+    row_mixes_sources = False
+    #: Whether one segment can hold rows from two sources.
+    segment_mixes_sources = False
+
+    @property
+    @abstractmethod
+    def files(self) -> Files: ...
 
     @property
     def fields(self) -> dict[str, Field]:
@@ -34,18 +55,59 @@ class View(ABC):
     def read(self, name: str, starts: Array, lengths: Array | None, stream: bool) -> Any:
         """As `Column.read`, with the axes of the `frame` flattened into the first."""
 
-    @abstractmethod
-    def extent(self, rows: Array) -> tuple[Array, Array]:
-        """The first and last row of `files` under each of these rows."""
+    def resolve(
+        self, names: Sequence[str], starts: Array, lengths: Array | None, stream: bool
+    ) -> Iterator[Read]:
+        """The reads that give these rows of these fields. Fields that need the same rows share one."""
+        yield self, names, starts, lengths, stream
+
+    def stored_rows(self, rows: Array) -> Array:
+        """The row of `files` at which each of these rows starts."""
+        return rows
+
+    def span(self, rows: Array) -> tuple[Array, Array]:
+        """An inclusive range for each row. Rows whose ranges do not meet share no stored value."""
+        return rows, rows
 
     @abstractmethod
     def segments(self) -> Array:
-        """The first row of each unbroken run of rows from one source. Refuses rows that have no order."""
+        """The first row of each unbroken run of one source or series. Refuses rows that have no order."""
 
     def joins(self) -> Array:
         """The first row of each run that has no gap, whatever its sources."""
         return self.segments()[:1]
 
+    def timelines(self) -> Array:
+        """The first row of each segment, counting as one those that a selection has cut it into."""
+        return self.segments()
+
     @abstractmethod
     def describe(self) -> str:
         """What the rows are, for `repr`."""
+
+
+class Derived(View):
+    """A view whose rows are made from those of another. It only says which, in `resolve`."""
+
+    def __init__(self, parent: View, rows: int) -> None:
+        self.parent = parent
+        self.rows = rows
+        self.overlaps = parent.overlaps
+        self.ascending = parent.ascending
+        self.row_mixes_sources = parent.row_mixes_sources
+        self.segment_mixes_sources = parent.segment_mixes_sources
+
+    @property
+    def files(self) -> Files:
+        return self.parent.files
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        return self.parent.fields
+
+    def frame(self, name: str) -> tuple[int, ...]:
+        return self.parent.frame(name)
+
+    def read(self, name: str, starts: Array, lengths: Array | None, stream: bool) -> Any:
+        [(holder, _, starts, lengths, stream)] = self.resolve([name], starts, lengths, stream)
+        return holder.read(name, starts, lengths, stream)

@@ -2,68 +2,165 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from h5pack.errors import UsageError, quote_some
-from h5pack.reading.view import View
-from h5pack.schema import Array, spans
+from h5pack.errors import UsageError, quote, quote_some
+from h5pack.reading.rowmaps import Runs, rows_of
+from h5pack.reading.view import Derived, Read, View
+from h5pack.schema import Array, Field
+
+PADDING = "padding"
 
 
-class Windows(View):
+class Windows(Derived):
     def __init__(
-        self, parent: View, length: int, stride: int, across_sources: bool, last: Collection[str]
+        self,
+        parent: View,
+        length: int,
+        stride: int,
+        *,
+        across_sources: bool,
+        last: Sequence[str],
+        take: Mapping[str, slice | int],
+        pad_end: bool,
     ) -> None:
-        if unknown := [name for name in last if name not in parent.fields]:
-            raise UsageError(
-                f"last= names {quote_some(unknown)}; the fields are {quote_some(parent.fields, 20)}"
-            )
-        self.files = parent.files
-        self.overlaps = parent.overlaps or stride < length
-        self.crosses = parent.crosses or across_sources
-        self._parent = parent
-        self._length = length
-        self._stride = stride
-        self._last = frozenset(last)
         firsts = parent.joins() if across_sources else parent.segments()
         sizes = np.diff(firsts, append=parent.rows)
-        if len(sizes) and sizes.max() < length:
-            hint = "; across_sources=True lets them span sources" * (
-                not across_sources and parent.rows >= length
-            )
-            raise UsageError(
-                f"no window of {length:,} rows fits: the longest unbroken run has {sizes.max():,}{hint}"
-            )
-        self._firsts = firsts[sizes >= length]
-        self._bounds = np.concatenate([[0], np.cumsum((sizes[sizes >= length] - length) // stride + 1)])
-        self.rows = int(self._bounds[-1])
+        counts = np.maximum((sizes - (1 if pad_end else length)) // stride + 1, 0)
+        if len(sizes) and not counts.any():
+            raise UsageError(_none_fits(parent, length, int(sizes.max())))
+        self._starts = Runs(firsts, counts, stride)
+        super().__init__(parent, len(self._starts))
+        self.overlaps = parent.overlaps or stride < length
+        self.row_mixes_sources = parent.row_mixes_sources or parent.segment_mixes_sources or across_sources
+        self._length = length
+        self._stride = stride
+        self._pad_end = pad_end
+        self._last_rows = (firsts + sizes - 1)[counts > 0]
+        if pad_end and PADDING in parent.fields:
+            raise UsageError(f"pad_end=True adds the field {quote(PADDING)}, but there is one already")
+        #: For each field, the steps of a window that it gives. One step alone has no axis.
+        self._steps = _choose_steps(list(self.fields), length, last, take)
 
-    def _starts(self, rows: Array) -> Array:
-        segments = self._bounds.searchsorted(rows, side="right") - 1
-        return np.asarray(self._firsts[segments] + (rows - self._bounds[segments]) * self._stride)
+    @property
+    def fields(self) -> dict[str, Field]:
+        if self._pad_end:
+            return self.parent.fields | {PADDING: Field(PADDING, "array", np.dtype(bool))}
+        return self.parent.fields
 
     def frame(self, name: str) -> tuple[int, ...]:
-        inner = self._parent.frame(name)
-        return inner if name in self._last else (self._length, *inner)
+        steps = self._steps[name]
+        inner = self.parent.frame(name) if name in self.parent.fields else ()
+        return (len(steps), *inner) if isinstance(steps, range) else inner
 
-    def read(self, name: str, starts: Array, lengths: Array | None, stream: bool) -> Any:
-        starts = self._starts(starts if lengths is None else spans(starts, lengths))
-        if name in self._last:
-            return self._parent.read(name, starts + (self._length - 1), None, False)
-        return self._parent.read(name, starts, np.full(len(starts), self._length), False)
+    def resolve(
+        self, names: Sequence[str], starts: Array, lengths: Array | None, stream: bool
+    ) -> Iterator[Read]:
+        rows = rows_of(starts, lengths)
+        firsts, lasts = self._starts[rows], self._lasts(rows)
+        alike: dict[range | int, list[str]] = {}
+        for name in names:
+            if self._pad_end and name == PADDING:
+                yield _Padding(self._steps[name]), [name], lasts - firsts, None, False
+            else:
+                alike.setdefault(self._steps[name], []).append(name)
+        padded = self._pad_end and bool((lasts - firsts < self._length - 1).any())
+        for steps, group in alike.items():
+            if isinstance(steps, range) and steps.step == 1 and not padded:
+                yield from self.parent.resolve(
+                    group, firsts + steps[0], np.full(len(rows), len(steps)), False
+                )
+            else:
+                single = np.minimum(firsts[:, None] + _as_array(steps), lasts[:, None])
+                yield from self.parent.resolve(group, single.reshape(-1), None, False)
 
-    def extent(self, rows: Array) -> tuple[Array, Array]:
-        starts = self._starts(rows)
-        return self._parent.extent(starts)[0], self._parent.extent(starts + (self._length - 1))[1]
+    def _lasts(self, rows: Array) -> Array:
+        """The parent's row with which each window ends, before any padding."""
+        lasts = self._starts[rows] + (self._length - 1)
+        if self._pad_end:
+            np.minimum(lasts, self._last_rows[self._starts.pieces.find(rows)], out=lasts)
+        return lasts
+
+    def stored_rows(self, rows: Array) -> Array:
+        return self.parent.stored_rows(self._starts[rows])
+
+    def span(self, rows: Array) -> tuple[Array, Array]:
+        if not self.overlaps:
+            return rows, rows
+        firsts, lasts = self._starts[rows], self._lasts(rows)
+        low, high = self.parent.span(firsts)[0], self.parent.span(lasts)[1]
+        if not self.parent.ascending:
+            for step in range(self._length):
+                each_low, each_high = self.parent.span(np.minimum(firsts + step, lasts))
+                low, high = np.minimum(low, each_low), np.maximum(high, each_high)
+        return low, high
 
     def segments(self) -> Array:
-        return self._bounds[:-1]
+        return self._starts.bounds[:-1]
 
     def joins(self) -> Array:
-        runs = self._parent.joins().searchsorted(self._firsts, side="right")
-        return np.asarray(self._bounds[:-1][np.diff(runs, prepend=0) > 0])
+        return self._first_in_each(self.parent.joins())
+
+    def timelines(self) -> Array:
+        return self._first_in_each(self.parent.timelines())
+
+    def _first_in_each(self, firsts: Array) -> Array:
+        """The first window in each of the parent's runs that start at ``firsts``."""
+        windows = np.unique(self._starts.count_before(firsts))
+        return np.asarray(windows[windows < self.rows])
 
     def describe(self) -> str:
-        return f"windows of {self._length:,} every {self._stride:,} in {self._parent.describe()}"
+        return f"windows of {self._length:,} every {self._stride:,} in {self.parent.describe()}"
+
+
+class _Padding:
+    """Holds the field `padding`. In place of rows it is given each window's last step that is not padding."""
+
+    def __init__(self, steps: range | int) -> None:
+        self._steps = _as_array(steps)
+
+    def read(self, name: str, starts: Array, lengths: Array | None, stream: bool) -> Any:
+        return (self._steps > starts[:, None]).reshape(-1)
+
+
+def _as_array(steps: range | int) -> Array:
+    return np.arange(steps.start, steps.stop, steps.step) if isinstance(steps, range) else np.array([steps])
+
+
+def _choose_steps(
+    names: list[str], length: int, last: Sequence[str], take: Mapping[str, slice | int]
+) -> dict[str, range | int]:
+    if not isinstance(take, Mapping):
+        raise UsageError(f'take= takes a dict such as {{"x": slice(0, 96)}}, not {take!r}')
+    for keyword, given in (("last", last), ("take", take)):
+        if unknown := [name for name in given if name not in names]:
+            raise UsageError(
+                f"{keyword}= names {quote_some(unknown)}; the fields are {quote_some(names, 20)}"
+            )
+    if both := [name for name in last if name in take]:
+        raise UsageError(f"last= and take= both name {quote_some(both)}; keep one of them")
+    steps: dict[str, range | int] = dict.fromkeys(names, range(length))
+    steps.update(dict.fromkeys(last, length - 1))
+    for name, index in take.items():
+        try:
+            steps[name] = range(length)[index]
+        except (IndexError, TypeError, ValueError):
+            steps[name] = range(0)
+        if steps[name] == range(0):
+            raise UsageError(
+                f"take= needs a slice or a number that chooses some of a window's {length:,} steps, "
+                f"but has {index!r} for {quote(name)}"
+            )
+    return steps
+
+
+def _none_fits(parent: View, length: int, longest: int) -> str:
+    problem = f"no window of {length:,} rows fits: the longest unbroken run has {longest:,}"
+    if np.diff(parent.joins(), append=parent.rows).max() >= length:
+        return f"{problem}; across_sources=True lets them span sources, and pad_end=True pads them"
+    if parent.rows >= length:
+        return f"{problem}; series joins rows that have gaps between them, and pad_end=True pads windows"
+    return f"{problem}; pad_end=True pads them"

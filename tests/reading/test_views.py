@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import h5pack
 from h5pack.reading import batches, stats
-from h5pack.reading.order import Permutation, RunOrder, Share
+from h5pack.reading.order import BatchEdges, Permutation, RunOrder
 
 SIZES = {"a": 300, "b": 7, "c": 150, "d": 243, "e": 300}
 EDGES = np.cumsum([0, *SIZES.values()])
@@ -212,9 +212,9 @@ def test_a_large_permutation_looks_random():
 @given(st.integers(1, 60), st.integers(1, 9), st.integers(1, 7), st.booleans())
 def test_ranks_share_the_rows_in_equally_many_batches(rows, size, ranks, drop_last):
     rows = max(rows, ranks)
-    shares = [Share(rows, size, rank, ranks, drop_last) for rank in range(ranks)]
+    shares = [BatchEdges(rows, size, rank, ranks, drop_last) for rank in range(ranks)]
     assert len({share.batches for share in shares}) == 1
-    cuts = [range(share.edge(n), share.edge(n + 1)) for share in shares for n in range(share.batches)]
+    cuts = [range(share[n], share[n + 1]) for share in shares for n in range(share.batches)]
     assert all(len(cut) == size if drop_last else 1 <= len(cut) <= size for cut in cuts)
     seen = [position for cut in cuts for position in cut]
     assert len(seen) == len(set(seen)) == rows - (rows % (size * ranks) if drop_last or size == 1 else 0)

@@ -1,0 +1,183 @@
+"""Keys: one value for each row, by which rows are grouped, sorted or weighted."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from h5pack.errors import UsageError, quote, quote_some
+from h5pack.reading.indexing import Choice, fetch
+from h5pack.reading.rowmaps import numbers, row_type, steps
+from h5pack.reading.scanning import scan_view
+from h5pack.reading.view import View
+from h5pack.schema import Array, spans
+from h5pack.units import MIB
+
+_BLOCK_BYTES = 2 * MIB
+
+
+class Key:
+    """A field's name, a column's name or an array, given as the argument ``role``. It is read in blocks."""
+
+    def __init__(self, view: View, key: Any, role: str) -> None:
+        self.rows = view.rows
+        self.label = (
+            f"{role}{'' if role.endswith('=') else ' '}{quote(key)}" if isinstance(key, str) else role
+        )
+        #: The name of each code, if the key is a category.
+        self.names: tuple[str, ...] | None = None
+        self._view = view
+        self._array: Array | None = None
+        if isinstance(key, str):
+            self._field, self._column = _find(view, key, self.label)
+            self.names = view.files.categories.get(self._field)
+        else:
+            self._array = np.asarray(key)
+            if self._array.shape != (view.rows,):
+                raise UsageError(
+                    f"{role} takes the name of a field or column, or one value for each of the "
+                    f"{view.rows:,} rows, not an array of shape {self._array.shape}"
+                )
+
+    def blocks(self) -> Iterator[tuple[slice, Array]]:
+        if self._array is not None:
+            yield from ((step, self._array[step]) for step in steps(self.rows))
+            return
+        for rows in scan_view(self._view, _BLOCK_BYTES, [self._field]):
+            values = fetch(self._view, self._field, Choice.run(rows.start, rows.stop))
+            if self._column is not None:
+                values = values[..., self._column]
+            values = values.reshape(len(values), -1)
+            if values.shape[1] > 1 and not _same(values, values[:, :1]).all():
+                raise UsageError(
+                    f"{self.label} changes within a window; name it in last=, or make the windows afterwards"
+                )
+            yield rows, values[:, 0]
+
+    def sortable(self) -> Array:
+        """Numbers that sort as the values do. Categories sort by name. A missing value is refused."""
+        result = np.empty(0)
+        for rows, values in self.blocks():
+            missing = values == -1 if self.names is not None else _missing(values)
+            if missing.any():
+                raise UsageError(
+                    f"{self.label} is missing in row {rows.start + missing.argmax():,}, which then has no "
+                    "place in the order; leave out such rows with select"
+                )
+            if values.dtype.kind in "biufMm" and self.names is None:
+                if not rows.start:
+                    result = np.empty(self.rows, values.dtype)
+                result[rows] = values
+        if len(result) == self.rows:
+            return result
+        classes = Classes.of(self)
+        places = np.array(classes.values()).argsort().argsort()
+        return np.asarray(places.astype(classes.codes.dtype)[classes.codes])
+
+
+@dataclass(frozen=True, eq=False)
+class Classes:
+    """The rows of each value of a key. All missing values are one class."""
+
+    #: The distinct values, ascending, and the names that they stand for if they are a category's codes.
+    distinct: Array
+    names: tuple[str, ...] | None
+    #: For each row, a position in ``distinct``.
+    codes: Array
+    counts: Array
+
+    @classmethod
+    def of(cls, key: Key) -> Classes:
+        distinct = _distinct(key)
+        number = _numbering(distinct, key.rows)
+        codes, counts = np.empty(key.rows, row_type(len(distinct))), np.zeros(len(distinct), np.int64)
+        for rows, values in key.blocks():
+            codes[rows] = found = number(values)
+            np.add.at(counts, found, 1)
+        return cls(distinct, key.names, codes, counts)
+
+    def values(self) -> list[Any]:
+        """The distinct values as a user would write them."""
+        if self.names is not None:
+            return [self.names[code] if code >= 0 else "" for code in self.distinct.tolist()]
+        return list(self.distinct.astype(str) if self.distinct.dtype.kind in "Mm" else self.distinct.tolist())
+
+    def group(self, order: Callable[[Array], Array] | None = None) -> Array:
+        """All rows, class after class. Within a class they come as in ``order``, or else as stored."""
+        grouped = np.empty(len(self.codes), row_type(len(self.codes)))
+        free = np.cumsum(self.counts) - self.counts
+        for step in steps(len(self.codes)):
+            rows = numbers(step) if order is None else order(numbers(step))
+            # With its place in the low bits, a plain sort of each code is a stable one, and much faster.
+            bits = len(rows).bit_length()
+            ordered = np.sort(self.codes.take(rows).astype(np.int64) << bits | np.arange(len(rows)))
+            codes = ordered >> bits
+            firsts = np.flatnonzero(np.diff(codes, prepend=-1))
+            present, sizes = codes[firsts], np.diff(firsts, append=len(rows))
+            grouped[spans(free[present], sizes)] = rows.take(ordered & (1 << bits) - 1)
+            free[present] += sizes
+        return grouped
+
+
+def _find(view: View, name: str, label: str) -> tuple[str, int | None]:
+    """The field of this name, or else the field that has a column of this name, and that column."""
+    owners = [each for each in view.fields.values() if name in (each.columns or ())]
+    column = None
+    if name in view.fields:
+        field = view.fields[name]
+    elif len(owners) == 1:
+        field = owners[0]
+        column = (field.columns or ()).index(name)
+    elif owners:
+        raise UsageError(f"{label} is a column of {quote_some(each.name for each in owners)}; give an array")
+    else:
+        raise UsageError(f"{label} is no field or column; the fields are {quote_some(view.fields, 20)}")
+    if field.kind == "ragged" or prod(field.shape if column is None else field.shape[:-1]) != 1:
+        raise UsageError(f"{label} needs one value a row, but {quote(field.name)} is {field.describe()}")
+    return field.name, column
+
+
+def _same(one: Array, other: Array) -> Array:
+    """Equality, under which NaN equals NaN."""
+    return np.asarray((one == other) | ((one != one) & (other != other)))
+
+
+def _missing(values: Array) -> Array:
+    return np.asarray(values == "" if values.dtype.kind in "OU" else values != values)
+
+
+def _distinct(key: Key) -> Array:
+    found: list[Array] = []
+    for _, values in key.blocks():
+        try:
+            found.append(_unique(values))
+            if sum(map(len, found)) > 2 * len(found[0]):  # so that each value is sorted only a few times
+                found = [_unique(np.concatenate(found))]
+        except TypeError:
+            raise UsageError(f"{key.label} mixes values that have no order, such as text and None") from None
+    return _unique(np.concatenate(found)) if found else np.empty(0)
+
+
+def _unique(values: Array) -> Array:
+    if values.dtype.kind == "O":
+        values = np.fromiter(set(values.tolist()), object)
+    ordered = np.sort(values)
+    return np.concatenate([ordered[:1], ordered[1:][~_same(ordered[1:], ordered[:-1])]])
+
+
+def _numbering(distinct: Array, rows: int) -> Callable[[Array], Array]:
+    """A function that gives the position of each value in ``distinct``."""
+    if distinct.dtype.kind == "O":
+        known = {value: code for code, value in enumerate(distinct.tolist())}
+        return lambda values: np.fromiter(map(known.__getitem__, values.tolist()), np.int64, len(values))
+    if np.can_cast(distinct.dtype, np.int64):
+        low, high = int(distinct[0]), int(distinct[-1])
+        if high - low <= rows:
+            table = np.zeros(high - low + 1, row_type(len(distinct)))
+            table[distinct.astype(np.int64) - low] = np.arange(len(distinct))
+            return lambda values: table.take(values.astype(np.int64, copy=False) - low)
+    return distinct.searchsorted

@@ -1,0 +1,104 @@
+"""Rows of varying length: their lengths, and padding a batch of them into one array."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from h5pack.errors import UsageError, quote, quote_some
+from h5pack.reading.columns import open_dataset
+from h5pack.reading.files import Files
+from h5pack.reading.rowmaps import rows_of, steps
+from h5pack.reading.scanning import scan_view
+from h5pack.reading.view import View
+from h5pack.schema import Array, Ragged
+from h5pack.storage.read.memory import Memory
+from h5pack.units import MIB
+
+
+def length_name(name: str) -> str:
+    """The entry of a padded batch that has the lengths of a field's rows."""
+    return f"{name}.length"
+
+
+def choose_fills(view: View, pad: Any) -> dict[str, Array]:
+    """The value that pads each field, in its type, from ``pad=``: one for all ragged fields, or a dict."""
+    ragged = [name for name, field in view.fields.items() if field.kind == "ragged"]
+    if pad is None:
+        return {}
+    fills = {}
+    for name, value in (pad if isinstance(pad, Mapping) else dict.fromkeys(ragged, pad)).items():
+        if name not in ragged:
+            raise UsageError(
+                f"pad= names {quote(name)}; the ragged fields are {quote_some(ragged) or 'none'}"
+            )
+        if length_name(name) in view.fields:
+            raise UsageError(
+                f"pad= would hide the field {quote(length_name(name))}; leave it out with fields="
+            )
+        fills[name] = _as_fill(name, value, view.fields[name].dtype)
+    return fills
+
+
+def _as_fill(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
+    given = np.asarray(value)
+    if given.dtype.kind == "b" and dtype.kind != "b":
+        raise UsageError(f"pad= takes the value to pad with, such as 0, not {value!r}")
+    if not given.ndim and given.dtype.kind in "biuf" + dtype.kind:
+        with np.errstate(all="ignore"):
+            fill = given.astype(dtype)
+        if dtype.kind in "fcMm" or fill.item() == given.item():
+            return fill
+    raise UsageError(
+        f"pad={value!r} is no value of {quote(name)}, which holds {dtype}; choose one that is, "
+        "or give a dict with a value for each field"
+    )
+
+
+def pad_rows(rows: Ragged, fill: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """The rows as one array of ``shape + (longest, ...)``, and their lengths as one of ``shape``."""
+    lengths = rows.lengths
+    longest, inner = int(lengths.max(initial=0)), rows.values.shape[1:]
+    padded = np.full((len(lengths), longest, *inner), fill)
+    if longest * prod(inner) > 512:  # from here a copy for each row is faster than a mask
+        for target, row in zip(padded, rows.tolist(), strict=True):
+            target[: len(row)] = row
+    else:
+        padded[np.arange(longest) < lengths[:, None]] = rows.values
+    return padded.reshape(*shape, longest, *inner), lengths.reshape(shape)
+
+
+def read_lengths(view: View, name: str, dtype: type[np.integer[Any]] = np.int64) -> Array:
+    """The length of each row of a ragged field, or its bytes for text. It saturates a small ``dtype``."""
+    if not view.fields[name].varies:
+        raise UsageError(f"{quote(name)} is {view.fields[name].describe()}, so all its rows have one length")
+    stored = _stored_lengths(view.files, name, dtype)
+    if view is view.files:
+        return stored
+    lengths = np.empty((view.rows, *view.frame(name)), dtype)
+    for step in steps(view.rows, prod(view.frame(name))):
+        run = np.array([step.start]), np.array([step.stop - step.start])
+        [(_, _, starts, sizes, _)] = view.resolve([name], *run, False)
+        lengths[step] = stored[rows_of(starts, sizes)].reshape(-1, *view.frame(name))
+    return lengths
+
+
+def _stored_lengths(files: Files, name: str, dtype: type[np.integer[Any]]) -> Array:
+    lengths, most = np.empty((files.rows, *files.frame(name)), dtype), np.iinfo(dtype).max
+    stored = [member.fields[name].datasets for member in files.members if name in member.fields]
+    if all(len(datasets) == 2 for datasets in stored):
+        for first, (_, info) in zip(files.bounds.tolist(), stored, strict=False):
+            offsets = open_dataset(info, name, 0, Memory(files.memory), verify=files.verify)
+            for step in steps(offsets.rows - 1):
+                run = offsets.read(np.array([step.start]), np.array([step.stop - step.start + 1]), True)
+                lengths[first:][step] = np.diff(run.astype(np.int64, copy=False)).clip(-1, most)
+        if lengths.min(initial=0) >= 0:
+            return lengths
+    # HDF5's own sequences have no offsets. Damaged offsets come here too, where reading reports them.
+    for rows in scan_view(files, 8 * MIB, [name]):
+        values = files.read(name, np.array([rows.start]), np.array([rows.stop - rows.start]), True)
+        lengths[rows] = np.minimum(values.lengths, most).reshape(-1, *files.frame(name))
+    return lengths
