@@ -86,6 +86,7 @@ class DirectReader:
             rows = np.empty((len(starts), *geometry.row_shape), geometry.dtype)
             if take_chunk_rows(source, places, geometry.chunk_rows, starts, rows, count_threads()):
                 return rows
+            del rows  # with two results alive, malloc would give their pages back to the system each time
         fragments = geometry.fragments(starts, lengths)
         if keeps:
             self._keep(fragments.chunks, mapped)
