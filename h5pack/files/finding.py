@@ -42,6 +42,8 @@ _HEAD_BYTES = 4096
 _LONGEST_LINE_BYTES = 1 << 16
 _DEEPEST_ARCHIVE = 4
 _BATCH = 2048
+# So few files are quicker to take one by one than as arrays.
+_FEW = 8
 _NAMED, _FOUND = Home(named=True), Home()
 
 # Text that would pass for a table.
@@ -335,7 +337,7 @@ class _Finder:
 
     def _add_plain_files(self, home: Home, paths: list[str], statuses: Array) -> bool:
         """A shortcut for the usual case, in which `_offer` would take every one as it is."""
-        if self._filtering or (statuses["type"] != stat.S_IFREG).any():
+        if self._filtering or len(paths) < _FEW or (statuses["type"] != stat.S_IFREG).any():
             return False
         if any((statuses["inode"] == np.uint64(inode)).any() for _, inode in self._ignored):
             return False

@@ -6,7 +6,7 @@ import io
 import re
 import zlib
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import IO, Any, TypeAlias, cast
 
 from isal import igzip_lib, isal_zlib
 
@@ -330,7 +330,9 @@ class _Unpacker:
         else:
             from xopen import xopen
 
-            self._file = xopen(packed, "rb", threads=0, format=_XOPEN_FORMATS[packed.codec])
+            self._file = xopen(
+                cast("IO[bytes]", packed), "rb", threads=0, format=_XOPEN_FORMATS[packed.codec]
+            )
 
     def read(self, limit: int) -> bytes:
         """At most ``limit`` bytes, and none only at the end."""
