@@ -56,7 +56,7 @@ class Source:
     path: str
     #: The bytes on disk, or -1 if unknown.
     size: int
-    #: -1 if unknown. For members and remote files, any number that changes with the content.
+    #: -1 or 0 if unknown. For members and remote files, any number that changes with the content.
     mtime_ns: int
     #: The raw bytes, if they have been fetched.
     data: bytes | None = field(default=None, repr=False)

@@ -150,7 +150,7 @@ PyObject* py_stat_files(PyObject*, PyObject* arguments) {
         const char* name = names.data<char>();
         for (size_t i = 0; i < statuses.count<Status>(); ++i, name += std::strlen(name) + 1) {
             struct stat found;
-            if (fstatat(std::strcmp(folder_path, ".") ? int{folder} : AT_FDCWD, name, &found, 0) < 0) continue;
+            if (fstatat(*folder_path ? int{folder} : AT_FDCWD, name, &found, 0) < 0) continue;
             statuses.data<Status>()[i] = {found.st_mode & S_IFMT, found.st_size, mtime_ns(found),
                                           static_cast<uint64_t>(found.st_dev), found.st_ino};
         }

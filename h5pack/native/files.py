@@ -24,7 +24,7 @@ def stat_files(folder: str, names: list[str]) -> Array:
     """The `STATUS` of each ``folder + name``, through links. It is all zeros where the system refuses."""
     statuses = np.zeros(len(names), STATUS)
     if kernels := extension():
-        kernels.stat_files(os.fsencode(folder or "."), _join(names), statuses.view(np.int64))
+        kernels.stat_files(os.fsencode(folder), _join(names), statuses)
         return statuses
     for number, name in enumerate(names):
         with suppress(OSError):
