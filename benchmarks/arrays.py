@@ -1,12 +1,15 @@
-"""Wide rows from pickles: speed and size for each codec, memory, start-up, and the size forecast."""
+"""Pickles of every shape: speed and size for each codec, memory, start-up, and the size forecast."""
 
 from __future__ import annotations
 
 import json
+import pickle
 import sys
+from math import prod
 from pathlib import Path
 
 import h5py
+import numpy as np
 
 from benchmarks import data
 from benchmarks.harness import Bench, Contender, converter, h5pack, script
@@ -32,7 +35,7 @@ def pickles(bench: Bench) -> None:
     """1,000 pickles of 251,328 float64 with each codec, against tuned h5py; sizes and their forecasts."""
     source = data.pickles(bench)
     ours_path, peer_path = bench.outputs / "ours.h5", bench.outputs / "peer.h5"
-    for codec, target, share in (("none", 0.9, 1), ("blosc", 1.5, 1), ("gzip", 7, 20)):
+    for codec, target, share in (("none", 1.4, 1), ("blosc", 2, 1), ("gzip", 10, 20)):
         count, work = source.count // share, f"{source.count:,} pickles, {codec}"
         ours, peer = bench.race(
             converter(source.folder, ours_path, "--compression", codec),
@@ -55,6 +58,66 @@ def pickles(bench: Bench) -> None:
         _check_peak(bench, work, ours.peak_bytes, 8 * data.WIDE)
         check_forecast(bench, work, source.folder, ours_path, "--compression", codec)
     bench.notes.append("Every row of h5pack's stores is compared with its pickle; with gzip, every seventh.")
+
+
+def small_pickles(bench: Bench) -> None:
+    """60,000 pickles of 8 KB, against tuned h5py."""
+    count = bench.size(60_000, 600)
+    _race_shards(bench, "small-pickles", f"{count:,} pickles of 8 KB", count, (1024,), 1.5)
+
+
+def large_pickles(bench: Bench) -> None:
+    """24 pickles of 74 MB, against tuned h5py."""
+    count, rows = bench.size(24, 2), bench.size(9250, 1250)
+    _race_shards(
+        bench, "large-pickles", f"{count} pickles of {rows * 8 // 1000} MB", count, (rows, 1000), 1.4
+    )
+
+
+def frames(bench: Bench) -> None:
+    """300 pickled DataFrames of 10,000 x 40, against pandas and tuned h5py."""
+    import pandas as pd
+
+    def as_frame(values: np.ndarray) -> pd.DataFrame:
+        return pd.DataFrame({f"f{number}": column for number, column in enumerate(values.T)})
+
+    count = bench.size(300, 4)
+    _race_shards(bench, "frames", f"{count} pickled DataFrames", count, (10_000, 40), 1.4, as_frame)
+
+
+def _race_shards(
+    bench: Bench, name: str, work: str, count: int, shape: tuple[int, ...], target: float, wrap=np.asarray
+) -> None:
+    """Convert ``count`` pickles of float64, against the faster of a script with one thread and with two."""
+    tile = np.random.default_rng(0).normal(size=prod(shape) + count)
+
+    def shard(number: int) -> np.ndarray:
+        return tile[number : number + prod(shape)].reshape(shape)
+
+    def fill(folder: Path) -> None:
+        for number in range(count):
+            (folder / f"{number:05}.pkl").write_bytes(pickle.dumps(wrap(shard(number)), 4))
+
+    folder = data.cached(bench.inputs / name, fill)
+    ours_path, peer_path = bench.outputs / "ours.h5", bench.outputs / "peer.h5"
+    peers = [
+        Contender([script("shard_peer", folder, peer_path, *how)], [peer_path]) for how in ([], ["ahead"])
+    ]
+    ours, *theirs = bench.race(converter(folder, ours_path), *peers)
+    rows, step = prod(shape[:-1]), max(1, 1_000_000 // prod(shape))
+    for path in (ours_path, peer_path):
+        with h5py.File(path) as file:
+            stored = file["data"]
+            assert stored.shape == (count * rows, shape[-1]), f"{path} has the shape {stored.shape}"
+            for first in range(0, count, step):
+                wanted = np.vstack([shard(number) for number in range(first, min(first + step, count))])
+                assert np.array_equal(stored[first * rows : (first + step) * rows], wanted), (
+                    f"{path}: {first}"
+                )
+    bench.speed(work, ours.seconds, min(run.seconds for run in theirs), "h5py", target, chart=work)
+    sizes = ours_path.stat().st_size, peer_path.stat().st_size
+    bench.cost(f"{work}: file size", *sizes, "h5py", "bytes", at_most=1.1)
+    _check_peak(bench, work, ours.peak_bytes, 8 * shape[-1])
 
 
 def _check_peak(bench: Bench, work: str, peak_bytes: int, largest_bytes: int) -> None:
