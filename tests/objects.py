@@ -47,7 +47,7 @@ def columns(field="data"):
 
 def tables(path, **options):
     """Each table that a file's reader gives."""
-    source, options = Source(str(path), os.path.getsize(path), 0), ReadOptions(**options)
+    source, options = Source.local(str(path)), ReadOptions(**options)
     with source.open() as stream:
         for job in read_jobs(source, stream, detect_format(source, stream, options), options, None):
             yield job.run()

@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from h5pack.errors import DataError, quote
+from h5pack.errors import DataError, Note, quote
 from h5pack.files.source import Source, Stream
 from h5pack.formats.columns import rules_of
+from h5pack.formats.objects.keyed import is_keyed, keyed_records, unkeyed_notes
 from h5pack.formats.objects.records import flatten, records_table
 from h5pack.formats.objects.rows import ready_job
 from h5pack.formats.options import ReadOptions
@@ -40,7 +41,7 @@ def read_jsonl(source: Source, stream: Stream, options: ReadOptions, rules: Rule
     encoding = options.encoding or json.detect_encoding(head)
     pieces = _recoded(stream, encoding)
     spans_lines = _DOCUMENT.match(head.decode(encoding, "replace").lstrip("\ufeff"))
-    for parse, nbytes in _cut_document(pieces) if spans_lines else _cut_lines(pieces):
+    for parse, nbytes in _cut_document(pieces, options, rules) if spans_lines else _cut_lines(pieces):
         if rules is None:
             table = parse(options, None)
             rules = rules_of(table)
@@ -50,15 +51,16 @@ def read_jsonl(source: Source, stream: Stream, options: ReadOptions, rules: Rule
 
 
 def _cut_lines(pieces: Iterator[bytes]) -> _Parts:
-    rest = bytearray()
+    rest, first = bytearray(), True
     piece = next(pieces, b"")
     while piece:
         following = next(pieces, b"")
         cut = (piece.rfind(b"\n") + 1 or piece.rfind(b"\r", 0, -1) + 1) if following else len(piece)
         if cut:
             block = b"".join((rest, piece[:cut]))
-            yield partial(_parse_lines, block, not following), len(block)
+            yield partial(_parse_lines, block, first, not following), len(block)
             rest.clear()
+            first = False
         rest += piece[cut:]
         _check_length(len(rest))
         piece = following
@@ -106,33 +108,54 @@ def _as_float(text: str) -> float | str:
     return text if isinf(number) else number
 
 
-def _parse_lines(block: bytes, last: bool, options: ReadOptions, rules: Rules | None) -> Table:
-    records: list[Mapping[str, Any]] = []
+class _Records:
+    """The flat records of one table, gathered from JSON values."""
+
+    def __init__(self, decoder: _Decoder) -> None:
+        self.flat: list[Mapping[str, Any]] = []
+        self._repeated = decoder.repeated
+        self._label: str | None = None
+        self._notes: list[Note] = []
+
+    def add(self, value: Any, options: ReadOptions, rules: Rules | None, *, is_whole_file: bool) -> None:
+        if isinstance(value, list):
+            self.flat.append({"data": value})
+        elif not isinstance(value, dict):
+            raise DataError(f"a record must be a JSON object or array, not {quote(value)}")
+        elif options.keyed or (is_whole_file and is_keyed(value, options, rules)):
+            self._label, records = keyed_records(value)
+            self.flat += records
+        else:
+            self.flat.append(flatten(value))
+            if is_whole_file:
+                self._notes = unkeyed_notes(value, options)
+
+    def table(self, last: bool, options: ReadOptions, rules: Rules | None) -> Table:
+        table = records_table(self.flat, options, rules, dates=True, label=self._label)
+        notes = [*table.notes, *self._notes]
+        return replace(table, ends_object=last, notes=notes, contents=self._repeated.copy())
+
+
+def _parse_lines(block: bytes, first: bool, last: bool, options: ReadOptions, rules: Rules | None) -> Table:
+    decoder = _Decoder(huge_numbers=bool(_HUGE_EXPONENT.search(block.lower())))
+    records = _Records(decoder)
     numbers: list[int] = []
     skipped: list[DataError] = []
     lines = block.splitlines()
-    decoder = _Decoder(huge_numbers=bool(_HUGE_EXPONENT.search(block.lower())))
+    is_whole_file = first and last and not any(map(bytes.strip, lines[1:]))
     for number, line in enumerate(lines, 1):
         try:
             if text := line.decode().strip("\ufeff \t\x1e\x1a"):
-                records.append(_as_record(decoder.decode_line(text)))
-                numbers.append(number)
+                records.add(decoder.decode_line(text), options, rules, is_whole_file=is_whole_file)
+                numbers += [number] * (len(records.flat) - len(numbers))
         except (ValueError, RecursionError) as fault:
             error = _explain(fault, number, "; --on-error skip-row leaves such lines out")
             if not options.skip_bad_rows:
                 raise error from None
-            error.row = len(records) + len(skipped)
+            error.row = len(numbers) + len(skipped)
             skipped.append(error)
-    table = _table(records, decoder.repeated, last, options, rules)
+    table = records.table(last, options, rules)
     return replace(table, lines=len(lines), line_numbers=np.array(numbers, np.int64), skipped=skipped)
-
-
-def _as_record(value: Any) -> Mapping[str, Any]:
-    if isinstance(value, dict):
-        return flatten(value)
-    if isinstance(value, list):
-        return {"data": value}
-    raise DataError(f"a record must be a JSON object or array, not {quote(value)}")
 
 
 def _explain(fault: Exception, line: int, remedy: str) -> DataError:
@@ -147,31 +170,19 @@ def _explain(fault: Exception, line: int, remedy: str) -> DataError:
     return DataError(f"this is not valid JSON ({reason}){remedy}", line=line)
 
 
-def _table(
-    records: list[Mapping[str, Any]],
-    lost: dict[str, str],
-    last: bool,
-    options: ReadOptions,
-    rules: Rules | None,
-) -> Table:
-    return replace(records_table(records, options, rules, dates=True), ends_object=last, contents=lost)
-
-
-def _cut_document(pieces: Iterator[bytes]) -> _Parts:
+def _cut_document(pieces: Iterator[bytes], options: ReadOptions, rules: Rules | None) -> _Parts:
     """Records that span lines. Only the parser can find their ends, so it runs here and not in the jobs."""
     decoder = _Decoder()
-    document = _Document(pieces, decoder)
-    records: list[Mapping[str, Any]] = []
-    start = 0
+    document, records, start = _Document(pieces, decoder), _Records(decoder), 0
     try:
-        for value in document.values():
-            if document.consumed - start > BLOCK_BYTES and records:
-                yield partial(_table, records, dict(decoder.repeated), False), document.consumed - start
-                records, start = [], document.consumed
-            records.append(_as_record(value))
+        for value, is_whole_file in document.values():
+            if document.consumed - start > BLOCK_BYTES and records.flat:
+                yield partial(records.table, False), document.consumed - start
+                records, start = _Records(decoder), document.consumed
+            records.add(value, options, rules, is_whole_file=is_whole_file)
     except (ValueError, RecursionError) as fault:
         raise _explain(fault, document.line_of(fault), "") from None
-    yield partial(_table, records, decoder.repeated, True), document.consumed - start
+    yield partial(records.table, True), document.consumed - start
 
 
 class _Document:
@@ -190,15 +201,17 @@ class _Document:
     def line_of(self, fault: Exception) -> int:
         return self._lines + self._text.count("\n", 0, getattr(fault, "pos", self._at)) + 1
 
-    def values(self) -> Iterator[Any]:
-        """The items of each top-level array, and each other top-level value."""
+    def values(self) -> Iterator[tuple[Any, bool]]:
+        """Each top-level value, or its items if it is an array, and whether that is all the file holds."""
+        first = True
         while letter := self._next_letter():
             if letter != "[":
-                yield self._value()
+                yield self._value(), first and not self._next_letter()
+                first = False
                 continue
-            self._at += 1
+            self._at, first = self._at + 1, False
             while self._next_letter() != "]":
-                yield self._value()
+                yield self._value(), False
                 if self._next_letter() == ",":
                     self._at += 1
                 elif self._next_letter() != "]":

@@ -14,8 +14,9 @@ from h5pack.errors import DataError, Note, quote
 from h5pack.files.seeking import random_access
 from h5pack.files.source import Source, Stream
 from h5pack.formats.npy import open_array
+from h5pack.formats.objects.keyed import keeps_old_reading
 from h5pack.formats.objects.lazy import Lazy, Sparse
-from h5pack.formats.objects.rows import cut_table, keeps_old_reading, plan_table
+from h5pack.formats.objects.rows import cut_table, plan_table
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
 from h5pack.formats.table import Job, Table

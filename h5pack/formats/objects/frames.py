@@ -89,7 +89,7 @@ def pandas_extras(name: str, value: Any) -> dict[str, str]:
     cells = value if isinstance(value, list | tuple) else [value]
     if not any(kind.__module__.startswith("pandas") for kind in set(map(type, cells))):
         return {}
-    extras = {}
+    extras: dict[str, str] = {}
     for cell in cells:
         if not is_pandas(cell, "DataFrame", "Series"):
             continue

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -12,7 +11,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from h5pack.errors import DataError, Note, quote
+from h5pack.errors import DataError, quote
 from h5pack.formats.columns import check_width, name_of
 from h5pack.formats.objects.frames import (
     frame_table,
@@ -22,6 +21,7 @@ from h5pack.formats.objects.frames import (
     pandas_values,
     structured_table,
 )
+from h5pack.formats.objects.keyed import KEY_NAME, is_keyed, keyed_records, storable_keys, unkeyed_notes
 from h5pack.formats.objects.lazy import Lazy, Stacked, as_lazy
 from h5pack.formats.objects.records import (
     MANY_KEYS,
@@ -29,12 +29,11 @@ from h5pack.formats.objects.records import (
     is_records,
     named_items,
     records_table,
-    spell,
     transpose,
 )
 from h5pack.formats.objects.values import are_alike_arrays, as_array, as_grid, as_values
 from h5pack.formats.options import Layout, ReadOptions
-from h5pack.formats.rules import Rules, Trait
+from h5pack.formats.rules import Rules
 from h5pack.formats.table import BLOCK_BYTES, MAX_COLUMNS, Job, Table
 from h5pack.schema import Array, Coded, Ragged, Text, Values, unique_names
 
@@ -42,8 +41,6 @@ from h5pack.schema import Array, Coded, Ragged, Text, Values, unique_names
 _MANY_OBJECTS = 256
 #: An object that is larger than this is cut into blocks.
 LARGE_BYTES = 2 * BLOCK_BYTES
-#: The field for the keys of a dict that gives a row for each.
-KEY_NAME = "key"
 
 
 @dataclass(frozen=True)
@@ -195,67 +192,16 @@ def named_values(obj: Any) -> Iterable[tuple[str, Any]]:
     return named_items(obj) if isinstance(obj, Mapping) else [("data", obj)]
 
 
-def keeps_old_reading(options: ReadOptions) -> str | None:
-    """Why an object that version 1.0 read in another way must still be read so, if it must."""
-    if options.like_version_1:
-        return "to match the store that h5pack 1.0 made"
-    return "since a --transform may expect that" if options.transformed else None
-
-
 def _mapping_table(mapping: Mapping[Any, Any], options: ReadOptions, rules: Rules | None) -> Table:
-    """A dict as a row for each key if its entries are samples, else as a field for each key."""
-    if mapping and (options.keyed or (_has_keyed_rows(rules) and is_records(list(mapping.values())))):
-        return _keyed_table(mapping, options, rules)
-    doubt = None
-    if len(mapping) > MANY_KEYS:
-        if sum(not isinstance(key, str | bytes) for key in mapping) > MANY_KEYS:
-            return _keyed_table(mapping, options, rules)
-        if _are_like_records(list(mapping.values())):
-            if not (reason := keeps_old_reading(options)):
-                return _keyed_table(mapping, options, rules)
-            doubt = f"holds a record under each key, and is read as fields {reason}"
-        elif options.layout == "auto" and len(set(map(type, mapping.values()))) == 1:
-            doubt = "could hold columns or samples, and is read as a field for each key"
-    table = _dict_table(named_items(mapping), options)
-    if doubt is None:
-        return table
-    text = f"a dict with {len(mapping):,} keys {doubt}; --keyed gives a row for each key"
-    return replace(table, notes=[*table.notes, Note("keyed", text)])
-
-
-def _has_keyed_rows(rules: Rules | None) -> bool:
-    """Whether earlier shards gave a record for each key, so that one with few keys must do so too."""
-    return rules is not None and rules.names[:1] == (KEY_NAME,) and bool(rules.traits[0] & Trait.INDEX)
-
-
-def _are_like_records(values: list[Any]) -> bool:
-    """Whether all are dicts, and have on average at least half of the keys that any has."""
-    if not is_records(values):
-        return False
-    return 0 < len(values) * len(set().union(*values)) <= 2 * sum(map(len, values))
-
-
-def _keyed_table(mapping: Mapping[Any, Any], options: ReadOptions, rules: Rules | None) -> Table:
-    """A row for each entry, as the list of the values would give, and the keys beside them."""
-    keys, values = _storable_keys(list(mapping)), list(mapping.values())
+    """A field for each key or, if the entries are samples, their keys beside what their list would give."""
+    if not is_keyed(mapping, options, rules):
+        return replace(_dict_table(named_items(mapping), options), notes=unkeyed_notes(mapping, options))
+    values = list(mapping.values())
     if is_records(values):
-        records = [flatten(record) for record in values]
-        (label,) = unique_names([KEY_NAME], taken=set().union(*records))
-        records = [{label: key, **record} for key, record in zip(keys, records, strict=True)]
+        label, records = keyed_records(mapping)
         return _records_table(records, options, rules, label)
     columns = _tuple_columns(values) if _is_tuples(values) else [("data", values)]
-    return _dict_table([(KEY_NAME, keys), *columns], replace(options, layout="concat"))
-
-
-def _storable_keys(keys: list[Any]) -> list[Any]:
-    """The keys as they are if they make a field, else as text: ``["owl", 7]`` for a mixed tuple."""
-    with suppress(DataError):
-        as_values(keys, KEY_NAME)
-        return keys
-    try:
-        return list(map(spell, keys))
-    except (TypeError, ValueError):
-        return list(map(repr, keys))
+    return _dict_table([(KEY_NAME, storable_keys(mapping)), *columns], replace(options, layout="concat"))
 
 
 def _tuple_columns(rows: list[tuple[Any, ...]]) -> Iterable[tuple[str, list[Any]]]:

@@ -215,7 +215,7 @@ def _locate(data: _Atom, dtype: _Call, shape: Any, *, fortran: bool) -> Place:
 
 def _number_type(call: _Call) -> DType:
     (code, *_), (version, order, *fields) = _plain(call.arguments), _plain(call.state)
-    spelling = order + code if isinstance(code, str) else (order + code).decode()  # Python 2 wrote bytes
+    spelling: str = order + code if isinstance(code, str) else (order + code).decode()  # Python 2 wrote bytes
     is_plain = call.function == "dtype" and version == 3 and fields == [None, None, None, -1, -1, 0]
     if not is_plain or not re.fullmatch(r"[<>|][biufc]\d+", spelling):
         raise Doubt

@@ -6,6 +6,7 @@ import io
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any
 
 from h5pack.files.bundle import Bundle
@@ -27,6 +28,8 @@ from h5pack.schema import Array
 _TORCH_MAGIC = loading.TORCH_MAGIC.to_bytes(10, "little")
 # Protocol 0 is text, and Python 2 on Windows wrote it with CRLF unless the file was opened as binary.
 _CRLF = re.compile(rb"\(*(?:c[\w.]+|[dl]p[01])\r\n")
+# Up to protocol 2, Python 3 writes bytes as text, which takes fifty times as long to load, under the GIL.
+_BYTES_AS_TEXT = b"c_codecs\nencode\n"
 _FRAME = re.compile(rb"\x80.{1,16}pandas.{1,16}DataFrame", re.DOTALL)
 
 
@@ -36,9 +39,12 @@ def read_pickle(source: Source, stream: Stream, options: ReadOptions, rules: Rul
         rules = rules or rules_of(table)
         yield from cut_table(table, options)
         del table
+    spells_bytes = _BYTES_AS_TEXT in stream.peek(256)
     for obj in _objects(source, stream, options.trust_pickle):
         plan = plan_table(obj, options, rules)
         del obj
+        if spells_bytes:
+            plan = replace(plan, holds_gil=True)
         rules = rules or rules_of(plan)
         yield from cut_table(plan, options)
         del plan  # it holds the whole object, which must go before the next is loaded

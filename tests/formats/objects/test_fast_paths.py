@@ -150,8 +150,8 @@ def test_the_large_array_of_a_pickle_is_streamed_and_checksummed(protocol):
     Path("a.pkl").write_bytes(data)
     expected, done = object_table(batch, ReadOptions()), 0
     tracemalloc.start()
-    with Source("a.pkl", len(data), 0).open() as stream:
-        for job in read_jobs(Source("a.pkl", len(data), 0), stream, "pickle", ReadOptions(), None):
+    with (source := Source.local("a.pkl")).open() as stream:
+        for job in read_jobs(source, stream, "pickle", ReadOptions(), None):
             table, rows = job.run(), slice(done % 5000, done % 5000 + job.run().rows)
             for position in range(5) if done < 10_000 else [0]:
                 ours, theirs = table.column(position), expected.column(position)[rows]
