@@ -43,7 +43,7 @@ def unkeyed_notes(mapping: Mapping[Any, Any], options: ReadOptions) -> list[Note
     if _holds_like_records(mapping):
         doubt = f"holds a record under each, and is read as fields {keeps_old_reading(options)}"
     elif options.layout == "auto" and len(set(map(type, mapping.values()))) == 1:
-        doubt = "could hold columns or samples, and is read as columns, which --concat confirms"
+        doubt = "may hold samples, but is read as columns (say so with --concat, or --stack for one row)"
     else:
         return []
     return [Note("keyed", f"a dict with {len(mapping):,} keys {doubt}; --keyed gives a row for each key")]
