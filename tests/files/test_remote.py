@@ -20,9 +20,10 @@ import pytest
 
 import h5pack
 from h5pack.errors import DataError, StoreError, UsageError
-from h5pack.files import download, remote, urls
+from h5pack.files import remote
 from h5pack.files.fetching import fetch_ahead
 from h5pack.files.finding import find_sources
+from h5pack.files.remote import download, retries
 from h5pack.formats.options import ReadOptions
 
 pytest.importorskip("fsspec")
@@ -45,7 +46,7 @@ def _stay_on_this_machine(monkeypatch):
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     }.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(urls, "RETRY_SECONDS", (0, 0, 0))
+    monkeypatch.setattr(retries, "RETRY_SECONDS", (0, 0, 0))
 
 
 class Handler(SimpleHTTPRequestHandler):

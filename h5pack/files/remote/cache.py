@@ -1,0 +1,250 @@
+"""The disk cache of remote stores: one sparse file for each version of an object, shared by all processes.
+
+An entry holds the object's pages at their own addresses, then a checksum for each page, then a byte for
+each that says whether it is *trusted*: written or checked since the entry was last without a reader. So a
+kill, a power cut or damage costs only the pages that it touched. Pages are never removed from an entry, as
+a reader would see zeros.
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import hashlib
+import mmap
+import os
+import re
+import shutil
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from urllib.parse import parse_qsl
+
+import numpy as np
+
+from h5pack.errors import StoreError, UsageError
+from h5pack.files.remote.clients import File
+from h5pack.native.chunks import fletcher32_rows
+from h5pack.schema import Array, spans
+from h5pack.units import KIB, parse_size
+
+PAGE_BYTES = 16 * KIB
+
+_SUFFIX = ".pages"
+_POLL_SECONDS = 0.01
+# What S3, Google, Azure and CloudFront sign a URL with. The rest of a query may choose the object.
+_SIGNING = re.compile(r"x-amz-.*|x-goog-.*|\w*access(key)?id|signature|expires|policy|key-pair-id|sig|se|st")
+
+
+@dataclass(frozen=True)
+class DiskCache:
+    """A folder of entries. Without ``limit_bytes`` they may take half of the room on its disk."""
+
+    folder: str
+    limit_bytes: int | None
+    #: Whether the user named the folder, and so wants to hear if it cannot be used.
+    chosen: bool
+
+    @classmethod
+    def choose(cls, cache: str | os.PathLike[str] | bool | None, size: str | int | None) -> DiskCache | None:
+        """The cache that the arguments of `h5pack.open` ask for."""
+        limit_bytes = None if size is None else parse_size(size, "cache_size=")
+        if cache is False:
+            return None
+        if not isinstance(cache, str | os.PathLike | bool | None):
+            raise UsageError(f"cache= takes a folder or False, not {cache!r}")
+        named = os.environ.get("H5PACK_CACHE") if cache is None or cache is True else os.fspath(cache)
+        folder = named or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "h5pack")
+        return cls(os.path.abspath(os.path.expanduser(folder)), limit_bytes, bool(named))
+
+    def open(self, file: File, query: str) -> Entry | None:
+        """The entry of this version of an object. None if it does not fit, or has no version to go by."""
+        if file.version == -1:
+            return None
+        choice = [pair for pair in parse_qsl(query[1:], True) if not _SIGNING.fullmatch(pair[0].lower())]
+        digest = hashlib.sha256(repr((*file, choice)).encode()).hexdigest()[:32]
+        try:
+            with self._own_folder() as folder:
+                return self._open(os.path.join(folder, digest + _SUFFIX), file.size)
+        except OSError as error:
+            if self.chosen and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise StoreError(
+                    f"the cache {self.folder} cannot be used: {error.strerror}; "
+                    "name another folder with cache=, or give cache=False"
+                ) from error
+            return None
+
+    @contextmanager
+    def _own_folder(self) -> Iterator[str]:
+        """This user's part of the cache, with the sole right to add and remove entries."""
+        folder = os.path.join(self.folder, f"user-{os.getuid()}")
+        for each in (self.folder, folder):
+            os.makedirs(each, 0o700, exist_ok=True)
+        if os.lstat(folder).st_uid != os.getuid():
+            raise PermissionError(errno.EPERM, f"{folder} belongs to another user")
+        descriptor = _open_private(os.path.join(folder, "lock"))
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield folder
+        finally:
+            with suppress(OSError):  # a child that was forked meanwhile would keep the lock
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+            os.close(descriptor)
+
+    def _open(self, path: str, size: int) -> Entry | None:
+        pages = -(-size // PAGE_BYTES)
+        entry_bytes = pages * (PAGE_BYTES + 9)
+        with suppress(FileNotFoundError):
+            if os.path.getsize(path) != entry_bytes:
+                os.unlink(path)
+        is_idle = _is_idle(path)
+        if is_idle and not self._make_room(path, entry_bytes):
+            return None
+        with ExitStack() as on_error:
+            descriptor = _open_private(path)
+            on_error.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+            if is_idle:
+                # Zeros are written out, as storing to a hole through the map is fatal on a full disk.
+                with open(descriptor, "r+b", closefd=False) as file:
+                    start = entry_bytes - pages if os.path.getsize(path) else pages * PAGE_BYTES
+                    file.seek(start)
+                    file.write(bytes(entry_bytes - start))
+            os.utime(descriptor)
+            entry = Entry(descriptor, path, size)
+            on_error.pop_all()
+        return entry
+
+    def _make_room(self, path: str, entry_bytes: int) -> bool:
+        """Remove the oldest idle entries until this one can be filled. If it cannot, remove none."""
+        folder = os.path.dirname(path)
+        found = {each.path: each.stat() for each in os.scandir(folder) if each.name.endswith(_SUFFIX)}
+        disk_bytes = shutil.disk_usage(folder).free + sum(512 * each.st_blocks for each in found.values())
+        room = disk_bytes // 2 if self.limit_bytes is None else min(self.limit_bytes, disk_bytes)
+        found.pop(path, None)
+        if entry_bytes + sum(each.st_size for each in found.values()) <= room:
+            return True
+        # An entry that is being read may yet be filled.
+        idle = sorted(filter(_is_idle, found), key=lambda each: -found[each].st_mtime_ns)
+        room -= entry_bytes + sum(found[each].st_size for each in found.keys() - idle)
+        if room < 0:
+            return False
+        for each in idle:
+            room -= 512 * found[each].st_blocks
+            if room < 0:
+                os.unlink(each)
+        return True
+
+
+class Entry:
+    """The pages of one object. While it is open, here or in a forked child, it is not evicted."""
+
+    def __init__(self, descriptor: int, path: str, size: int) -> None:
+        pages = -(-size // PAGE_BYTES)
+        self._map = mmap.mmap(descriptor, pages * (PAGE_BYTES + 9))
+        self._map.madvise(mmap.MADV_RANDOM)
+        #: The whole object, of which only trusted pages may be touched.
+        self.view = memoryview(self._map)[:size].toreadonly()
+        # One more than the checksum, so that 0 is a page that is not there.
+        self._sums = np.frombuffer(self._map, "<u8", pages, pages * PAGE_BYTES)
+        self._trusted = np.frombuffer(self._map, np.uint8, pages, pages * (PAGE_BYTES + 8))
+        # On NFS and macOS a lock on a range of the entry itself would clash with its readers' locks.
+        self._claims = _open_private(os.path.join(os.path.dirname(path), "claims"))
+        self._claims_start = int(os.path.basename(path)[:7], 16) << 32
+        self.descriptor = descriptor
+        for each in (descriptor, self._claims):
+            weakref.finalize(self, os.close, each).atexit = False
+
+    def is_whole(self) -> bool:
+        """False if someone has cut the file short: touching its map would then kill the process."""
+        return os.lseek(self.descriptor, 0, os.SEEK_END) == len(self._map)
+
+    def trusts(self, span: range) -> bool:
+        return bool(self._trusted[_pages_of(span)].all())
+
+    def untrusted(self, starts: Array, stops: Array) -> Array:
+        """The addresses of the pages under these ranges that cannot be read as they are."""
+        pages = _pages_under(starts, stops)
+        return np.asarray(pages[self._trusted[pages] == 0] * PAGE_BYTES)
+
+    def lacking(self, span: range) -> range:
+        """What must be fetched of a range of whole pages. Pages from an earlier run are checked first."""
+        pages = _pages_of(span)
+        sums, trusted = self._sums[pages], self._trusted[pages]
+        if sums[trusted == 0].any():
+            expected = sums.copy()  # before the pages are read, as another process may be writing both
+            trusted[_checksums(os.pread(self.descriptor, len(sums) * PAGE_BYTES, span.start)) == expected] = 1
+        absent = np.flatnonzero(trusted == 0)
+        return span[absent[0] * PAGE_BYTES : (absent[-1] + 1) * PAGE_BYTES] if len(absent) else range(0)
+
+    def write(self, span: range, data: bytes) -> None:
+        data += bytes(-len(data) % PAGE_BYTES)
+        if os.pwrite(self.descriptor, data, span.start) < len(data):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        self._sums[_pages_of(span)] = _checksums(data)
+        self._trusted[_pages_of(span)] = 1
+
+    def distrust(self) -> None:
+        """Have every page checked again before it is used."""
+        self._trusted[:] = 0
+
+    def discard(self, starts: Array, stops: Array) -> None:
+        """Have the pages under these ranges fetched again. Their bytes stay, for whoever is reading them."""
+        pages = _pages_under(starts, stops)
+        self._sums[pages] = self._trusted[pages] = 0
+
+    @contextmanager
+    def claim(self, span: range, give_up: Callable[[], bool]) -> Iterator[None]:
+        """Wait until no other process claims these pages. It saves fetching twice, and nothing needs it."""
+        pages = _pages_of(span)
+        place = pages.stop - pages.start, self._claims_start + pages.start
+        with suppress(OSError):  # a file system without locks
+            while not _try_claim(self._claims, *place) and not give_up():
+                time.sleep(_POLL_SECONDS)
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                fcntl.lockf(self._claims, fcntl.LOCK_UN, *place)
+
+
+def _pages_of(span: range) -> slice:
+    return slice(span.start // PAGE_BYTES, -(-span.stop // PAGE_BYTES))
+
+
+def _pages_under(starts: Array, stops: Array) -> Array:
+    firsts = starts // PAGE_BYTES
+    return spans(firsts, -(-stops // PAGE_BYTES) - firsts)
+
+
+def _checksums(pages: bytes) -> Array:
+    return fletcher32_rows(np.frombuffer(pages, np.uint8).reshape(-1, PAGE_BYTES)).astype("<u8") + np.uint64(
+        1
+    )
+
+
+def _open_private(path: str) -> int:
+    return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+
+
+def _is_idle(path: str) -> bool:
+    """Whether no process has this entry open."""
+    try:
+        with open(path, "r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_UN)
+    except BlockingIOError:
+        return False
+    except FileNotFoundError:
+        pass
+    return True
+
+
+def _try_claim(descriptor: int, length: int, start: int) -> bool:
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, length, start)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True

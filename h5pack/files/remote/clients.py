@@ -1,0 +1,320 @@
+"""The requests that h5pack makes of a server: describe, list, read and upload.
+
+fsspec holds the connections, credentials and settings. Its own reads do not tell the status or the version
+of what they return, so HTTP and S3 are asked through the sessions that it has opened.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Generator, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import unquote
+
+from h5pack.errors import DataError, UsageError
+from h5pack.files.remote.retries import BadStatus, Changed, ShortRead, with_retries
+from h5pack.files.urls import Access
+from h5pack.units import KIB, MIB
+
+T = TypeVar("T")
+
+#: How long an answer to a request for a range may stall. Other answers may have to be computed first.
+STALL_SECONDS = 15.0
+_PATIENCE_SECONDS = 60.0
+# As many as aiohttp keeps.
+_POOL_SIZE = 100
+
+_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
+_VERSION_KEYS = ("ETag", "etag", "md5Hash", "crc32c", "Last-Modified", "LastModified", "mtime", "updated")
+_CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+)")
+_SYSTEMS: dict[tuple[object, ...], Any] = {}
+
+
+class File(NamedTuple):
+    """``version`` changes with the content. It and ``size`` are -1 if the server does not tell them."""
+
+    path: str
+    size: int
+    version: int
+
+    @classmethod
+    def of(cls, path: str, size: int | None, details: Mapping[str, Any]) -> File:
+        import hashlib
+
+        key = next((key for key in _VERSION_KEYS if details.get(key)), None)
+        version = -1
+        if key is not None:
+            mark = str(details[key])
+            if key == "ETag" and not mark.endswith('"'):  # some servers leave the quotes off in listings
+                mark = f'"{mark}"'
+            version = int.from_bytes(hashlib.sha256(mark.encode(errors="replace")).digest()[:7], "big")
+        return cls(path, -1 if size is None else int(size), version)
+
+    def confirm(self, seen: File | None) -> None:
+        """Raise `Changed` unless an answer is about this same version, as far as both tell."""
+        if seen is None or any(a != b and -1 not in (a, b) for a, b in zip(self[1:], seen[1:], strict=True)):
+            raise Changed(path=self.path)
+
+
+def connect(path: str, access: Access) -> Client:
+    """The client for the server of this path. It serves all threads, but only this process."""
+    kind = _Web if access.is_http else _S3 if access.scheme in ("s3", "s3a") else Client
+    return kind(path, access)
+
+
+class Client:
+    """Any back end of fsspec. Requests are retried, and fail with a `DataError` that shows no secret."""
+
+    def __init__(self, path: str, access: Access) -> None:
+        self.access = access
+        settings = [] if access.is_http else [item for item in os.environ.items() if item[0][:4] == "AWS_"]
+        key = (os.getpid(), access.scheme, access.login, path.split("/")[2], *settings)
+        self._system = _SYSTEMS.get(key) or _SYSTEMS.setdefault(key, self._new_system(path))
+
+    def _new_system(self, path: str, **changes: Any) -> Any:
+        scheme = self.access.scheme
+        try:
+            import fsspec
+            import tenacity  # noqa: F401
+
+            if scheme not in fsspec.available_protocols():
+                raise UsageError(f"{path}: fsspec knows no such kind of URL; try s3://, gs:// or https://")
+            kind = fsspec.get_filesystem_class(scheme)
+        except ImportError as error:
+            package = "'fsspec[http]'" if self.access.is_http else _PACKAGES.get(scheme)
+            advice = f"pip install {package} tenacity" if package else f"fsspec and its back end ({error})"
+            raise DataError(
+                f"{scheme}:// needs a package that is not installed: {advice}", path=path
+            ) from None
+        options = _overlay(_overlay(self._defaults(), changes), fsspec.config.apply_config(kind, {}))
+        options = _overlay(options, self._demands(kind, path))
+        try:
+            return kind(**options | {"skip_instance_cache": True, "use_listings_cache": False})
+        except Exception as error:
+            problem = self.access.scrub(f"cannot connect: {error}")
+        raise DataError(problem, path=path)
+
+    def _defaults(self) -> dict[str, Any]:
+        """Options of the file system that fsspec's own settings override."""
+        return {}
+
+    def _demands(self, kind: Any, path: str) -> dict[str, Any]:
+        """Options that override fsspec's own settings."""
+        return dict(kind._get_kwargs_from_urls(self._url(path)))
+
+    def _url(self, path: str) -> str:
+        return self.access.url(path)
+
+    def retry(self, path: str, request: Callable[[], T]) -> T:
+        return with_retries(request, path, self.access)
+
+    def _run(self, coroutine: Callable[..., Any], *arguments: Any) -> Any:
+        from fsspec.asyn import sync
+
+        return sync(self._system.loop, coroutine, *arguments)
+
+    def probe(self, path: str) -> tuple[File | None, bool]:
+        """The file, or None for a folder, and whether ranges of it can be read."""
+        details = self.retry(path, partial(self._system.info, self._url(path)))
+        if details["type"] == "directory":
+            return None, False
+        return File.of(path, details.get("size"), details), details.get("size") is not None
+
+    def describe(self, path: str) -> File | None:
+        return self.probe(path)[0]
+
+    def files_under(self, root: str, lead: str) -> Iterator[File]:
+        """The files at any depth, by their paths from ``root``. Those not starting with ``lead`` may lack."""
+        base = self._system._strip_protocol(self._url(root)).rstrip("/") + "/"
+        for key, details in self.retry(
+            root, partial(self._system.find, self._url(root), detail=True)
+        ).items():
+            if key.startswith(base) and details["type"] == "file" and not key.endswith("/"):
+                yield File.of(key[len(base) :], details.get("size"), details)
+
+    def read(self, file: File, span: range | None = None) -> bytes:
+        """A whole file, or a range that is sure to be of this version of it."""
+
+        def request() -> bytes:
+            data, expected = self._get(file, span), file.size if span is None else len(span)
+            if expected not in (-1, len(data)):
+                raise ShortRead(len(data), expected)
+            return data
+
+        return self.retry(file.path, request)
+
+    def _get(self, file: File, span: range | None) -> bytes:
+        url = self._url(file.path)
+        if span is None:
+            return bytes(self._system.cat_file(url))
+        data = bytes(self._system.cat_file(url, start=span.start, end=span.stop))
+        file.confirm(self.describe(file.path))  # afterwards, so that it vouches for what was read
+        return data
+
+    def stream(self, path: str) -> Generator[bytes, None, None]:
+        """A file in pieces, from one request. The caller retries it."""
+        with self._system.open(self._url(path)) as file:
+            yield from iter(partial(file.read, MIB), b"")
+
+    def upload(self, local_path: str, path: str) -> None:
+        self.retry(path, partial(self._system.put_file, local_path, self._url(path)))
+
+
+class _Web(Client):
+    """A web server. It has no listings but its index pages."""
+
+    def _defaults(self) -> dict[str, Any]:
+        return {"client_kwargs": {"timeout": _timeout(_PATIENCE_SECONDS)}}
+
+    def _demands(self, kind: Any, path: str) -> dict[str, Any]:
+        # Bytes are wanted as the server has them.
+        headers = {"Accept-Encoding": "identity"}
+        return {"client_kwargs": {"auto_decompress": False}, "headers": headers, "encoded": True}
+
+    async def _ask(self, method: str, path: str, expected: tuple[int, ...], **options: Any) -> Any:
+        """A response whose body is yet to be read."""
+        session, url = await self._system.set_session(), self._system.encode_url(self._url(path))
+        response = await session.request(method, url, **_overlay(self._system.kwargs, options))
+        if response.status not in expected:
+            response.release()
+            raise BadStatus(response.status, response.headers)
+        return response
+
+    def probe(self, path: str) -> tuple[File | None, bool]:
+        """Asks for one byte. HEAD may be refused or give a false length, and does not prove ranges."""
+
+        async def request() -> tuple[File | None, bool]:
+            async with await self._ask(
+                "GET", path, (200, 206, 416), headers={"Range": "bytes=0-0"}
+            ) as answer:
+                if answer.content_length is not None and answer.content_length <= 64 * KIB:
+                    await answer.read()  # which keeps the connection
+                file = _file_in(path, answer)
+                return None if answer.url.path.endswith("/") else file, answer.status == 206 and file.size > 0
+
+        found: tuple[File | None, bool] = self.retry(path, partial(self._run, request))
+        return found
+
+    def _get(self, file: File, span: range | None) -> bytes:
+        async def whole() -> Any:
+            async with await self._ask("GET", file.path, (200,)) as answer:
+                return await answer.read()
+
+        async def part(span: range) -> Any:
+            options = {"headers": {"Range": _range(span)}, "timeout": _timeout(STALL_SECONDS)}
+            async with await self._ask("GET", file.path, (200, 206, 416), **options) as answer:
+                file.confirm(_file_in(file.path, answer))
+                found = _CONTENT_RANGE.match(answer.headers.get("Content-Range", ""))
+                if len(span) < file.size and not (found and found[1] == str(span.start)):
+                    raise OSError("the server sent other bytes than the range that was asked for")
+                return await answer.read()
+
+        data: bytes = self._run(whole) if span is None else self._run(part, span)
+        return data
+
+    def stream(self, path: str) -> Generator[bytes, None, None]:
+        answer = self._run(self._ask, "GET", path, (200,))
+        try:
+            yield from iter(partial(self._run, answer.content.read, MIB), b"")
+        finally:
+            self._system.loop.call_soon_threadsafe(answer.close)
+
+    def upload(self, local_path: str, path: str) -> None:
+        async def request() -> None:
+            # A redirect would be followed with GET, and its answer pass for that of the upload.
+            with open(local_path, "rb") as file:
+                (await self._ask("PUT", path, (200, 201, 204), data=file, allow_redirects=False)).release()
+
+        self.retry(path, partial(self._run, request))
+
+
+class _S3(Client):
+    def _new_system(self, path: str, **changes: Any) -> Any:
+        system = super()._new_system(path, **changes)
+        system.retries = 1  # s3fs's own attempts would multiply with the others
+        return system
+
+    def _defaults(self) -> dict[str, Any]:
+        config = {"max_pool_connections": _POOL_SIZE, "read_timeout": STALL_SECONDS}
+        return {"config_kwargs": config | {"retries": {"total_max_attempts": 1}}}
+
+    def _demands(self, kind: Any, path: str) -> dict[str, Any]:
+        key, _, secret = map(unquote, self.access.login.partition(":"))
+        return {"version_aware": True} | ({"key": key, "secret": secret} if secret else {})
+
+    def _url(self, path: str) -> str:
+        return path + self.access.query
+
+    def files_under(self, root: str, lead: str) -> Iterator[File]:
+        """Page by page. s3fs would hold every page, and begin again when one fails."""
+        bucket, _, prefix = root.partition("://")[2].partition("/")
+        query = {"Bucket": bucket, "Prefix": prefix + lead, **self._system.req_kw}
+        while True:
+            page = self.retry(root, partial(self._system.call_s3, "list_objects_v2", **query))
+            for entry in page.get("Contents", ()):
+                if not entry["Key"].endswith("/"):  # consoles make such keys to show empty folders
+                    yield File.of(entry["Key"][len(prefix) :], entry["Size"], entry)
+            if not page.get("IsTruncated"):
+                return
+            query["ContinuationToken"] = page["NextContinuationToken"]
+
+    def _get(self, file: File, span: range | None) -> bytes:
+        bucket, key, version = self._system.split_path(self._url(file.path))
+        query = {"Bucket": bucket, "Key": key, "VersionId": version, "Range": span and _range(span)}
+
+        async def request() -> Any:
+            given = {name: value for name, value in query.items() if value}
+            answer = await self._system._call_s3("get_object", **given, **self._system.req_kw)
+            try:
+                if span is not None:
+                    file.confirm(File.of(file.path, _whole_size(answer.get("ContentRange", "")), answer))
+                return await answer["Body"].read()
+            finally:
+                answer["Body"].close()
+
+        try:
+            data: bytes = self._run(request)
+        except OSError as error:
+            if getattr(error.__cause__, "response", {}).get("Error", {}).get("Code") == "InvalidRange":
+                raise Changed(path=file.path) from None
+            raise
+        return data
+
+    def upload(self, local_path: str, path: str) -> None:
+        """botocore does the retrying here, as it can send one part again and not all."""
+        retries = {"mode": "standard", "total_max_attempts": 6}
+        system = self._new_system(path, config_kwargs={"retries": retries, "read_timeout": _PATIENCE_SECONDS})
+        with_retries(partial(system.put_file, local_path, self._url(path)), path, self.access, again=False)
+
+
+def _overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """Both sets of options. Where both have a dict of one name, so are its entries joined."""
+    both = [name for name in under if isinstance(under[name], dict) and isinstance(over.get(name), dict)]
+    return {**under, **over, **{name: under[name] | over[name] for name in both}}
+
+
+def _timeout(stall_seconds: float) -> Any:
+    import aiohttp
+
+    return aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=stall_seconds)
+
+
+def _range(span: range) -> str:
+    return f"bytes={span.start}-{span.stop - 1}"
+
+
+def _whole_size(content_range: str) -> int | None:
+    found = _CONTENT_RANGE.match(content_range)
+    return int(found[2]) if found else None
+
+
+def _file_in(path: str, answer: Any) -> File:
+    """What a web server's answer says of the whole file. 416 says that it ends before the range asked for."""
+    size = (
+        answer.content_length
+        if answer.status == 200
+        else _whole_size(answer.headers.get("Content-Range", ""))
+    )
+    return File.of(path, 0 if answer.status == 416 else size, answer.headers)

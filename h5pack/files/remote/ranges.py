@@ -1,0 +1,302 @@
+"""The bytes of one version of a remote object, fetched in ranges by many threads, into a cache or memory."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+import weakref
+from bisect import bisect_right
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Iterable
+from functools import cache
+from operator import itemgetter
+from queue import Empty, SimpleQueue
+from typing import Literal
+
+import numpy as np
+
+from h5pack.errors import H5packError, StoreError
+from h5pack.files.remote.cache import PAGE_BYTES, Entry
+from h5pack.files.remote.clients import Client, File
+from h5pack.files.remote.retries import Changed
+from h5pack.schema import Array
+from h5pack.units import MIB
+
+#: Each has threads of its own, so that what is needed now does not queue behind what is needed later.
+Lane = Literal["now", "ahead", "sweep"]
+
+# With 20 ms a request and 80 MB/s a connection, each of these passes 1 GB/s if its requests are full.
+_THREADS = {"now": 32, "ahead": 64, "sweep": 24}
+_REQUEST_BYTES = {"now": MIB, "ahead": MIB, "sweep": 4 * MIB}
+# Ranges are joined over their smallest gaps, until these add this share to what is wanted.
+_WASTE = 1 / 32
+_RECENT_BYTES = 32 * MIB
+_IDLE_SECONDS = 10
+# A process that claims a range for longer may have been stopped.
+_CLAIM_SECONDS = 20
+
+
+class Piece:
+    """One request. Whoever wants it keeps it: if nobody does, it is not made, or its bytes are let go."""
+
+    __slots__ = ("__weakref__", "data", "done", "error", "ranges", "span")
+
+    def __init__(self, ranges: Ranges, span: range) -> None:
+        self.ranges: Ranges | None = ranges
+        self.span = span
+        #: Its bytes, unless they went to the cache.
+        self.data: bytes | None = None
+        self.error: str | None = None
+        self.done = threading.Event()
+
+    def wait(self) -> None:
+        self.done.wait()
+        if self.error is not None:
+            raise StoreError(self.error)
+
+
+class Ranges:
+    """Any thread of one process may use it. What is in the cache or on its way is not asked for again."""
+
+    def __init__(self, client: Client, file: File, entry: Entry | None) -> None:
+        self.process = os.getpid()
+        #: None where bytes are kept in memory instead, which a full disk can bring about at any time.
+        self.entry = entry
+        self._client = client
+        self._file = file
+        self._lock = threading.Lock()
+        # The start and stop of each piece, in order and without overlap.
+        self._pieces: list[tuple[int, int, weakref.ref[Piece]]] = []
+        self._tidy_length = 0
+        self._closed = False
+
+    def request(self, starts: Array, stops: Array, lane: Lane = "now") -> list[Piece]:
+        """Start fetching these ranges. Gives the pieces to wait for, and to keep until they are read."""
+        starts, stops = np.maximum(starts, 0), np.minimum(stops, self._file.size)
+        starts, stops = starts[stops > starts], stops[stops > starts]
+        if (entry := self.entry) is not None:
+            starts = entry.untrusted(starts, stops)
+            stops = np.minimum(starts + PAGE_BYTES, self._file.size)
+        if not len(starts):
+            return []
+        with self._lock:
+            if len(self._pieces) > 2 * self._tidy_length + 1024:
+                self._pieces = [each for each in self._pieces if _alive(each[2])]
+                self._tidy_length = len(self._pieces)
+            return [piece for span in join_ranges(starts, stops) for piece in self._cover(span, lane)]
+
+    def _cover(self, span: range, lane: Lane) -> list[Piece]:
+        """The pieces that hold a range, with new ones for what none holds."""
+        found, start = [], span.start
+        position = bisect_right(self._pieces, start, key=itemgetter(1))
+        while start < span.stop:
+            following = self._pieces[position] if position < len(self._pieces) else None
+            if following is None or following[0] >= span.stop:
+                piece, stop = None, span.stop
+            elif (piece := _alive(following[2])) is None:
+                del self._pieces[position]
+                continue
+            else:
+                stop = following[0]
+            if piece is None or stop > start:
+                piece = Piece(self, range(start, min(stop, start + _REQUEST_BYTES[lane])))
+                self._pieces.insert(position, (start, piece.span.stop, weakref.ref(piece)))
+                _threads(self.process, lane).submit(piece)
+            found.append(piece)
+            start, position = piece.span.stop, position + 1
+        return found
+
+    def keep(self, pieces: Iterable[Piece]) -> None:
+        """Keep pieces for a while, as what was read last may be read again."""
+        _recent(self.process).add(pieces)
+
+    def wait(self, pieces: Collection[Piece]) -> None:
+        for piece in pieces:
+            piece.wait()
+        self.keep(piece for piece in pieces if piece.data is not None)
+
+    def copy(self, address: int, out: memoryview) -> bool:
+        """Fill ``out`` from what has been requested, waiting for it. False if that does not cover it."""
+        if (entry := self.entry) is not None:
+            if not entry.trusts(range(address, address + len(out))):
+                return False
+            return os.preadv(entry.descriptor, [out], address) == len(out)
+        while len(out):
+            with self._lock:
+                position = bisect_right(self._pieces, address, key=itemgetter(1))
+                piece = _alive(self._pieces[position][2]) if position < len(self._pieces) else None
+            if piece is None or address not in piece.span:
+                return False
+            piece.wait()
+            if piece.data is None:
+                return False
+            part = memoryview(piece.data)[address - piece.span.start :][: len(out)]
+            out[: len(part)] = part
+            address, out = address + len(part), out[len(part) :]
+        return True
+
+    def sweep(self, wanted: Iterable[tuple[Array, Array]], give_up: Callable[[], bool]) -> None:
+        """Fill the cache with these starts and stops, in large requests. One process at a time does so."""
+        if (entry := self.entry) is None or entry.trusts(range(self._file.size)):
+            return
+        step, pieces = _REQUEST_BYTES["sweep"], deque[Piece]()
+        beyond = self._file.size + PAGE_BYTES
+        with entry.claim(range(beyond, beyond + 1), give_up):
+            for span in (span for starts, stops in wanted for span in join_ranges(starts, stops)):
+                for start in span[::step]:
+                    if give_up() or self._closed or self.entry is None:
+                        return
+                    pieces += self.request(
+                        np.array([start]), np.array([min(start + step, span.stop)]), "sweep"
+                    )
+                    while len(pieces) > 2 * _THREADS["sweep"]:
+                        pieces.popleft().wait()
+            self.wait(pieces)
+
+    def close(self) -> None:
+        self._closed, self.entry = True, None
+        with self._lock:
+            pieces = [piece for _, _, reference in self._pieces if (piece := reference())]
+        _recent(os.getpid()).remove(pieces)
+
+    def load(self, piece: Piece) -> None:
+        """Make the request of a piece, or note why it failed."""
+        path = self._file.path
+        try:
+            if self._closed:
+                piece.error = f"{path} has been closed"
+            elif (entry := self.entry) is None:
+                piece.data = self._client.read(self._file, piece.span)
+            else:
+                self._fill(entry, piece.span)
+        except Changed:
+            piece.error = f"{path} has been replaced since it was opened; open it again"
+        except Exception as error:
+            piece.error = str(error) if isinstance(error, H5packError) else f"{path}: {error!r}"
+
+    def _fill(self, entry: Entry, span: range) -> None:
+        deadline = time.monotonic() + _CLAIM_SECONDS
+        try:
+            with entry.claim(span, lambda: entry.trusts(span) or time.monotonic() > deadline):
+                if lacking := entry.lacking(span):
+                    entry.write(lacking, self._client.read(self._file, lacking))
+        except OSError:  # the disk is full or failing; readers will ask again, for bytes in memory
+            self.entry = None
+
+
+def join_ranges(starts: Array, stops: Array) -> list[range]:
+    """Ranges in order that cover these, joined where they overlap or where little lies between them."""
+    if len(starts) <= 1:
+        return list(map(range, starts.tolist(), stops.tolist()))
+    order = starts.argsort()
+    starts, stops = starts[order], np.maximum.accumulate(stops[order])
+    gaps = np.maximum(starts[1:] - stops[:-1], 0)
+    by_size = gaps.argsort(kind="stable")
+    wanted = stops[-1] - starts[0] - gaps.sum()
+    cuts = np.sort(by_size[gaps[by_size].cumsum() > _WASTE * wanted])
+    return list(map(range, starts[np.append(0, cuts + 1)].tolist(), stops[np.append(cuts, -1)].tolist()))
+
+
+def _alive(reference: weakref.ref[Piece]) -> Piece | None:
+    """The piece, if it is on its way or has its bytes."""
+    piece = reference()
+    return piece if piece is not None and (not piece.done.is_set() or piece.data is not None) else None
+
+
+class _Threads:
+    """Threads that load pieces in order. Unlike an executor's, they never delay the end of the process."""
+
+    def __init__(self, count: int) -> None:
+        self._queue: SimpleQueue[weakref.ref[Piece]] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._unstarted = count
+        # Threads that wait, less the pieces that do.
+        self._spare = 0
+
+    def submit(self, piece: Piece) -> None:
+        with self._lock:
+            if self._spare <= 0 and self._unstarted:
+                threading.Thread(target=self._work, name="h5pack-fetch", daemon=True).start()
+                self._unstarted, self._spare = self._unstarted - 1, self._spare + 1
+            self._spare -= 1
+            self._queue.put(weakref.ref(piece))
+
+    def _work(self) -> None:
+        while True:
+            try:
+                self._load(self._queue.get(timeout=_IDLE_SECONDS)())
+            except Empty:
+                with self._lock:
+                    if self._spare > 0:
+                        self._unstarted, self._spare = self._unstarted + 1, self._spare - 1
+                        return
+            else:
+                with self._lock:
+                    self._spare += 1
+
+    @staticmethod
+    def _load(piece: Piece | None) -> None:
+        if piece is not None and piece.ranges is not None:
+            piece.ranges.load(piece)
+            piece.ranges = None  # or a piece that is kept would keep the cache entry open
+            piece.done.set()
+
+
+class _Recent:
+    """The pieces that were read last, of all objects together."""
+
+    def __init__(self) -> None:
+        self._pieces: OrderedDict[Piece, int] = OrderedDict()
+        self._nbytes = 0
+        self._lock = threading.Lock()
+
+    def add(self, pieces: Iterable[Piece]) -> None:
+        with self._lock:
+            for piece in pieces:
+                self._nbytes -= self._pieces.pop(piece, 0)
+                self._pieces[piece] = len(piece.span) + 2048  # and about what the objects take
+                self._nbytes += self._pieces[piece]
+            while self._nbytes > _RECENT_BYTES:
+                self._nbytes -= self._pieces.popitem(last=False)[1]
+
+    def remove(self, pieces: Iterable[Piece]) -> None:
+        with self._lock:
+            self._nbytes -= sum(self._pieces.pop(piece, 0) for piece in pieces)
+
+
+@cache
+def _threads(process: int, lane: Lane) -> _Threads:
+    """Each process has its own, since threads do not survive a fork and locks may be left held."""
+    return _Threads(_THREADS[lane])
+
+
+@cache
+def _recent(process: int) -> _Recent:
+    return _Recent()
+
+
+class ReadAhead:
+    """Notices reads that follow one another, and asks for as much again beyond them, up to ``most``.
+
+    Positions are in any unit. A read that skips no more than ``slack`` still follows.
+    """
+
+    def __init__(self, most: int, slack: int) -> None:
+        self._most, self._slack = most, slack
+        self._begin = self._end = self._asked = -1 - slack
+        self._held: list[tuple[int, list[Piece]]] = []
+
+    def follows(self, start: int) -> bool:
+        return max(self._begin, self._end - self._most) <= start <= self._end + self._slack
+
+    def note(self, start: int, stop: int, request: Callable[[int, int], list[Piece]]) -> None:
+        if not self.follows(start):
+            self._begin, self._end, self._asked, self._held = start, stop, stop, []
+            return
+        length = min(self._end - self._begin, self._most)
+        self._end = end = max(self._end, stop)
+        if self._asked - end <= length // 2:
+            first, self._asked = max(self._asked, end), end + length
+            held = [each for each in self._held if each[0] > start]
+            self._held = [*held, (end + length, request(first, end + length))]
