@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,13 +15,14 @@ import numpy as np
 
 from h5pack.casting import conform, widen
 from h5pack.errors import DataError, StoreError, UsageError, quote, quote_some
-from h5pack.reading import columns
+from h5pack.reading import ahead, columns
 from h5pack.reading.columns import Column, Joined, Mapped, Varying, open_dataset, read_all
 from h5pack.reading.origins import Origins
 from h5pack.reading.view import View
 from h5pack.schema import Array, Coded, Field, Ragged, Text
 from h5pack.storage.read.catalog import Member, Stored
 from h5pack.storage.read.direct import likeness
+from h5pack.storage.read.handle import RemoteFile
 from h5pack.storage.read.lazy import lazy
 from h5pack.storage.read.memory import Memory
 from h5pack.storage.read.remote import open_reader
@@ -49,9 +52,13 @@ class Files(View):
         # The smallest fields come first, as they gain the most from being kept decoded.
         by_size = sorted(self.schema.values(), key=lambda each: (each.varies, each.item_bytes))
         self._columns = {each.name: self._join(each) for each in by_size}
+        self._plans: list[weakref.ref[ahead.Plan]] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_plans": []}
 
     @property
-    def files(self) -> Files:  # type: ignore[override]
+    def files(self) -> Files:
         # As an attribute it would be a reference cycle, and keep the files locked until that is collected.
         return self
 
@@ -159,20 +166,35 @@ class Files(View):
         return self.schema[name].shape if self.schema[name].kind == "text" else ()
 
     def read(self, name: str, starts: Array, lengths: Array | None, stream: bool) -> Any:
-        return self._columns[name].read(starts, lengths, stream)
+        column = self._columns[name]
+        if self.is_remote and len(starts):
+            planned = [plan.follow(name, int(starts[0])) for each in self._plans if (plan := each())]
+            if not any(planned) and isinstance(column, Joined):  # so that its files are fetched side by side
+                _kept = ahead.request(list(column.reads(starts, lengths)))
+        return column.read(starts, lengths, stream)
 
-    def expect(
-        self, names: Sequence[str], runs: Iterable[tuple[Array, Array | None]], *, whole: bool
-    ) -> object:
+    def expect(self, names: Sequence[str], runs: Iterable[ahead.Runs], *, whole: bool) -> object:
         """Announce the runs of rows (starts and lengths) that will be read, in that order.
 
         A remote store fetches them ahead, for as long as the caller keeps the object that is returned.
         ``whole`` says that they are scattered over all of the store.
         """
-        return None
-
-    def extent(self, rows: Array) -> tuple[Array, Array]:
-        return rows, rows
+        if not (self.is_remote and self.rows and names):
+            return None
+        chosen, firsts = {name: self._columns[name] for name in names}, np.unique(self.bounds)[:-1]
+        row_bytes = sum(map(self.row_bytes, names))
+        if whole and row_bytes < ahead.SWEPT_ROW_BYTES:
+            sizes = Counter[RemoteFile]()
+            for info in (
+                info for each in self._filled for name in names for info in each.fields[name].datasets
+            ):
+                if isinstance(info.file, RemoteFile):
+                    sizes[info.file] += prod(info.shape) * info.dtype.itemsize
+            if all(file.ranges.entry is not None for file in sizes):
+                return ahead.Sweep(chosen.values(), firsts, sizes)
+        plan = ahead.Plan(chosen, firsts, runs, row_bytes)
+        self._plans = [*(each for each in self._plans if each()), weakref.ref(plan)]
+        return plan
 
     def segments(self) -> Array:
         for member in self._filled:

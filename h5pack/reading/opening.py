@@ -5,17 +5,21 @@ from __future__ import annotations
 import glob
 import operator
 import os
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from functools import partial
 
-from h5pack.errors import StoreError, UsageError
+from h5pack.errors import DataError, H5packWarning, StoreError, UsageError
+from h5pack.files.fetching import concurrently
 from h5pack.files.names import is_glob, natural_key
+from h5pack.files.urls import is_url, redact
 from h5pack.reading.files import Files
 from h5pack.reading.parts import order_parts
 from h5pack.reading.store import Store
 from h5pack.storage.format import Manifest
-from h5pack.storage.read.catalog import Member, find_members
-from h5pack.storage.read.handle import OpenFile
+from h5pack.storage.read.catalog import Member, chosen_fields, find_members
+from h5pack.storage.read.handle import CacheChoice, OpenFile, open_file
 from h5pack.storage.read.memory import Memory
 
 Path = str | os.PathLike[str]
@@ -28,15 +32,21 @@ def open(
     fields: str | Iterable[str] | None = None,
     axis: int = 0,
     verify: bool = True,
+    cache: CacheChoice = True,
+    cache_size: str | int | None = None,
 ) -> Store:
     """Open h5pack stores, or any HDF5 files, as one `Store`.
 
-    ``path`` is a file, a glob or a list of either. ``group`` is a glob within each file, in which ``*``
-    stays within a level and ``**`` spans any number: a matching group gives its datasets as fields, and a
-    matching dataset gives the field ``data``. Rows follow the list, and natural order within a glob.
+    ``path`` is a file, a URL, a glob or a list of these. ``group`` is a glob within each file, in which
+    ``*`` stays within a level and ``**`` spans any number: a matching group gives its datasets as fields, and
+    a matching dataset gives the field ``data``. Rows follow the list, and natural order within a glob.
 
-    ``fields`` chooses fields and their order. ``axis`` is the axis of rows in another program's datasets.
-    With ``verify``, a chunk's checksum is checked the first time that it is read.
+    ``fields`` chooses fields and their order, by name or by glob; an exact name wins, and a dataset in a
+    sub-group is ``obs.state``. ``axis`` is the axis of rows in another program's datasets. With ``verify``,
+    a chunk's checksum is checked the first time that it is read.
+
+    What is fetched from a URL is kept in the folder ``cache``: by default ``H5PACK_CACHE`` or the user's
+    cache folder, and with False nowhere. ``cache_size``, such as ``"200G"``, bounds that folder.
     """
     names = None if fields is None else [fields] if isinstance(fields, str) else list(dict.fromkeys(fields))
     if names is not None and not (names and all(isinstance(name, str) for name in names)):
@@ -45,8 +55,7 @@ def open(
         raise UsageError(f'group= takes a name or a glob such as "grp*", not {group!r}')
     members: list[Member] = []
     with ExitStack() as on_error:
-        for each in _expand(path):
-            file = OpenFile(each)
+        for file in _open_all(expand(path), partial(open_file, cache=cache, cache_size=cache_size)):
             on_error.callback(file.close)
             members += find_members(file, group, names, operator.index(axis))
         if len(members) > 1:  # one share can be looked at alone
@@ -54,31 +63,53 @@ def open(
             members = [
                 members[n] for n in order_parts([(each.place, each.manifest or plain) for each in members])
             ]
-        files = Files(members, names, verify=verify, memory=Memory())
+        files = Files(members, chosen_fields(members, names), verify=verify, memory=Memory())
         files.memory.share()
+        for text in {note.topic: note.text for each in reversed(members) for note in each.notes}.values():
+            warnings.warn(text, H5packWarning, stacklevel=2)
         on_error.pop_all()
     return Store(files)
 
 
-def _expand(paths: Path | Iterable[Path]) -> list[str]:
+def _open_all(paths: list[str], open_one: Callable[[str], OpenFile]) -> Iterator[OpenFile]:
+    if len(paths) > 1 and any(map(is_url, paths)):
+        return concurrently(((partial(open_one, path), 0) for path in paths), 0)
+    return map(open_one, paths)
+
+
+def expand(paths: Path | Iterable[Path]) -> list[str]:
+    """The files that paths, URLs and globs of either stand for. URLs keep their secrets."""
     found = []
     for path in map(os.fsdecode, [paths] if isinstance(paths, str | bytes | os.PathLike) else paths):
-        if os.path.isdir(path):
-            raise StoreError(
-                f"{path} is a folder; name the files in it, as in {os.path.join(path, '*.h5')!r}"
-            )
-        if os.path.exists(path):
-            found.append(path)
-        elif "://" in path:
-            raise UsageError("only local files can be opened; copy the store to this machine first")
-        elif not is_glob(path):
-            unfinished = os.path.exists(f"{path}.partial")
-            hint = "; its conversion is unfinished: wait for it, or run it again with --resume" * unfinished
-            raise StoreError(f"{path}: No such file or directory{hint}")
-        elif matches := glob.glob(path, recursive=True):
-            found += sorted(matches, key=natural_key)
-        else:
-            raise StoreError(f"no file matches {path}")
+        matches = _expand_url(path) if is_url(path) else _expand_path(path)
+        if not matches:
+            raise StoreError(f"no file matches {redact(path)}")
+        found += matches
     if not found:
         raise UsageError("the list of files to open is empty")
     return found
+
+
+def _expand_path(path: str) -> list[str]:
+    if os.path.isdir(path):
+        raise StoreError(f"{path} is a folder; name the files in it, as in {os.path.join(path, '*.h5')!r}")
+    if os.path.exists(path):
+        return [path]
+    if is_glob(path):
+        return sorted(glob.glob(path, recursive=True), key=natural_key)
+    problem = f"{path}: No such file or directory"
+    if os.path.exists(f"{path}.partial"):
+        problem += "; its conversion is unfinished: wait for it, or run it again with --resume"
+    raise StoreError(problem)
+
+
+def _expand_url(url: str) -> list[str]:
+    if not is_glob(redact(url).partition("://")[2].partition("/")[2]):
+        return [url]
+    from h5pack.files.remote import look_up
+
+    try:
+        [found] = look_up([url])
+        return [found.origin.access.url(file.path) for file in found.files]
+    except DataError as error:
+        raise StoreError(str(error)) from None

@@ -21,7 +21,7 @@ def open_shared(path: str) -> int:
         raise StoreError(f"{path}: {error.strerror}") from error
     try:
         if not any(read_superblock(descriptor)[1]):
-            raise StoreError(f"{path} is not an HDF5 file; `h5pack convert` makes one from it")
+            raise not_hdf5(path)
         if _awaits_recovery(path, descriptor):
             _recover(path)
         if try_lock(descriptor, exclusive=False) is False or _awaits_recovery(path, descriptor):
@@ -34,14 +34,21 @@ def open_shared(path: str) -> int:
     return descriptor
 
 
-def open_h5py(path: str, cache: Cache | None = None) -> h5py.File:
-    """A read-only h5py handle. The caller holds `open_shared`, so HDF5's own lock is not needed."""
+def not_hdf5(path: str) -> StoreError:
+    return StoreError(f"{path} is not an HDF5 file; `h5pack convert` makes one from it")
+
+
+def open_h5py(path: str, cache: Cache | None = None, *, through: object = None) -> h5py.File:
+    """A read-only h5py handle, on the path or ``through`` a file object.
+
+    The caller holds `open_shared`, so HDF5's own lock is not needed.
+    """
     settings: dict[str, Any] = {"rdcc_nbytes": cache.nbytes, "rdcc_nslots": cache.slots} if cache else {}
     failures = []
     # HDF5 refuses to open one file with two lock settings in a process, so h5py's default goes first.
     for locking in (None, False):
         try:
-            return h5py.File(path, "r", locking=locking, **settings)
+            return h5py.File(through or path, "r", locking=locking, **settings)
         except (OSError, RuntimeError) as error:
             failures.append(error)
     raise StoreError(f"{path} is damaged or cut short: {failures[0]}") from failures[0]

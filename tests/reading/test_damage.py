@@ -128,8 +128,7 @@ def test_an_open_store_keeps_appends_away_until_it_is_closed():
         windows[0]
 
 
-def test_without_locks_any_change_is_noticed(monkeypatch):
-    monkeypatch.setattr(handle, "try_lock", lambda *_, **__: None)
+def test_any_change_is_noticed():
     write()
     store = h5pack.open("a.h5")
     store[0]

@@ -52,6 +52,7 @@ class BTree:
         root = info.placement.address
         self._empty = root == NOWHERE
         level = _Level(np.array([root]), np.array([0]), np.array([prod(info.grid)]))
+        self._request(level.addresses)
         head = info.file.read(root, _HEAD_BYTES)
         for height in range(head[5] if len(head) == _HEAD_BYTES else 0, 0, -1):
             level = self._descend(level, height)
@@ -93,12 +94,18 @@ class BTree:
             raise ChunkError("the chunk index points outside the file")
         return np.asarray(children + self._info.base)
 
+    def _request(self, addresses: Array) -> int:
+        """Start reading these nodes all at once. Gives the size that most nodes have."""
+        usual = _HEAD_BYTES + _USUAL_ENTRIES * self._entry.itemsize
+        if not self._empty and (len(addresses) > 1 or self._info.file.is_remote):
+            # With its last key, which HDF5 reads too.
+            self._info.file.request(addresses, np.full(len(addresses), usual + self._entry.itemsize))
+        return usual
+
     def _read(self, level: _Level, height: int) -> tuple[Array, Array]:
         """The entries of these nodes, end to end, and the node that each is in."""
         file, width = self._info.file, self._entry.itemsize
-        usual = _HEAD_BYTES + _USUAL_ENTRIES * width
-        if len(level.addresses) > 1:
-            file.request(level.addresses, np.full(len(level.addresses), usual))
+        usual = self._request(level.addresses)
         signature, bodies, counts, room = _SIGNATURE + bytes([height]), [], [], file.size
         for address in level.addresses.tolist():
             node = file.read(address, usual)

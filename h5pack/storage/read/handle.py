@@ -1,26 +1,45 @@
-"""One open file, as every thread and process that reads it sees it."""
+"""One open file, local or remote, as every thread and process that reads it sees it."""
 
 from __future__ import annotations
 
 import fcntl
+import io
 import mmap
 import os
 import resource
 import weakref
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import h5py
+import numpy as np
 
-from h5pack.errors import StoreError, UsageError
+from h5pack.errors import DataError, StoreError, UsageError
+from h5pack.files.urls import is_url, split_url
 from h5pack.schema import Array
-from h5pack.storage.access import open_h5py, open_shared
+from h5pack.storage.access import not_hdf5, open_h5py, open_shared
 from h5pack.storage.chunking import Cache
-from h5pack.units import KIB
+from h5pack.units import KIB, MIB
+
+if TYPE_CHECKING:
+    from h5pack.files.remote.ranges import Piece, Ranges
 
 # Linux cuts one piece of advice down to the device's readahead window, which is at least this.
 _ADVICE_BYTES = 128 * KIB
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
+
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+# HDF5 reads its own structures a few bytes at a time, and most are at the two ends of a file.
+_ENDS_BYTES = 64 * KIB
+_LEAST_REQUEST_BYTES = 16 * KIB
+_AHEAD_BYTES = 32 * MIB
+
+CacheChoice = str | os.PathLike[str] | bool | None
+
+
+def open_file(path: str, cache: CacheChoice = False, cache_size: str | int | None = None) -> OpenFile:
+    """A path or a URL. The other arguments are those of `h5pack.open`."""
+    return RemoteFile(path, cache, cache_size) if is_url(path) else OpenFile(path)
 
 
 class OpenFile:
@@ -49,7 +68,7 @@ class OpenFile:
 
     def _attach(self, path: str) -> int:
         descriptor = open_shared(path)
-        self._release = weakref.finalize(self, os.close, descriptor)
+        self._close_descriptor = weakref.finalize(self, os.close, descriptor)
         self._owner = os.getpid()
         self._descriptor = descriptor
         _make_room(descriptor)
@@ -132,14 +151,7 @@ class OpenFile:
 
     def request(self, addresses: Array, sizes: Array) -> None:
         """Start reading all these ranges from disk at once, without waiting for any."""
-        if not hasattr(os, "posix_fadvise"):
-            return
-        descriptor = self.descriptor
-        with suppress(OSError):  # it is only advice
-            for address, size in zip(addresses.tolist(), sizes.tolist(), strict=True):
-                for start in range(0, size, _ADVICE_BYTES):
-                    length = min(_ADVICE_BYTES, size - start)
-                    os.posix_fadvise(descriptor, address + start, length, os.POSIX_FADV_WILLNEED)
+        _advise(self.descriptor, addresses, sizes)
 
     def open_h5py(self) -> h5py.File:
         """A new h5py handle on the same file, for the caller to close."""
@@ -167,23 +179,186 @@ class OpenFile:
         return dataset
 
     def close(self) -> None:
-        """Let go of the file, so that it can be appended to. No thread may be reading."""
-        descriptor, kept = self._descriptor, self._h5py
-        self._start()
+        self.release()
         self._closed = True
+
+    def release(self) -> None:
+        """Let go of the file until it is next read, so that it can be changed. No thread may be reading."""
+        descriptor, kept, closed = self._descriptor, self._h5py, self._closed
+        self._start()
+        self._closed = closed
         if kept is not None and kept[0] == os.getpid():
             kept[1].close()
         if descriptor is not None:
             if self._owner == os.getpid():  # a map that a traceback still holds would keep the lock
                 with suppress(OSError):
                     fcntl.flock(descriptor, fcntl.LOCK_UN)
-            self._release()
+            self._close_descriptor()
+
+
+class RemoteFile(OpenFile):
+    """One version of an object behind a URL. Reads wait for their bytes, and `request` fetches ahead.
+
+    With a cache, `mapped` gives its sparse file, in which only what has been fetched may be touched.
+    """
+
+    is_remote = True
+
+    def __init__(self, url: str, cache: CacheChoice, cache_size: str | int | None) -> None:
+        from h5pack.files.remote.cache import DiskCache
+        from h5pack.files.remote.clients import connect
+
+        self.path, self._access = split_url(url)
+        self.cache = None
+        self._disk_cache = DiskCache.choose(cache, cache_size)
+        try:
+            found, has_ranges = connect(self.path, self._access).probe(self.path)
+        except DataError as error:
+            raise StoreError(str(error)) from None
+        if found is None:
+            example = f"{self.path.rstrip('/')}/*.h5"
+            raise StoreError(f"{self.path} is a folder; name the files in it, as in {example!r}")
+        if found.size and not has_ranges:
+            raise StoreError(f"{self.path}: the server does not send ranges of a file; download it first")
+        self._object, self.size = found, found.size
+        self._start()
+        try:
+            self.request(np.array([0, self.size - _ENDS_BYTES]), np.full(2, _ENDS_BYTES))
+            starts = [0, *(1 << n for n in range(9, self.size.bit_length()))]  # after a user block
+            if not any(self.read(start, len(_SIGNATURE)) == _SIGNATURE for start in starts):
+                raise not_hdf5(self.path)
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self) -> None:
+        from h5pack.files.remote.ranges import ReadAhead
+
+        super()._start()
+        self._ranges: Ranges | None = None
+        self._requested: list[Piece] = []
+        self._ahead = ReadAhead(_AHEAD_BYTES, _LEAST_REQUEST_BYTES)
+
+    def __getstate__(self) -> dict[str, Any]:
+        names = "path", "cache", "size", "_access", "_disk_cache", "_object"
+        return {name: vars(self)[name] for name in names}
+
+    @property
+    def ranges(self) -> Ranges:
+        """This process's way to the bytes. A forked child shares only the cache entry with its parent."""
+        ranges = self._ranges
+        if ranges is not None and ranges.process == os.getpid():
+            return ranges
+        if self._closed:
+            raise UsageError(f"{self.path} has been closed")
+        from h5pack.files.remote.clients import connect
+        from h5pack.files.remote.ranges import Ranges
+
+        entry = None if ranges is None else ranges.entry
+        if ranges is None and self._disk_cache is not None and self.size:
+            entry = self._disk_cache.open(self._object, self._access.query)
+        if entry is not None:
+            _make_room(entry.descriptor)
+        fresh = Ranges(connect(self.path, self._access), self._object, entry)
+        if self._ranges is ranges:  # unless another thread was quicker
+            self._ranges = fresh
+        return self.ranges
+
+    def check(self) -> None:
+        ranges = self.ranges
+        if (entry := ranges.entry) is not None and not entry.is_whole():
+            ranges.entry = None
+
+    def mapped(self) -> memoryview | None:
+        entry = self.ranges.entry
+        return None if entry is None else entry.view
+
+    def read(self, address: int, size: int) -> bytes:
+        out = bytearray(max(min(size, self.size - address), 0) if address >= 0 else 0)
+        self.read_into(address, memoryview(out))
+        return bytes(out)
+
+    def read_into(self, address: int, out: memoryview) -> None:
+        ranges, stop, out = self.ranges, address + out.nbytes, out.cast("B")
+        if len(out) and not 0 <= address < stop <= self.size:
+            raise StoreError(f"{self.path} is damaged or cut short: it has no byte {stop - 1:,}")
+        missed = False
+        while len(out) and not ranges.copy(address, out):
+            missed = True
+            pieces = ranges.request(
+                np.array([address]), np.array([max(stop, address + _LEAST_REQUEST_BYTES)])
+            )
+            ranges.wait(pieces)
+        if missed or self._ahead.follows(address):
+            self._ahead.note(address, stop, self._request_range)
+
+    def _request_range(self, start: int, stop: int) -> list[Piece]:
+        return self.ranges.request(np.array([start]), np.array([stop]), "ahead")
+
+    def request(self, addresses: Array, sizes: Array) -> None:
+        ranges = self.ranges
+        self._requested = ranges.request(addresses, addresses + sizes)
+        ranges.keep(self._requested)
+        if (entry := ranges.entry) is not None and not self._requested:
+            _advise(entry.descriptor, addresses, sizes)
+
+    def open_h5py(self) -> h5py.File:
+        return open_h5py(self.path, self.cache, through=_FileObject(self))
+
+    def dataset(self, path: str) -> h5py.Dataset:
+        dataset = super().dataset(path)
+        # HDF5 would look for the other file on this machine, or take this one for it.
+        others = {source.file_name for source in dataset.virtual_sources()} if dataset.is_virtual else set()
+        if (
+            others - {"."}
+            or dataset.external
+            or (self._h5py and dataset.id.fileno != self._h5py[1].id.fileno)
+        ):
+            raise StoreError(
+                f"{self.path}: the values of {path} are in another file, which a URL does not lead to; "
+                "download both, or leave it out with fields="
+            )
+        return dataset
+
+    def release(self) -> None:
+        ranges = self._ranges
+        super().release()
+        if ranges is not None and ranges.process == os.getpid():
+            ranges.close()
+
+
+class _FileObject(io.RawIOBase):
+    """A remote file as h5py wants it."""
+
+    def __init__(self, file: RemoteFile) -> None:
+        self._file = weakref.proxy(file)  # which keeps an h5py handle, and so this object
+        self._position = 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any, /) -> int:
+        data = self._file.read(self._position, len(buffer))
+        buffer[:] = data.ljust(len(buffer), b"\0")
+        self._position += len(data)
+        return len(data)
 
 
 def disk_reads() -> int:
     """A number that grows whenever this thread makes the system read from disk."""
     usage = resource.getrusage(_THIS_THREAD)
     return usage.ru_inblock + usage.ru_majflt
+
+
+def _advise(descriptor: int, addresses: Array, sizes: Array) -> None:
+    if not hasattr(os, "posix_fadvise"):
+        return
+    with suppress(OSError):  # it is only advice
+        for address, size in zip(addresses.tolist(), sizes.tolist(), strict=True):
+            for start in range(0, size, _ADVICE_BYTES):
+                length = min(_ADVICE_BYTES, size - start)
+                os.posix_fadvise(descriptor, address + start, length, os.POSIX_FADV_WILLNEED)
 
 
 def _identify(status: os.stat_result) -> tuple[int, int, int]:

@@ -17,7 +17,6 @@ from h5pack.schema import Array
 from h5pack.storage.read.btree import BTree, Entries
 from h5pack.storage.read.datasets import DatasetInfo
 from h5pack.storage.read.decoding import ChunkError
-from h5pack.storage.read.lazy import lazy
 from h5pack.storage.read.memory import Memory
 from h5pack.storage.read.runs import cut_at, group_equal
 
@@ -42,12 +41,16 @@ class ChunkIndex:
         return int(self.bounds[-1])
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name != "_table"}
-        return state | {"_trees": {}, "_listed": set()}
+        return vars(self) | {"_trees": {}, "_listed": set()}
 
-    @lazy
+    @property
     def _table(self) -> tuple[Array, ...]:
-        return tuple(self._memory.table(self._place).reshape(4, -1))
+        return self._memory.columns(self._place, 4)
+
+    @property
+    def addresses(self) -> Array:
+        """The address of each chunk that has been looked up, and 0 for the others."""
+        return self._table[0]
 
     @property
     def checked(self) -> Array:
