@@ -16,6 +16,7 @@ def info(file: str, group: str | None, stats: bool, as_json: bool) -> None:
     \b
       h5pack info train.h5
       h5pack info train.h5 --stats
+      h5pack info s3://bucket/train.h5
 
     A file with several stores gets a list of them, which in JSON is under the key "stores".
     """
@@ -25,6 +26,7 @@ def info(file: str, group: str | None, stats: bool, as_json: bool) -> None:
 
     records = describe(file, group, stats=stats, complete=as_json)
     if as_json:
-        show(json.dumps(records[0] if len(records) == 1 else {"path": file, "stores": records}, indent=2))
+        several = {"path": records[0]["path"], "stores": records}
+        show(json.dumps(records[0] if len(records) == 1 else several, indent=2))
     else:
         show("\n".join(lines(records)))

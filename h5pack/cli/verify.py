@@ -51,7 +51,7 @@ def verify(
     ) as bar:
         result = report.verify(file, group, workers, bar.update)
     if sources:
-        report.add_comparison(result, transform=transform, trust_pickle=trust_pickle, workers=workers)
+        report.add_comparison(result, file, transform=transform, trust_pickle=trust_pickle, workers=workers)
     for line in [json.dumps(result.to_json(), indent=2)] if as_json else result.lines():
         show(line)
     if not result.ok:

@@ -30,6 +30,8 @@ def to_csv(
     store: Store, rows: slice = slice(None), *, spreadsheet: bool = False
 ) -> Generator[bytes, None, None]:
     """The header and then the rows, in UTF-8 and in pieces of whole lines."""
+    if rows != slice(None):
+        store = store.select(rows)
     schema = schema_of(store)
     if not schema:
         return
@@ -45,12 +47,8 @@ def to_csv(
         line = join(*cells, separator=",") if len(cells) > 1 else fill_empty(cells[0], '""')
         return as_bytes(join(line, "\n"))
 
-    start, stop, _ = rows.indices(len(store))
-    parts = (slice(max(part.start, start), min(part.stop, stop)) for part in scan(store, MIB))
     with Workers() as workers:
-        yield from workers.in_order(
-            (partial(lines, part), 8 * MIB) for part in parts if part.start < part.stop
-        )
+        yield from workers.in_order((partial(lines, part), 8 * MIB) for part in scan(store, MIB))
 
 
 def column_names(schema: Schema) -> list[str]:

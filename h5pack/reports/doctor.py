@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -15,7 +14,7 @@ from h5pack.reports.remedies import Remedies
 from h5pack.reports.text import one_line, table
 from h5pack.storage import format as layout
 from h5pack.storage.chunking import plan_cache
-from h5pack.storage.read.survey import Dataset, list_datasets, opened, time_reads
+from h5pack.storage.read.survey import Dataset, list_datasets, surveyed, time_reads
 from h5pack.units import MIB, count, format_size
 
 Record = dict[str, Any]
@@ -30,8 +29,9 @@ _MAX_FAMILIES = 40
 
 
 def examine(path: str, group: str | None, axis: int) -> Record:
-    with opened(path) as file:
-        datasets, stores, complete = list_datasets(file, group, LISTING_SECONDS)
+    with surveyed(path) as (file, handle):
+        path = file.path
+        datasets, stores, complete = list_datasets(handle, group, LISTING_SECONDS)
         if group is not None and not datasets:
             raise StoreError(f"{path} has no dataset in {quote(group)}")
         if axis < 0 or (axis and not any(len(dataset.shape) > axis for dataset in datasets)):
@@ -40,7 +40,7 @@ def examine(path: str, group: str | None, axis: int) -> Record:
 
         @cache
         def planned_chunks(store: str) -> dict[str, list[int]]:
-            chunks = layout.read_manifest(file[store], path).chunks
+            chunks = layout.read_manifest(handle[store], path).chunks
             return {f"{store.rstrip('/')}/{name}": shape for name, shape in chunks.items()}
 
         def is_planned(dataset: Dataset) -> bool:
@@ -59,11 +59,8 @@ def examine(path: str, group: str | None, axis: int) -> Record:
             worst = max(family, key=lambda dataset: (bool(faults[dataset]), dataset.nbytes))
             record = _record(family, worst, axis) | {"findings": list(map(asdict, faults[worst]))}
             box, share = _timed_box(worst, axis)
-            if (
-                share
-                and time.monotonic() < deadline
-                and (rate := time_reads(file, worst.path, box, _SECONDS_EACH))
-            ):
+            timed = share and time.monotonic() < deadline and not file.is_remote  # it would time the network
+            if timed and (rate := time_reads(handle, worst.path, box, _SECONDS_EACH)):
                 record |= {"rows_per_second": float(f"{rate * share:.3g}"), "estimated": share < 1}
             if (pattern := remedies.select(family)) is not None:
                 record["open"] = remedies.open_line(pattern)
@@ -71,7 +68,7 @@ def examine(path: str, group: str | None, axis: int) -> Record:
             records.append(record)
     return {
         "path": path,
-        "file_bytes": os.path.getsize(path),
+        "file_bytes": file.size,
         "axis": axis,
         "dataset_count": len(datasets),
         "complete": complete and len(families) <= _MAX_FAMILIES,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 from typing import Any
 
@@ -10,8 +9,8 @@ from h5pack.reports.text import one_line, some, table
 from h5pack.schema import Field
 from h5pack.storage import format as layout
 from h5pack.storage.ledger import Role
-from h5pack.storage.read.inventory import Inventory, take_inventory
-from h5pack.storage.read.survey import find_stores, opened
+from h5pack.storage.read.handle import OpenFile
+from h5pack.storage.read.survey import Inventory, find_stores, surveyed
 from h5pack.units import count, format_size
 
 Record = dict[str, Any]
@@ -24,9 +23,9 @@ def describe(path: str, group: str | None, *, stats: bool, complete: bool) -> li
 
     Unless ``complete``, the lists that can have millions of entries are cut to what the text shows.
     """
-    with opened(path) as file:
-        groups = find_stores(file, path, group)
-        records = [_record(path, name, take_inventory(file[name], path), complete) for name in groups]
+    with surveyed(path) as (file, handle):
+        groups = find_stores(handle, file.path, group)
+        records = [_record(file, name, Inventory.of(file, handle[name]), complete) for name in groups]
     if stats:
         from h5pack.reports.stats import gather
 
@@ -35,23 +34,24 @@ def describe(path: str, group: str | None, *, stats: bool, complete: bool) -> li
     return records
 
 
-def _record(path: str, group: str, store: Inventory, complete: bool) -> Record:
+def _record(file: OpenFile, group: str, store: Inventory, complete: bool) -> Record:
     manifest, listed = store.manifest, slice(None if complete else _SHOWN)
     fields = [_field(field, store, listed) for field in manifest.schema]
     cache = f"rdcc_nbytes={manifest.cache.nbytes}, rdcc_nslots={manifest.cache.slots}"
+    name = f"fsspec.open({file.path!r}).open()" if file.is_remote else repr(file.path)
     sources = zip(store.source_paths[listed].tolist(), store.source_facts[listed].tolist(), strict=True)
     return {
-        "path": path,
+        "path": file.path,
         "group": group,
         "format": layout.FORMAT,
         "rows": manifest.rows,
-        "file_bytes": os.path.getsize(path),
+        "file_bytes": file.size,
         "fields": fields,
         "compression": manifest.tuning.compression,
         "access": manifest.tuning.access,
         "checksum": manifest.tuning.checksum,
         "cache": {"rdcc_nbytes": manifest.cache.nbytes, "rdcc_nslots": manifest.cache.slots},
-        "h5py": f'h5py.File({path!r}, "r", {cache})' + f"[{group!r}]" * (group != "/"),
+        "h5py": f'h5py.File({name}, "r", {cache})' + ("" if group == "/" else f"[{group!r}]"),
         "needs_plugin": any(
             each.needs_plugin for dataset in store.datasets.values() for each in dataset.filters
         ),
@@ -74,7 +74,7 @@ def _record(path: str, group: str, store: Inventory, complete: bool) -> Record:
 def _field(field: Field, store: Inventory, listed: slice) -> Record:
     paths = [path for path, *_ in layout.datasets_of(field)]
     values, names = store.datasets[paths[0]], store.categories.get(field.name)
-    row_shape = () if field.kind == "text" else (None,) * field.varies + field.shape
+    row_shape = () if field.kind == "text" else (None, *field.shape) if field.varies else field.shape
     return {
         "name": field.name,
         "original": field.original,
@@ -164,8 +164,10 @@ def _facts(record: Record) -> list[list[str]]:
 
         facts.append(["read as", describe_dialect(record["dialect"])])
     totals = [count(record["source_count"], "source")]
-    totals += [format_size(record["source_bytes"])] * bool(record["source_bytes"])
-    totals += [count(record["segments"] or 0, "segment")] * bool(record["segments"])
+    if record["source_bytes"]:
+        totals.append(format_size(record["source_bytes"]))
+    if record["segments"]:
+        totals.append(count(record["segments"], "segment"))
     facts.append(["sources", ", ".join(totals)])
     if any(source["path"] for source in record["sources"]):
         names = [source["path"] or "(unnamed)" for source in record["sources"]]

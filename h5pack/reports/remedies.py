@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from itertools import count
 
+from h5pack.files.urls import is_url
 from h5pack.reports.diagnosis import pattern_of, without
 from h5pack.storage.read.survey import Dataset, within
 
@@ -88,8 +89,9 @@ class Remedies:
         return len(schemas) == 1
 
     def open_line(self, pattern: str) -> str:
-        arguments = [repr(self._path), *[f"group={pattern!r}"] * bool(pattern)]
-        return f"h5pack.open({', '.join(arguments + [f'axis={self._axis}'] * bool(self._axis))})"
+        options = {"group": pattern, "axis": self._axis}
+        arguments = [repr(self._path), *(f"{name}={value!r}" for name, value in options.items() if value)]
+        return f"h5pack.open({', '.join(arguments)})"
 
     def convert_line(self, pattern: str, dataset: Dataset) -> str:
         """The same line for every dataset that the glob takes in."""
@@ -97,12 +99,14 @@ class Remedies:
             # A name that starts with one of these would be taken for a flag or a list of files.
             path = f"./{self._path}" if self._path.startswith(("-", "@")) else self._path
             words = ["h5pack", "convert", path]
-            words += ["--from-group", pattern] * bool(pattern) + ["--axis", str(self._axis)] * bool(
-                self._axis
-            )
-            names = {each.name for each in dataset.filters} - {"shuffle", "fletcher32"}
-            words += ["--compression", "gzip" if "gzip" in names else "blosc"] * bool(names)
-            self._outputs[pattern] = shlex.join([*words, "-o", self._free_name(os.path.splitext(path)[0])])
+            if pattern:
+                words += ["--from-group", pattern]
+            if self._axis:
+                words += ["--axis", str(self._axis)]
+            if names := {each.name for each in dataset.filters} - {"shuffle", "fletcher32"}:
+                words += ["--compression", "gzip" if "gzip" in names else "blosc"]
+            stem = os.path.splitext(os.path.basename(path) if is_url(path) else path)[0]
+            self._outputs[pattern] = shlex.join([*words, "-o", self._free_name(stem)])
         return self._outputs[pattern]
 
     def _free_name(self, stem: str) -> str:

@@ -23,4 +23,4 @@ def one_line(text: str) -> str:
 
 def some(items: Sequence[str], total: int) -> str:
     """``a, b and 5 more``."""
-    return one_line(", ".join(items)) + f" and {total - len(items):,} more" * (total > len(items))
+    return one_line(", ".join(items)) + (f" and {total - len(items):,} more" if total > len(items) else "")

@@ -7,11 +7,12 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from h5pack.errors import StoreError, quote
+from h5pack.files.urls import redact
 from h5pack.parallel import Workers
 from h5pack.reports.text import one_line, some
 from h5pack.storage import format as layout
 from h5pack.storage.read.audit import Audit, Fault
-from h5pack.storage.read.survey import find_stores, opened
+from h5pack.storage.read.survey import find_stores, surveyed
 from h5pack.units import count, format_size
 
 _RUNS_SHOWN = 8
@@ -58,18 +59,18 @@ def verify(
     path: str, group: str | None, workers: int | None, advance: Callable[[int], object]
 ) -> Verification:
     """Check the store in ``group`` or, without one, every store in the file."""
-    result = Verification(path)
+    result = Verification(redact(path))
     try:
-        with Workers(workers) as pool, opened(path) as file:
-            for name in find_stores(file, path, group):
+        with Workers(workers) as pool, surveyed(path) as (file, handle):
+            for name in find_stores(handle, file.path, group):
                 verdict = Verdict(name)
                 result.stores.append(verdict)
                 try:
-                    manifest = layout.read_manifest(file[name], "it")
+                    manifest = layout.read_manifest(handle[name], "it")
                 except StoreError as error:
                     verdict.faults = [Fault(layout.MANIFEST, str(error).removeprefix("it: "), [])]
                     continue
-                audit = Audit(file[name], manifest, pool)
+                audit = Audit(file, handle[name], manifest, pool)
                 verdict.faults = audit.run(advance)
                 verdict.rows, verdict.checksum = manifest.rows, manifest.tuning.checksum
                 verdict.chunks, verdict.stored_bytes = audit.chunks, audit.nbytes
@@ -78,13 +79,13 @@ def verify(
     return result
 
 
-def add_comparison(result: Verification, **options: Any) -> None:
+def add_comparison(result: Verification, path: str, **options: Any) -> None:
     """Read the sources of each whole store again. The options are those of `compare_sources`."""
     from h5pack.ingest.compare import compare_sources
 
     for store in result.stores:
         if store.ok:
-            store.differences = compare_sources(result.path, store.group, **options)
+            store.differences = compare_sources(path, store.group, **options)
 
 
 def _describe(path: str, store: Verdict) -> list[str]:
@@ -96,7 +97,7 @@ def _describe(path: str, store: Verdict) -> list[str]:
     checked = (
         f"{count(store.rows, 'row')} in {count(store.chunks, 'chunk')}, {format_size(store.stored_bytes)}"
     )
-    lines = [f"{name}: ok, {checked}" + ", equal to its sources" * (store.differences is not None)]
+    lines = [f"{name}: ok, {checked}" + ("" if store.differences is None else ", equal to its sources")]
     if not store.checksum and store.differences is None:
         lines.append("  it was made with --no-checksum, so changed values can pass; --sources finds them")
     return lines

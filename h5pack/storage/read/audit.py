@@ -7,27 +7,33 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice, product
+from itertools import product
 from math import prod
 
 import h5py
 import numpy as np
 from h5py._objects import phil
 
+from h5pack.files.names import batched
 from h5pack.native.chunks import fletcher32
 from h5pack.parallel import Workers
 from h5pack.schema import Array, Field
 from h5pack.storage import format as layout
 from h5pack.storage.codecs import FLETCHER32
-from h5pack.storage.read.decoding import ChunkError, can_decode, decode
-from h5pack.storage.read.survey import HDF5_ERRORS, Dataset
+from h5pack.storage.read.decoding import ChunkError, can_decode, decoded
+from h5pack.storage.read.handle import OpenFile
+from h5pack.storage.read.survey import HDF5_ERRORS, Dataset, remote_reader
 from h5pack.storage.write.fields import table_record, text_record
 from h5pack.units import MIB
 
 _JOB_BYTES = 4 * MIB
 _SLAB_ROWS = 1 << 19
+# The chunks of a remote store are asked for this many jobs at a time.
+_FETCHED_JOBS = 8
 
 Position = tuple[int, ...]
+# Counts of chunks and of bytes, and each problem with the rows that it spoils.
+_Checked = tuple[int, int, list[tuple[str, int, int]]]
 
 
 @dataclass
@@ -42,7 +48,10 @@ class Fault:
 class Audit:
     """`run` fills ``faults``, and counts the chunks and stored bytes that it has checked."""
 
-    def __init__(self, group: h5py.Group, manifest: layout.Manifest, workers: Workers) -> None:
+    def __init__(
+        self, file: OpenFile, group: h5py.Group, manifest: layout.Manifest, workers: Workers
+    ) -> None:
+        self._file = file
         self._group = group
         self._manifest = manifest
         self._workers = workers
@@ -105,7 +114,7 @@ class Audit:
             list(dataset.attrs.values())
         found = len(self._group[path]) - each.varies
         if found < 0 or (rows is not None and found != rows):
-            self._report(each.name, f"has {found:,} rows" + f", not {rows or 0:,}" * (rows is not None))
+            self._report(each.name, f"has {found:,} rows" + ("" if rows is None else f", not {rows:,}"))
             return None
         return found
 
@@ -132,7 +141,7 @@ class Audit:
         if (offsets[0], offsets[-1]) != (0, values):
             self._report(name, f"its offsets do not span its {values:,} values")
         for start in range(0, len(offsets) - 1, _SLAB_ROWS):
-            lengths = np.diff(offsets[start : start + _SLAB_ROWS + 1])
+            lengths = np.diff(self._read(offsets, start, start + _SLAB_ROWS + 1))
             self._report_marked(name, "offsets out of order", start, lengths < 0)
 
     def _check_segments(self, sources: int | None) -> None:
@@ -146,7 +155,12 @@ class Audit:
     def _check_values(self, path: str, problem: str, is_bad: Callable[[Array], Array]) -> None:
         dataset = self._group[path]
         for start in range(0, len(dataset), _SLAB_ROWS):
-            self._report_marked(path, problem, start, is_bad(dataset[start : start + _SLAB_ROWS]))
+            self._report_marked(path, problem, start, is_bad(self._read(dataset, start, start + _SLAB_ROWS)))
+
+    def _read(self, dataset: h5py.Dataset, start: int, stop: int) -> Array:
+        reader = remote_reader(self._file, dataset)
+        _kept = reader and reader.request_run(start, stop)
+        return np.asarray(dataset[start:stop])
 
     def _report_marked(self, name: str, problem: str, first_row: int, marked: Array) -> None:
         edges = first_row + np.flatnonzero(np.diff(marked, prepend=False, append=False))
@@ -162,8 +176,14 @@ class Audit:
             whole = self._check(Field(record, "array", np.dtype(np.int64), shape)) is not None
             blanks = set(layout.read_blank_chunks(self._group, path)) if whole else None
         checker = _ChunkChecker(self._group[path], blanks, self._manifest.chunks.get(path))
-        jobs = ((partial(checker.check, batch), _JOB_BYTES) for batch in checker.batches())
-        for chunks, nbytes, problems in self._workers.in_order(jobs):
+        reader = remote_reader(self._file, self._group[path])
+
+        def jobs() -> Iterator[tuple[Callable[[], _Checked], int]]:
+            for batches in batched(checker.batches(), _FETCHED_JOBS):
+                fetched = reader and reader.request_run(batches[0][0][0], batches[-1][-1][0] + 1)
+                yield from ((partial(checker.check, batch, fetched), _JOB_BYTES) for batch in batches)
+
+        for chunks, nbytes, problems in self._workers.in_order(jobs()):
             self.chunks += chunks
             self.nbytes += nbytes
             self._advance(nbytes)
@@ -191,11 +211,10 @@ class _ChunkChecker:
     def batches(self) -> Iterator[list[Position]]:
         length, *rest = (range(0, n, side) for n, side in zip(self._about.shape, self._sides, strict=True))
         positions = ((row, *corner) for row in length for corner in product(*rest))
-        size = max(1, _JOB_BYTES // (prod(self._sides) * self._about.dtype.itemsize))
-        while batch := list(islice(positions, size)):
-            yield batch
+        return batched(positions, max(1, _JOB_BYTES // (prod(self._sides) * self._about.dtype.itemsize)))
 
-    def check(self, positions: list[Position]) -> tuple[int, int, list[tuple[str, int, int]]]:
+    def check(self, positions: list[Position], fetched: object) -> _Checked:
+        """``fetched`` keeps the bytes of remote chunks in memory until they have been checked."""
         nbytes, problems = 0, []
         for position in positions:
             problem: str | None = "missing chunks"
@@ -226,8 +245,7 @@ class _ChunkChecker:
                 return "zeroed chunks"
         if not mask and self._about.chunks and can_decode(self._numbers):
             if not checksummed:
-                room = np.empty(self._about.chunk_bytes, np.uint8)
-                decode(memoryview(data), self._numbers, self._about.dtype.itemsize, room.data)
+                decoded(memoryview(data), self._numbers, self._about.dtype.itemsize, self._about.chunk_bytes)
         else:  # not as h5pack writes chunks, so HDF5 is the judge
             box = tuple(slice(at, at + side) for at, side in zip(position, self._sides, strict=True))
             self._dataset[box]
