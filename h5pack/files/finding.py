@@ -369,7 +369,8 @@ class _Finder:
         if search.everything:
             known = not (home.named and suffix in ARCHIVE_SUFFIXES)
         elif not asked and suffix in ("", ".txt") and _PAPERWORK.match(path.rpartition("/")[2]):
-            return self._pass_over(self._unknown, path, start)
+            self._pass_over(self._unknown, path, start)
+            return
         else:
             known = suffix in search.suffixes and suffix not in ARCHIVE_SUFFIXES
         bare = not suffix[1:].strip("0123456789")  # no extension, or a shard's number
@@ -381,7 +382,7 @@ class _Finder:
             kind = self._archive_kind(source, head) if head and depth < _DEEPEST_ARCHIVE else None
             inside = len(path) - 1 if start is None else start
             if kind and self._expand(source, kind, Glob(""), inside, depth + 1):
-                return None
+                return
             known = not head or suffix in ARCHIVE_SUFFIXES or search.is_readable(head, suffix)
         if not included:
             self._filtered += 1
@@ -391,7 +392,6 @@ class _Finder:
             self._spares.append((home, path, size, mtime_ns, slot))
         else:
             self._unknown.add(path, suffix)
-        return None
 
     def _add_inside_archive(self, argument: str) -> bool:
         """Take ``a.zip/in.csv`` or ``a.zip/*.csv``, since that is how members are shown."""
