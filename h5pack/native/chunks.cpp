@@ -196,6 +196,7 @@ Exported exported(methods);
 }  // namespace
 
 uint32_t h5pack::fletcher32(const uint8_t* data, size_t size) {
+    fetch_pages(data, size);
     return vectorised([=](auto width) { return checksum<decltype(width)::value>(data, size); });
 }
 

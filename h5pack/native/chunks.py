@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import NamedTuple
 
 import numpy as np
 
@@ -70,21 +71,28 @@ def take_rows(array: Array, indices: Array, out: Array | None = None) -> Array:
     return array.take(indices, axis=0, out=out)
 
 
-def take_chunk_rows(
-    source: memoryview, places: Array, chunk_rows: int, rows: Array, out: Array, threads: int
-) -> bool:
-    """Fill ``out`` with rows, where chunk ``n`` lies at ``places[n]``. False if the place of one is 0."""
+class PlainChunks(NamedTuple):
+    """Uncompressed chunks of whole rows in ``source``.
+
+    ``places`` has where each chunk is that is ready to use, and 0 for the others. ``unchecked`` is empty, or
+    has the addresses, as far as known, of chunks that are ready once they have passed their checksum.
+    """
+
+    source: memoryview
+    places: Array
+    unchecked: Array
+
+
+def take_chunk_rows(chunks: PlainChunks, chunk_rows: int, rows: Array, out: Array, threads: int) -> bool:
+    """Fill ``out`` with rows. False if a chunk is not ready; the kernel checks those that it can on the way."""
     if kernels := extension():
-        return bool(
-            kernels.take_chunk_rows(
-                source, places, chunk_rows, np.ascontiguousarray(rows, np.int64), out, threads
-            )
-        )
-    chunks, within = np.divmod(rows, chunk_rows)
-    starts, size = places[chunks], out.nbytes // len(rows)
-    if not starts.all():
+        rows = np.ascontiguousarray(rows, np.int64)
+        return bool(kernels.take_chunk_rows(*chunks, chunk_rows, rows, out, threads))
+    numbers, within = np.divmod(rows, chunk_rows)
+    places, size = chunks.places[numbers], out.nbytes // len(rows)
+    if not places.all():
         return False
-    out.reshape(-1).view(np.uint8)[:] = gather(source, starts + within * size, size)
+    out.reshape(-1).view(np.uint8)[:] = gather(chunks.source, places + within * size, size)
     return True
 
 

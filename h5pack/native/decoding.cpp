@@ -32,8 +32,6 @@ struct Copy {
     uint64_t chunk, address, start, stored_size, mask, chunk_size, checked, offset, size, target;
 };
 
-bool fits(uint64_t start, uint64_t size, uint64_t limit) { return size <= limit && start <= limit - size; }
-
 // Each thread has its own.
 class Decoder {
 public:
@@ -59,6 +57,8 @@ public:
         if (filters_.summed && !first->checked) {
             const uint32_t checksum = fletcher32(data, stored_size);
             if (!checksum || checksum != load_little_endian(data + stored_size)) return false;
+        } else if (filters_.deflated || filters_.blosc) {
+            fetch_pages(data, stored_size);
         }
         if (filters_.shuffled || filters_.deflated || filters_.blosc) {
             const bool whole = last - first == 1 && first->size == size;

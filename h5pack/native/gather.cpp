@@ -1,7 +1,7 @@
 // Copying scattered runs of bytes end to end, with the next ones fetched meanwhile. See chunks.py.
 
-#include "module.hpp"
-
+#include "chunks.hpp"
+#include "simd.hpp"
 #include "threads.hpp"
 
 #include <cstring>
@@ -16,42 +16,58 @@ constexpr size_t LINES_AHEAD = 4;
 constexpr size_t RUNS_AHEAD = 16;
 // Runs are located this many at a time, or fewer if they make this many bytes.
 constexpr size_t GROUP_RUNS = 512, GROUP_BYTES = 128 << 10;
-// Starting a thread pays for copying this much.
-constexpr size_t THREAD_BYTES = 768 << 10;
+// Starting a thread pays for checking or copying this much.
+constexpr size_t THREAD_BYTES = 512 << 10;
+constexpr size_t LONG_RUN_BYTES = 64 << 10;
 constexpr uint64_t NOWHERE = UINT64_MAX;
 
-// A call to memcpy costs more than a short copy.
+// A call to memcpy costs more than a short copy. For a long one it uses `rep movsb`, which on AMD's CPUs has
+// less than half the speed of a loop unless both ends are aligned alike, and chunks in a file seldom are.
 inline void copy_run(uint8_t* to, const uint8_t* from, size_t size) {
     if (size == 8) {
         std::memcpy(to, from, 8);
     } else if (size == 4) {
         std::memcpy(to, from, 4);
+    } else if (size >= LONG_RUN_BYTES) {
+        vectorised([=](auto) {
+            size_t at = 0;
+            for (; at + CACHE_LINE <= size; at += CACHE_LINE) {
+                std::memcpy(to + at, from + at, CACHE_LINE);
+                asm("");  // or the compiler makes a call to memcpy of this loop
+            }
+            std::memcpy(to + at, from + at, size - at);
+        });
     } else {
         std::memcpy(to, from, size);
     }
 }
 
-// Run n is `size` bytes from `start(n)`. False if one is not within the source.
+// Run n is `size` bytes from `start(n)`. False if one is not within the source. `further_work` is the number of
+// bytes that `start` will read.
 template <typename Start>
-bool gather(const Buffer& source, const Start& start, size_t count, size_t size, uint8_t* out, size_t threads) {
+bool gather(const Buffer& source, const Start& start, size_t count, size_t size, uint8_t* out, size_t threads,
+            size_t further_work) {
     if (size > source.count()) return false;
     const uint8_t* const data = source.data();
     const size_t last_start = source.count() - size, fetched = std::min(size, LINES_AHEAD * CACHE_LINE);
-    const size_t step = std::clamp<size_t>(GROUP_BYTES / size, 1, GROUP_RUNS);
+    const size_t step = std::clamp<size_t>(GROUP_BYTES / (size + further_work / count), 1, GROUP_RUNS);
     std::atomic<bool> inside{true};
-    threads = std::min(threads, count * (size + CACHE_LINE) / THREAD_BYTES);
+    threads = std::min(threads, (count * (size + CACHE_LINE) + further_work) / THREAD_BYTES);
     share((count + step - 1) / step, threads, [&](Items& groups) {
         for (size_t group; groups.take(group);) {
             const size_t first = group * step, runs = std::min(step, count - first);
             uint64_t starts[GROUP_RUNS];
-            for (size_t n = 0; n < runs; ++n) {
-                if ((starts[n] = start(first + n)) > last_start) inside = false;
+            size_t found = 0;
+            while (inside && found < runs && (starts[found] = start(first + found)) <= last_start) ++found;
+            if (found < runs) {
+                inside = false;
+                continue;
             }
-            if (!inside) continue;
             for (size_t n = 0; n < runs + RUNS_AHEAD; ++n) {
                 if (n < runs) {
-                    for (size_t at = 0; at < fetched; at += CACHE_LINE) __builtin_prefetch(data + starts[n] + at);
-                    __builtin_prefetch(data + starts[n] + fetched - 1);
+                    const uint8_t* const run = data + starts[n];
+                    fetch_pages(run, size);
+                    for (size_t at = CACHE_LINE; at < fetched; at += CACHE_LINE) __builtin_prefetch(run + at);
                 }
                 if (n >= RUNS_AHEAD) copy_run(out + (first + n - RUNS_AHEAD) * size, data + starts[n - RUNS_AHEAD], size);
             }
@@ -63,7 +79,7 @@ bool gather(const Buffer& source, const Start& start, size_t count, size_t size,
 // What the kernels for runs of one size have in common. `start(number, size)` locates a run.
 template <typename Start>
 PyObject* gather_numbered(const Buffer& source, const Buffer& numbers, const Buffer& out, size_t threads,
-                          const Start& start) {
+                          const Start& start, size_t further_work = 0) {
     const size_t count = numbers.count<uint64_t>();
     if (!numbers.holds<uint64_t>() || !count || !out.len || out.count() % count) {
         return refuse("out must have a run of bytes for each int64");
@@ -73,7 +89,8 @@ PyObject* gather_numbered(const Buffer& source, const Buffer& numbers, const Buf
     bool inside;
     try {
         WithoutGil released;
-        inside = gather(source, [&](size_t n) { return start(each[n], size); }, count, size, out.data(), threads);
+        const auto locate = [&](size_t n) { return start(each[n], size); };
+        inside = gather(source, locate, count, size, out.data(), threads, further_work);
     } catch (const std::bad_alloc&) {
         return PyErr_NoMemory();
     }
@@ -89,20 +106,53 @@ PyObject* py_take_rows(PyObject*, PyObject* arguments) {
     });
 }
 
+// Uncompressed chunks, and tables about them that other threads and processes fill in at the same time.
+struct PlainChunks {
+    // `places` has where each chunk is that is ready, and 0 for the others. `unchecked` may be empty. If not, it
+    // has the addresses, as far as known, of chunks that are ready once they have passed their checksum.
+    Buffer source, places, unchecked;
+    Py_ssize_t rows;
+
+    uint64_t place(uint64_t chunk) const {
+        return chunk < places.count<uint64_t>() ? __atomic_load_n(places.data<uint64_t>() + chunk, __ATOMIC_ACQUIRE) : 0;
+    }
+
+    // The place of a chunk of this size, or 0 if it cannot be made ready. Zeros are for the caller to judge.
+    uint64_t check(uint64_t chunk, uint64_t size) const {
+        if (chunk >= unchecked.count<uint64_t>()) return 0;
+        const uint64_t address = __atomic_load_n(unchecked.data<uint64_t>() + chunk, __ATOMIC_RELAXED);
+        if (!address || size > source.count() || !fits(address, size + CHECKSUM_BYTES, source.count())) return 0;
+        const uint32_t checksum = fletcher32(source.data() + address, size);
+        if (!checksum || checksum != load_little_endian(source.data() + address + size)) return 0;
+        __atomic_store_n(places.data<uint64_t>() + chunk, address, __ATOMIC_RELEASE);
+        return address;
+    }
+};
+
 PyObject* py_take_chunk_rows(PyObject*, PyObject* arguments) {
-    Buffer source, places, rows, out;
-    Py_ssize_t chunk_rows, threads;
-    if (!PyArg_ParseTuple(arguments, "y*y*ny*w*n", source.slot(), places.slot(), &chunk_rows, rows.slot(),
-                          out.slot(), &threads)) {
+    constexpr size_t SAMPLE_ROWS = 32;
+    PlainChunks chunks;
+    Buffer rows, out;
+    Py_ssize_t threads;
+    if (!PyArg_ParseTuple(arguments, "y*w*y*ny*w*n", chunks.source.slot(), chunks.places.slot(),
+                          chunks.unchecked.slot(), &chunks.rows, rows.slot(), out.slot(), &threads)) {
         return nullptr;
     }
-    if (!places.holds<uint64_t>() || chunk_rows < 1) return refuse("places must be int64, and chunks have rows");
-    const uint64_t* const table = places.data<uint64_t>();
-    const uint64_t chunks = places.count<uint64_t>(), divisor = chunk_rows;
-    return gather_numbered(source, rows, out, threads, [=](uint64_t row, uint64_t size) {
-        const uint64_t place = row / divisor < chunks ? table[row / divisor] : 0;
-        return place ? place + row % divisor * size : NOWHERE;
-    });
+    if (!chunks.places.holds<uint64_t>() || !chunks.unchecked.holds<uint64_t>() || !rows.holds<uint64_t>() ||
+        chunks.unchecked.len > chunks.places.len || chunks.rows < 1) {
+        return refuse("the tables and rows must be int64, and chunks must have rows");
+    }
+    const uint64_t chunk_rows = chunks.rows, sample = std::min(rows.count<uint64_t>(), SAMPLE_ROWS);
+    size_t checking = 0;
+    for (size_t n = 0; n < sample; ++n) {
+        if (!chunks.place(rows.data<uint64_t>()[n] / chunk_rows)) checking += out.count() / sample * chunk_rows;
+    }
+    const auto start = [&](uint64_t row, uint64_t size) {
+        uint64_t place = chunks.place(row / chunk_rows);
+        if (!place) place = chunks.check(row / chunk_rows, chunk_rows * size);
+        return place ? place + row % chunk_rows * size : NOWHERE;
+    };
+    return gather_numbered(chunks.source, rows, out, threads, start, checking);
 }
 
 PyObject* py_gather_equal(PyObject*, PyObject* arguments) {
@@ -128,7 +178,7 @@ PyObject* py_gather_unequal(PyObject*, PyObject* arguments) {
             const uint64_t start = starts.data<uint64_t>()[n], size = sizes.data<uint64_t>()[n];
             const uint64_t later = starts.data<uint64_t>()[std::min(n + RUNS_AHEAD, count - 1)];
             if (later < source.count()) __builtin_prefetch(source.data() + later);
-            if (size > source.count() || start > source.count() - size || size > out.count() - filled) break;
+            if (!fits(start, size, source.count()) || !fits(filled, size, out.count())) break;
             std::memcpy(out.data() + filled, source.data() + start, size);
             filled += size;
         }

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from h5pack.native.chunks import PlainChunks
 from h5pack.native.compression import COPY, Pipeline, copy_fragments
 from h5pack.parallel import usable_cores
 from h5pack.schema import Array
@@ -71,6 +72,13 @@ class Chunks:
 
     def decoded_sizes(self, chunks: Array) -> Array:
         return np.asarray(self._sizes[self.index.bounds.searchsorted(chunks, side="right") - 1])
+
+    def in_map(self, mapped: memoryview | None) -> PlainChunks | None:
+        """The chunks as they lie in the file's map, if rows can be taken from there."""
+        if mapped is None or not self.plain:
+            return None
+        addresses = self.index._table[0]
+        return PlainChunks(mapped, self.index.checked, addresses if self._checks else addresses[:0])
 
     def plan(self, fragments: Fragments) -> Array:
         """A `COPY` for each fragment, which puts them end to end."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from h5pack.native.chunks import gather, take_chunk_rows
+from h5pack.native.chunks import PlainChunks, gather, take_chunk_rows
 from h5pack.schema import Array
 from h5pack.storage.read.chunks import Chunks, count_threads
 from h5pack.storage.read.datasets import DatasetInfo
@@ -19,8 +19,6 @@ from h5pack.units import MIB
 
 # How many reads in a row must find everything in the page cache before advice is dropped as a waste.
 _WARM_READS = 16
-# After that, one read in so many is watched, as watching costs as much as a small batch.
-_WATCHED_READS = 8
 _MAX_BAND_BYTES = 256 * MIB
 
 
@@ -47,7 +45,7 @@ class DirectReader:
         self._largest = int(self._geometry.chunk_bytes.max())
         # Labels and offsets are small, yet a batch would decode a chunk of them for every row.
         self._keeps = not self._chunks.plain and memory.may_keep(self._largest * len(self._chunks.index))
-        # Above 0, the disk is asked for all that a read needs at once. It falls by one with each read.
+        # While this is above 0, the disk is asked at once for all that a read needs.
         self._cold = 1
         self._token = object()
         self.rows = self._geometry.rows
@@ -62,10 +60,9 @@ class DirectReader:
             starts, lengths = starts[lengths > 0], lengths[lengths > 0]
         if not len(starts):
             return np.empty((0, *self._geometry.row_shape), self._geometry.dtype)
-        watched = self._cold > 0 or self._cold % _WATCHED_READS == 0
-        before = disk_reads() if watched else 0
+        before = disk_reads()
         rows = self._read(starts, lengths, stream)
-        self._cold = _WARM_READS if watched and disk_reads() != before else self._cold - 1
+        self._cold = _WARM_READS if disk_reads() != before else max(self._cold - 1, 0)
         return rows
 
     def extents(self, starts: Array, lengths: Array | None) -> tuple[OpenFile, Array, Array]:
@@ -79,19 +76,17 @@ class DirectReader:
     def _read(self, starts: Array, lengths: Array | None, stream: bool) -> Array:
         geometry, mapped = self._geometry, None if stream else self._file.mapped()
         keeps = self._keeps and not stream
-        source, places = self._kept if keeps else (mapped, self._chunks.index.checked)
-        if not keeps and (not self._chunks.plain or self._cold > 0):
-            source = None
-        if source is not None and lengths is None and geometry.simple:
+        ready = self._kept if keeps else None if self._cold else self._chunks.in_map(mapped)
+        if ready and lengths is None and geometry.simple:
             rows = np.empty((len(starts), *geometry.row_shape), geometry.dtype)
-            if take_chunk_rows(source, places, geometry.chunk_rows, starts, rows, count_threads()):
+            if take_chunk_rows(ready, geometry.chunk_rows, starts, rows, count_threads()):
                 return rows
             del rows  # with two results alive, malloc would give their pages back to the system each time
         fragments = geometry.fragments(starts, lengths)
         if keeps:
             self._keep(fragments.chunks, mapped)
-        if source is not None and np.count_nonzero(found := places[fragments.chunks]) == len(found):
-            data = gather(source, found + fragments.offsets, fragments.sizes, count_threads())
+        if ready and np.count_nonzero(places := ready.places[fragments.chunks]) == len(places):
+            data = gather(ready.source, places + fragments.offsets, fragments.sizes, count_threads())
         elif not self._chunks.plain and self._is_short(starts, lengths):
             data = self._read_recent(fragments, mapped)
         else:
@@ -100,7 +95,7 @@ class DirectReader:
 
     def _read_chunks(self, fragments: Fragments, mapped: memoryview | None) -> Array:
         copies = self._chunks.plan(fragments)
-        if self._cold > 0:
+        if self._cold:
             self._file.request(*self._chunks.extents(copies))
         return self._chunks.read(copies, mapped)
 
@@ -113,13 +108,13 @@ class DirectReader:
         return dict(zip(chunks.tolist(), np.split(data, sizes[:-1].cumsum()), strict=True))
 
     @lazy
-    def _kept(self) -> tuple[memoryview, Array]:
-        """Room for every chunk, decoded, and the place of each in it, which is 0 until it is there."""
-        count = len(self._chunks.index)
-        return np.empty((count + 1) * self._largest, np.uint8).data, np.zeros(count, np.int64)
+    def _kept(self) -> PlainChunks:
+        """Room for every chunk, decoded, after a gap so that none has the place 0."""
+        places = np.zeros(len(self._chunks.index), np.int64)
+        return PlainChunks(np.empty((len(places) + 1) * self._largest, np.uint8).data, places, places[:0])
 
     def _keep(self, chunks: Array, mapped: memoryview | None) -> None:
-        room, places = self._kept
+        room, places, _ = self._kept
         if len(new := chunks[places[chunks] == 0]):
             for chunk, data in self._read_whole(np.unique(new), mapped).items():
                 place = (chunk + 1) * self._largest

@@ -68,7 +68,8 @@ class Memory:
     def may_keep(self, nbytes: int) -> bool:
         """Whether there is room to keep a whole compressed field of this size decoded. If so it is taken."""
         granted = nbytes <= self._keepable_bytes
-        self._keepable_bytes -= nbytes * granted
+        if granted:
+            self._keepable_bytes -= nbytes
         return granted
 
     def share(self) -> None:
@@ -92,7 +93,7 @@ class Memory:
         return np.zeros(place.stop - place.start, np.int64) if self._table is None else self._table[place]
 
     def columns(self, place: slice, count: int) -> tuple[Array, ...]:
-        """The room at a place, cut into columns. Callers must not hold on to them, or `close` frees nothing."""
+        """The room at a place, in columns. Callers must not hold on to them, or `close` frees nothing."""
         if (columns := self._columns.get(place.start)) is None:
             columns = self._columns.setdefault(place.start, tuple(self.table(place).reshape(count, -1)))
         return columns
