@@ -12,9 +12,10 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -26,6 +27,8 @@ import h5pack
 
 SIZES = {"128 B": (32, 256), "12 KB": (3000, 64), "640 KB": (160_000, 32)}  # values a row, rows a batch
 OVER_H5PY = {"128 B": 15, "12 KB": 4, "640 KB": 1.3}
+# Against `take` in memory: an epoch of `batches`, and one of the torch loader.
+OF_TAKE = {"128 B": (0.7, 0.6), "12 KB": (0.8, 0.7), "640 KB": (0.8, 0.7)}
 BLOSC = hdf5plugin.Blosc("lz4", 5, hdf5plugin.Blosc.SHUFFLE)
 
 Read = Callable[[np.ndarray], np.ndarray]
@@ -116,10 +119,14 @@ def whole_epoch(read: Read, batches: list[np.ndarray]) -> float:
     return sum(len(read(batch)) for batch in batches) / (time.perf_counter() - start)
 
 
-def iterate(store: h5pack.Store, size: int, shuffle: bool | str) -> float:
+def iterate(batches: Callable[[], Iterable[dict]]) -> float:
     start = time.perf_counter()
-    rows = sum(len(batch["data"]) for batch in store.batches(size, shuffle=shuffle, epoch=1))
-    return rows / (time.perf_counter() - start)
+    return sum(len(batch["data"]) for batch in batches()) / (time.perf_counter() - start)
+
+
+def best_of(rounds: int, epochs: dict[str, Callable[[], float]]) -> dict[str, float]:
+    rates = np.max([[epoch() for epoch in epochs.values()] for _ in range(rounds)], axis=0)
+    return dict(zip(epochs, rates.tolist(), strict=True))
 
 
 def h5py_readers(name: str, dataset: h5py.Dataset) -> dict[str, Read]:
@@ -178,19 +185,63 @@ def uncompressed(bench: Bench, label: str, data: np.ndarray, size: int) -> Itera
     with h5pack.open(path) as store, h5py.File(bench.folder / "h5py.h5", rdcc_nbytes=0) as file:
         mapped = np.load(bench.folder / "rows.npy", mmap_mode="r")
         readers = {"h5pack": lambda rows: store[rows]["data"], "np.memmap": mapped.__getitem__}
-        first = {name: whole_epoch(read, batches) for name, read in readers.items()}
+        for read in readers.values():
+            whole_epoch(read, batches)
         for name in file:
             readers |= h5py_readers(name, file[name])
         rates = bench.race(readers | others, batches, data.__getitem__)
-        ahead = max(iterate(store, size, True) for _ in range(2))
     del mapped, readers
     case = f"{label}, uncompressed"
     yield Line(case, rates["h5pack"], "np.memmap", rates["np.memmap"], 0.5)
     yield Line(case, rates["h5pack"], *best_h5py(rates), OVER_H5PY[label])
     yield from (Line(case, rates["h5pack"], name, rates[name], 1) for name in others)
-    yield Line(f"{case}, `batches`", ahead, "np.memmap", rates["np.memmap"])
-    yield Line(f"{case}, first epoch", first["h5pack"], "np.memmap, first epoch", first["np.memmap"])
+    yield first_epoch(bench, case, batches)
+    yield from later_epochs(bench, label, data, batches)
     yield from from_disk(bench, case, batches)
+
+
+def first_epoch(bench: Bench, case: str, batches: list[np.ndarray]) -> Line:
+    """Each round opens the file anew, so no page is mapped and no chunk has been checked."""
+
+    def ours() -> float:
+        with h5pack.open(bench.folder / "plain.h5") as store:
+            return whole_epoch(lambda rows: store[rows]["data"], batches)
+
+    def mapped() -> float:
+        return whole_epoch(np.load(bench.folder / "rows.npy", mmap_mode="r").__getitem__, batches)
+
+    rates = best_of(5, {"h5pack": ours, "np.memmap": mapped})
+    return Line(f"{case}, first epoch", rates["h5pack"], "np.memmap, first epoch", rates["np.memmap"], 0.7)
+
+
+def later_epochs(bench: Bench, label: str, data: np.ndarray, batches: list[np.ndarray]) -> Iterator[Line]:
+    """h5pack works out its order as it goes. `take` is handed one, or else shuffles with NumPy."""
+    size = len(batches[0])
+
+    def shuffle_and_take() -> Iterator[dict]:
+        return ({"data": data.take(rows, axis=0)} for rows in bench.make_batches(len(data), size))
+
+    with h5pack.open(bench.folder / "plain.h5") as store:
+        shuffled = partial(store.batches, size, shuffle=True, epoch=1)
+        for batch, rows in shuffled(with_index=True):
+            assert np.array_equal(batch["data"], data[rows])
+        epochs = {
+            "take": partial(whole_epoch, lambda rows: data.take(rows, axis=0), batches),
+            "shuffle": partial(iterate, shuffle_and_take),
+            "`batches`": partial(iterate, shuffled),
+        }
+        try:
+            from h5pack.torch import loader
+        except ImportError:
+            print("not installed, so not measured: torch", file=sys.stderr)
+        else:
+            epochs["`loader`"] = partial(iterate, partial(loader, store, size, shuffle=True))
+        rates = best_of(5, epochs)
+    for name, target in zip(("`batches`", "`loader`"), OF_TAKE[label], strict=True):
+        if name in rates:
+            case = f"{label}, uncompressed, later epoch by {name}"
+            yield Line(case, rates[name], "`take` in memory", rates["take"], target)
+            yield Line(case, rates[name], "`permutation` and `take`", rates["shuffle"])
 
 
 def from_disk(bench: Bench, case: str, batches: list[np.ndarray]) -> Iterator[Line]:
@@ -232,10 +283,10 @@ def compressed(bench: Bench, label: str, data: np.ndarray, size: int) -> Iterato
         # By then nearly every chunk has been checked, and the rest of the epoch is like any other.
         first = whole_epoch(readers["h5pack"], list(islice(batches, 4 * chunks // size)))
         rates = bench.race(readers | h5py_readers("same chunks", file["data"]), batches, data.__getitem__)
-        yield Line(f"{label}, blosc", rates["h5pack"], *best_h5py(rates), 2)
+        yield Line(f"{label}, blosc", rates["h5pack"], *best_h5py(rates), 3)
         yield Line(f"{label}, blosc, first use of chunks", first, *best_h5py(rates))
         if label == "128 B":
-            blocks = iterate(store, size, "blocks")
+            blocks = iterate(partial(store.batches, size, shuffle="blocks", epoch=1))
             yield Line(f'{label}, blosc, `shuffle="blocks"`', blocks, *best_h5py(rates), 20)
 
 

@@ -84,7 +84,7 @@ class PlainChunks(NamedTuple):
 
 
 def take_chunk_rows(chunks: PlainChunks, chunk_rows: int, rows: Array, out: Array, threads: int) -> bool:
-    """Fill ``out`` with rows. False if a chunk is not ready; the kernel checks those that it can on the way."""
+    """Fill ``out`` with rows. False if a chunk is not ready. Only the kernel checks any on the way."""
     if kernels := extension():
         rows = np.ascontiguousarray(rows, np.int64)
         return bool(kernels.take_chunk_rows(*chunks, chunk_rows, rows, out, threads))

@@ -1,5 +1,6 @@
 """The chunk kernels against their plain twins, for each instruction set that this CPU has."""
 
+import contextlib
 import errno
 import os
 import resource
@@ -8,9 +9,11 @@ import imagecodecs
 import numpy as np
 import pytest
 
+import h5pack
 from h5pack import native
 from h5pack.native import chunks, compression
 from h5pack.storage.codecs import Codec
+from h5pack.storage.read import decoding, memory
 
 pytestmark = pytest.mark.skipif(native.BUILT is None, reason="the kernels were not built")
 
@@ -141,6 +144,149 @@ def test_stored_bytes_are_the_same_without_the_kernels(spec):
         assert stored.tobytes() == expected.tobytes()
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_runs_of_bytes_are_gathered_alike(instruction_set, threads):
+    rng, source = np.random.default_rng(2), noise(200_000).data
+    for size, count in [*((size, 20) for size in range(1, 70)), (128, 20_000), (65_536, 3), (70_001, 40)]:
+        starts = np.append(rng.integers(0, len(source) - size, count), [0, len(source) - size])
+        for sizes in size, rng.integers(1, size + 1, len(starts)):
+            expected = plainly(chunks.gather, source, starts, sizes)
+            assert np.array_equal(chunks.gather(source, starts, sizes, threads), expected)
+    for start in -1, len(source) - 7, 1 << 62:
+        for sizes in 8, np.array([8, 8]):
+            with pytest.raises(IndexError):
+                chunks.gather(source, np.array([0, start]), sizes, threads)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("row_bytes", [1, 8, 131, 12_000])
+def test_rows_are_taken_only_from_chunks_that_pass(row_bytes, threads):
+    rows = noise((300, row_bytes))
+    rows[10:15] = 0
+    stored, offsets = Codec().encode_chunks(rows.reshape(60, -1), 1, True)
+    source = np.concatenate([noise(3), stored])
+    addresses, places = offsets[:-1] + 3, np.zeros(60, np.int64)
+    source[addresses[1]] ^= 1
+    addresses[3:6] = 0, -1, len(source) - 5 * row_bytes - 3  # not looked up, never written, and cut short
+    table = chunks.PlainChunks(source.data, places, addresses)
+
+    def take(picks, table=table):
+        out = np.empty((len(picks), row_bytes), np.uint8)
+        done = chunks.take_chunk_rows(table, 5, np.array(picks), out, threads)
+        assert not done or np.array_equal(out, rows[picks])
+        return done
+
+    sound = np.random.default_rng(3).permutation(np.arange(30, 300))
+    assert not take(sound, table._replace(unchecked=addresses[:0]))
+    assert not plainly(take, sound)
+    assert take(sound) and plainly(take, sound)
+    assert not any(take([299, row]) for row in (5, 10, 15, 20, 25, 300, -1))
+    assert places.tolist() == [0] * 6 + addresses[6:].tolist()
+
+
+def plan_copies(offsets, chunk_size, numbers, starts, sizes):
+    copies = np.zeros(len(numbers), compression.COPY)
+    copies["chunk"], copies["chunk_size"], copies["offset"], copies["size"] = (
+        numbers,
+        chunk_size,
+        starts,
+        sizes,
+    )
+    copies["start"], copies["stored_size"] = offsets[numbers], np.diff(offsets)[numbers]
+    copies["target"] = copies["size"].cumsum() - sizes
+    return copies
+
+
+def copy_out(stored, copies, codec, itemsize, checksum, threads=1):
+    gzip = codec.name == "gzip"
+    pipeline = compression.Pipeline(gzip, gzip, codec.name == "blosc", checksum, itemsize)
+    out = np.zeros(copies["size"].sum(), np.uint8)
+    return out, compression.copy_fragments(placed(stored, 1).data, copies, pipeline, out, threads)
+
+
+@pytest.mark.parametrize("spec", ["none", "gzip", "blosc", "blosc:lz4hc:3", "blosc:zstd:1"])
+def test_fragments_of_chunks_are_the_bytes_that_were_encoded(instruction_set, spec):
+    codec, rng = Codec.parse(spec), np.random.default_rng(4)
+    for itemsize, count in (
+        (1, 77),
+        (2, 128),
+        (3, 999),
+        (4, 4096),
+        (8, 1500),
+        (20, 300),
+        (300, 9),
+        (4, 70_001),
+    ):
+        size = itemsize * count
+        raw = sample_chunks(size)[[0, 1, 3, 4]]
+        stored, offsets = codec.encode_chunks(raw, itemsize, True)
+        for fragments in 0, 1, 2, 4, 30:
+            numbers, starts, sizes = np.arange(4), np.zeros(4, int), size
+            if fragments:
+                numbers, starts = rng.integers(0, 4, fragments), rng.integers(0, size, fragments)
+                sizes = rng.integers(1, np.minimum(size - starts, 5000) + 1)
+            copies = plan_copies(offsets, size, numbers, starts, sizes)
+            out, done = copy_out(stored, copies, codec, itemsize, True, threads=3)
+            assert done.all()
+            wanted = copies[["chunk", "offset", "size"]].tolist()
+            assert out.tobytes() == b"".join(raw[n, at : at + length].tobytes() for n, at, length in wanted)
+
+
+def test_lz4_matches_of_every_distance_and_length_are_decoded(instruction_set):
+    codec = Codec.parse("blosc:lz4hc:5")
+    for distance in range(1, 40):
+        runs = [np.resize(noise(distance, length), distance + length) for length in (*range(4, 90), 300, 999)]
+        raw = np.concatenate(runs)[None]
+        stored, offsets = codec.encode_chunks(raw, 1, False)
+        out, done = copy_out(stored, plan_copies(offsets, raw.size, [0], 0, raw.size), codec, 1, False)
+        assert done.all() and out.tobytes() == raw.tobytes()
+
+
+@pytest.mark.parametrize("spec", ["none", "gzip", "blosc"])
+def test_damaged_chunks_are_left_undone_or_decoded_as_the_library_does(spec):
+    codec, rng, size = Codec.parse(spec), np.random.default_rng(5), 2048
+    filters = tuple(number for number, _ in codec.filters(4, size))
+    for raw in sample_chunks(size):
+        summed, offsets = codec.encode_chunks(raw[None], 4, True)
+        for _ in range(300):
+            damaged, at = summed.copy(), rng.integers(min(len(summed), rng.choice([40, size])))
+            damaged[at] ^= 1 << rng.integers(8)
+            assert not copy_out(damaged, plan_copies(offsets, size, [0], 0, size), codec, 4, True)[1].any()
+            bare = damaged[: -4 if rng.random() < 0.9 else at]
+            copies = plan_copies(np.array([0, len(bare)]), size, [0], 0, size)
+            out, done = copy_out(bare, copies, codec, 4, False)
+            with contextlib.suppress(decoding.ChunkError):  # LZ4 is stricter about how a block ends
+                assert not done.any() or out.data == decoding.decoded(bare.data, filters, 4, size)
+
+
+def test_copies_that_do_not_fit_are_left_undone():
+    stored, offsets = Codec().encode_chunks(noise((2, 64)), 1, True)
+    for name in "start", "stored_size", "mask", "chunk_size", "offset", "size", "target":
+        for wrong in -1, 1000, 1 << 62:
+            copies = plan_copies(offsets, 64, [0, 1], 8, 8)
+            copies[name][1] = wrong
+            pipeline, out = compression.Pipeline(False, False, False, True, 1), np.empty(16, np.uint8)
+            assert compression.copy_fragments(stored.data, copies, pipeline, out, 1).tolist() == [True, False]
+
+
+@pytest.mark.parametrize("spec", ["none", "gzip", "blosc"])
+def test_a_store_reads_the_same_without_the_kernels(tmp_path, monkeypatch, spec):
+    monkeypatch.setattr(memory, "_KEPT_BYTES", 100_000)
+    rows = {"x": noise((3000, 200)) & 7, "y": np.arange(3000), "t": [str(n) * (n % 4) for n in range(3000)]}
+    with h5pack.Writer(tmp_path / "a.h5", compression=spec) as writer:
+        writer.extend(rows)
+
+    def read():
+        with h5pack.open(tmp_path / "a.h5") as store:
+            picks = np.random.default_rng(6).integers(3000, size=(3, 50))
+            for index in *picks, slice(5, 2900), slice(80, 90), picks[0]:
+                for name, values in store[index].items():
+                    assert np.array_equal(values, np.array(rows[name])[index])
+
+    read()
+    plainly(read)
+
+
 def test_kernels_refuse_buffers_that_do_not_fit():
     kernels, data = native.BUILT, noise(24)
     for function, *arguments in [
@@ -150,6 +296,9 @@ def test_kernels_refuse_buffers_that_do_not_fit():
         (kernels.unshuffle, data, 0, np.empty(24, "u1")),
         (kernels.take_rows, data, np.zeros(5, "i8"), np.empty(24, "u1")),
         (kernels.write_chunks, -1, 0, data, np.zeros(5, "u4")),
+        (kernels.gather_equal, data, np.zeros(5, "i8"), np.empty(24, "u1"), 1),
+        (kernels.gather_unequal, data, np.zeros(2, "i8"), np.ones(3, "i8"), np.empty(3, "u1")),
+        (kernels.take_chunk_rows, data, np.zeros(1, "i8"), np.zeros(2, "i8"), 1, np.zeros(1, "i8"), data, 1),
         (kernels.use_instruction_set, 3),
     ]:
         with pytest.raises(ValueError):
