@@ -1,11 +1,9 @@
-"""The PyTorch adapters, with real workers and a real distributed run."""
+"""The PyTorch adapters, with real workers."""
 
 import json
-import os
 import subprocess
 import sys
 from itertools import islice
-from pathlib import Path
 
 import h5py
 import numpy as np
@@ -135,41 +133,59 @@ def test_damage_in_a_worker_reaches_the_loop(store):
         list(h5pack.torch.loader(h5pack.open("a.h5"), 8, num_workers=1))
 
 
-RANK = """
-import json, os, sys, torch, h5pack
-rank = int(sys.argv[1])
-meet = f"file://{os.getcwd()}/meet"
-torch.distributed.init_process_group("gloo", init_method=meet, rank=rank, world_size=2)
-store, seen = h5pack.open("a.h5"), []
-def step(batch):
-    torch.distributed.all_reduce(torch.ones(1))  # hangs unless both ranks take as many steps
-    seen.append(batch["n"].tolist())
-loader = h5pack.torch.loader(store, 8, shuffle=True, num_workers=1, multiprocessing_context="fork")
-for batch in loader:
-    step(batch)
-    if len(seen) == 3:
-        state = [loader.state_dict() if rank == 0 else None]
-        break
-torch.distributed.broadcast_object_list(state)
-loader = h5pack.torch.loader(store, 8, shuffle=True)
-loader.load_state_dict(state[0])
-for _ in range(2):
-    for batch in loader:
-        step(batch)
-json.dump(seen, open(f"{rank}.json", "w"))
-torch.distributed.destroy_process_group()
-"""
+def consume(store, state, size, ranks, steps, **options):
+    """Up to `steps` batches on each rank, after a state. Gives their rows, and the state after them."""
+    rows, states = [], []
+    for rank in range(ranks):
+        loader = h5pack.torch.loader(store, size, rank=rank, world_size=ranks, **options)
+        loader.load_state_dict(state)
+        rows.append([batch["n"].tolist() for batch in islice(loader, steps)])
+        states.append(json.loads(json.dumps(loader.state_dict())))
+    assert len(set(map(len, rows))) == 1 and all(each == states[0] for each in states)
+    return [row for own in rows for batch in own for row in batch], states[0]
 
 
-def test_two_ranks_resume_in_mid_epoch(store):
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    ranks = [subprocess.Popen([sys.executable, "-c", RANK, str(rank)], env=environment) for rank in range(2)]
-    try:
-        assert [each.wait(120) for each in ranks] == [0, 0]
-    finally:
-        for each in ranks:
-            each.kill()
-    seen = [json.loads(Path(f"{rank}.json").read_text()) for rank in range(2)]
-    assert sorted(row for each in seen for rows in each[:7] for row in rows) == list(range(101))
-    for rank, each in enumerate(seen):
-        assert each == [rows for epoch in (0, 1) for rows in expected(store, epoch, rank=rank, world_size=2)]
+@pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"shuffle": True, "weights": "n"}], ids=str)
+def test_a_state_loads_under_other_sizes(store, options):
+    whole, _ = consume(store, {"epoch": 3, "batches": 0}, 8, 1, None, **options)
+    seen, state = [], {"epoch": 3, "batches": 0}
+    for size, ranks, steps in [(8, 2, 2), (3, 5, 1), (3, 5, 1), (7, 3, 0), (2, 1, 4), (5, 4, None)]:
+        rows, state = consume(store, state, size, ranks, steps, **options)
+        seen += rows
+    assert sorted(seen) == sorted(whole)
+    assert (state["epoch"], state["batches"], "left" in state) == (4, 0, False)
+
+
+def test_states_that_cannot_be_loaded(store):
+    for saved, steps, loaded, message in [
+        ({"shuffle": "blocks"}, 1, {"shuffle": "blocks"}, "batch_size=8 and world_size=1"),
+        ({"bucket": "t"}, 1, {"bucket": "t"}, "batch_size=8 and world_size=1"),
+        ({"shuffle": True, "weights": "n"}, 1, {"shuffle": True, "balance": "n"}, "other weights="),
+        ({"shuffle": True, "weights": "n"}, 1, {"shuffle": True}, "other weights="),
+        ({}, 12, {}, "leaves 5 rows of its epoch, too few for 6 ranks"),
+    ]:
+        _, state = consume(store, {"epoch": 0, "batches": 0}, 8, 1, steps, **saved)
+        with pytest.raises(h5pack.UsageError, match=message):
+            consume(store, state, 8, 6, None, **loaded)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_loader_takes_the_keywords_of_batches(workers):
+    random = np.random.default_rng(0)
+    with h5pack.Writer("r.h5", ragged=["r"]) as writer:
+        writer.extend({"r": [np.arange(n) for n in random.integers(1, 30, 200)], "y": np.arange(200) % 7 == 0})
+    view = h5pack.open("r.h5").select(slice(5, None))
+    options = {"shuffle": True, "seed": 2, "balance": "y", "bucket": "r", "pad": -1, "with_index": True}
+    loader = h5pack.torch.loader(view, 4, num_workers=workers, dtype=torch.int16, **options)
+    for (batch, rows), (plain, same) in zip(loader, view.batches(4, epoch=0, **options), strict=True):
+        assert (batch["r"].dtype, batch["r.length"].dtype) == (torch.int16, torch.int64)
+        assert rows.tolist() == same.tolist() and all(batch[n].tolist() == plain[n].tolist() for n in plain)
+
+
+def test_a_loader_draws_from_torch_as_any_other_does(store):
+    states = []
+    for loader in (h5pack.torch.loader(store, 50), torch.utils.data.DataLoader(range(5))):
+        torch.manual_seed(0)
+        list(loader)
+        states.append(torch.get_rng_state())
+    assert torch.equal(*states)

@@ -9,7 +9,7 @@ namespace {
 
 constexpr size_t ROUNDS = 6;
 // How many values ahead memory is asked for.
-constexpr size_t AHEAD = 24;
+constexpr size_t AHEAD = 48;
 // Taking the GIL back can cost more than the work on fewer values.
 constexpr size_t FEW = 1 << 15;
 
@@ -66,14 +66,11 @@ void mix(uint64_t* cells, const uint32_t* tables, uint32_t side) {
     for (size_t n = 0; n < GROUP; ++n) cells[n] = uint64_t{left[n]} * side + right[n];
 }
 
+// Every entry of the tables must be below their length.
 bool permute(Items<uint64_t> cells, Items<const uint32_t> tables, uint64_t size) {
     constexpr size_t GROUP = 64;
     const uint32_t side = tables.size / ROUNDS;
-    uint32_t largest = 0;
-    for (size_t index = 0; index < tables.size; ++index) largest = std::max(largest, tables[index]);
-    if (largest >= side || std::any_of(cells.at, cells.at + cells.size, [&](auto cell) { return cell >= size; })) {
-        return false;
-    }
+    if (std::any_of(cells.at, cells.at + cells.size, [&](auto cell) { return cell >= size; })) return false;
     const size_t grouped = cells.size - cells.size % GROUP;
     for (size_t index = 0; index < grouped; index += GROUP) mix<GROUP>(&cells[index], tables.at, side);
     for (size_t index = 0; index < cells.size; ++index) {
@@ -99,6 +96,9 @@ bool fill_guide(Items<uint32_t> guide, Items<const uint64_t> ends, unsigned shif
 bool find_pieces(Items<uint64_t> pieces, Items<const uint64_t> values, Items<const uint64_t> ends,
                  Items<const uint32_t> guide, unsigned shift) {
     for (size_t index = 0; index < values.size; ++index) {
+        if (index + AHEAD < values.size && values[index + AHEAD] >> shift < guide.size) {
+            __builtin_prefetch(&guide[values[index + AHEAD] >> shift]);
+        }
         if (values[index] >= ends[ends.size - 1] || values[index] >> shift >= guide.size) return false;
         pieces[index] = std::min<uint64_t>(guide[values[index] >> shift], ends.size - 1);
     }

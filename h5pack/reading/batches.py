@@ -15,14 +15,15 @@ from typing import Any, Literal
 import numpy as np
 
 from h5pack.errors import H5packWarning, UsageError, quote, quote_some
+from h5pack.native.chunks import take_rows
 from h5pack.reading.indexing import Choice, present, read_fields, stored_runs, whole_number
 from h5pack.reading.order import BatchEdges, Permutation, RunOrder, bucket_order
-from h5pack.reading.padding import choose_fills, length_name, pad_rows, read_lengths
+from h5pack.reading.padding import choose_fills, length_name, pad_batches, read_lengths
 from h5pack.reading.rowmaps import Runs, rows_of
 from h5pack.reading.scanning import row_bytes
 from h5pack.reading.view import View
 from h5pack.reading.weights import weigh_rows
-from h5pack.schema import Array, spans, take_rows
+from h5pack.schema import Array, spans
 from h5pack.units import KIB, MIB
 
 Shuffle = bool | Literal["blocks"]
@@ -213,20 +214,18 @@ class Epoch:
         picked = {}
         for name, values in stored.items():
             width = prod(self._view.frame(name))
-            picked |= take_rows({name: values}, rows_of(rows * width, np.full(len(rows), width)))
+            items = rows if width == 1 else rows_of(rows * width, np.full(len(rows), width))
+            picked[name] = take_rows(values, items) if isinstance(values, np.ndarray) else values[items]
         return picked
 
     def _collate(self, stored: dict[str, Any], shape: tuple[int, ...]) -> Entries:
         entries: Entries = {}
         for name, values in stored.items():
-            frame = self._view.frame(name)
-            if name in self._batching.fills:
-                each, fill = len(values) // shape[0], self._batching.fills[name]
-                cuts = range(0, len(values), each)
-                padded = (pad_rows(values[cut : cut + each], fill, shape[1:] + frame) for cut in cuts)
-                entries[name], entries[length_name(name)] = zip(*padded, strict=True)
+            framed, fill = shape + self._view.frame(name), self._batching.fills.get(name)
+            if fill is not None:
+                entries[name], entries[length_name(name)] = pad_batches(values, fill, framed)
             else:
-                entries[name] = present(values, shape + frame)
+                entries[name] = present(values, framed)
         return entries
 
     def _announce(self, first: int, step: int) -> object:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from h5pack.errors import UsageError, quote, quote_some
+from h5pack.native.chunks import gather
 from h5pack.reading.columns import open_dataset
 from h5pack.reading.files import Files
 from h5pack.reading.rowmaps import rows_of, steps
@@ -58,17 +59,23 @@ def _as_fill(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
     )
 
 
-def pad_rows(rows: Ragged, fill: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    """The rows as one array of ``shape + (longest, ...)``, and their lengths as one of ``shape``."""
-    lengths = rows.lengths
-    longest, inner = int(lengths.max(initial=0)), rows.values.shape[1:]
-    padded = np.full((len(lengths), longest, *inner), fill)
-    if longest * prod(inner) > 512:  # from here a copy for each row is faster than a mask
-        for target, row in zip(padded, rows.tolist(), strict=True):
-            target[: len(row)] = row
-    else:
-        padded[np.arange(longest) < lengths[:, None]] = rows.values
-    return padded.reshape(*shape, longest, *inner), lengths.reshape(shape)
+def pad_batches(rows: Ragged, fill: Array, shape: tuple[int, ...]) -> tuple[list[Array], Array]:
+    """Rows that make ``shape[0]`` batches: each as ``shape[1:] + (its longest, ...)``, and their lengths."""
+    lengths, inner = rows.lengths.reshape(shape[0], -1), rows.values.shape[1:]
+    longest = lengths.max(axis=1)
+    # One gather copies each row, and after it a run of the fill that has been put behind the values.
+    values = np.concatenate([rows.values, np.full((longest.max(), *inner), fill)])
+    starts = np.column_stack([rows.offsets[:-1], np.full(len(rows), len(rows.values))]).reshape(-1)
+    sizes = np.stack([lengths, longest[:, None] - lengths], axis=-1).reshape(-1)
+    unit = fill.itemsize * prod(inner)
+    starts, sizes = starts * unit, sizes * unit
+    padded = gather(values.reshape(-1).view(np.uint8).data, starts[sizes > 0], sizes[sizes > 0])
+    firsts = (np.cumsum(longest) - longest) * (lengths.shape[1] * unit)
+    batches: list[Array] = [
+        np.ndarray((*shape[1:], width, *inner), fill.dtype, padded, first)
+        for width, first in zip(longest.tolist(), firsts.tolist(), strict=True)
+    ]
+    return batches, lengths.reshape(shape)
 
 
 def read_lengths(view: View, name: str, dtype: type[np.integer[Any]] = np.int64) -> Array:

@@ -15,7 +15,8 @@ from h5pack.reading.keys import Classes, Key
 from h5pack.reading.order import Permutation
 from h5pack.reading.rowmaps import Runs, numbers, row_type, rows_where, steps
 from h5pack.reading.selections import RandomPart, Selection
-from h5pack.reading.view import Derived, View
+from h5pack.reading.sources import find_sources, list_sources, single_source_runs
+from h5pack.reading.view import View
 from h5pack.schema import Array
 from h5pack.units import count
 
@@ -57,15 +58,6 @@ def split_view(
             remedy = "make it larger, or try another seed" if stable else "make it larger"
             raise UsageError(f"{count(view.rows, 'row')} leave none for the part of {fraction}; {remedy}")
     return parts
-
-
-def list_sources(view: View) -> list[str]:
-    """The sources that have rows in a view, each once, in stored order."""
-    while view.row_mixes_sources and isinstance(view, Derived):
-        view = view.parent
-    found = [np.unique(sources) for _, sources in _find_sources(view, _single_source_runs(view))]
-    sources = np.unique(np.concatenate([np.empty(0, np.int64), *found]))
-    return list(dict.fromkeys(view.files.origins.names(sources)))
 
 
 def _cut_each(view: View, firsts: Array, cuts: Array) -> list[View]:
@@ -163,7 +155,7 @@ class _Dealer:
             raise UsageError(
                 'these windows span sources; split with by="source" first, and then make windows'
             )
-        firsts = _single_source_runs(view)
+        firsts = single_source_runs(view)
         lengths = None if firsts is None else np.diff(firsts, append=view.rows)
         # A source is known by its name: one that was written in several pieces still goes to one part.
         origins, names = view.files.origins, {name: code for code, name in enumerate(list_sources(view))}
@@ -176,7 +168,7 @@ class _Dealer:
         table = np.array([names.get(name, 0) for name in every], row_type(len(names)))
         codes = np.empty(view.rows if firsts is None else len(firsts), table.dtype)
         sizes = np.zeros(len(names), np.int64)
-        for step, sources in _find_sources(view, firsts):
+        for step, sources in find_sources(view, firsts):
             codes[step] = table[sources]
             np.add.at(sizes, codes[step], 1 if lengths is None else lengths[step])
         spelled = dict(zip(every, lasting, strict=True))
@@ -222,25 +214,6 @@ class _Dealer:
     def _by_hash(self, words: Array) -> Array:
         fractions = (hash_rows(words, *self._seeds) >> np.uint64(11)).view(np.int64) * 2.0**-53
         return self._cuts.searchsorted(fractions, side="right")
-
-
-def _single_source_runs(view: View) -> Array | None:
-    """The first row of each run of rows from one source, or None if each row must be looked up."""
-    if view.segment_mixes_sources:
-        return None
-    try:
-        return view.segments()
-    except UsageError:
-        return None
-
-
-def _find_sources(view: View, rows: Array | None) -> Iterator[tuple[slice, Array]]:
-    """The number of the source of each of these rows, or of all rows, a step at a time."""
-    for step in steps(view.rows if rows is None else len(rows)):
-        yield (
-            step,
-            view.files.origins.find(view.stored_rows(numbers(step) if rows is None else rows[step]))[0],
-        )
 
 
 def _spell(groups: Classes) -> Iterator[str]:

@@ -15,7 +15,8 @@ from h5pack.reading.frames import to_frame
 from h5pack.reading.indexing import as_names, choose, fetch_all, whole_number
 from h5pack.reading.scanning import scan_view
 from h5pack.reading.selections import arrange_series, select_rows
-from h5pack.reading.splits import list_sources, split_view
+from h5pack.reading.sources import list_sources
+from h5pack.reading.splits import split_view
 from h5pack.reading.stats import Stats, compute_stats
 from h5pack.reading.view import View
 from h5pack.reading.windows import Windows

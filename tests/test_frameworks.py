@@ -1,0 +1,182 @@
+"""The loader under Lightning and accelerate with their default settings, in one process and in two."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import h5pack
+
+torch = pytest.importorskip("torch")
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+ROWS = 43  # neither ranks nor batches divide it
+QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+
+
+@pytest.fixture
+def store():
+    with h5pack.Writer("a.h5") as writer:
+        writer.extend({"n": np.arange(ROWS)})
+    with h5pack.open("a.h5") as store:
+        yield store
+
+
+def expected(store, *epochs, shuffle=True, **options):
+    batches = (store.batches(8, shuffle=shuffle, epoch=epoch, **options) for epoch in epochs)
+    return [rows for epoch in batches for rows in rows_of(epoch)]
+
+
+def rows_of(batches):
+    return [batch["n"].tolist() for batch in batches]
+
+
+def make_loader(shuffle=True, **options):
+    return h5pack.torch.loader(h5pack.open("a.h5"), 8, shuffle=shuffle, **options)
+
+
+def make_model():
+    """It notes the rows of its steps, and makes its own loaders if it is given none."""
+
+    class Model(pytest.importorskip("lightning").LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.trained, self.validated = torch.nn.Linear(1, 1), [], []
+
+        def train_dataloader(self):
+            return make_loader(num_workers=1, multiprocessing_context="fork")
+
+        def val_dataloader(self):
+            return make_loader(shuffle=False)
+
+        def training_step(self, batch, number):
+            self.trained.append(batch["n"].tolist())
+            return self.layer(torch.ones(1)).sum()
+
+        def validation_step(self, batch, number):
+            if not self.trainer.sanity_checking:
+                self.validated.append(batch["n"].tolist())
+
+        def predict_step(self, batch, number):
+            return batch["n"].tolist()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    return Model()
+
+
+def fit(loader, resume=None, **options):
+    """Three epochs, with checkpoints within and after each."""
+    lightning, model = pytest.importorskip("lightning"), make_model()
+    checkpoint = lightning.pytorch.callbacks.ModelCheckpoint
+    callbacks = [
+        checkpoint("saved", "{epoch}", save_top_k=-1),
+        checkpoint("saved", "{step}", save_top_k=-1, every_n_train_steps=2),
+    ]
+    trainer = lightning.Trainer(max_epochs=3, callbacks=callbacks, **QUIET, **options)
+    trainer.fit(model, loader, ckpt_path=resume and f"saved/{resume}.ckpt")
+    return model
+
+
+def test_lightning_resumes_with_the_batches_of_an_unbroken_run(store):
+    unbroken = fit(make_loader())
+    assert unbroken.trained == expected(store, 0, 1, 2)
+    assert unbroken.validated == expected(store, 0, 1, 2, shuffle=False)
+    for checkpoint, done in {"epoch=0": 6, "epoch=1": 12, "step=2": 2, "step=8": 8, "step=12": 12}.items():
+        assert fit(make_loader(), checkpoint).trained == unbroken.trained[done:], checkpoint
+
+
+def test_lightning_predicts_every_row_and_overfits_the_same_ones(store):
+    trainer = pytest.importorskip("lightning").Trainer(enable_checkpointing=False, **QUIET)
+    loader = make_loader(shuffle=False, drop_last=True)
+    assert trainer.predict(make_model(), loader) == expected(store, 0, shuffle=False)
+    assert fit(make_loader(), overfit_batches=1).trained == [list(range(8))] * 3
+
+
+def test_accelerate_gives_the_same_batches(store):
+    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True)
+    loader = accelerator.prepare(make_loader())
+    assert len(loader) == 6 and rows_of(loader) + rows_of(loader) == expected(store, 0, 1)
+    loader.set_epoch(5)
+    assert rows_of(accelerator.skip_first_batches(loader, 2)) == expected(store, 5)[2:]
+
+
+def test_two_processes(store):
+    """Starting them is slow, so one pair runs everything in `run_rank`."""
+    for library in ("lightning", "accelerate"):
+        pytest.importorskip(library)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    shared |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    ranks = [
+        subprocess.Popen([sys.executable, __file__], env=os.environ | shared | {"RANK": n, "LOCAL_RANK": n})
+        for n in "01"
+    ]
+    try:
+        assert [each.wait(240) for each in ranks] == [0, 0]
+    finally:
+        for each in ranks:
+            each.kill()
+    for rank in range(2):
+        own = {"rank": rank, "world_size": 2}
+        assert json.loads(Path(f"{rank}.json").read_text()) == {
+            "by hand, made too early": expected(store, 0),
+            "by hand, resumed": expected(store, 0, 1, **own),
+            "accelerate, made before": expected(store, 0, 1, **own),
+            "accelerate, made after": expected(store, 0, 1, **own),
+            "accelerate, skipping": expected(store, 4, **own)[1:],
+            "Lightning, made before": expected(store, 0, 1, 2, **own),
+            "Lightning, made in hooks": expected(store, 0, 1, 2, **own),
+            "Lightning, validation": expected(store, 0, 1, 2, shuffle=False, **own),
+            "Lightning, resumed": expected(store, 0, 1, 2, **own)[4:],
+            "Lightning, predictions": expected(store, 0, shuffle=False, **own),
+        }
+
+
+def run_rank():
+    import accelerate
+    import lightning
+
+    early, seen = [make_loader() for _ in range(4)], {}
+    accelerator = accelerate.Accelerator(cpu=True)
+    with pytest.warns(h5pack.H5packWarning, match="before torch.distributed"):
+        seen["by hand, made too early"] = rows_of(early.pop())
+
+    loader = make_loader(num_workers=1, multiprocessing_context="fork")
+    first, state = next(iter(loader)), [loader.state_dict()]
+    torch.distributed.broadcast_object_list(state)
+    loader = make_loader()
+    loader.load_state_dict(state[0])
+    seen["by hand, resumed"] = rows_of([first, *loader, *loader])
+
+    later = make_loader(num_workers=2, multiprocessing_context="fork", persistent_workers=True)
+    for made, loader in {"before": early.pop(), "after": later}.items():
+        loader = accelerator.prepare(loader)
+        assert len(loader) == 3
+        seen[f"accelerate, made {made}"] = rows_of([*loader, *loader])
+    loader.set_epoch(4)
+    seen["accelerate, skipping"] = rows_of(accelerator.skip_first_batches(loader, 1))
+
+    ddp = {"strategy": "ddp", "devices": 2}
+    seen["Lightning, made before"] = fit(early.pop(), **ddp).trained
+    seen["Lightning, resumed"] = fit(early.pop(), "step=4", **ddp).trained
+    model = fit(None, **ddp)
+    seen["Lightning, made in hooks"], seen["Lightning, validation"] = model.trained, model.validated
+    trainer = lightning.Trainer(**QUIET, **ddp)
+    seen["Lightning, predictions"] = trainer.predict(make_model(), make_loader(shuffle=False))
+    Path(f"{accelerator.process_index}.json").write_text(json.dumps(seen))
+    accelerator.wait_for_everyone()
+    accelerator.end_training()
+
+
+if __name__ == "__main__":
+    run_rank()
