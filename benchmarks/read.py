@@ -185,8 +185,8 @@ def uncompressed(bench: Bench, label: str, data: np.ndarray, size: int) -> Itera
     with h5pack.open(path) as store, h5py.File(bench.folder / "h5py.h5", rdcc_nbytes=0) as file:
         mapped = np.load(bench.folder / "rows.npy", mmap_mode="r")
         readers = {"h5pack": lambda rows: store[rows]["data"], "np.memmap": mapped.__getitem__}
-        for read in readers.values():
-            whole_epoch(read, batches)
+        for name in readers:
+            whole_epoch(readers[name], batches)
         for name in file:
             readers |= h5py_readers(name, file[name])
         rates = bench.race(readers | others, batches, data.__getitem__)
