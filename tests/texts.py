@@ -8,10 +8,14 @@ import plain
 import pytest
 
 import h5pack
-from h5pack.formats.csv.parse import grid
+from h5pack.files.source import Source
+from h5pack.formats.csv.reader import read_text
+from h5pack.formats.options import ReadOptions
+from h5pack.native import extension
 from h5pack.schema import Text
 
-needs_extension = pytest.mark.skipif(grid.extension() is None, reason="the C++ parser is not in use")
+OPTIONS = ReadOptions()
+needs_extension = pytest.mark.skipif(extension() is None, reason="the C++ parser is not in use")
 
 
 def write(*contents):
@@ -28,6 +32,17 @@ def listed(values):
     if values.dtype.kind == "M":
         return [None if np.isnat(value) else str(value) for value in values]
     return [None if value != value else value for value in values.tolist()]
+
+
+def jobs_of(path, rules, bookmark=None, options=OPTIONS):
+    source = Source.local(path)
+    with source.open() as stream:
+        return list(read_text(source, stream, options, rules, bookmark))
+
+
+def joined(tables):
+    names = tables[0].names
+    return {name: [v for each in tables for v in listed(each.column(p))] for p, name in enumerate(names)}
 
 
 def columns_of(path):

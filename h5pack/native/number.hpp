@@ -1,4 +1,4 @@
-// One cell to one double, equal bit for bit to Python's float(). decimals.py is the definition.
+// One cell to one double, equal bit for bit to Python's float(). formats/csv/cells.py is the definition.
 #pragma once
 
 #include <algorithm>
@@ -97,9 +97,11 @@ inline bool scale_exactly(uint64_t digits, int64_t exponent, double& value) {
 
 class NumberReader {
   public:
-    // `words` are the lower-case spellings of a missing value, one to a line; `numbers` are packed doubles.
+    // `words` are the lower-case spellings of a missing value, one to a line and the longest first.
+    // `numbers` are the packed doubles that mean the same.
     NumberReader(char mark, std::string_view words, std::string_view numbers)
-        : mark_(mark), point_(mark == '.' ? POINT : 0), words_(words), numbers_(numbers) {}
+        : mark_(mark), point_(mark == '.' ? POINT : 0), words_(words), numbers_(numbers),
+          longest_word_(std::min(words.find('\n'), words.size())) {}
 
     // Reads the cell from `at` to `stop` and returns its traits. Bytes from `begin` on may be looked at.
     [[gnu::always_inline]] uint32_t read([[maybe_unused]] const char* begin, const char* at, const char* stop,
@@ -112,6 +114,21 @@ class NumberReader {
 #endif
         return read_unless_missing(at, stop, value);
     }
+
+    bool is_missing_word(std::string_view cell) const {
+        if (cell.size() > longest_word_) return false;
+        for (size_t at = 0; at <= words_.size();) {
+            const size_t next = std::min(words_.find('\n', at), words_.size());
+            if (spells(cell.data(), cell.data() + cell.size(), words_.substr(at, next - at))) return true;
+            at = next + 1;
+        }
+        return false;
+    }
+
+    bool has_missing_numbers() const { return !numbers_.empty(); }
+    char mark() const { return mark_; }
+    // The trait of a cell that can only have a decimal point.
+    uint32_t point() const { return point_; }
 
   private:
     static constexpr double NOT_A_NUMBER = std::numeric_limits<double>::quiet_NaN();
@@ -272,13 +289,9 @@ class NumberReader {
     }
 
     uint32_t read_word(const char* cell, const char* after_sign, const char* stop, double& value) const {
-        for (size_t at = 0; at < words_.size();) {
-            const size_t next = std::min(words_.find('\n', at), words_.size());
-            if (spells(cell, stop, words_.substr(at, next - at))) {
-                value = NOT_A_NUMBER;
-                return GAP;
-            }
-            at = next + 1;
+        if (is_missing_word(std::string_view(cell, stop - cell))) {
+            value = NOT_A_NUMBER;
+            return GAP;
         }
         if (!spells(after_sign, stop, "inf") && !spells(after_sign, stop, "infinity")) return DECLINED;
         value = with_sign(std::numeric_limits<double>::infinity(), *cell == '-');
@@ -297,6 +310,7 @@ class NumberReader {
     const char mark_;
     const uint32_t point_;
     const std::string_view words_, numbers_;
+    const size_t longest_word_;
 };
 
 }  // namespace h5pack

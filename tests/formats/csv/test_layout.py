@@ -5,13 +5,15 @@ import gzip
 import json
 
 import numpy as np
+import pandas as pd
 import plain
 import pytest
-from texts import columns_of, convert, refusal, write
+from texts import columns_of, convert, jobs_of, joined, refusal, write
 
 import h5pack
 from h5pack.formats import table
-from h5pack.formats.csv import limits
+from h5pack.formats.csv import parser, textfile
+from h5pack.formats.options import ReadOptions
 
 CLEAN = "x,y,city\n1.5,2,Zürich\n-3,4.25,Oslo\n"
 COLUMNS = {"x": [1.5, -3], "y": [2, 4.25], "city": ["Zürich", "Oslo"]}
@@ -25,6 +27,11 @@ SPELLINGS = {
     "pipe": CLEAN.replace(",", "|"),
     "space": CLEAN.replace(",", " "),
     "lined up": "   x     y  city\n 1.5     2  Zürich \n  -3  4.25  Oslo\n",
+    "two colons": CLEAN.replace(",", "::"),
+    "two pipes": CLEAN.replace(",", "||"),
+    "single quotes": "'x','y','city'\n1.5,2,'Zürich'\n-3,4.25,'Oslo'\n",
+    "wide title": "Scan,Sample 3, Monday, 2 May\n" + CLEAN,
+    "utf-32": CLEAN.encode("utf-32"),
     "padded": CLEAN.replace(",", " , "),
     "padded quotes": 'x, y, "city"\n1.5, 2, "Zürich"\n-3, 4.25, "Oslo" \n',
     "all quoted": '"x","y","city"\n"1.5","2","Zürich"\n"-3","4.25","Oslo"\n',
@@ -72,9 +79,7 @@ def test_every_shard_has_its_own_dialect():
 def test_the_summary_says_what_was_detected(cli):
     write("Survey\na;b\n1,5;2\n".encode("utf-16"))
     said = cli("convert", "0.csv", "-o", "out.h5").stderr
-    assert (
-        "semicolon-separated, UTF-16-LE, with a header, 1 line passed over at the top, decimal comma" in said
-    )
+    assert "semicolon-separated, UTF-16, with a header, 1 line passed over at the top, decimal comma" in said
 
 
 def test_a_guessed_encoding_is_reported():
@@ -83,6 +88,21 @@ def test_a_guessed_encoding_is_reported():
         "n": [1],
         "word": ["表|示"],
     }
+
+
+def test_names_that_start_like_a_binary_format_hide_no_encoding():
+    assert convert("BMI,s\n1,café\n") == {"BMI": [1], "s": ["café"]}
+
+
+def test_a_byte_order_mark_wins_over_the_flag():
+    assert convert(CLEAN.encode("utf-16"), encoding="cp1252") == COLUMNS
+    assert convert(CLEAN.encode("utf-16-be"), encoding="utf-16") == COLUMNS
+
+
+def test_bytes_that_an_encoding_lacks_are_refused_with_their_line():
+    content = CLEAN.encode("utf-16") + b"\x00\xd8" + "1,2,x\n".encode("utf-16-le")
+    assert "line 4: this is not valid UTF-16 text" in refusal(content)
+    assert "line 3: this is not valid SHIFT_JIS" in refusal(b"n,s\n1,a\n2,\xff\n", encoding="shift_jis")
 
 
 def test_the_encoding_is_settled_at_the_first_block_that_shows_it(monkeypatch):
@@ -101,16 +121,6 @@ def test_quoted_text_is_exact_at_any_size():
         csv.writer(file).writerows([("n", "text"), *enumerate(texts)])
     h5pack.convert("big.csv", "out.h5")
     assert columns_of("out.h5") == {"n": list(range(len(texts))), "text": texts}
-
-
-def test_a_quote_inside_a_cell_is_text():
-    got = convert('n\tpart\n1\t5" disk\n2\t"Big" one\n3\t3" nail\n')
-    assert got["part"] == ['5" disk', '"Big" one', '3" nail']
-
-
-@pytest.mark.parametrize("rest", ["", "3,c\n", '3,"c"\n', "3,c\n" * 600_000], ids=len)
-def test_a_quote_that_never_closes(rest):
-    assert "0.csv, line 3: a quote opens here and never closes" in refusal('n,s\n1,a\n2,"b\n' + rest)
 
 
 @pytest.mark.parametrize(
@@ -142,6 +152,86 @@ def test_a_quote_that_never_closes(rest):
 )
 def test_headers(content, expected):
     assert convert(content) == expected
+
+
+@pytest.mark.parametrize("rows", [2, 200])
+@pytest.mark.parametrize("units", ["s,mV", "m,m", ",mV", "-,[V]"])
+def test_a_row_of_units_is_passed_over(units, rows):
+    content, expected = f"t,v\n{units}\n" + "1.5,2\n" * rows, {"t": [1.5] * rows, "v": [2] * rows}
+    assert convert(content, warns=f"line 2, '{units}'") == expected
+    assert convert(content, header_rows=2) == expected
+
+
+def test_bad_values_in_the_first_row_are_not_units():
+    assert convert("s,a,b\nAda,ill,ill\nBo,1,2\nCy,3,4\n", warns="kept as text")["a"] == ["ill", "1", "3"]
+    assert convert("t,v\ns,mV\n1,2\n3,4\n", header_rows=1, warns="kept as text")["v"] == ["mV", "2", "4"]
+
+
+@pytest.mark.parametrize("index", [False, True, "named"])
+def test_the_header_rows_of_pandas_are_joined(index):
+    names = pd.MultiIndex.from_product([["left", "right"], ["low", "high"]])
+    frame = pd.DataFrame(np.arange(12).reshape(3, 4) + 0.5, columns=names)
+    got = convert(
+        frame.rename_axis("id" if index == "named" else None).to_csv(index=bool(index)), warns="low"
+    )
+    assert list(got.pop("id" if index == "named" else "index", range(3))) == [0, 1, 2]
+    assert got == {"_".join(name): frame[name].tolist() for name in names}
+
+
+def test_header_rows_by_flag():
+    assert convert("a,a\n0,1\n5,6\n", header_rows=2) == {"a_0": [5], "a_1": [6]}
+    assert list(convert("Place,,Name\n" + CLEAN, header_rows=2)) == ["Place_x", "y", "Name_city"]
+    assert convert("Survey\n\nt,v\ns,mV\n5,6\n", header_rows=2) == {"t": [5], "v": [6]}
+    assert convert("a,b\nc,d\n", header_rows=0) == {"c0": ["a", "c"], "c1": ["b", "d"]}
+    for flags in ({"header_rows": -1}, {"header_rows": 2, "header": False}):
+        with pytest.raises(h5pack.UsageError, match="--header-rows"):
+            convert(CLEAN, **flags)
+
+
+def test_names_by_flag():
+    assert convert("1.5,2\n3,4.5\n", names="a,b") == NUMBERS
+    assert convert("x,y\n1.5,2\n", "y,x\n4.5,3\n", names="a,b") == NUMBERS
+    assert convert("x,y\n1.5,2\n", "u,v\n3,4.5\n", names="a,b") == NUMBERS
+    assert convert("1.5\n3\n", names="a,b", pad_rows=True) == {"a": [1.5, 3], "b": [None, None]}
+    assert "it has 3 columns, but --names gives 2" in refusal(CLEAN, names="a,b")
+    for names in ("a,a", "a,"):
+        with pytest.raises(h5pack.UsageError, match="--names"):
+            convert("1,2\n", names=names)
+
+
+@pytest.mark.parametrize("first", ["site,m\nnorth,4\nsouth,6\n", "site,a,b,c\nnorth,4,5,6\nsouth,6,7,8\n"])
+def test_a_table_above_the_table_is_named(first):
+    got = convert(first + "\nt,u,v\n" + "0.5,1.5,2.5\n" * 12, warns="lines 1 to 3")
+    assert list(got) == ["t", "u", "v"]
+
+
+def test_a_table_below_the_table_is_named():
+    content = "t,u,v\n" + "0.5,1.5,2.5\n" * 200 + "\nsite,m\nnorth,4\n"
+    assert "line 203, row 200: expected 3 cells, found 2; if another table starts here" in refusal(content)
+    assert len(convert(content, on_error="skip-row", warns="line 203")["t"]) == 200
+
+
+def test_doubled_marks_that_are_no_delimiter():
+    assert convert("a|b|c\n1||3\n")["b"] == [None]
+    assert convert("x|1||3\ny|2||4\n")["c2"] == [None, None]
+    assert convert("name\nstd::map\nstd::set\n", header=True) == {"name": ["std::map", "std::set"]}
+    assert convert("a<>b\n1.5<>2\n3<>4.5\n", delimiter="<>") == NUMBERS
+
+
+@pytest.mark.parametrize(
+    ("content", "column"),
+    [
+        ('n\ts\n1\t"a\n2\tb"\n', ["a\n2\tb"]),
+        ("n,s\n1,'a'\n2,'b'\n", ["'a'", "'b'"]),
+        ("n,s\nkg,mV\n1,2\n3,4\n", ["mV", "2", "4"]),
+        ("n,s\n1,1e999\n", [np.inf]),
+    ],
+)
+def test_rows_that_join_a_store_of_version_1_are_read_like_its_own(content, column):
+    options = ReadOptions(like_version_1=True)
+    tables = [job.run() for job in jobs_of(*write(content), None, options=options)]
+    assert joined(tables)["s"] == column
+    assert any(note.warning and "h5pack 1.0" in note.text for note in tables[0].notes)
 
 
 def test_an_unsure_header_is_reported_and_flags_settle_it():
@@ -236,8 +326,8 @@ def test_later_shards_follow_the_first():
 
 def test_limits(monkeypatch):
     monkeypatch.setattr(table, "BLOCK_BYTES", 4096)
-    monkeypatch.setattr(limits, "MAX_ROW_BYTES", 1 << 20)
-    monkeypatch.setattr(limits, "MAX_PADDED_CELLS", 10_000)
+    monkeypatch.setattr(textfile, "MAX_ROW_BYTES", 1 << 20)
+    monkeypatch.setattr(parser, "MAX_PADDED_CELLS", 10_000)
     assert "line 1: this row is longer than the limit of 1 MiB" in refusal("7" * (2 << 20))
     assert "line 5: this row is longer" in refusal("a,b\n1,2\n3,4\n5,6\n" + "7" * (2 << 20))
     assert "line 5: a quote opens here" in refusal('a,b\n1,2\n3,4\n5,6\n7,"' + "8\n" * (1 << 20))

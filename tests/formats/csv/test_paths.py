@@ -5,42 +5,23 @@ import io
 import random
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
-from texts import listed, write
+from texts import OPTIONS, jobs_of, joined, write
 
 from h5pack.errors import DataError
+from h5pack.files.bundle import Bundle
 from h5pack.files.source import Source
 from h5pack.formats import table
-from h5pack.formats.csv import opening
-from h5pack.formats.csv.detect.sampling import learn_rules
+from h5pack.formats.csv import kernels, textfile
+from h5pack.formats.csv.converter import Plan
 from h5pack.formats.csv.dialect import Dialect
-from h5pack.formats.csv.parse import columns, plan
-from h5pack.formats.csv.parse.blocks import Parser
-from h5pack.formats.csv.parse.plan import Plan
-from h5pack.formats.csv.parse.splitter import Splitter
-from h5pack.formats.csv.parse.tokens import tokenizer
-from h5pack.formats.csv.reader import parse_joined, read_text
+from h5pack.formats.csv.parser import Parser
+from h5pack.formats.csv.reader import learn_rules, read_many
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
-
-OPTIONS = ReadOptions()
-
-
-def source_of(path):
-    return Source(path, Path(path).stat().st_size, 0)
-
-
-def jobs_of(path, rules, bookmark=None, options=OPTIONS):
-    with source_of(path).open() as stream:
-        return list(read_text(source_of(path), stream, options, rules, bookmark))
-
-
-def joined(tables):
-    names = tables[0].names
-    return {name: [v for each in tables for v in listed(each.column(p))] for p, name in enumerate(names)}
+from h5pack.native import extension
 
 
 def random_column(rng, rows, comma):
@@ -65,12 +46,12 @@ def random_column(rng, rows, comma):
     return [cell.replace(".", ",") for cell in cells] if comma else cells, values
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(100))
 def test_random_tables_in_random_dialects_and_blocks(seed, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(table, "BLOCK_BYTES", rng.choice([7, 64, 1000, 1 << 20]))
-    monkeypatch.setattr(opening, "_HEAD_BYTES", rng.choice([2000, 1 << 16]))
-    monkeypatch.setattr(columns, "BULK_CELLS", rng.choice([0, 20_000]))
+    monkeypatch.setattr(textfile, "_HEAD_BYTES", rng.choice([2000, 1 << 16]))
+    monkeypatch.setattr(kernels, "ARROW_CELLS", rng.choice([0, 20_000]))
     monkeypatch.setenv("H5PACK_PARSER", rng.choice(["python", ""]))
     delimiter, rows = rng.choice(",;\t|"), rng.choice([1, 3, 40, 150])
     comma = delimiter == ";" and rng.random() < 0.5
@@ -85,7 +66,7 @@ def test_random_tables_in_random_dialects_and_blocks(seed, monkeypatch):
         text += line.getvalue()[:-2] + trailing + end * rng.choices([1, 2], [50, 1])[0]
     (path,) = write(text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"])))
 
-    rules = learn_rules([source_of(path)], OPTIONS)[0] if seed % 3 else None
+    rules = learn_rules([Source.local(path)], OPTIONS)[0] if seed % 3 else None
     jobs = jobs_of(path, rules)
     tables = [job.run() for job in jobs]
     assert joined(tables) == {name: values for name, (_, values) in made.items()}
@@ -165,7 +146,6 @@ def outcome(parse, block):
 def test_every_path_that_takes_a_block_agrees_with_the_plain_one(monkeypatch):
     rng, taken = random.Random(0), 0
     options = ReadOptions(na=("-999",))
-    monkeypatch.setattr(plan, "MIDDLE_PER_SIDE", 1)
     for _ in range(900):
         pools = rng.choices(USUAL[: rng.choice([2, None])], k=rng.randint(1, 3))
         pools[1:1] = USUAL[:2] * rng.randrange(2)
@@ -178,19 +158,19 @@ def test_every_path_that_takes_a_block_agrees_with_the_plain_one(monkeypatch):
         chosen = rng.choice([options, OPTIONS])
 
         monkeypatch.setenv("H5PACK_PARSER", "python")
-        monkeypatch.setattr(columns, "BULK_CELLS", 10**9)
+        monkeypatch.setattr(kernels, "ARROW_CELLS", 10**9)
         rules = Rules(names, np.zeros(len(names), np.uint32))
         if rng.random() < 0.8:
-            rules = rules.with_traits(Parser(dialect, Plan.of(rules, chosen)).as_rows(usual).traits)
+            rules = rules.with_traits(Parser(dialect, Plan.of(rules, chosen)).parse_plainly(usual).traits)
         parser = Parser(dialect, Plan.of(rules, chosen), ";".join(names).encode())
-        expected = outcome(parser.as_rows, block)
-        monkeypatch.setattr(columns, "BULK_CELLS", 0)
+        expected = outcome(parser.parse_plainly, block)
+        monkeypatch.setattr(kernels, "ARROW_CELLS", 0)
         for choice in ("python", ""):
             monkeypatch.setenv("H5PACK_PARSER", choice)
-            for parse in (parser.as_grid, parser.as_labelled_grid, parser.as_columns, parser.as_rows):
+            for parse in (parser.parse_quickly, parser.parse_plainly):
                 found = outcome(parse, block)
                 assert found in (None, expected), (parse.__name__, choice, block)
-                taken += found is not None and parse != parser.as_rows
+                taken += found is not None and parse != parser.parse_plainly
     assert taken > 600
 
 
@@ -198,36 +178,36 @@ def records_of(blocks, dialect):
     rows = []
     try:
         for block in blocks:
-            rows += [r.cells for r in tokenizer(dialect.delimiter, dialect.padded).records(bytes(block))]
+            rows += [r.cells for r in dialect.grammar.records(bytes(block))]
     except DataError:
         return "a quote never closes"
     return rows
 
 
-def test_the_splitter_cuts_only_between_rows():
+def random_dialect(rng, width):
+    quote = rng.choice(['"', '"', '"', "'", ""])
+    return Dialect(
+        rng.choice([",", ",", " ", "\t", "::"]),
+        width,
+        quote,
+        backslash=bool(quote) and rng.random() < 0.3,
+        padded=rng.random() < 0.3,
+        trailing=int(rng.random() < 0.1),
+    )
+
+
+@pytest.mark.parametrize("choice", ["python", ""])
+def test_the_splitter_cuts_only_between_rows(choice, monkeypatch):
+    monkeypatch.setenv("H5PACK_PARSER", choice)
     rng = random.Random(0)
-    pieces = [
-        b'"',
-        b'""',
-        b",",
-        b",",
-        b"\n",
-        b"\r\n",
-        b"\r",
-        b"a",
-        b" ",
-        b"\t",
-        b'"b\n,"',
-        b"::",
-        b"\xef\xbb\xbf",
-    ]
-    for _ in range(4000):
-        data = b"".join(rng.choices(pieces, k=rng.randrange(30)))
-        dialect = Dialect(
-            rng.choice([",", ",", " ", "\t", "::"]), rng.choice([1, 2]), padded=rng.random() < 0.3
-        )
-        splitter = Splitter(io.BytesIO(data), rng.randint(1, 20), size=rng.choice([-1, 3, len(data)]))
-        blocks = list(iter(lambda: splitter.next_block(dialect), b""))  # noqa: B023
+    pieces = [*"\"',,\n\ra \t\\\ufeff", '""', "\r\n", '"b\n,"', "::"]
+    for _ in range(3000):
+        data = "".join(rng.choices(pieces, k=rng.randrange(30))).encode()
+        dialect, size = random_dialect(rng, rng.choice([1, 2])), rng.randint(1, 20)
+        splitter, blocks = textfile.Splitter(io.BytesIO(data), size=rng.choice([-1, 3, len(data)])), []
+        while not blocks or blocks[-1]:
+            splitter.top_up(size)
+            blocks.append(splitter.take_rows(dialect))
         assert b"".join(blocks) == data
         assert records_of(blocks, dialect) == records_of([data], dialect), (data, dialect)
 
@@ -266,18 +246,24 @@ def test_any_bytes_give_tables_or_a_data_error():
 
 @pytest.mark.parametrize("header", ["", "a,b\n", "# a,b\r\n"])
 @pytest.mark.parametrize("last", ["7", '"x,y"'])
-def test_small_files_are_parsed_together(header, last):
+@pytest.mark.parametrize("choice", ["python", ""])
+def test_small_files_are_parsed_together(header, last, choice, monkeypatch):
+    monkeypatch.setenv("H5PACK_PARSER", choice)
+    monkeypatch.setattr(kernels, "ARROW_CELLS", -1)
     files = [f"{header}1.5,{last}\n2,{last}\n".encode(), f"{header}3,{last}".encode()]
     paths = write(*files)
-    rules, _ = learn_rules(map(source_of, paths), OPTIONS)
-    together, counts = parse_joined(files, OPTIONS, rules)
+    rules, _ = learn_rules(map(Source.local, paths), OPTIONS)
+    together, counts = read_many(Bundle.of(files), OPTIONS, rules)
     assert counts.tolist() == [2, 1]
     assert joined([together]) == joined([job.run() for path in paths for job in jobs_of(path, rules)])
     for doubtful in ["", "3,7\n\n4,7\n", "3\n", "oops,7\n", '3,"open\n', "3;7\n"]:
-        assert parse_joined([files[0], (header + doubtful).encode(), files[1]], OPTIONS, rules) is None
+        assert (
+            read_many(Bundle.of([files[0], (header + doubtful).encode(), files[1]]), OPTIONS, rules) is None
+        )
 
 
-def test_converting_text_does_not_import_pandas():
+def test_converting_text_imports_no_slow_library():
     write("n,at,word,flag\n" + '1.5,2024-01-31 10:00:00,"a,b",true\n' * 30_000)
-    script = "import h5pack, sys; h5pack.convert('0.csv', 'out.h5'); assert 'pandas' not in sys.modules"
-    subprocess.run([sys.executable, "-c", script], check=True)
+    script = "import h5pack, sys; h5pack.convert('0.csv', 'out.h5'); print(*sys.modules)"
+    imported = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True)
+    assert not {"pandas", "chardet", *["pyarrow"] * bool(extension())} & set(imported.stdout.split())

@@ -6,12 +6,12 @@ import json
 import numpy as np
 import plain
 import pytest
-from texts import columns_of, convert, refusal
+from texts import columns_of, convert, refusal, write
 
 import h5pack
 from h5pack.formats import table
-from h5pack.formats.csv.detect import sampling
-from h5pack.formats.csv.parse.cells import parse_strings
+from h5pack.formats.csv import reader
+from h5pack.formats.csv.columns import parse_strings
 
 
 def column(cells):
@@ -26,7 +26,7 @@ def values(*cells, **flags):
 def small_blocks(monkeypatch):
     """So that a value after `LATE` rows is beyond both the sample and the first blocks."""
     monkeypatch.setattr(table, "BLOCK_BYTES", 16_384)
-    monkeypatch.setattr(sampling, "SAMPLE_ROWS", 500)
+    monkeypatch.setattr(reader, "SAMPLE_ROWS", 500)
 
 
 LATE = 30_000
@@ -43,7 +43,6 @@ def test_numbers_are_as_python_reads_them():
         "-Infinity",
         "0.1",
         "2.2250738585072011e-308",
-        "1e999",
     ]
     assert values(*cells) == list(map(float, cells))
     assert values("\u22121.5", " 2 ") == [-1.5, 2]
@@ -104,6 +103,36 @@ def test_missing_values():
 )
 def test_codes_are_text(cells):
     assert values(*cells) == cells
+
+
+@pytest.mark.parametrize("before", [1, LATE])
+def test_a_finite_spelling_never_becomes_inf(small_blocks, before):
+    cells = ["120400"] * before + ["12E400"]
+    assert values(*cells, warns="kept as text") == cells
+    assert "too large for a float" in refusal(column(cells), dtype={"x": "float64"})
+
+
+def vectors(cells, dtype):
+    h5pack.convert(write(column(cells)), "out.h5", dtype={"x": dtype}, overwrite=True)
+    with h5pack.open("out.h5") as store:
+        assert store["x"].dtype == dtype
+        return store["x"].shape, [row.tolist() for row in store["x"][:]]
+
+
+def test_vectors_in_cells(small_blocks, cli):
+    cells = ["[0.5, -1e2]", "[ 2.5  3.  ]", '"[inf\n 4]"']
+    assert vectors(cells, "float32") == ((3, 2), [[0.5, -100], [2.5, 3], [np.inf, 4]])
+    assert vectors([f"[{2**60 + 1}, 2.0]"], "int64")[1] == [[2**60 + 1, 2]]
+    assert vectors(["[1, 2]"] * LATE + ["[3]", "[]", ""], "int32")[1][-4:] == [[1, 2], [3], [], []]
+    assert values(*cells[:2]) == cells[:2]
+    assert "--dtype 'x=float32'" in cli("convert", "0.csv", "-o", "new.h5").stderr
+    for bad, dtype in [
+        ("[1 2 ... 9]", "float32"),
+        ("[1e999]", "float32"),
+        ("[1,,2]", "int8"),
+        ("[0.5]", "int8"),
+    ]:
+        assert "line 3, row 1, column 'x'" in refusal(column(["[1]", bad]), dtype={"x": dtype})
 
 
 def test_big_integers_are_never_rounded():
@@ -254,6 +283,8 @@ def test_parse_strings():
     assert parse_strings(["1", str(2**60 + 1)], "x", times=False).tolist() == [1, 2**60 + 1]
     assert np.array_equal(parse_strings(["1.5", ""], "x", times=False), [1.5, np.nan], equal_nan=True)
     assert str(parse_strings(["2024-01-31"], "x", times=True)[0]) == "2024-01-31"
+    assert parse_strings(["[1.5, 2]", "[3, 4]"], "x", times=False).tolist() == [[1.5, 2], [3, 4]]
+    assert parse_strings([f"[{2**60 + 1}]", "[]"], "x", times=False).values.tolist() == [2**60 + 1]
     with pytest.raises(h5pack.DataError, match="row 2, column 'x': 'no'"):
         parse_strings(["1", "1", "no"], "x", times=False)
 

@@ -1,4 +1,4 @@
-"""pyarrow's part: cutting regular blocks into columns of strings, and converting such columns in bulk.
+"""What ``kernels`` does, by way of pyarrow, for large blocks where the extension is not built.
 
 pyarrow never infers a type here, since it would read ``007`` as 7. Each function returns None on any doubt.
 Arrays cross over as buffers, because `pa.array` and `to_numpy` import pandas.
@@ -13,13 +13,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from h5pack.formats.csv.cells import EXACT_LIMIT, Mark, Missing, time_unit
 from h5pack.formats.csv.dialect import Dialect
-from h5pack.formats.csv.marks import Mark, time_unit
-from h5pack.formats.csv.parse.decimals import EXACT_LIMIT, Missing
-from h5pack.formats.csv.parse.tokens import Bytes
+from h5pack.formats.csv.grammar import BOM, count_line_ends
+from h5pack.formats.csv.kernels import Cells, Split, Way
 from h5pack.formats.rules import Trait
-from h5pack.schema import Array, Text
+from h5pack.schema import Array, DType, Text
 
+#: pyarrow spends so long on each column that plain Python splits wider tables sooner.
+_MAX_WIDTH = 2000
 _POINT, _EXPONENT, _OTHER = 1, 2, 4
 _CLASSES = np.full(256, _OTHER, np.uint8)
 _CLASSES[list(b"0123456789+-")] = 0
@@ -27,7 +29,56 @@ _CLASSES[list(b".eE")] = _POINT, _EXPONENT, _EXPONENT
 _ZERO, _NINE = ord("0"), ord("9")
 
 
-def split_columns(body: memoryview, dialect: Dialect, *, quoted: bool) -> list[Text] | None:
+def split_rows(
+    data: memoryview, parts: Array, dialect: Dialect, ways: Array, missing: Missing, limit: int | None = None
+) -> Split | None:
+    """Only where no column is to be read as numbers on the way, and quotes are regular."""
+    grammar = dialect.grammar
+    simple = len(grammar.delimiter) == 1 and not grammar.runs and not dialect.padded
+    if not simple or not 1 < dialect.width <= _MAX_WIDTH or Way.numbers(ways).any():
+        return None
+    texts = [data[start:stop].tobytes().rstrip(b"\r\n") for start, stop in parts.tolist()]
+    body = b"\n".join(texts)
+    quotes = grammar.find_regular_quotes(body)
+    if quotes is None or len(quotes) % 2 or (BOM[:1] in body and BOM in body):
+        return None
+    columns = _split_columns(body, dialect, quoted=len(quotes) > 0)
+    if columns is None or _has_blank_row(columns):
+        return None
+
+    rows, counts = len(columns[0]), np.array([count_line_ends(text) + 1 for text in texts])
+    lines, suspects = np.arange(1, rows + 1), []
+    if counts.sum() > rows:
+        if len(parts) > 1:
+            return None
+        ends = _find_line_ends(body)
+        outside = np.flatnonzero(np.searchsorted(quotes, ends) % 2 == 0)
+        lines, counts = np.concatenate([[1], outside + 2]), np.array([rows])
+        starts = np.concatenate([[0], ends[outside] + 1, [len(body)]]) + parts[0, 0]
+        long = np.flatnonzero(np.diff(lines, append=len(ends) + 2) > 1)
+        suspects = np.column_stack([starts[long], starts[long + 1], lines[long]]).tolist()
+    cells = Cells(min(rows, limit or rows), lambda start, _: columns[start][:limit], joined=False)
+    return Split(cells, np.empty((rows, 0)), np.zeros(dialect.width, np.uint32), counts, lines, suspects)
+
+
+def _has_blank_row(columns: list[Text]) -> bool:
+    """Whether some row may have nothing but blanks."""
+    rows = np.arange(len(columns[0]))
+    for column in columns:
+        filled = column.offsets[rows + 1] > column.offsets[rows]
+        filled[filled] = column.values[column.offsets[rows[filled]]] > ord(" ")
+        rows = rows[~filled]
+    return len(rows) > 0
+
+
+def _find_line_ends(body: bytes) -> Array:
+    array = np.frombuffer(body, np.uint8)
+    controls = np.flatnonzero(array <= ord("\r"))
+    found, following = array[controls], array.take(controls + 1, mode="clip")
+    return np.asarray(controls[(found == ord("\n")) | ((found == ord("\r")) & (following != ord("\n")))])
+
+
+def _split_columns(body: bytes, dialect: Dialect, *, quoted: bool) -> list[Text] | None:
     """The columns of lines whose quotes are regular, if every row has the right number of cells."""
     names = [str(position) for position in range(dialect.width + dialect.trailing)]
     try:
@@ -37,7 +88,7 @@ def split_columns(body: memoryview, dialect: Dialect, *, quoted: bool) -> list[T
             pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(body) + 16),
             pyarrow.csv.ParseOptions(
                 delimiter=dialect.delimiter,
-                quote_char='"' if quoted else False,
+                quote_char=dialect.quote if quoted else False,
                 newlines_in_values=quoted,
                 ignore_empty_lines=False,
             ),
@@ -71,15 +122,6 @@ def _cast(cells: Text, target: Any, dtype: Any) -> Array | None:
         return _numbers(pc.cast(_strings(cells), target), dtype)
     except pa.ArrowInvalid:
         return None
-
-
-def is_utf8(data: Bytes) -> bool:
-    """Unlike decoding, this makes no copy and leaves the GIL free."""
-    try:
-        _strings(Text(np.frombuffer(data, np.uint8), np.array([0, len(data)], np.int64))).validate(full=True)
-    except pa.ArrowInvalid:
-        return False
-    return True
 
 
 def find_distinct(cells: Text) -> tuple[list[str], Array]:
@@ -119,8 +161,7 @@ def _scan_numbers(cells: Text) -> tuple[Array, Array] | None:
     return classes, first
 
 
-def parse_cells(cells: Text, width: int, mark: str, missing: Missing) -> tuple[Array, Array] | None:
-    """As `grid.parse_cells`, for when the extension is not there."""
+def read_numbers(cells: Text, width: int, mark: str, missing: Missing) -> tuple[Array, Array] | None:
     cells, present = _without_missing(cells, missing)
     if mark == ",":
         cells = Text(
@@ -132,7 +173,7 @@ def parse_cells(cells: Text, width: int, mark: str, missing: Missing) -> tuple[A
     if scan is None or found is None:
         return None
     classes, first = scan
-    if ((classes == 0) & (np.abs(found) >= EXACT_LIMIT)).any():
+    if ((classes == 0) & (np.abs(found) >= EXACT_LIMIT)).any() or np.isinf(found).any():
         return None
 
     bits = np.where(classes == 0, Trait.INT, Trait.FLOAT).astype(np.uint32)
@@ -149,25 +190,18 @@ def parse_cells(cells: Text, width: int, mark: str, missing: Missing) -> tuple[A
     return values.reshape(width, -1), np.bitwise_or.reduce(traits.reshape(width, -1), axis=1)
 
 
-def parse_big_integers(cells: Text, known: int, missing: Missing) -> tuple[Array, int] | None:
-    """A column that is known to need int64 or uint64."""
-    if missing.numbers or known & (Trait.GAP | Trait.FLOAT) or not cells.lengths.all():
-        return None
-    dtype = np.dtype(np.uint64 if known & Mark.UNSIGNED else np.int64)
-    values = _cast(cells, pa.from_numpy_dtype(dtype), dtype) if _scan_numbers(cells) else None
-    return None if values is None else (values, Trait.INT)
+def read_integers(cells: Text, dtype: DType) -> Array | None:
+    plain = cells.lengths.all() and _scan_numbers(cells)
+    return _cast(cells, pa.from_numpy_dtype(dtype), dtype) if plain else None
 
 
-def parse_iso_times(cells: Text, known: int, missing: Missing) -> tuple[Array, int] | None:
-    """A column of times that need no finer unit than before, and all have an offset or all have none."""
-    unit, zoned = time_unit(known), known & (Mark.ZONED | Mark.UNZONED)
-    if zoned not in (Mark.ZONED, Mark.UNZONED):
-        return None
+def read_times(cells: Text, known: int, missing: Missing) -> tuple[Array, int] | None:
+    unit = time_unit(known)
     cells, present = _without_missing(cells, missing)
     if unit == "D":
         found = _cast(cells, pa.date32(), np.int32)
     else:
-        found = _cast(cells, pa.timestamp(unit, "UTC" if zoned == Mark.ZONED else None), np.int64)
+        found = _cast(cells, pa.timestamp(unit, "UTC" if known & Mark.ZONED else None), np.int64)
     if found is None:
         return None
     # pyarrow takes the year 0, and lets nanoseconds overflow.

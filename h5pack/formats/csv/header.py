@@ -5,19 +5,19 @@ from __future__ import annotations
 import re
 from collections import Counter
 from functools import lru_cache
-from itertools import pairwise
-from typing import NamedTuple, TypeAlias
+from itertools import pairwise, zip_longest
+from typing import NamedTuple
 
-from h5pack.formats.csv.parse.decimals import BOOLEANS, missing_values, read_number
-from h5pack.formats.csv.parse.times import read_time
+from h5pack.formats.csv.cells import BOOLEANS, missing_values, read_number, read_time
+from h5pack.formats.csv.grammar import Row
 from h5pack.schema import unique_names
-
-Row: TypeAlias = "list[bytes]"
 
 GAP, WORD, NUMBER, BOOL, TIME = "gap", "word", "number", "bool", "time"
 
 # Evidence beyond so many rows and columns would change no verdict, and only cost time.
 _ROWS, _COLUMNS = 60, 100
+_MAX_SUBHEADERS = 4
+_BRACKETED = re.compile(rb"\(.+\)|\[.+\]")
 _YEAR = re.compile(rb"(1[89]|2[01])\d\d")
 _INTEGER = re.compile(rb"[+-]?\d{1,100}")
 
@@ -25,6 +25,9 @@ _INTEGER = re.compile(rb"[+-]?\d{1,100}")
 class Verdict(NamedTuple):
     header: bool
     sure: bool
+
+
+SURE_HEADER = Verdict(True, True)
 
 
 @lru_cache(maxsize=8192)
@@ -46,6 +49,16 @@ def kind_of(cell: bytes, na: tuple[str, ...] = ()) -> str:
 def ends(row: Row) -> Row:
     """The first and last cells of a wide row, where labels are found."""
     return row if len(row) <= _COLUMNS else row[: _COLUMNS - 10] + row[-10:]
+
+
+def usual_width(rows: list[Row]) -> int:
+    """The most common number of cells; of equals, the greatest."""
+    counts = Counter(map(len, rows))
+    return max(counts, key=lambda width: (counts[width], width), default=1)
+
+
+def has_typed_cell(row: Row, na: tuple[str, ...] = ()) -> bool:
+    return any(kind_of(cell, na) not in (WORD, GAP) for cell in ends(row))
 
 
 def typed_share(rows: list[Row]) -> float:
@@ -140,6 +153,45 @@ def _column_kind(cells: Row, na: tuple[str, ...]) -> str:
         return GAP
     kind, count = kinds.most_common(1)[0]
     return kind if count > kinds[WORD] else WORD
+
+
+def count_subheaders(header: Row, below: list[Row], na: tuple[str, ...]) -> int:
+    """How many rows under a header have units or further names, where the rows after them have values."""
+    count = 0
+    while count < min(_MAX_SUBHEADERS, len(below) - 2) and not has_typed_cell(below[count], na):
+        count += 1
+    body = [ends(row) for row in below[count : count + _ROWS] if len(row) == len(header)]
+    if not count or len(body) < 2:
+        return 0
+    kinds = [{kind_of(cell, na) for cell in column} - {GAP} for column in zip(*body, strict=True)]
+    typed = [bool(found) and WORD not in found for found in kinds]
+
+    def describes_columns(row: Row) -> bool:
+        if len(row) != len(header):
+            return False
+        cells = [(cell.strip(), is_typed) for cell, is_typed in zip(ends(row), typed, strict=True)]
+        words = [
+            (cell, is_typed) for cell, is_typed in cells if kind_of(cell, na) == WORD and cell.strip(b"-")
+        ]
+        units = [cell for cell, is_typed in words if is_typed]
+        if has_groups(header):
+            return bool(units) or filled_width(row) == 1  # pandas gives the index's name a row of its own
+        # One word among numbers is likelier a bad value, and so is a word repeated beside a row's name.
+        alone = len(units) == len(words) > 0 and len(row) > 1
+        return alone or len(set(units)) > 1 or any(map(_BRACKETED.fullmatch, units))
+
+    return next((number for number, row in enumerate(below[:count]) if not describes_columns(row)), count)
+
+
+def has_groups(header: Row) -> bool:
+    """Whether a name spans several columns, so that only the rows below it tell them apart."""
+    names = [cell.strip() for cell in header[: filled_width(header)]]
+    return len(set(names)) < len(names) or not all(names[1:])
+
+
+def join_header(rows: list[Row]) -> Row:
+    """``left`` above ``low`` gives ``left_low``."""
+    return [b"_".join(filter(None, map(bytes.strip, parts))) for parts in zip_longest(*rows, fillvalue=b"")]
 
 
 def name_columns(cells: list[str]) -> tuple[tuple[str, ...], dict[str, str]]:

@@ -1,0 +1,227 @@
+"""Parsing one block of whole rows: quickly if they are regular, and otherwise in plain Python."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from h5pack.errors import DataError, Note, quote
+from h5pack.formats.csv.cells import read_number
+from h5pack.formats.csv.converter import Converter, Plan
+from h5pack.formats.csv.detection import LINES_BY_CHANCE, count_swallowed
+from h5pack.formats.csv.dialect import MAX_PADDED_CELLS, Dialect
+from h5pack.formats.csv.grammar import Bytes, Record, Row, count_line_ends, end_of_rows
+from h5pack.formats.csv.header import has_typed_cell
+from h5pack.formats.csv.kernels import Cells, Split, fast_path
+from h5pack.formats.table import Table
+from h5pack.schema import Array
+
+#: After so many columns that agree with the header, a row is left to the plain path to judge.
+_COMPARED_COLUMNS = 32
+
+
+@dataclass
+class Rows:
+    """The rows of a block that have the right number of cells, and errors for the others."""
+
+    cells: list[Row] = field(default_factory=list)
+    lines: list[int] = field(default_factory=list)
+    faults: list[DataError] = field(default_factory=list)
+    notes: dict[str, Note] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Parser:
+    """Parses blocks of one file, in any thread. Tables have the file's own order of columns."""
+
+    dialect: Dialect
+    plan: Plan
+    #: The lines above the first row of data, in UTF-8.
+    top: bytes = b""
+
+    def parse(self, block: Bytes) -> Table:
+        return self.parse_quickly(block) or self.parse_plainly(block)
+
+    def parse_quickly(self, block: Bytes) -> Table | None:
+        """The table, if every line is part of a good row."""
+        split = self.split_quickly(memoryview(block), whole(block))
+        table = None if split is None else self.convert(split)
+        if split is None or table is None:
+            return None
+        notes: dict[str, Note] = {}
+        if any(
+            self._check_quotes(bytes(block[start:stop]), line, notes) for start, stop, line in split.suspects
+        ):
+            return None
+        return _with_lines(table, block, split.lines, notes)
+
+    def split_quickly(
+        self, data: memoryview, parts: Array, *ways: Array, limit: int | None = None
+    ) -> Split | None:
+        """The rows in some parts of the data, by the first of the ``ways`` that takes them all."""
+        plan, fast = self.plan, fast_path(len(data) // 8)
+        for each in ways or (plan.as_numbers, plan.as_cells) if fast else ():
+            split = fast.split_rows(data, parts, self.dialect, each, plan.missing, limit)
+            if split is None or (split.grid.shape[1] and plan.needs_exact(split.grid, plan.ordinary_columns)):
+                continue
+            repeats = any(self._may_hold(split, row) for row in self._top_rows)
+            return split if split.cells.rows and not repeats else None
+        return None
+
+    def convert(self, split: Split) -> Table | None:
+        converter = Converter(split.cells, self.plan, split)
+        return None if converter.faults else converter.table()
+
+    def parse_plainly(self, block: Bytes) -> Table:
+        """The table of any block. This is what words every error."""
+        rows = self.split(block)
+        while True:
+            converter = Converter(Cells.from_rows(rows.cells), self.plan)
+            for row, fault in converter.faults.items():
+                fault.line = rows.lines[row]
+                rows.faults.append(fault)
+            if not converter.faults or not self.plan.options.skip_bad_rows:
+                break
+            # Once more without the bad rows, whose other cells must leave no trace in the columns' types.
+            good = [row for row in range(len(rows.cells)) if row not in converter.faults]
+            rows.cells, rows.lines = [rows.cells[row] for row in good], [rows.lines[row] for row in good]
+
+        lines = np.array(rows.lines, np.int64)
+        rows.faults.sort(key=lambda fault: fault.line or 0)
+        for earlier, fault in enumerate(rows.faults):
+            fault.row = earlier + int(np.searchsorted(lines, fault.line or 0))
+        if rows.faults and not self.plan.options.skip_bad_rows:
+            raise rows.faults[0]
+        return replace(_with_lines(converter.table(), block, lines, rows.notes), skipped=rows.faults)
+
+    def _records(self, data: bytes, *, lenient: bool) -> Iterator[Record]:
+        try:
+            yield from self.dialect.grammar.records(data)
+        except DataError:
+            if not lenient:
+                raise
+
+    def split(self, block: Bytes, limit: int | None = None) -> Rows:
+        """A block's rows, up to the first bad one; or, for a sample, up to ``limit`` good ones."""
+        rows, width, options = Rows(), self.dialect.width, self.plan.options
+        data = bytes(block[: end_of_rows(block)])
+        firsts = {line[0].lower() for line in self._top_rows}
+        for record in self._records(data, lenient=limit is not None):
+            cells = record.cells
+            if width > 1 and not any(cells):
+                if cells:
+                    rows.notes["empty"] = Note("empty rows", "rows of empty cells were passed over", False)
+            elif firsts and cells and cells[0].lower() in firsts and self._is_top_row(cells):
+                rows.notes["header"] = Note("header again", "repeats of the header were passed over", False)
+            elif len(cells) != width and cells and data.startswith(b"# ", record.start):
+                rows.notes["comment"] = Note("comments", "lines that start with '# ' were passed over", False)
+            elif cells := self._fit(record, data, rows):
+                rows.cells.append(cells)
+                rows.lines.append(record.line)
+                if len(rows.cells) == limit:
+                    break
+            elif limit is None and not options.skip_bad_rows:
+                break
+        return rows
+
+    def _fit(self, record: Record, data: bytes, rows: Rows) -> Row:
+        """A row's cells, made to fit if they can be; or none, with a fault noted."""
+        cells, width = record.cells, self.dialect.width
+        if record.quoted and (
+            fault := self._check_quotes(data[record.start : record.stop], record.line, rows.notes)
+        ):
+            rows.faults.append(fault)
+            return []
+        if len(cells) == width:
+            return cells
+        if len(cells) > width and self.dialect.trailing and not b"".join(cells[width:]).strip():
+            return cells[:width]
+        if len(cells) < width and (self.plan.options.pad_rows or width == 1):
+            if width > 1 and len(rows.cells) * width > MAX_PADDED_CELLS:
+                raise DataError(
+                    "its rows are too short for --pad-rows to fill; check --delimiter", line=record.line
+                )
+            return cells + [b""] * (width - len(cells))
+        remedy = "--pad-rows fills short rows" if len(cells) < width else "check its quotes and --delimiter"
+        if data.endswith((b"\n\n", b"\n\r\n"), 0, record.start) and not has_typed_cell(cells):
+            remedy = "if another table starts here, give it a file of its own"
+        problem = f"expected {width} {'cell' if width == 1 else 'cells'}, found {len(cells)}"
+        rows.faults.append(
+            DataError(f"{problem}; {remedy}, and --on-error skip-row leaves it out", line=record.line)
+        )
+        return []
+
+    @cached_property
+    def _top_rows(self) -> list[Row]:
+        """The header and the lines above it, which come again where files were joined by ``cat``."""
+        if not self.dialect.header_repeats:
+            return []
+        grammar = self.dialect.grammar
+        try:
+            rows = [record.cells for record in grammar.records(self.top) if any(record.cells)]
+        except DataError:
+            return []
+        # Lines that --skip-rows passed over may well look like data.
+        return rows[-self.dialect.header_rows :] if self.plan.options.skip_rows else rows[-50:]
+
+    def _is_top_row(self, cells: Row) -> bool:
+        return any(
+            len(row) == len(cells) and all(a.lower() == b.lower() for a, b in zip(row, cells, strict=True))
+            for row in self._top_rows
+        )
+
+    def _may_hold(self, split: Split, row: Row) -> bool:
+        """Whether some row of the split could be this one, in any letter case."""
+        plan, places = self.plan, np.arange(split.cells.rows)
+        if len(row) < len(plan.names):
+            return False
+        for position, cell in enumerate(row[: min(len(plan.names), _COMPARED_COLUMNS)]):
+            if plan.ordinary[position] and split.grid.shape[1]:
+                text = cell.decode(errors="replace").strip()
+                number = read_number(text, comma=bool(plan.comma[position]))
+                if plan.missing.has_word(text) or (number and number.value in plan.missing.numbers):
+                    continue
+                slot = int(np.searchsorted(plan.ordinary_columns, position))
+                places = places[split.grid[places, slot] == number.value] if number else places[:0]
+            elif plan.kept[position]:
+                column = split.cells.take(position, position + 1)
+                places = places[column.lengths[places] == len(cell)]
+                for offset, byte in enumerate(cell[:8]):
+                    places = places[column.values[column.offsets[places] + offset] | 32 == byte | 32]
+            if not len(places):
+                return False
+        return True
+
+    def _check_quotes(self, text: bytes, line: int, notes: dict[str, Note]) -> DataError | None:
+        """The fault of a row whose quotes hold what look like other rows. A doubt goes into ``notes``."""
+        dialect, options = self.dialect, self.plan.options
+        if options.quote is not None:
+            return None
+        swallowed = count_swallowed(text, dialect.grammar, dialect.width + dialect.trailing)
+        advice = (
+            f"--quote none reads each line as a row, and --quote {quote(dialect.quote)} keeps them as one"
+        )
+        if swallowed > LINES_BY_CHANCE and not options.like_version_1:
+            problem = f"a quote opens here and takes in {swallowed} lines that look like rows"
+            return DataError(f"{problem}; {advice}", line=line)
+        if swallowed:
+            problem = (
+                f"quotes join {swallowed} lines that look like rows, {quote(text.decode(errors='replace'))}"
+            )
+            notes.setdefault("quotes", Note("quotes", f"{problem}; {advice}"))
+        return None
+
+
+def _with_lines(table: Table, block: Bytes, lines: Array, notes: dict[str, Note]) -> Table:
+    numbers = lines if len(lines) and lines[-1] != len(lines) else None
+    return replace(
+        table, lines=count_line_ends(block), line_numbers=numbers, notes=[*table.notes, *notes.values()]
+    )
+
+
+def whole(block: Bytes) -> Array:
+    """A block as one part, without the blank lines at its end."""
+    return np.array([[0, end_of_rows(block)]], np.int64)

@@ -1,0 +1,354 @@
+"""An open text file: its encoding, its layout, and its blocks of whole rows."""
+
+from __future__ import annotations
+
+import codecs
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from h5pack.errors import DataError, Note
+from h5pack.formats import table
+from h5pack.formats.csv.detection import detect, known_dialect, review_quoting, starts_like
+from h5pack.formats.csv.dialect import MAX_ROW_BYTES, USUAL_QUOTING, Dialect, check_flags
+from h5pack.formats.csv.grammar import Bytes, Grammar, count_line_ends, lines_of, unclosed_quote
+from h5pack.formats.csv.layout import Layout
+from h5pack.formats.options import ReadOptions
+from h5pack.formats.rules import Rules
+from h5pack.native import extension
+
+if TYPE_CHECKING:
+    from h5pack.files.source import Source, Stream
+
+UTF8, WESTERN = "utf-8", "cp1252"
+#: What may be detected. With more code pages, chardet takes short Western files for Cyrillic or Chinese.
+_ENCODINGS = (
+    UTF8,
+    "utf-8-sig",
+    "utf-16",
+    "utf-16-le",
+    "utf-16-be",
+    "utf-32",
+    "utf-32-le",
+    "utf-32-be",
+    WESTERN,
+)
+_BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_ENCODING_ADVICE = "mend the file, or name its encoding with --encoding"
+
+#: Detection sees at least this much, and at least so many lines that are neither blank nor comments.
+_HEAD_BYTES, _HEAD_LINES = 64 << 10, 3
+
+
+def _detect_encoding(sample: Bytes) -> str:
+    import chardet
+
+    found = chardet.detect(bytes(sample), include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+    if found is None:
+        raise DataError(f"this is not text in any usual encoding; {_ENCODING_ADVICE}")
+    return found.removesuffix("-sig")
+
+
+def _count_ascii(data: Bytes) -> int:
+    """The number of bytes before the first that is not ASCII."""
+    if kernels := extension():
+        return int(kernels.count_ascii(data))
+    return len(data) if data.isascii() else int(np.argmax(np.frombuffer(data, np.uint8) > 127))
+
+
+def is_utf8(data: Bytes | memoryview) -> bool:
+    if kernels := extension():
+        return bool(kernels.is_utf8(data))
+    return str(data, UTF8, "replace").encode() == data
+
+
+def _to_utf8(data: Bytes, encoding: str | None, shown: str | None) -> Bytes:
+    """Whole lines as valid UTF-8. An error names the encoding ``shown``."""
+    if encoding is None or (encoding == UTF8 and is_utf8(data)):
+        return data
+    try:
+        return data.decode(encoding).encode()
+    except UnicodeDecodeError as error:
+        name = Dialect(encoding=shown).encoding_name
+        line = count_line_ends(data[: error.start]) + 1
+        raise DataError(f"this is not valid {name} text; {_ENCODING_ADVICE}", line=line) from None
+
+
+class Block(NamedTuple):
+    """Whole rows, with what was known of their file when they were cut."""
+
+    data: Bytes
+    dialect: Dialect
+    #: Whether the data is UTF-8 already, whatever the file's encoding.
+    recoded: bool
+    is_last: bool
+
+    def as_utf8(self) -> Bytes:
+        encoding = self.dialect.encoding
+        return _to_utf8(self.data, UTF8 if self.recoded else encoding, encoding)
+
+
+class _Recoder:
+    """Reads a stream of any encoding as UTF-8.
+
+    It ends at bytes that it cannot decode, with one that is never UTF-8, so that the error gets its line.
+    """
+
+    def __init__(self, stream: Stream, encoding: str) -> None:
+        self._stream = stream
+        self._decoder = codecs.getincrementaldecoder(encoding)()
+        self._ready = bytearray()
+        self._ended = False
+
+    def readinto(self, buffer: memoryview, /) -> int:
+        while len(self._ready) < len(buffer) and not self._ended:
+            raw, state = self._stream.read(len(buffer)), self._decoder.getstate()
+            self._ended = not raw
+            try:
+                self._ready += self._decoder.decode(raw, self._ended).encode(UTF8, "surrogatepass")
+            except UnicodeDecodeError:
+                self._decoder.setstate(state)
+                self._decoder.errors, self._ended = "replace", True
+                self._ready += self._decoder.decode(raw, True).partition("\ufffd")[0].encode() + b"\xff"
+        size = min(len(buffer), len(self._ready))
+        buffer[:size] = self._ready[:size]
+        del self._ready[:size]
+        return size
+
+
+class Splitter:
+    """Cuts a stream into blocks of whole rows, without parsing them.
+
+    ``buffer`` holds what has been read and not handed out. It starts ``offset`` bytes into the stream.
+    """
+
+    def __init__(self, stream: Stream | _Recoder, *, offset: int = 0, size: int = -1) -> None:
+        self.buffer = bytearray()
+        self.offset = offset
+        self.at_end = False
+        self._stream = stream
+        self._size = size
+
+    def fill(self, wanted: int) -> None:
+        """Read until the buffer has ``wanted`` bytes, or the stream ends."""
+        kernels = extension()
+        allocate = kernels.unfilled_bytearray if kernels else bytearray
+        while len(self.buffer) < wanted and not self.at_end:
+            held = len(self.buffer)
+            # The stream's size is only a hint, which spares a small file a large buffer.
+            fits = self._size - self.offset + 1
+            grown = allocate(min(wanted, fits) if fits > held else wanted)
+            with memoryview(grown) as view:
+                view[:held] = self.buffer
+                count = self._stream.readinto(view[held:])
+            self.at_end = held + count < len(grown)
+            del grown[held + count :]
+            self.buffer = grown
+
+    def top_up(self, block_bytes: int) -> None:
+        """Read another block, unless the buffer has most of one."""
+        if 8 * len(self.buffer) < 7 * block_bytes:
+            self.fill(len(self.buffer) + block_bytes)
+
+    def take(self, size: int) -> bytearray:
+        taken, self.buffer = self.buffer, self.buffer[size:]
+        del taken[size:]
+        self.offset += size
+        return taken
+
+    def drop(self, size: int) -> None:
+        del self.buffer[:size]
+        self.offset += size
+
+    def take_rows(self, dialect: Dialect) -> bytearray:
+        """The whole rows in the buffer, or else the next one. An error's line counts from here."""
+        grammar = dialect.grammar
+        while not self.at_end:
+            if cut := grammar.find_cut(self.buffer, keep_blanks=dialect.width == 1):
+                return self.take(cut)
+            if len(self.buffer) > MAX_ROW_BYTES:
+                raise _row_too_long(self.buffer, grammar)
+            self.fill(min(2 * len(self.buffer) + 1, MAX_ROW_BYTES + 1))
+        return self.take(len(self.buffer))
+
+
+def _row_too_long(data: Bytes, grammar: Grammar) -> DataError:
+    quotes = grammar.find_quoted(data)
+    if len(quotes) % 2:
+        return unclosed_quote(count_line_ends(data[: quotes[-1]]) + 1)
+    return DataError(
+        f"this row is longer than the limit of {MAX_ROW_BYTES >> 20} MiB; is the file a table?", line=1
+    )
+
+
+def _block_bytes(width: int) -> int:
+    """A block and its table should stay in a core's cache, but each block costs some time for each column."""
+    return min(max(table.BLOCK_BYTES // 4, 256 * width), table.BLOCK_BYTES)
+
+
+class TextFile:
+    """``layout`` is None for a file without any cells. ``dialect`` holds as far as it has been read."""
+
+    def __init__(self, source: Source, stream: Stream, options: ReadOptions, reference: Rules | None) -> None:
+        check_flags(options)
+        self._stream, self._options = stream, options
+        self.notes: list[Note] = []
+        self._encoding = self._encoding_at_start(stream.peek(4096))
+        self._recoded = self._encoding not in (None, UTF8)
+        self._size = -1 if stream.compressed or self._recoded else source.size
+        readable = _Recoder(stream, self._encoding) if self._encoding and self._recoded else stream
+        self._splitter = Splitter(readable, size=self._size)
+        self._splitter.fill(max(_block_bytes(1), _HEAD_BYTES))
+
+        self.top = b""
+        self.layout = self._find_layout(reference)
+        self.dialect = self.layout.dialect if self.layout else Dialect()
+        #: Uses of quotes that have not been seen yet. The first of each can change how quotes are read.
+        self._untried: list[bytes] = []
+        if self.layout is not None:
+            self.top = bytes(self._label(self._splitter.buffer[: self.dialect.top_bytes]).as_utf8())
+            self._splitter.drop(self.dialect.top_bytes)
+            self.notes += self.layout.notes
+            if self.dialect.quoting == USUAL_QUOTING and not options.like_version_1:
+                self._untried = [mark for mark in (b'"', b'\\"') if mark not in self.layout.tried]
+
+    def _encoding_at_start(self, head: bytes) -> str | None:
+        """The encoding, if it is given or the first bytes show it. A byte-order mark wins over the flag."""
+        given = (
+            codecs.lookup(self._options.encoding).name.removesuffix("-sig")
+            if self._options.encoding
+            else None
+        )
+        if head.startswith(_BOMS):
+            return _detect_encoding(head[:4])
+        if b"\0" in head[:256] and given in (None, "utf-16", "utf-32"):
+            return _detect_encoding(head)
+        return f"{given}-le" if given in ("utf-16", "utf-32") else given
+
+    def _find_layout(self, reference: Rules | None) -> Layout | None:
+        options, layout = self._options, None
+        if reference is not None and (dialect := known_dialect(reference, options)):
+            self._splitter.fill(dialect.top_bytes + 32 * dialect.width)  # enough for a row of any numbers
+            if starts_like(self._splitter.buffer, dialect):
+                layout = Layout(dialect, reference.names)
+        if layout and not options.like_version_1:
+            return layout
+        head = self._read_head()
+        self._note_encoding(head)
+        encoding = UTF8 if self._recoded else self._encoding or UTF8
+        layout = layout or detect(head, encoding, options, reference)
+        if layout and options.like_version_1:
+            self._compare(
+                layout.dialect, detect(head, encoding, replace(options, like_version_1=False), reference)
+            )
+        return layout
+
+    def _compare(self, old: Dialect, new: Layout | None) -> None:
+        """Warn if a file would be read in another way, were its store not made by h5pack 1.0."""
+        better = new.dialect if new else old
+        if any(getattr(old, part) != getattr(better, part) for part in ("width", "quoting", "top_lines")):
+            text = (
+                f"it was read like the store's earlier rows, as h5pack 1.0 did ({old.describe()}); "
+                f"converting all sources afresh would read it as {better.describe()}"
+            )
+            self.notes.append(Note("version 1", text))
+
+    def _read_head(self) -> bytes:
+        """The first whole lines."""
+        splitter, size, skipped = self._splitter, _HEAD_BYTES, self._options.skip_rows
+        while True:
+            splitter.fill(size + 1)
+            data = splitter.buffer
+            if len(data) <= size:
+                return bytes(data)
+            filled = start = 0
+            for end, stop in lines_of(data):
+                if stop >= size or (start >= _HEAD_BYTES and filled >= skipped + _HEAD_LINES):
+                    break
+                if end > start and not data.startswith(b"#", start):
+                    filled += 1
+                start = stop
+            if filled >= skipped + _HEAD_LINES:
+                return self._with_quotes_closed(0, start)
+            if size > MAX_ROW_BYTES:
+                if not start:
+                    raise _row_too_long(data, Dialect().grammar)
+                if filled <= skipped:
+                    raise DataError(f"it has no table in its first {MAX_ROW_BYTES >> 20} MiB")
+                return bytes(data[:start])
+            size = min(2 * size, MAX_ROW_BYTES + 1)
+
+    def _with_quotes_closed(self, start: int, stop: int) -> bytes:
+        """Some whole lines, and as many more as a long quoted cell among them needs."""
+        splitter = self._splitter
+        if splitter.buffer.count(b'"', start, stop) % 2:
+            splitter.fill(stop + table.BLOCK_BYTES)
+            _, stop = next(lines_of(splitter.buffer, max(splitter.buffer.find(b'"', stop), stop)), (0, stop))
+        return bytes(splitter.buffer[start:stop])
+
+    def _note_encoding(self, data: Bytes) -> None:
+        """Settle the encoding at the first bytes that are not ASCII, and hold a guess to the later ones."""
+        if self._recoded or self._encoding == UTF8 or (start := _count_ascii(data)) == len(data):
+            return
+        found = _detect_encoding(data[start : start + 4096])
+        if self._encoding is None and found != UTF8:
+            text = "the text is not UTF-8, and was read as Windows-1252; --encoding names another encoding"
+            self.notes.append(Note("encoding", text))
+        elif self._encoding and found == UTF8:
+            problem = f"this is UTF-8, but earlier lines are in another encoding; {_ENCODING_ADVICE}"
+            raise DataError(problem, line=count_line_ends(data[:start]) + 1)
+        self._encoding = UTF8 if found == UTF8 else WESTERN
+
+    def _label(self, data: Bytes) -> Block:
+        self._note_encoding(data)
+        if self.dialect.encoding != self._encoding:
+            self.dialect = replace(self.dialect, encoding=self._encoding)
+        return Block(data, self.dialect, self._recoded, self.at_end)
+
+    def _review_quoting(self) -> None:
+        """Try the ways of quoting on the rows where a quote, or one after a backslash, first shows."""
+        splitter = self._splitter
+        for mark in self._untried[:]:
+            if mark[:1] not in splitter.buffer or (found := splitter.buffer.find(mark)) < 0:
+                continue
+            splitter.fill(found + _HEAD_BYTES // 4)
+            start = self.dialect.grammar.find_cut(splitter.buffer[: found + 1])
+            stop = min(found + _HEAD_BYTES // 4, len(splitter.buffer))
+            if stop < len(splitter.buffer) or not splitter.at_end:
+                stop = start + Dialect(quote="").grammar.find_cut(splitter.buffer[start:stop])
+            rows = self._with_quotes_closed(start, stop)
+            # Cells that were read as quoted cannot turn out to be plain text.
+            options = self._options if mark == b'"' else replace(self._options, quote='"')
+            self.dialect, notes = review_quoting(rows, self.dialect, options)
+            self.notes += notes
+            self._untried.remove(mark)
+            if self.dialect.quoting != USUAL_QUOTING:
+                self._untried = []
+                return
+
+    @property
+    def at_end(self) -> bool:
+        return self._splitter.at_end and not self._splitter.buffer
+
+    def next_block(self) -> Block:
+        self._splitter.top_up(_block_bytes(self.dialect.width))
+        self._review_quoting()
+        return self._label(self._splitter.take_rows(self.dialect))
+
+    def bookmark(self) -> dict[str, Any] | None:
+        if self._recoded or not self._stream.seekable():
+            return None
+        return {
+            "offset": self._splitter.offset,
+            "encoding": self._encoding,
+            "quoting": list(self.dialect.quoting),
+            "untried": [mark.decode() for mark in self._untried],
+        }
+
+    def go_to(self, bookmark: dict[str, Any]) -> None:
+        self._stream.seek(bookmark["offset"])
+        self._splitter = Splitter(self._stream, offset=bookmark["offset"], size=self._size)
+        self._encoding, self._untried = bookmark["encoding"], [mark.encode() for mark in bookmark["untried"]]
+        quote, backslash = bookmark["quoting"]
+        self.dialect = replace(self.dialect, quote=quote, backslash=backslash)
