@@ -173,7 +173,9 @@ def test_states_that_cannot_be_loaded(store):
 def test_a_loader_takes_the_keywords_of_batches(workers):
     random = np.random.default_rng(0)
     with h5pack.Writer("r.h5", ragged=["r"]) as writer:
-        writer.extend({"r": [np.arange(n) for n in random.integers(1, 30, 200)], "y": np.arange(200) % 7 == 0})
+        writer.extend(
+            {"r": [np.arange(n) for n in random.integers(1, 30, 200)], "y": np.arange(200) % 7 == 0}
+        )
     view = h5pack.open("r.h5").select(slice(5, None))
     options = {"shuffle": True, "seed": 2, "balance": "y", "bucket": "r", "pad": -1, "with_index": True}
     loader = h5pack.torch.loader(view, 4, num_workers=workers, dtype=torch.int16, **options)

@@ -125,7 +125,10 @@ class FieldView:
     def _as_stored(self, given: Array, *, ordered: bool) -> Array:
         """Names as the codes of a category, or dates as datetimes."""
         if self.dtype.kind == "M":
-            return given.astype(np.datetime64)
+            try:
+                return given.astype(np.datetime64)
+            except ValueError:
+                raise UsageError(f"{quote(given.tolist())} is not a date such as '2024-06-01'") from None
         names = self.categories
         if names is None or given.dtype.kind not in "OU":
             raise UsageError(

@@ -171,7 +171,9 @@ def check(view, model, random):
     shuffle, seen = [False, True, "blocks"][random.integers(3)], []
     for batch, rows in view.batches(9, shuffle=shuffle, epoch=0, pad=-1, with_index=True):
         lengths = 1 + n[rows, ..., None] % 3
-        assert np.array_equal(batch["r"], np.where(np.arange(lengths.max()) < lengths, n[rows, ..., None], -1))
+        assert np.array_equal(
+            batch["r"], np.where(np.arange(lengths.max()) < lengths, n[rows, ..., None], -1)
+        )
         assert np.array_equal(batch["r.length"], lengths[..., 0])
         assert np.array_equal(batch["m"], model.fields["m"][rows])
         seen += rows.tolist()

@@ -1,0 +1,156 @@
+"""Weights, buckets and padding."""
+
+import os
+import pickle
+
+import h5py
+import numpy as np
+import pytest
+
+import h5pack
+from h5pack.reading import batches
+
+ROWS = 20_000
+N = np.arange(ROWS)
+LENGTHS = np.ceil(np.random.default_rng(0).lognormal(2.5, 1, ROWS)).astype(int)
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    path = tmp_path_factory.mktemp("batches") / "a.h5"
+    with h5pack.Writer(path, ragged=["tokens"]) as writer:
+        tokens = [np.full(length, n, np.uint16) for n, length in enumerate(LENGTHS)]
+        writer.extend({"y": (N % 100 == 0) + (N % 10 == 0) * 1, "w": N % 4, "tokens": tokens})
+    with h5pack.open(path) as store:
+        yield store
+
+
+def order(store, size=64, **options):
+    epoch = store.batches(size, with_index=True, **{"shuffle": True, "epoch": 0, **options})
+    return [rows.tolist() for _, rows in epoch]
+
+
+def fractions(store, name, **options):
+    values = store[name][np.concatenate(order(store, **options))]
+    assert len(values) == len(store)
+    return (np.bincount(values) / len(values)).tolist()
+
+
+def test_rows_are_drawn_by_their_weights(store):
+    assert fractions(store, "w", weights="w") == pytest.approx([0, 1 / 6, 2 / 6, 3 / 6], rel=0.05)
+    assert (
+        order(store, weights="w")
+        == order(store, weights=N % 4 * 2.0**1020)
+        == order(store, weights=store["w"])
+    )
+    assert fractions(store, "y", balance="y") == pytest.approx([1 / 3] * 3, rel=0.05)
+    assert fractions(store, "y", balance="y", weights=N + 1) == pytest.approx([1 / 3] * 3, rel=0.05)
+    assert fractions(store, "y", balance="y", weights="w") == pytest.approx([0.5, 0.5], rel=0.05)
+    assert set(np.concatenate(order(store, weights=N == 7))) == {7}
+
+
+def test_new_orders_never_change(store):
+    assert order(store, weights="w", seed=1, epoch=2)[0][:4] == [13974, 18013, 5603, 151]
+    assert order(store, bucket="tokens", seed=1, epoch=2)[0][:4] == [10673, 17282, 17044, 19818]
+    splits = [{"stable": True}, {"stratify": "y"}, {"groups": N // 2}, {"groups": N // 2, "stable": True}]
+    assert [store.split(0.9, 0.1, **options)[1].locate(100).row for options in splits] == [
+        846,
+        809,
+        876,
+        1100,
+    ]
+
+
+@pytest.mark.parametrize(
+    "options", [{"weights": "w"}, {"bucket": "tokens"}, {"bucket": "tokens", "balance": "y"}]
+)
+def test_orders_are_shared_out_and_resumed(store, options, monkeypatch):
+    monkeypatch.setattr(batches, "BUCKET_BATCHES", 40)
+    whole, ranks = order(store, **options), [order(store, rank=n, world_size=3, **options) for n in range(3)]
+    assert [len(own) for own in ranks] == [105] * 3
+    assert sorted(row for own in ranks for rows in own for row in rows) == sorted(np.concatenate(whole))
+    assert order(store, rank=1, world_size=3, start_batch=50, **options) == ranks[1][50:]
+    assert whole != order(store, epoch=1, **options) and whole != order(store, seed=1, **options)
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_buckets_leave_little_padding(store, shuffle):
+    epoch = list(store.batches(16, shuffle=shuffle, epoch=0, bucket="tokens", pad=0, with_index=True))
+    assert sorted(row for _, rows in epoch for row in rows) == list(N)
+    assert sum(batch["tokens"].size for batch, _ in epoch) < 1.05 * LENGTHS.sum()
+    widths = [batch["tokens"].shape[1] for batch, _ in epoch]
+    assert (widths == sorted(widths)) != shuffle
+
+
+def test_padding_of_other_kinds():
+    rows = {"points": [np.ones((n, 3), "f4") for n in (2, 0, 1, 0)], "tags": [[1], [2, 3], [4], [5]]}
+    with h5pack.Writer("a.h5", ragged=["points", "tags"]) as writer:
+        writer.extend(rows | {"text": ["é", "", "abc", ""]})
+    store = h5pack.open("a.h5")
+    first, last = store.batches(3, pad={"points": np.nan})
+    assert list(first) == ["points", "points.length", "tags", "text"] and isinstance(first["tags"], list)
+    assert np.array_equal(first["points"][..., 2], [[1, 1], [np.nan] * 2, [1, np.nan]], equal_nan=True)
+    assert (first["points"].dtype, last["points"].shape) == (np.float32, (1, 0, 3))
+    assert first["points"].flags.writeable and store["text"].lengths().tolist() == [2, 0, 3, 0]
+    with h5py.File("b.h5", "w") as file:
+        file.create_dataset("tags", (2,), h5py.vlen_dtype("i8"))[:] = [np.arange(3), np.arange(1)]
+    both = h5pack.open(["b.h5", "a.h5"], fields="tags")
+    assert both["tags"].lengths().tolist() == [3, 1, 1, 2, 1, 1]
+    assert next(both.batches(3, pad=-1))["tags"].tolist() == [[0, 1, 2], [0, -1, -1], [1, -1, -1]]
+
+
+def test_lengths_read_no_values():
+    with h5pack.Writer("a.h5", ragged=["r"]) as writer:
+        writer.extend({"r": [[1], [2, 3]]})
+    with h5py.File("a.h5") as file:
+        address = file["r/values"].id.get_chunk_info(0).byte_offset
+    with open("a.h5", "r+b") as file:
+        os.pwrite(file.fileno(), b"harm", address)
+    store = h5pack.open(["a.h5", "a.h5"])
+    assert store["r"].lengths().tolist() == [1, 2, 1, 2]
+    with pytest.raises(h5pack.StoreError):
+        store["r"][:]
+
+
+def test_a_second_pass_warns(store):
+    epoch = store.batches(5000)
+    assert len(list(epoch)) == 4
+    with pytest.warns(h5pack.H5packWarning, match="used up"):
+        assert list(epoch) == []
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_an_epoch_goes_on_after_a_fork(store):
+    epoch = store.batches(64, shuffle=True, epoch=0, with_index=True)
+    begun = [next(epoch)[1].tolist() for _ in range(3)]
+    if not (child := os.fork()):
+        try:
+            with open("rest", "wb") as file:
+                pickle.dump([rows.tolist() for _, rows in epoch], file)
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+    with open("rest", "rb") as file:
+        assert begun + pickle.load(file) == order(store)
+
+
+def test_refusals(store):
+    for options, message in [
+        ({"weights": N - 1}, "row 0 has -1"),
+        ({"weights": np.where(N == 5, np.nan, 1)}, "row 5 has nan"),
+        ({"weights": np.where(N == 5, np.inf, 1)}, "row 5 has inf"),
+        ({"weights": N * 0}, "0 in every row"),
+        ({"weights": N[1:]}, "each of the 20,000 rows"),
+        ({"weights": N.astype(str)}, "must be numbers"),
+        ({"balance": "tokens"}, "one value a row"),
+        ({"balance": "y", "shuffle": False}, "need shuffle=True"),
+        ({"weights": "w", "shuffle": "blocks"}, "need shuffle=True"),
+        ({"bucket": "y"}, "ragged or text field"),
+        ({"bucket": "tokens", "shuffle": "blocks"}, "does not go with"),
+        ({"pad": -1}, "no value of 'tokens', which holds uint16"),
+        ({"pad": 0.5}, "no value of 'tokens'"),
+        ({"pad": True}, "such as 0"),
+        ({"pad": {"y": 0}}, "the ragged fields are 'tokens'"),
+    ]:
+        with pytest.raises(h5pack.UsageError, match=message):
+            order(store, **options)
