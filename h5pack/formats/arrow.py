@@ -10,6 +10,12 @@ import pyarrow as pa
 from h5pack.formats.objects.values import unmask
 from h5pack.schema import Array, Coded, Ragged, Text, Values, spans
 
+# The frequencies of periods, in the spellings of pandas before and after 2.2.
+_MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
+_DAYS = ("SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT")
+_MONTHS_IN = {"A": 12, "Y": 12, "Q": 3, "M": 1}
+_UNITS = {"H": "h", "T": "m", "min": "m", "S": "s", "L": "ms", "U": "us", "N": "ns"}
+
 
 def code_text(text: Text) -> Coded:
     """Code strings in first-seen order. The empty string is missing."""
@@ -34,14 +40,50 @@ def from_arrow(array: Any, name: str) -> Values | None:
     if types.is_fixed_size_binary(kind) or types.is_binary_view(kind):
         return _bytes(array.cast(pa.large_binary()), Ragged)
     if types.is_dictionary(kind):
-        words = from_arrow(array.dictionary_decode(), name)
-        return code_text(words) if isinstance(words, Text) else words
+        return _from_dictionary(array, name)
     if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
         return _lists(array, name)
     values = _numbers(array)
     if values is None:
         return None
     return unmask(values, _missing(array), name) if array.null_count else values
+
+
+def _from_dictionary(array: Any, name: str) -> Values | None:
+    """Text stays coded, as a few long strings may stand for very many."""
+    kind = array.type.value_type
+    if not pa.types.is_string(kind) and not pa.types.is_large_string(kind):
+        return from_arrow(array.dictionary_decode(), name)
+    indices = array.indices.cast(pa.int64()).dictionary_encode(null_encoding="encode")
+    words = _bytes(array.dictionary.take(indices.dictionary), Text)
+    return Coded.of(words.tolist())[_fixed(indices.indices, np.int32)]
+
+
+def extension_of(field: Any) -> tuple[str | None, bytes]:
+    """The name and settings of a field's extension type, whether or not its library has been imported."""
+    if isinstance(field.type, pa.BaseExtensionType):
+        serialize = getattr(field.type, "__arrow_ext_serialize__", bytes)
+        return field.type.extension_name, serialize()
+    metadata = field.metadata or {}
+    name = metadata.get(b"ARROW:extension:name")
+    return name and name.decode(), metadata.get(b"ARROW:extension:metadata", b"")
+
+
+def period_starts(array: Any, frequency: str) -> Array:
+    """When pandas' periods begin. They are stored as counts from the period that holds 1970-01-01."""
+    array = array.storage if isinstance(array, pa.ExtensionArray) else array
+    counts = _fixed(array, np.int64)
+    unit, _, end = frequency.lstrip("0123456789").partition("-")
+    if unit in _MONTHS_IN:
+        months = counts * _MONTHS_IN[unit] + _MONTHS.index(end or "DEC") - 11
+        starts = months.view("M8[M]").astype("M8[D]")
+    elif unit == "W":
+        starts = (7 * counts + _DAYS.index(end or "SUN") - 10).view("M8[D]")
+    elif unit == "B":
+        starts = ((counts + 3) // 5 * 7 + (counts + 3) % 5 - 3).view("M8[D]")
+    else:
+        starts = counts.view(f"M8[{_UNITS.get(unit, unit)}]")
+    return np.where(_missing(array), np.array("NaT", starts.dtype), starts) if array.null_count else starts
 
 
 def _from_extension(array: Any, name: str) -> Values | None:
@@ -52,7 +94,10 @@ def _from_extension(array: Any, name: str) -> Values | None:
         return values
     if array.null_count or not isinstance(values, Ragged):
         return None
-    tensors = array.to_numpy_ndarray()
+    # Logical axis i is physical axis permutation[i], which `to_numpy_ndarray` gets wrong for three axes.
+    shape = array.type.shape
+    axes = [axis + 1 for axis in array.type.permutation or range(len(shape))]
+    tensors = values.values.reshape(len(array), *shape).transpose(0, *axes)
     return Ragged.from_lengths(tensors.reshape(-1, *tensors.shape[2:]), [tensors.shape[1]] * len(array))
 
 

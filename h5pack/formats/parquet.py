@@ -1,11 +1,11 @@
-"""Parquet files, a batch of rows at a time."""
+"""Parquet files, a block of rows at a time."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,18 +13,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from h5pack.errors import DataError, Note, quote
 from h5pack.files.seeking import random_access
 from h5pack.files.source import Source, Stream
-from h5pack.formats.arrow import from_arrow
+from h5pack.formats.arrow import extension_of, from_arrow, period_starts
 from h5pack.formats.columns import INDEX_NAME, Columns, offer_index, wants_index
 from h5pack.formats.objects.records import add_cells
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
-from h5pack.formats.table import BLOCK_BYTES, Job, Table
+from h5pack.formats.table import AS_BEFORE, BLOCK_BYTES, Job, Table, block_bytes_for
+from h5pack.schema import Array
 
-# Each column of a batch costs some microseconds, which this many bytes of it outweigh.
-_LEAST_COLUMN_BYTES = 4096
-_MOST_BATCH_BYTES = 16 * BLOCK_BYTES
+# What a batch may come to if every string in it is the longest of its dictionary.
+_WORST_BATCH_BYTES = 8 * BLOCK_BYTES
+# Extension types whose storage is their value, or which are decoded here.
+_UNDERSTOOD = re.compile(r"arrow\.(bool8|json|uuid|\w+_tensor)|datasets\..*|pandas\.period")
 
 
 @dataclass(frozen=True)
@@ -33,80 +36,190 @@ class _Index:
 
     stored: tuple[str, ...] = ()
     range_name: str | None = None
-    start: int = 0
-    step: int = 1
+    range: range = range(0)
+    notes: tuple[Note, ...] = ()
 
 
 def read_parquet(source: Source, stream: Stream, options: ReadOptions, rules: Rules | None) -> Iterator[Job]:
     with random_access(source, stream) as file:
-        parquet = pq.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True)
-        index, total, start = _find_index(parquet.schema_arrow, rules), parquet.metadata.num_rows, 0
-        for group in range(parquet.num_row_groups):
-            rows = _batch_rows(parquet.metadata.row_group(group))
-            for batch in parquet.iter_batches(rows, row_groups=[group], use_threads=False):
-                last = start + len(batch) == total
-                yield Job(partial(_table, batch, index, start, last, options, rules), 2 * batch.nbytes)
-                start += len(batch)
+        settings = {"buffer_size": 1 << 16, "pre_buffer": False, "page_checksum_verification": True}
+        parquet = pq.ParquetFile(file, **settings)
+        reopen = partial(pq.ParquetFile, file, metadata=parquet.metadata, **settings)
+        if not _int96_fits_nanoseconds(parquet, reopen, options):
+            parquet = reopen(coerce_int96_timestamp_unit="us")
+        total, start = parquet.metadata.num_rows, 0
+        index = _find_index(source.path, parquet.schema_arrow, total, options, rules)
+        for batches, nbytes in _blocks(parquet, reopen):
+            stop = start + sum(map(len, batches))
+            yield Job(partial(_table, batches, index, slice(start, stop), total, options, rules), 2 * nbytes)
+            start = stop
         if start != total:
             raise ValueError(f"it has {start} rows, but says {total}")
 
 
-def _batch_rows(group: Any) -> int:
-    values = sum(group.column(column).num_values for column in range(group.num_columns))
-    wanted = min(max(BLOCK_BYTES, _LEAST_COLUMN_BYTES * group.num_columns), _MOST_BATCH_BYTES)
-    return max(1, int(group.num_rows * wanted // max(group.total_byte_size, 8 * values, 1)))
+def _blocks(parquet: Any, reopen: Callable[..., Any]) -> Iterator[tuple[list[Any], int]]:
+    """Runs of batches that come to about a block once decoded, and their size."""
+    columns = [parquet.schema.column(number) for number in range(parquet.metadata.num_columns)]
+    wanted = block_bytes_for(len(columns))
+    strings = [number for number, column in enumerate(columns) if column.physical_type == "BYTE_ARRAY"]
+    coded = reopen(read_dictionary=strings) if strings else None
+    # Arrow cannot join batches whose dictionaries together outgrow the type of their codes.
+    joinable = not any("dictionary<" in str(field.type) for field in parquet.schema_arrow)
+    batches, nbytes = [], 0
+    for number in range(parquet.num_row_groups):
+        group = parquet.metadata.row_group(number)
+        chunks = [group.column(position) for position in range(len(columns))]
+        fixed = sum(
+            chunk.num_values * max(8, each.length) for chunk, each in zip(chunks, columns, strict=True)
+        )
+        worst = sum(_most_string_bytes(parquet, coded, number, n, chunks[n]) for n in strings)
+        share = min(
+            wanted / max(group.total_byte_size, fixed, 1), max(wanted, _WORST_BATCH_BYTES) / max(worst, 1)
+        )
+        rows = max(1, int(group.num_rows * min(share, 1)))
+        for batch in parquet.iter_batches(rows, row_groups=[number], use_threads=False):
+            batches.append(batch)
+            nbytes += batch.get_total_buffer_size()
+            if nbytes >= wanted // 2 or not joinable:
+                yield batches, nbytes
+                batches, nbytes = [], 0
+    if batches:
+        yield batches, nbytes
 
 
-def _find_index(schema: Any, rules: Rules | None) -> _Index:
+def _most_string_bytes(plain: Any, coded: Any, group: int, column: int, chunk: Any) -> int:
+    """About the most that a chunk of strings can decode to. The file gives only their encoded size."""
+    import pyarrow.compute as pc
+
+    size = int(chunk.total_uncompressed_size)
+    shares_prefixes = "DELTA_BYTE_ARRAY" in chunk.encodings
+    repeats = shares_prefixes or any(encoding.endswith("DICTIONARY") for encoding in chunk.encodings)
+    if not repeats or chunk.num_values * size <= BLOCK_BYTES:
+        return size
+    reader = (plain if shares_prefixes else coded).reader
+    # The first rows bring their chunk's whole dictionary with them.
+    batch = next(reader.iter_batches(64, [group], column_indices=[column], use_threads=False), None)
+    if batch is None:
+        return size
+    array = batch.column(0)
+    while isinstance(array, pa.ExtensionArray) or array.type.num_fields:
+        if isinstance(array, pa.ExtensionArray):
+            array = array.storage
+        else:
+            array = array.field(0) if pa.types.is_struct(array.type) else array.values
+    words = array.dictionary if pa.types.is_dictionary(array.type) else array
+    if pa.types.is_decimal(words.type):
+        return size
+    longest = pc.max(pc.binary_length(words.cast(pa.large_binary()))).as_py() or 0
+    return max(size, int(chunk.num_values * longest))
+
+
+def _int96_fits_nanoseconds(parquet: Any, reopen: Callable[..., Any], options: ReadOptions) -> bool:
+    """Spark and Impala write times of any year, which wrap round in nanoseconds outside 1677 to 2262."""
+    columns = (parquet.schema.column(number) for number in range(parquet.metadata.num_columns))
+    paths = tuple(column.path for column in columns if column.physical_type == "INT96")
+    dropped = {n for n, target in options.declared(paths).items() if target is None} if paths else set()
+    wide = fine = None
+    for path in (path for position, path in enumerate(paths) if position not in dropped):
+        readings = (
+            reopen(coerce_int96_timestamp_unit=unit).iter_batches(columns=[path], use_threads=False)
+            for unit in ("us", "ns")
+        )
+        for micro, nano in (map(_counts, batches) for batches in zip(*readings, strict=True)):
+            wide = path if (np.abs(micro) >= 2**63 // 1000).any() else wide
+            fine = path if (micro * 1000 != nano).any() else fine
+    if wide and fine:
+        raise DataError(
+            f"{quote(wide)} has dates outside 1677 to 2262, and {quote(fine)} has nanoseconds; no unit "
+            "holds both, so --drop one or save the times in microseconds"
+        )
+    return wide is None
+
+
+def _counts(batch: Any) -> Array:
+    """The times that a batch of one column holds, at whatever depth, as integers."""
+    array = batch.column(0)
+    while array.type.num_fields:
+        array = array.flatten()[0] if pa.types.is_struct(array.type) else array.flatten()
+    return np.asarray(from_arrow(array.drop_null(), "")).view(np.int64)
+
+
+def _find_index(path: str, schema: Any, rows: int, options: ReadOptions, rules: Rules | None) -> _Index:
     described = json.loads((schema.metadata or {}).get(b"pandas", b"{}")).get("index_columns", [])
     if stored := tuple(name for name in described if isinstance(name, str) and name in schema.names):
         return _Index(stored)
-    for entry in described:
-        if isinstance(entry, dict) and (
-            entry["name"] is not None or entry["step"] != 1 or wants_index(rules)
-        ):
-            name = INDEX_NAME if entry["name"] is None else str(entry["name"])
-            return _Index((), name, entry["start"], entry["step"])
-    return _Index()
+    entry = next((entry for entry in described if isinstance(entry, dict)), None)
+    if entry is None or (entry["name"] is None and entry["step"] == 1 and not wants_index(rules)):
+        return _Index()
+    name = INDEX_NAME if entry["name"] is None else str(entry["name"])
+    start, step = entry["start"], entry["step"]
+    if len(range(start, entry["stop"], step)) == rows:
+        return _Index((), name, range(start, entry["stop"], step))
+    # Arrow carries the description along when rows are filtered or joined.
+    problem = f"{path}: pandas' index {quote(name)} describes other rows than the file has"
+    if options.like_version_1:
+        note = Note("stale index", f"{problem}, but is used as it was for the store's earlier rows")
+        return _Index((), name, range(start, start + step * rows, step), (note,))
+    return _Index(notes=(Note("stale index", f"{problem}, and is not stored"),))
 
 
-def _leaves(name: str, array: Any) -> Iterator[tuple[str, Any]]:
-    if not pa.types.is_struct(array.type):
-        yield name, array
+def _leaves(name: str, field: Any, array: Any) -> Iterator[tuple[str, Any, Any]]:
+    """A struct gives a column for each of its members."""
+    storage = array.storage if isinstance(array, pa.ExtensionArray) else array
+    if not pa.types.is_struct(storage.type):
+        yield name, field, array
         return
-    for field, child in zip(array.type, array.flatten(), strict=True):
-        yield from _leaves(f"{name}.{field.name}", child)
+    for member, child in zip(storage.type, storage.flatten(), strict=True):
+        yield from _leaves(f"{name}.{member.name}", member, child)
 
 
 def _table(
-    batch: Any, index: _Index, start: int, last: bool, options: ReadOptions, rules: Rules | None
+    batches: list[Any], index: _Index, rows: slice, total: int, options: ReadOptions, rules: Rules | None
 ) -> Table:
-    batch.validate()
-    labels: list[tuple[str, Any]] = []
-    leaves: list[tuple[str, Any]] = []
-    for name, array in zip(batch.schema.names, batch.columns, strict=True):
+    for batch in batches:
+        batch.validate()
+    labels: list[tuple[str, Any, Any]] = []
+    leaves: list[tuple[str, Any, Any]] = []
+    contents: dict[str, str] = {}
+    for position, field in enumerate(batches[0].schema):
+        name, parts = field.name, [batch.column(position) for batch in batches]
+        array = parts[0] if len(parts) == 1 else pa.concat_arrays(parts)
         if name not in index.stored:
-            leaves.extend(_leaves(name, array))
+            leaves.extend(_leaves(name, field, array))
+            contents[name] = "it has no members"
             continue
         if unnamed := re.fullmatch(r"__index_level_(\d+)__", name):
             name = INDEX_NAME if len(index.stored) == 1 else f"level_{unnamed[1]}"
-        labels.append((name, array))
+        labels.append((name, field, array))
     if index.range_name is not None:
-        labels.append((index.range_name, index.start + index.step * np.arange(start, start + len(batch))))
-    taken = {name for name, _ in leaves}
-    leaves[:0] = [(f"{name}_" if name in taken else name, array) for name, array in labels]
+        numbers = index.range[rows]
+        labels.append((index.range_name, None, np.arange(numbers.start, numbers.stop, numbers.step)))
+    taken = {name for name, *_ in leaves}
+    leaves[:0] = [(f"{name}_" if name in taken else name, field, array) for name, field, array in labels]
 
-    columns = Columns([name for name, _ in leaves], len(batch), options, rules)
+    columns = Columns([name for name, *_ in leaves], rows.stop - rows.start, options, rules)
     holds_gil = False
-    for position, (name, array) in enumerate(leaves):
+    for position, (name, field, array) in enumerate(leaves):
         if position in columns.dropped:
             continue
+        extension, settings = extension_of(field) if field else (None, b"")
+        if extension == "pandas.period" and not options.like_version_1:
+            array = period_starts(array, json.loads(settings)["freq"])
+        elif extension == "pandas.period":
+            contents[f"{name}@freq"] = AS_BEFORE
+        elif extension and not _UNDERSTOOD.fullmatch(extension):
+            contents[f"{name}@{extension}"] = "the column holds the plain values under this type"
         values = array if isinstance(array, np.ndarray) else from_arrow(array, name)
         if values is None:
             holds_gil = True
             add_cells(columns, position, array.to_pylist(), options)
         else:
             columns.add(position, values)
-    table = columns.table(index=range(len(labels)))
-    table.ends_object, table.holds_gil = last, holds_gil
+    table = replace(
+        columns.table(index=range(len(labels))), ends_object=rows.stop == total, holds_gil=holds_gil
+    )
+    if not rows.start:
+        attrs = json.loads((batches[0].schema.metadata or {}).get(b"PANDAS_ATTRS", b"{}"))
+        contents |= {f"attrs[{key}]": "a store has no place for the attrs of pandas" for key in attrs}
+        table = replace(table, contents=contents, notes=[*index.notes, *table.notes])
     return offer_index(table, rules)

@@ -1,0 +1,108 @@
+"""What other programs put into Parquet files. Plain columns are tested with the other typed tables."""
+
+import subprocess
+import sys
+from itertools import permutations
+
+import numpy as np
+import pandas as pd
+import plain
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from objects import pack, refusal, same, tables
+
+import h5pack
+from h5pack.formats.arrow import period_starts
+
+
+def write(columns, **options):
+    pq.write_table(pa.table(columns), "in.parquet", **options)
+    return "in.parquet"
+
+
+def test_int96_times_keep_their_year_or_their_nanoseconds():
+    spark = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+    far = np.array(["1500-03-04T05:06:07.000008", "NaT", "9999-12-31"], "M8[us]")
+    fine = np.array(["1969-12-31T23:59:59.999999999", "NaT", "2262-01-01"], "M8[ns]")
+    same(
+        pack(write({"far": far, "in": pa.StructArray.from_arrays([far], ["t"])}, **spark)),
+        far=far,
+        **{"in.t": far},
+    )
+    same(pack(write({"fine": fine}, **spark)), fine=fine)
+    assert "--drop" in refusal(write({"far": far, "fine": fine}, **spark))
+    same(pack("in.parquet", drop="far"), fine=fine)
+
+
+@pytest.mark.parametrize(
+    "frequency", ["Y", "Y-MAR", "Q", "Q-NOV", "M", "2M", "W", "W-WED", "D", "h", "min", "s", "ns"]
+)
+def test_periods_start_when_pandas_says(frequency):
+    periods = pd.PeriodIndex(["1931-02-03 04:05:06", None, "1970-01-01", "2024-12-31"], freq=frequency)
+    array = pa.array(periods.array)
+    assert np.array_equal(
+        period_starts(array, array.type.freq), periods.start_time.to_numpy(), equal_nan=True
+    )
+
+
+def test_periods_are_read_alike_whether_or_not_pandas_is_loaded():
+    months = pd.period_range("2021-11", periods=3, freq="M")
+    pd.DataFrame({"month": months}, index=months.asfreq("D").rename("day")).to_parquet("in.parquet")
+    starts = np.array(["2021-11-01", "2021-12-01", "2022-01-01"], "M8[D]")
+    rows = pack("in.parquet")
+    same(rows, month=starts, day=np.array(["2021-11-30", "2021-12-31", "2022-01-31"], "M8[D]"))
+    subprocess.run([sys.executable, "-m", "h5pack", "convert", "in.parquet", "-o", "bare.h5"], check=True)
+    same(plain.read("bare.h5"), **rows)
+    (table,) = tables("in.parquet", like_version_1=True)
+    assert table.column(1).tolist() == months.asi8.tolist() and "'month@freq'" in table.notes[0].text
+
+
+@pytest.mark.parametrize("order", list(permutations(range(3))))
+def test_tensors_are_read_in_their_logical_order(order):
+    physical = np.arange(48.0).reshape(2, 2, 3, 4)
+    kind = pa.fixed_shape_tensor(pa.float64(), [2, 3, 4], permutation=order)
+    tensors = pa.ExtensionArray.from_storage(kind, pa.FixedSizeListArray.from_arrays(physical.ravel(), 24))
+    same(pack(write({"x": tensors})), x=np.stack([each.transpose(order) for each in physical]))
+
+
+def test_a_range_index_that_no_longer_fits_gives_no_labels():
+    table = pa.Table.from_pandas(
+        pd.DataFrame({"u": np.arange(6.0)}, index=pd.RangeIndex(0, 60, 10, name="id"))
+    )
+    same(pack(write(table, row_group_size=4)), data=np.arange(6.0)[:, None], id=np.arange(0, 60, 10))
+    with pytest.warns(h5pack.H5packWarning, match="index 'id' describes other rows"):
+        same(pack(write(table.filter([False, True] * 3))), data=np.array([[1.0], [3], [5]]))
+
+
+def test_an_unknown_extension_type_is_named():
+    field = pa.field("shape", pa.binary(), metadata={"ARROW:extension:name": "geoarrow.wkb"})
+    with pytest.warns(h5pack.H5packWarning, match="'shape@geoarrow.wkb'"):
+        same(pack(write(pa.table([[b"\1\2"]], schema=pa.schema([field])))), shape=np.array([[1, 2]], "u1"))
+
+
+@pytest.mark.parametrize("kind", ["dictionary", "late", "list", "prefixes", "fixed"])
+def test_blocks_are_cut_by_their_decoded_size(kind):
+    rows, options = 6000, {"store_schema": False}
+    codes = np.arange(rows) > 5 if kind == "late" else np.zeros(rows)
+    words = pa.DictionaryArray.from_arrays(
+        codes.astype("i4"), ["", "b" * 20_000] if kind == "late" else ["a" * 20_000]
+    )
+    if kind == "list":
+        words = pa.ListArray.from_arrays(np.arange(rows + 1), words)
+    elif kind == "prefixes":
+        words = words.dictionary_decode()
+        options |= {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}
+    elif kind == "fixed":
+        words = words.dictionary_decode().cast(pa.binary(20_000))
+    write({"text": words}, **options)
+    counts = [table.rows for table in tables("in.parquet", declared=lambda names: {0: None})]
+    assert sum(counts) == rows and max(counts) * 20_000 <= 36 << 20
+
+
+def test_small_row_groups_share_a_block_unless_their_categories_differ():
+    write({"u": np.arange(500.0)}, row_group_size=5)
+    assert [table.rows for table in tables("in.parquet")] == [500]
+    names = [[f"{group}.{n}" for n in range(100)] for group in range(3)]
+    parts = [pa.DictionaryArray.from_arrays(np.arange(100, dtype="i1"), each) for each in names]
+    same(pack(write({"c": pa.chunked_array(parts)}, row_group_size=100)), c=np.ravel(names).tolist())
