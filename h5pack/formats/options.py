@@ -50,3 +50,9 @@ class ReadOptions:
     skip_bad_rows: bool = False
     #: For a table's columns, by position: the type given with ``--dtype``, or None for one that is dropped.
     declared: Callable[[tuple[str, ...]], dict[int, Target | None]] = _nothing_declared
+
+    @property
+    def describes_text(self) -> bool:
+        """Whether a flag says how delimited text is laid out."""
+        chosen = (self.delimiter, self.header, self.header_rows, self.quote)
+        return any(each is not None for each in chosen) or bool(self.skip_rows or self.names or self.pad_rows)

@@ -1,0 +1,241 @@
+"""Weka's ARFF files: a header that names and types the columns, then dense or sparse rows."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from datetime import datetime, timezone
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from h5pack.errors import DataError, quote, quote_some
+from h5pack.files.source import Source, Stream
+from h5pack.formats.columns import Columns, check_width
+from h5pack.formats.lines import MEMORY_FACTOR, Parsed, read_lines, read_number, runs_of
+from h5pack.formats.objects.values import as_values
+from h5pack.formats.options import ReadOptions
+from h5pack.formats.rules import Rules
+from h5pack.formats.table import Job, Table, block_bytes_for
+from h5pack.schema import Coded, Text, Values
+
+# Blanks and commas both separate. The last choice is a quote that never closes.
+_TOKEN = re.compile(r"""%.*|[{}]|'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,{}%'"][^\s,{}%]*|['"]""")
+_SPECIAL = re.compile(r"""[{}%'"]""")
+_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|[0-3]?[0-7]{1,2}|.)")
+_ESCAPED = {"n": "\n", "r": "\r", "t": "\t", "b": "\b", "f": "\f"}
+# The letters of Java's SimpleDateFormat, as strptime spells them.
+_DATE_PAIRS = (
+    "y=%Y yyyy=%Y yy=%y M=%m MM=%m MMM=%b MMMM=%B d=%d dd=%d EEE=%a EEEE=%A "
+    "H=%H HH=%H h=%I hh=%I a=%p m=%M mm=%M s=%S ss=%S SSS=%f Z=%z X=%z XX=%z XXX=%z"
+)
+_DATE_PARTS = dict(pair.split("=") for pair in _DATE_PAIRS.split())
+
+
+@dataclass(frozen=True)
+class _Attribute:
+    name: str
+    #: A token that is not ``?`` as a cell.
+    read: Callable[[str], Any]
+    #: Cells, with None for a missing one, as a column.
+    collect: Callable[[list[Any]], Values]
+    #: The cell that a sparse row means by leaving it out.
+    zero: Any
+
+
+def read_arff(source: Source, stream: Stream, options: ReadOptions, rules: Rules | None) -> Iterator[Job]:
+    lines = read_lines(stream, options)
+    attributes, lines_above = _read_header(lines)
+    width = len(attributes)
+    for run, last in runs_of(lines, block_bytes_for(width) // (8 * width)):
+        nbytes = MEMORY_FACTOR * (sum(map(len, run)) + width * len(run))
+        yield Job(partial(_table, attributes, run, lines_above, last, options, rules), nbytes)
+        lines_above = 0
+
+
+def _tokens(line: str) -> list[str]:
+    """Words, braces and strings that still have their quotes."""
+    if not _SPECIAL.search(line):
+        return line.replace(",", " ").split()
+    tokens = _TOKEN.findall(line)
+    if "'" in tokens or '"' in tokens:
+        raise DataError("a quote opens here and never closes")
+    return tokens[:-1] if tokens and tokens[-1].startswith("%") else tokens
+
+
+def _text(token: str) -> str:
+    if token[0] in "'\"":
+        token = _ESCAPE.sub(_unescape, token[1:-1])
+    try:
+        return token.encode("utf-16", "surrogatepass").decode("utf-16")  # joins the halves of an escaped pair
+    except UnicodeDecodeError:
+        raise DataError(f"{quote(token)} is not UTF-8; --encoding names another, such as cp1252") from None
+
+
+def _unescape(match: re.Match[str]) -> str:
+    code = match[1]
+    if len(code) == 5:
+        return chr(int(code[1:], 16))
+    return chr(int(code, 8)) if code[0] in "01234567" else _ESCAPED.get(code, code)
+
+
+# The header
+
+
+def _read_header(lines: Iterator[str]) -> tuple[list[_Attribute], int]:
+    """The attributes, and the number of lines up to and with ``@data``."""
+    attributes: list[_Attribute] = []
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.lstrip().lower().startswith(("%", "@relation", "@input", "@output")) or not line.strip():
+                continue
+            keyword, *words = _tokens(line) or [line]
+            if keyword.lower() == "@data" and attributes and not words:
+                return attributes, number
+            if keyword.lower() != "@attribute" or len(words) < 2:
+                raise DataError(f"expected @attribute NAME TYPE, or @data after those, and not {quote(line)}")
+            attributes.append(_attribute(_text(words[0]), words[1].lower(), words[2:]))
+            check_width(len(attributes))
+        except DataError as error:
+            error.line = number
+            raise
+    raise DataError("this ARFF file ends before its @data line")
+
+
+def _attribute(name: str, kind: str, words: list[str]) -> _Attribute:
+    kind = kind.partition("[")[0]  # KEEL adds the range of values
+    if kind in ("numeric", "real", "integer"):
+        return _Attribute(name, _number, partial(_numbers, name, kind == "integer"), 0.0)
+    if kind == "string":
+        return _Attribute(name, _text, lambda cells: Text.of(cell or "" for cell in cells), "")
+    if kind == "date":
+        spelling = _strptime_format(_text(words[0])) if words else None
+        unit = (
+            "ms" if spelling is None or "%f" in spelling else "s" if re.search("%[HIMS]", spelling) else "D"
+        )
+        return _Attribute(name, partial(_date, spelling), partial(np.array, dtype=f"M8[{unit}]"), 0)
+    if kind == "{" and words[-1:] == ["}"]:
+        names = list(map(_text, words[:-1]))
+        read = partial(_nominal, dict.fromkeys(names))
+        return _Attribute(
+            name, read, lambda cells: Coded.of(cell or "" for cell in cells), next(iter(names), "")
+        )
+    raise DataError(
+        f"the type {quote(kind)} is not read, only numeric, real, integer, string, date and {{a,b}}",
+        column=name,
+    )
+
+
+def _strptime_format(pattern: str) -> str:
+    def translate(match: re.Match[str]) -> str:
+        part = match[0]
+        if not part[0].isalpha():
+            return (part[1:-1] or "'" if part[0] == "'" else part).replace("%", "%%")
+        if part not in _DATE_PARTS:
+            raise DataError(f"{quote(part)} in the date format is not read; declare the attribute a string")
+        return _DATE_PARTS[part]
+
+    return re.sub(r"'[^']*'|([a-zA-Z])\1*|%", translate, pattern)
+
+
+# Cells
+
+
+def _number(token: str) -> float | int:
+    return read_number(token.strip("'\""))
+
+
+def _numbers(name: str, integers: bool, cells: list[Any]) -> Values:
+    large = int in set(map(type, cells))
+    if (integers or large) and all(
+        cell is not None and cell % 1 == 0 and abs(cell) < 2**64 for cell in cells
+    ):
+        return as_values(list(map(int, cells)), name)
+    return as_values(cells, name) if large else np.array(cells, np.float64)
+
+
+def _nominal(names: dict[str, None], token: str) -> str:
+    word = token if token in names and token[0] not in "'\"" else _text(token)
+    if word not in names:
+        raise DataError(f"{quote(word)} is none of the declared values {quote_some(names)}")
+    return word
+
+
+def _date(spelling: str | None, token: str) -> datetime:
+    word = _text(token)
+    try:
+        time = datetime.strptime(word, spelling) if spelling else datetime.fromisoformat(word)
+        if time.microsecond % 1000 == 0:
+            return time.astimezone(timezone.utc).replace(tzinfo=None) if time.tzinfo else time
+    except (ValueError, OverflowError, re.error):
+        pass
+    raise DataError(f"{quote(word)} is not a date in the declared format")
+
+
+# Rows
+
+
+class _RowReader:
+    def __init__(self, attributes: list[_Attribute], dropped: set[int], options: ReadOptions) -> None:
+        self._attributes = attributes
+        self._dropped = dropped
+        self._zeros = [attribute.zero for attribute in attributes]
+        self._na = {word.strip().lower() for word in options.na}
+        self.has_weights = False
+
+    def __call__(self, line: str) -> list[Any] | None:
+        tokens, width = _tokens(line), len(self._attributes)
+        if not tokens:
+            return None
+        if len(tokens) > 3 and tokens[-3::2] == ["{", "}"]:
+            self.has_weights, tokens = True, tokens[:-3]
+        if tokens[0] == "{" and tokens[-1] == "}":
+            cells, tokens = self._zeros.copy(), tokens[1:-1]
+            positions: Any = [
+                int(each) if re.fullmatch("[0-9]{1,9}", each) else width for each in tokens[::2]
+            ]
+            if len(tokens) % 2 or max(positions, default=0) >= width or len(set(positions)) < len(positions):
+                raise DataError(
+                    f"a sparse row takes pairs of a new position, from 0 to {width - 1}, and a value"
+                )
+            tokens = tokens[1::2]
+        elif len(tokens) == width:
+            cells, positions = [None] * width, range(width)
+        else:
+            raise DataError(f"it has {len(tokens)} values, but the header declares {width}")
+        if "{" in tokens or "}" in tokens:
+            raise DataError("a brace stands where a value should")
+        for position, token in zip(positions, tokens, strict=True):
+            try:
+                cells[position] = None if token == "?" else self._attributes[position].read(token)
+            except DataError as error:
+                if position not in self._dropped and token.lower() not in self._na:
+                    error.column = self._attributes[position].name
+                    raise
+                cells[position] = None
+        return cells
+
+
+def _table(
+    attributes: list[_Attribute],
+    lines: list[str],
+    lines_above: int,
+    last: bool,
+    options: ReadOptions,
+    rules: Rules | None,
+) -> Table:
+    names = [attribute.name for attribute in attributes]
+    reader = _RowReader(attributes, Columns(names, 0, options, rules).dropped, options)
+    parsed = Parsed.of(lines, reader, options, lines_above)
+    columns = Columns(names, len(parsed.rows), options, rules)
+    for position, cells in enumerate(zip(*parsed.rows, strict=True)):
+        if position not in columns.dropped:
+            columns.add(position, attributes[position].collect(list(cells)))
+    contents = (
+        {"{weight}": "declare an attribute for the weights of rows to keep them"}
+        if reader.has_weights
+        else {}
+    )
+    return replace(parsed.place(columns.table(), last=last), contents=contents)
