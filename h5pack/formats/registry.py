@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
@@ -40,12 +41,21 @@ class Format:
     #: Extensions that count only in a folder with nothing else to read, as such files often lie beside a
     #: CSV export of the same rows.
     spare_suffixes: str = ""
+    #: Its magic is in any Unicode encoding, and a flag for delimited text has the file read as that.
+    is_text: bool = False
 
 
 # Protocols 0 and 1 have no magic number, only their habit of numbering the first object.
 _PICKLE = rb"\x80[\x02-\x05]|\(*(?:c[\w.]+\n\w+\n(?:p[01]\n|q[\x00\x01])[(c]|\([ld]p[01]\n|[\]}]q[\x00\x01])"
 _HDF5 = rb"(?s)(?:|.{512}|.{1024}|.{2048})\x89HDF\r\n\x1a\n"
 _JSON = rb'(?:\xef\xbb\xbf)?\s*(?:\[\s*)?\{\s*(?:\}|"(?:[^"\\]|\\.)*"\s*:)'
+_ARFF = rb"(?i)\s*(?:%[^\r\n]*[\r\n]\s*)*@relation\s"
+_NUMBER = rb"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
+# A first line of labels and pairs, and somewhere a pair that is no time of day.
+_LIBSVM = (
+    rb"(?=[^:]*:)(?=(?s:.*?)[ \t](?!\d\d?:[0-5]\d(?!\d))\d+:)\s*(?:(?:#[^\r\n]*|%b[ \t]*)[\r\n]\s*)*"
+    rb"%b(?:,%b)*(?:[ \t]+qid:\d+)?(?:[ \t]+\d+:(?:%b|nan))+(?:[ \t]*[#\r\n]|[\s\d:.eE+-]{0,40}\Z)"
+) % ((_NUMBER,) * 4)
 
 _TABLE = {
     "csv": Format("csv.reader:read_text", ".csv .tsv .tab .psv .txt .dat .data"),
@@ -56,7 +66,13 @@ _TABLE = {
     "npz": Format("npz:read_npz", ".npz"),
     "parquet": Format("parquet:read_parquet", ".parquet .parq .pq", rb"PAR1\x15"),
     "jsonl": Format("jsonl:read_jsonl", ".jsonl .ndjson .json", _JSON),
-    "hdf5": Format("hdf5:read_hdf5", ".h5 .hdf5 .hdf .he5", _HDF5, spare_suffixes=".nc .nc4 .mat .h5ad"),
+    "hdf5": Format(
+        "hdf5.reader:read_hdf5", ".h5 .hdf5 .hdf .he5", _HDF5, spare_suffixes=".nc .nc4 .mat .h5ad"
+    ),
+    "arff": Format("arff:read_arff", magic=_ARFF, spare_suffixes=".arff", is_text=True),
+    "libsvm": Format(
+        "libsvm:read_libsvm", magic=_LIBSVM, spare_suffixes=".libsvm .svm .svmlight", is_text=True
+    ),
     "bytes": Format("raw:read_bytes", loads_whole=True),
 }
 FORMATS = tuple(_TABLE)
@@ -66,6 +82,7 @@ SPARE_SUFFIXES = {suffix: name for name, format in _TABLE.items() for suffix in 
 _ZIP = b"PK\x03\x04"
 _CONTROLS = bytes([*range(9), *range(14, 26), *range(28, 32)])
 
+_HTML = rb"(?is)(?:\xef\xbb\xbf)?\s*(?:<\?xml[^>]*>\s*)?(?:<!--.*?-->\s*)?<(?:!doctype html|html(?:\s|>\s*<))"
 _EXPORT = "save each sheet as CSV"
 _PACK = "--format bytes stores each file as one row, which a --transform may decode"
 # Files that are refused by name: how they start, and what to tell the user. The first match counts.
@@ -73,9 +90,7 @@ _FOREIGN = {
     rb"version https://(?:git-lfs|hawser)\.github\.com/spec/": (
         "a Git LFS pointer, not the file that it stands for; fetch that with `git lfs pull`"
     ),
-    rb"(?is)(?:\xef\xbb\xbf)?\s*(?:<\?xml[^>]*>\s*)?(?:<!--.{0,999}?-->\s*)?<(?:!doctype\s+html|html)[\s>]": (
-        "an HTML page, such as a server sends in place of a download; fetch the raw file again"
-    ),
+    _HTML: "an HTML page, such as a server sends in place of a download; fetch the raw file again",
     rb"(?:<\?xml[^>]*>\s*)?<Error>\s*<Code>": "an object store's error message; fetch the file again",
     rb"\xd0\xcf\x11\xe0": f"an Excel or other Office file; {_EXPORT}",
     rb"(?s)PK\x03\x04.*(?:\[Content_Types\]\.xml|xl/|docProps/|_rels/|opendocument)": (
@@ -105,8 +120,10 @@ def loads_whole(format: str) -> bool:
 
 def sniff(head: bytes, suffix: str) -> str | None:
     """The format of a file that starts with ``head``, or None if it has none that h5pack reads."""
+    encoding = json.detect_encoding(head)
+    text = head if encoding == "utf-8" else head.decode(encoding, "replace").encode()
     for name, format in _TABLE.items():
-        if format.magic and re.match(format.magic, head):
+        if format.magic and re.match(format.magic, text if format.is_text else head):
             return name
     if head.startswith(_ZIP):
         return _sniff_zip(head, suffix)
@@ -147,8 +164,12 @@ def detect_format(source: Source, stream: Stream, options: ReadOptions) -> str:
     if options.format:
         return options.format
     head = stream.peek(HEAD_BYTES)
+    if b"%" in head[:8]:  # the comments at the top of an ARFF file may fill pages
+        head = stream.peek(64 * HEAD_BYTES)
     if format := sniff(head, source.suffix):
-        return format
+        return (
+            "csv" if _TABLE[format].is_text and (options.describes_text or options.like_version_1) else format
+        )
     if what := _describe_foreign(head):
         raise DataError(f"this is {what}")
     if options.encoding:

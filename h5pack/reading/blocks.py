@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from math import prod
+from operator import itemgetter
 from typing import Any
 
-import numpy as np
-
 from h5pack.errors import StoreError, quote
-from h5pack.reading.columns import to_text
+from h5pack.reading.columns import plain_parts, text_names
 from h5pack.reading.files import Files
 from h5pack.reading.indexing import choose
 from h5pack.reading.scanning import scan_view
 from h5pack.reading.store import Store
 from h5pack.reading.view import View
-from h5pack.schema import Array, Block, Coded, Field, Schema, Text, Values
+from h5pack.schema import Array, Block, Coded, Field, Schema, Values
 from h5pack.storage.read.memory import Memory
 
 
@@ -30,14 +30,14 @@ def read_block(store: Store, rows: slice | Array, fields: Iterable[str] | None =
     """Rows of the fields of `schema_of`. Thread-safe. A slice is not mapped, so memory stays flat."""
     view = store._view
     choice = choose(rows, view.rows)
-    parts = {part.name: (name, part, key) for name in view.fields for part, key in _parts(view, name)}
+    parts = {part.name: (name, take) for name in view.fields for part, take in _parts(view, name)}
     stored: dict[str, Any] = {}
     block: Block = {}
     for wanted in parts if fields is None else fields:
-        name, part, key = parts[wanted]
+        name, take = parts[wanted]
         if name not in stored:
             stored[name] = view.read(name, choice.starts, choice.lengths, choice.stream)
-        block[wanted] = _extract(view, name, part, key, stored[name])
+        block[wanted] = take(stored[name])
     return block
 
 
@@ -65,44 +65,31 @@ def members(store: Store) -> list[tuple[str, str, Store]]:
     ]
 
 
-def _parts(view: View, name: str) -> Iterator[tuple[Field, str | int | None]]:
-    """The fields that one gives, each with the record member or string position that it takes."""
+def _parts(view: View, name: str) -> Iterator[tuple[Field, Callable[[Any], Values]]]:
+    """The fields that one gives, each with the function that takes its values from what the view reads."""
     field, frame = view.fields[name], view.frame(name)
+    shape = (*frame, *field.shape)
     if field.kind == "text" and frame:
-        for position in range(prod(frame)):
-            yield replace(field, name=name if prod(frame) == 1 else f"{name}_{position}", shape=()), position
-    elif field.dtype.names:
-        for key in field.dtype.names:
-            dtype, own = field.dtype[key], key if len(view.fields) == 1 else f"{name}_{key}"
-            shape = (*frame, *field.shape, *dtype.shape)
-            if dtype.kind in "SO" and not shape:
-                yield Field(own, "text", np.dtype(np.uint8)), key
-            else:
-                yield _checked(view, Field(own, "array", np.dtype(dtype.base.str), shape)), key
+        for position, own in enumerate(text_names(name, frame)):
+            yield replace(field, name=own, shape=()), itemgetter(slice(position, None, prod(frame)))
+    elif field.dtype.kind not in "biufcMm":
+        for part in plain_parts(name, field.dtype, shape, "" if len(view.fields) == 1 else f"{name}_"):
+            if not part.is_storable:
+                problem = f"{quote(part.field.name)} holds {part.stored}, which no field can hold"
+                raise StoreError(f"{view.describe()}: {problem}")
+            yield part.field, partial(_take_framed, shape, part.take)
     else:
-        yield _checked(view, replace(field, shape=frame + field.shape) if frame else field), None
+        take = partial(_with_names, view.files.categories[name]) if field.kind == "category" else _as_is
+        yield (replace(field, shape=shape), partial(_take_framed, shape, take)) if frame else (field, take)
 
 
-def _checked(view: View, field: Field) -> Field:
-    if field.dtype.kind not in "biufcMm":
-        raise StoreError(
-            f"{view.describe()}: {quote(field.name)} holds {field.dtype}, which no field can hold"
-        )
-    return field
+def _take_framed(shape: tuple[int, ...], take: Callable[[Any], Values], values: Any) -> Values:
+    return take(values.reshape(-1, *shape))
 
 
-def _extract(view: View, name: str, part: Field, key: str | int | None, values: Any) -> Values:
-    if isinstance(key, int):
-        text: Text = values
-        return text[key :: prod(view.frame(name))]
-    if key is not None:
-        values = values[key]
-        if part.kind == "text":
-            if not all(isinstance(value, bytes) for value in values[:1].tolist()):
-                raise StoreError(f"{view.describe()}: {quote(part.name)} holds neither numbers nor text")
-            return to_text(values)
-        values = np.ascontiguousarray(values, part.dtype)
-    if part.kind == "category":
-        return Coded(values, view.files.categories[name])
-    result: Values = values.reshape(-1, *part.shape) if view.frame(name) else values
-    return result
+def _with_names(names: Sequence[str], codes: Array) -> Coded:
+    return Coded(codes, names)
+
+
+def _as_is(values: Values) -> Values:
+    return values

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
-from typing import Any, Protocol, TypeAlias
+from math import prod
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from h5pack.errors import StoreError, quote
-from h5pack.schema import Array, Ragged, Text, join_values, spans
-from h5pack.storage.read.datasets import DatasetInfo
+from h5pack.schema import Array, DType, Field, Ragged, Text, Values, join_values, spans
+from h5pack.storage.read.datasets import DatasetInfo, is_text, sequence_dtype
 from h5pack.storage.read.fallback import H5pyReader
 from h5pack.storage.read.index import DamageError
 from h5pack.storage.read.memory import Memory
@@ -179,6 +181,59 @@ def to_text(values: Array) -> Text:
 
 def to_ragged(dtype: np.dtype[Any], values: Array) -> Ragged:
     return Ragged.from_lengths(np.concatenate([np.empty(0, dtype), *values], dtype=dtype), map(len, values))
+
+
+class Part(NamedTuple):
+    """A plain field within the rows of a dataset, the type that it is stored in, and how to take it."""
+
+    field: Field
+    stored: DType
+    take: Callable[[Array], Values]
+
+    @property
+    def is_storable(self) -> bool:
+        return self.field.dtype.kind in "biufcMm"
+
+
+def plain_parts(name: str, dtype: DType, shape: tuple[int, ...], prefix: str) -> Iterator[Part]:
+    """The fields that rows of one of HDF5's types give: one for each string, and each member of a record.
+
+    The names of members start with ``prefix``, and those of nested members are joined by dots.
+    """
+    inner = sequence_dtype(dtype)
+    if dtype.names:
+        for key in dtype.names:
+            member, own = dtype[key], prefix + key
+            for part in plain_parts(own, member.base, (*shape, *member.shape), f"{own}."):
+                yield part._replace(take=partial(_take_member, key, part.take))
+    elif is_text(dtype):
+        for position, own in enumerate(text_names(name, shape)):
+            yield Part(Field(own, "text", np.dtype(np.uint8)), dtype, partial(_take_string, position, shape))
+    elif inner is not None and inner.kind in "biufc" and not shape:
+        field = Field(name, "ragged", inner.newbyteorder("="))
+        yield Part(field, dtype, partial(to_ragged, field.dtype))
+    else:
+        field = Field(
+            name, "datetime" if dtype.kind in "Mm" else "array", np.dtype(dtype.str).newbyteorder("="), shape
+        )
+        yield Part(field, dtype, partial(_take_numbers, field.dtype))
+
+
+def text_names(name: str, shape: tuple[int, ...]) -> list[str]:
+    """A name for each of the strings in a row of this shape."""
+    return [name] if prod(shape) == 1 else [f"{name}_{position}" for position in range(prod(shape))]
+
+
+def _take_member(key: str, take: Callable[[Array], Values], records: Array) -> Values:
+    return take(records[key])
+
+
+def _take_string(position: int, shape: tuple[int, ...], strings: Array) -> Text:
+    return to_text(strings.reshape(-1, prod(shape))[:, position])
+
+
+def _take_numbers(dtype: DType, values: Array) -> Array:
+    return np.ascontiguousarray(values, dtype).view(dtype)
 
 
 def recode(table: Array, place: str, name: str, codes: Array) -> Array:

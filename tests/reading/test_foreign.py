@@ -1,6 +1,7 @@
 """Other programs' HDF5 files. NumPy is the oracle, and the direct path must agree with the h5py path."""
 
 import os
+import pickle
 import resource
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 
 import h5pack
 from h5pack.reading.blocks import members, read_block, scan, schema_of
-from h5pack.storage.read import datasets, handle, memory, threads
+from h5pack.storage.read import datasets, handle, memory
 
 FILTERS = {
     "none": {},
@@ -86,7 +87,6 @@ def test_any_layout_reads_like_numpy(data):
 @pytest.mark.parametrize(("width", "chunk_rows"), [(32, 128), (3000, 1), (40_000, 1), (3000, 30)])
 def test_large_reads_that_threads_share(name, width, chunk_rows, monkeypatch):
     monkeypatch.setattr(memory, "_KEPT_BYTES", 0)
-    monkeypatch.setattr(threads, "_team", lambda _: threads._Team())  # one that has not learnt to rest
     expected = numbers((400_000 // width, width))
     with h5py.File("a.h5", "w") as file:
         file.create_dataset("data", data=expected, chunks=(chunk_rows, width), **FILTERS[name])
@@ -284,7 +284,7 @@ def test_paths_that_are_not_stores():
         "b.h5": "--resume",
         "*.h5": "no file matches",
     }
-    for path, message in {**cases, ".": "is a folder", "s3://b/a.h5": "only local"}.items():
+    for path, message in {**cases, ".": "is a folder"}.items():
         with pytest.raises(h5pack.H5packError, match=message):
             h5pack.open(path)
 
@@ -309,3 +309,105 @@ def test_scan_cuts_on_chunk_edges():
     assert [rows.stop for rows in scan(store, 400 * 150)] == [*range(118, 1000, 118), 1000]
     assert [rows.stop for rows in scan(store, 400 * 20)][:2] == [59, 118]
     assert max(rows.stop - rows.start for rows in scan(store, 400 * 5)) <= 20
+
+
+@pytest.fixture
+def episodes():
+    with h5py.File("demo.h5", "w") as file:
+        for number in (1, 2):
+            group = file.create_group(f"ep{number}")
+            group.attrs.update(
+                {"task": "lift", "gains": [1.5, 2.5], "link": group.ref, "none": h5py.Empty("f4")}
+            )
+            for offset, name in enumerate(["actions", "obs/state", "obs/arm/angle", "a*", "Z"]):
+                group[name] = np.full(number, offset)
+    return "demo.h5"
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        (["obs.*", "actions"], {"obs.arm.angle": 2, "obs.state": 1, "actions": 0}),
+        (["obs.state", "obs/arm/angle"], {"obs.state": 1, "obs/arm/angle": 2}),
+        (["a*"], {"a*": 3}),
+        (["ac*", "actions", "?"], {"actions": 0, "Z": 4}),
+    ],
+)
+def test_fields_take_globs_and_reach_into_sub_groups(episodes, fields, expected):
+    with h5pack.open(episodes, group="ep*", fields=fields) as store:
+        assert [(name, store[name][:].tolist()) for name in store.fields] == [
+            (name, [value] * 3) for name, value in expected.items()
+        ]
+
+
+def test_what_the_default_fields_leave_out_is_named(episodes):
+    with h5py.File(episodes, "a") as file:
+        file["ep1/gone"] = h5py.SoftLink("/nowhere")
+    with pytest.warns(h5pack.H5packWarning) as caught, h5pack.open(episodes, group="ep*") as store:
+        assert store.fields == ["Z", "a*", "actions"]
+    assert [('"obs.*"' in str(each.message), "'gone'" in str(each.message)) for each in caught] == [
+        (True, False),
+        (False, True),
+    ]
+    with pytest.raises(h5pack.StoreError, match=r"no field 'x\*', only .*'obs.state'"):
+        h5pack.open(episodes, group="ep*", fields=["actions", "x*"])
+
+
+def test_a_glob_chooses_fields_of_a_store():
+    with h5pack.Writer("a.h5") as writer:
+        writer.extend({"x1": [1], "y": [2], "x2": [3]})
+    assert h5pack.open("a.h5", fields="x*").fields == ["x1", "x2"]
+
+
+def test_attributes_are_plain_values(episodes):
+    with h5pack.open(episodes, group="ep1", fields="actions") as store:
+        attrs = pickle.loads(pickle.dumps(store.attrs))
+    assert attrs.pop("gains").tolist() == [1.5, 2.5]
+    assert attrs == {"task": "lift", "link": None, "none": None}
+
+
+def write_virtual(path, source, name="x", rows=2, taken=slice(None)):
+    layout = h5py.VirtualLayout((2,), "f8")
+    layout[:] = h5py.VirtualSource(source, name, (rows,))[taken]
+    with h5py.File(path, "w") as file:
+        file.create_virtual_dataset("x", layout)
+    return path
+
+
+def test_what_is_missing_behind_a_virtual_dataset_is_never_read_as_zeros():
+    os.mkdir("run")
+    with h5py.File("run/first.h5", "w") as file:
+        file["x"], file["short"] = [1.0, 2.0], [1.0]
+    write_virtual("run/good.h5", "first.h5")
+    assert h5pack.open(write_virtual("run/outer.h5", "good.h5"))["x"][:].tolist() == [1, 2]
+    write_virtual("run/bad.h5", "gone.h5")
+    cases = [
+        (("bad.h5",), r"gone\.h5, which is missing"),
+        (("first.h5", "gone"), "gone in .*first.h5, which is missing"),
+        (("first.h5", "short"), "more of short"),
+        (("first.h5", "x", 9, slice(1, 3)), "more of x"),
+    ]
+    for source, message in cases:
+        with pytest.raises(h5pack.StoreError, match=message):
+            h5pack.open(write_virtual("run/a.h5", *source))
+
+
+def test_raw_files_are_found_beside_their_hdf5_file_and_must_be_whole():
+    os.mkdir("run")
+    with h5py.File("run/a.h5", "w") as file:
+        file.create_dataset("x", (4,), "<f8", external=[("x.raw", 0, h5py.h5f.UNLIMITED)])
+    with pytest.raises(h5pack.StoreError, match=r"x\.raw, which is missing"):
+        h5pack.open("run/a.h5")
+    for path, value in (("x.raw", 9.0), ("run/x.raw", 1.0)):
+        np.full(4, value).tofile(path)
+        with h5pack.open("run/a.h5") as store:
+            assert store["x"][:].tolist() == [value] * 4
+    np.ones(3).tofile("run/x.raw")
+    with pytest.raises(h5pack.StoreError, match=r"32 bytes of x\.raw, which has 24"):
+        h5pack.open("run/a.h5")
+
+
+def test_big_endian_sequences_keep_their_values():
+    with h5py.File("a.h5", "w") as file:
+        file.create_dataset("x", (2,), h5py.vlen_dtype(">f8"))[0] = np.array([1.5, 2], ">f8")
+    assert [row.tolist() for row in h5pack.open("a.h5")["x"][:]] == [[1.5, 2], []]

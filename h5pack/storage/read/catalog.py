@@ -107,7 +107,7 @@ def _matches(pattern: str, names: Sequence[str]) -> list[str]:
 
 
 def _nothing_found(root: Node, pattern: str | None, named: bool) -> StoreError:
-    found = root.groups_with_rows()
+    found = ["/"] if root.is_store else root.groups_with_rows(lambda node: node.is_store)
     if not found:
         return StoreError(f"{root.place} holds no datasets with rows")
     what = "none of the datasets that fields= names" if named else "no datasets"

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
 
@@ -94,6 +96,7 @@ class Describer:
                 _check_virtual(dataset, set())
                 info.external_folder = _find_external(dataset)
             except _Missing as error:
+                del properties  # HDF5 crashes at exit if a traceback still holds those of a virtual dataset
                 raise StoreError(f"{self._file.path}: the dataset {path} needs {error}") from None
         if dtype.subdtype is not None:  # elements that are arrays, which h5py shows as further axes
             info.shape, info.dtype, info.chunks = (*shape, *dtype.shape), dtype.base, None
@@ -142,12 +145,8 @@ def _has_own_fill(properties: h5py.h5p.PropDCID) -> bool:
 
 def _check_virtual(dataset: h5py.h5d.DatasetID, seen: set[tuple[str, str]]) -> None:
     """HDF5 reads what is missing behind a virtual dataset as fill values, and says nothing."""
-    properties = dataset.get_create_plist()
-    if properties.get_layout() != h5py.h5d.VIRTUAL:
-        return
     own = os.fsdecode(h5py.h5f.get_name(dataset))
-    for number in range(properties.get_virtual_count()):
-        name, inner = properties.get_virtual_filename(number), properties.get_virtual_dsetname(number)
+    for name, inner, least_values, least_shape in _virtual_sources(dataset):
         if "%b" in name + inner:  # a numbered series, which ends where its files do
             continue
         name, inner = name.replace("%%", "%"), inner.replace("%%", "%")
@@ -160,7 +159,7 @@ def _check_virtual(dataset: h5py.h5d.DatasetID, seen: set[tuple[str, str]]) -> N
             found = source.get(inner)
             if not isinstance(found, h5py.Dataset):
                 raise _Missing(f"{inner} in {path}, which is missing")
-            if not _covers(found.shape, properties, number):
+            if prod(found.shape) < least_values or any(map(operator.lt, found.shape, least_shape)):
                 raise _Missing(f"more of {inner} in {path} than its shape {found.shape} holds")
             if (key := (os.path.realpath(path), inner)) not in seen:
                 seen.add(key)
@@ -183,16 +182,20 @@ def _find_virtual(name: str, folder: str) -> str:
     raise _Missing(f"{name}, which is missing")
 
 
-def _covers(shape: tuple[int, ...], properties: h5py.h5p.PropDCID, number: int) -> bool:
-    """Whether a source of this shape has all that a virtual dataset takes from it."""
-    try:
-        taken = properties.get_virtual_srcspace(number)
-        if taken.get_select_type() == h5py.h5s.SEL_ALL:
-            return bool(properties.get_virtual_vspace(number).get_select_npoints() <= prod(shape))
-        last = taken.get_select_bounds()[1]
-    except (OSError, RuntimeError, TypeError, ValueError):  # it takes nothing, or as much as there is
-        return True
-    return all(end < side or end >= 2**62 for end, side in zip(last, shape, strict=False))
+def _virtual_sources(dataset: h5py.h5d.DatasetID) -> list[tuple[str, str, int, tuple[int, ...]]]:
+    """The file and dataset of each source, and the number of values or the shape that it must have."""
+    properties, sources = dataset.get_create_plist(), []
+    for number in range(properties.get_virtual_count() if properties.get_layout() == h5py.h5d.VIRTUAL else 0):
+        values, shape = 0, tuple[int, ...]()
+        with suppress(OSError, RuntimeError, TypeError, ValueError):  # it takes nothing, or all that there is
+            taken = properties.get_virtual_srcspace(number)
+            if taken.get_select_type() == h5py.h5s.SEL_ALL:
+                values = properties.get_virtual_vspace(number).get_select_npoints()
+            else:
+                shape = tuple(last + 1 if last < 2**62 else 0 for last in taken.get_select_bounds()[1])
+        names = properties.get_virtual_filename(number), properties.get_virtual_dsetname(number)
+        sources.append((*names, values, shape))
+    return sources
 
 
 def _find_external(dataset: h5py.h5d.DatasetID) -> str | None:

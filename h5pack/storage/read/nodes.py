@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import islice
+from math import prod
 from typing import Any
 
 import h5py
@@ -60,6 +62,11 @@ class Node:
     @property
     def name(self) -> str:
         return self.path.rpartition("/")[2]
+
+    @property
+    def parent(self) -> str:
+        """The path of the group that it was found in."""
+        return self.path.rpartition("/")[0] or "/"
 
     @property
     def place(self) -> str:
@@ -126,10 +133,11 @@ class Node:
         names: list[bytes] = []
         if self.is_group:
             self.id.links.iterate(names.append)
-        return sorted((name.decode(errors="surrogateescape") for name in names), key=natural_key)
+        decoded = (name.decode(errors="surrogateescape") for name in names)
+        return sorted(decoded, key=partial(natural_key, fold_case=False))
 
     def child(self, name: str) -> Node | None:
-        """What a name or a path below this group leads to. None if there is no such link."""
+        """What a name or a path leads to from this group. None if there is no such link."""
         if not self.is_group or not name:
             return None
         encoded = _encode(name)
@@ -141,13 +149,20 @@ class Node:
             if self.id.links.get_info(encoded).type == h5py.h5l.TYPE_HARD:
                 raise
             found = None
-        return Node(self.file, found, f"{self.path.rstrip('/')}/{name}", self._describe)
+        path = name if name.startswith("/") else f"{self.path.rstrip('/')}/{name}"
+        return Node(self.file, found, path, self._describe)
 
     def __getitem__(self, name: str) -> Node:
         child = self.child(name)
         if child is None or child.is_dangling:
             raise KeyError(f"{self.path} lacks {name!r}")
         return child
+
+    def read_small(self, name: str) -> Any:
+        """The values of a dataset in this group that holds a few numbers, such as a shape. Else None."""
+        child = self.child(name)
+        small = child is not None and child.has_rows and prod(child.id.shape) <= 32
+        return h5py.Dataset(child.id)[()] if child and small else None
 
     def children(self) -> Iterator[tuple[str, Node]]:
         """Its groups, datasets and dangling links, but for private records."""
@@ -203,16 +218,15 @@ class Node:
             if child := self.child(name):
                 yield from child.match(rest, above)
 
-    def groups_with_rows(self) -> list[str]:
-        """The first few groups at or below this one that hold datasets, to offer in a message."""
-        found: list[str] = []
-        with suppress(KeyError, StoreError):
-            for group in islice(self.match(["**"]), 1000):
-                if group.is_store or any(child.has_rows for _, child in group.children()):
-                    found.append(group.path[1:] or "/")
-                if len(found) > 6:
-                    break
-        return found
+    def groups_with_rows(self, is_leaf: Callable[[Node], bool]) -> list[str]:
+        """The first few outermost groups that hold datasets or count as leaves, to offer in a message."""
+        found: dict[str, None] = {}
+        with suppress(KeyError):
+            for _, leaf in islice(self.leaves(is_leaf), 2000):
+                if leaf.is_group or leaf.has_rows:
+                    found[leaf.path if leaf.is_group else leaf.parent] = None
+        outer = (path for path in found if not any(path.startswith(f"{other}/") for other in found))
+        return [path[1:] or "/" for path in islice(outer, 7)]
 
 
 def _encode(name: str) -> bytes:

@@ -11,13 +11,11 @@ import numpy as np
 import pandas as pd
 import plain
 import pytest
-from objects import columns, dump, pack, refusal, same, tables
+from objects import dump, pack, refusal, same, tables
 
-import h5pack
 from h5pack.files import seeking
 from h5pack.formats import npy
 from h5pack.formats.objects import lazy
-from h5pack.formats.registry import sniff
 
 GRID = np.random.default_rng(0).normal(size=(300, 7))
 
@@ -73,31 +71,6 @@ def test_a_truncated_file_is_named(path):
         refusal(path)
 
 
-@pytest.mark.parametrize(
-    "head",
-    [
-        b"c0,c1\n1,2\n",
-        b"class\ncat\np0\n",
-        b"PAR1,PAR2\n1,2\n",
-        b"(a),(b)\n",
-        b"{a},b\n",
-        "a,b\n".encode("utf-16-le"),
-    ],
-)
-def test_text_that_looks_like_another_format(head):
-    assert sniff(head, "") == "csv"
-
-
-def test_foreign_files_are_called_what_they_are():
-    with zipfile.ZipFile("a.xlsx", "w") as archive:
-        archive.writestr("[Content_Types].xml", "<Types/>")
-    Path("a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + bytes(100))
-    Path("a.csv").write_bytes(bytes(range(256)))
-    assert "Excel" in refusal("a.xlsx")
-    assert "image" in refusal("a.png")
-    assert "binary" in refusal("a.csv")
-
-
 def test_a_zip_of_npy_files_holds_shards():
     np.save("a.npy", GRID)
     with zipfile.ZipFile("shards.zip", "w") as archive:
@@ -136,42 +109,3 @@ def test_a_flipped_bit_in_a_streamed_npz_member_is_caught():
     data[len(data) // 2] ^= 1
     Path("a.npz").write_bytes(data)
     assert "CRC" in refusal("a.npz")
-
-
-def test_a_badly_chunked_hdf5_file_is_repacked():
-    rows = np.random.default_rng(0).integers(0, 99, (130, 20_000)).astype(float)
-    with h5py.File("bad.h5", "w") as file:
-        file.create_dataset("x", data=rows, chunks=(59, 982), compression="gzip", compression_opts=1)
-        file["y"] = np.arange(130)
-    same(pack("bad.h5"), x=rows, y=np.arange(130))
-    with h5py.File("out.h5") as file:
-        assert file["x"].chunks == (1, 20_000)
-
-
-def test_hdf5_groups_are_sources_of_their_own():
-    with h5py.File("in.h5", "w") as file:
-        for name, length in (("cat/10", 3), ("cat/2", 2), ("dog/1", 1)):
-            file[f"{name}/data"] = np.full((2, length), length)
-    rows = pack("in.h5", from_group="*/*", axis=1, path_field={"kind": r"(cat|dog)"})
-    same(rows, data=np.repeat([2, 3, 1], [2, 3, 1])[:, None].repeat(2, 1), kind=["cat"] * 5 + ["dog"])
-    assert len(plain.provenance("out.h5")[1]) == 3
-    ragged = pack("in.h5", from_group="*/*", axis=1, ragged=True)
-    same(ragged, data=[np.full((length, 2), length) for length in (2, 3, 1)])
-
-
-def test_hdf5_datasets_that_do_not_line_up_can_be_dropped():
-    with h5py.File("in.h5", "w") as file:
-        file["x"], file["y"], file["classes"] = GRID, np.arange(300), np.arange(3)
-    assert "--drop" in refusal("in.h5")
-    same(pack("in.h5", drop="classes"), x=GRID, y=np.arange(300))
-
-
-def test_a_store_converts_to_itself():
-    rows = plain.make_rows(50)
-    with h5pack.Writer("in.h5", **plain.KINDS) as writer:
-        writer.extend(rows)
-    same(pack("in.h5", compression="gzip"), **rows)
-    pd.DataFrame(GRID, columns=list("abcdefg")).to_parquet("a.parquet")
-    h5pack.convert(["a.parquet"], "named.h5")
-    same(pack("named.h5"), data=GRID)
-    assert columns() == list("abcdefg")

@@ -1,0 +1,297 @@
+"""A group's datasets and sub-groups as the fields of one source, and an h5pack store as its own fields."""
+
+from __future__ import annotations
+
+import shlex
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from h5pack.errors import DataError, StoreError, quote
+from h5pack.formats.hdf5.rows import MAX_BAND_BYTES, Plan, Reading, cut_rows
+from h5pack.formats.hdf5.variables import (
+    NotRows,
+    Unreadable,
+    Variable,
+    is_encoded,
+    read_variable,
+    read_words,
+)
+from h5pack.formats.table import AS_BEFORE, BLOCK_BYTES, Table
+from h5pack.reading.blocks import read_block, scan
+from h5pack.reading.files import Files
+from h5pack.reading.scanning import row_bytes
+from h5pack.reading.store import Store
+from h5pack.schema import Values, unique_names
+from h5pack.storage.read.catalog import describe_store
+from h5pack.storage.read.memory import Memory
+from h5pack.storage.read.nodes import Node
+
+_APART = "--from-group reads such a part by itself"
+_MISALIGNED = f"their rows do not line up with the rest; {_APART}"
+# The parts of an AnnData object that do not have a row for each observation, whatever their length.
+_ANNDATA_OTHERS = ("var", "varm", "varp", "obsp", "uns", "raw.var", "raw.varm")
+
+
+@dataclass
+class _Group:
+    """What a group holds, on the way to its plan."""
+
+    path: str
+    variables: dict[str, Variable] = field(default_factory=dict)
+    #: The variables that lie in sub-groups, or are made of one.
+    nested: set[str] = field(default_factory=set)
+    #: Each part, with the reason to give if it is not stored.
+    contents: dict[str, str] = field(default_factory=dict)
+    #: The name of every part in order, also of those that are dropped.
+    order: list[str] = field(default_factory=list)
+    dropped: set[str] = field(default_factory=set)
+    labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def leave_out(self, names: Iterable[str], why: str) -> None:
+        for name in list(names):
+            variable = self.variables.pop(name)
+            for part in (*variable.used, *variable.attributes):
+                self.contents.pop(part, None)
+            self.contents[name] = why
+
+
+def plan_groups(nodes: Iterable[Node], reading: Reading, matches: Collection[str]) -> dict[str, Plan]:
+    """Plans for those of the groups and datasets that hold rows. ``matches`` are sources of their own."""
+    groups = [_line_up(_survey(node, reading, matches), reading, len(matches) == 1) for node in nodes]
+    groups = [group for group in groups if group.variables or group.contents]
+    filled = [group for group in groups if group.variables]
+    if not filled:
+        return {}
+    kinds = Counter(
+        (name, variable.shape)
+        for group in filled
+        for name, variable in group.variables.items()
+        if name in group.nested
+    )
+    for group in filled:
+        rare = [
+            name
+            for name, variable in group.variables.items()
+            if name in group.nested and kinds[name, variable.shape] < len(filled)
+        ]
+        group.leave_out(rare, f"other groups lack it, or have another shape; {_APART}")
+    return {group.path: _plan(group, reading) for group in groups}
+
+
+def _survey(node: Node, reading: Reading, matches: Collection[str]) -> _Group:
+    def is_apart(leaf: Node) -> bool:
+        return leaf.is_group and (leaf.path in matches or reading.stands_alone(leaf))
+
+    def is_one_array(leaf: Node) -> bool:
+        return leaf.is_dataset or (reading.follows_conventions and is_encoded(leaf))
+
+    group = _Group(node.path)
+    if is_one_array(node):
+        leaves = [("data", node)]
+    else:
+        leaves = list(node.leaves(lambda leaf: is_apart(leaf) or is_one_array(leaf)))
+        leaves = [(name, leaf) for name, leaf in leaves if leaf.path not in matches]
+    own = {
+        leaf.path for _, leaf in leaves if leaf is node or (leaf.parent == node.path and not leaf.is_group)
+    }
+    leaves.sort(key=lambda each: each[1].path not in own)
+    group.order = unique_names(name for name, _ in leaves)
+    group.dropped = {group.order[position] for position in reading.dropped(group.order)}
+    alone = sum(leaf.has_rows for _, leaf in leaves if leaf.path in own) == 1
+    is_anndata = node.text_attr("encoding-type") == "anndata"
+    bounds = {leaf.text_attr("bounds") for _, leaf in leaves if leaf.is_dataset}
+
+    for name, (_, leaf) in zip(group.order, leaves, strict=True):
+        if name in group.dropped:
+            continue
+        try:
+            if leaf is not node and is_apart(leaf):
+                raise NotRows(_APART)
+            if leaf.path not in own and not reading.follows_conventions:
+                raise NotRows(AS_BEFORE)
+            if is_anndata and f"{name}.".startswith(tuple(f"{part}." for part in _ANNDATA_OTHERS)):
+                raise NotRows(f"they do not describe single observations; {_APART}")
+            variable = read_variable(leaf, name, reading, alone=alone and leaf.path in own)
+        except NotRows as error:
+            if isinstance(error, Unreadable) and leaf.path in own:
+                raise _unreadable(leaf.path, name, str(error)) from None
+            if str(error):
+                group.contents[name] = str(error)
+            continue
+        except (DataError, StoreError) as error:
+            if leaf.path in own or leaf is node:
+                raise
+            group.contents[name] = str(error)
+            continue
+        refused = [column for column in variable.refused if not reading.dropped((column,))]
+        if refused and leaf.path in own:
+            raise _unreadable(leaf.path, refused[0], variable.refused[refused[0]])
+        if refused:
+            group.contents[name] = variable.refused[refused[0]]
+            continue
+        group.variables[name] = replace(variable, optional=True) if name in bounds else variable
+        group.contents |= variable.attributes
+        if leaf.is_group:
+            group.contents |= {f"{name}.{part}": _APART for part, _ in leaf.children()}
+        if leaf.path not in own:
+            group.nested.add(name)
+    if is_anndata and reading.follows_conventions:
+        _name_anndata_columns(node, group, reading)
+    return group
+
+
+def _unreadable(path: str, name: str, why: str) -> DataError:
+    return DataError(f"{path} cannot be stored: {why}; leave it out with --drop {shlex.quote(name)}")
+
+
+def _name_anndata_columns(root: Node, group: _Group, reading: Reading) -> None:
+    table = root.child("var")
+    index = table and table.text_attr("_index")
+    if not table or not index:
+        return
+    names = tuple(read_words(table[index], reading))
+    for name, variable in group.variables.items():
+        if (name == "X" or name.startswith("layers.")) and variable.shape == (len(names),):
+            group.labels[name] = names
+            group.contents.pop(f"var.{index}", None)
+
+
+def _line_up(group: _Group, reading: Reading, only_match: bool) -> _Group:
+    """Keep the variables that have the group's number of rows. Those at its top must all have it."""
+    variables = group.variables
+    top = [name for name in variables if name not in group.nested]
+    leading = [name for name in top if not variables[name].optional] or top
+    if not leading:
+        leading = [name for name in variables if "." not in name] or list(variables)
+        if _are_sources(leading, only_match) or len({variables[name].rows for name in leading}) > 1:
+            group.leave_out(variables, _APART)
+            return group
+    lengths = {variables[name].rows for name in leading}
+    if len(lengths) > 1 and reading.options.layout not in ("stack", "ragged"):
+        raise _unequal(group, leading, reading)
+    group.leave_out((name for name, each in variables.items() if each.rows not in lengths), _MISALIGNED)
+    return group
+
+
+def _are_sources(names: list[str], only_match: bool) -> bool:
+    """Whether sub-groups hold the same datasets, as episodes do: those are more rows, and not more fields."""
+    inside: dict[str, set[str]] = {}
+    for name in names:
+        parent, _, dataset = name.rpartition(".")
+        inside.setdefault(parent, set()).add(dataset)
+    return only_match and len(set(map(frozenset, inside.values()))) < len(inside)
+
+
+def _unequal(group: _Group, names: list[str], reading: Reading) -> DataError:
+    variables, weights = group.variables, Counter[int]()
+    for name in names:
+        weights[variables[name].rows] += variables[name].rows * variables[name].row_bytes()
+    [(kept, _)] = weights.most_common(1)
+    others = [name for name in names if variables[name].rows != kept]
+    listed = [f"{quote(name)} has {variables[name].rows:,}" for name in names[:20]]
+    if len(names) > len(listed):
+        listed.append("...")
+    where = "" if group.path == "/" else f" of {group.path}"
+    return DataError(
+        f"the datasets{where} do not line up along axis {reading.options.axis or 0}: {', '.join(listed)}; "
+        f"--drop {shlex.quote(','.join(others))} keeps those with {kept:,} rows, --ragged keeps all as "
+        "one row for each group, and --axis chooses another axis"
+    )
+
+
+def _plan(group: _Group, reading: Reading) -> Plan:
+    spelled: list[str] = []
+    for name in group.order:
+        if name in group.variables or name in group.dropped:
+            spelled += group.variables[name].columns if name in group.variables else [name]
+    names = tuple(unique_names(spelled))
+    dropped = reading.dropped(names)
+    # For each variable, the position in the table of each of its columns that is wanted.
+    wanted: list[tuple[Variable, dict[int, str]]] = []
+    position = 0
+    for name in group.order:
+        if name in group.variables:
+            own = dict(enumerate(group.variables[name].columns, position))
+            wanted.append((group.variables[name], {n: own[n] for n in own if n not in dropped}))
+            position += len(own)
+        elif name in group.dropped:
+            position += 1
+
+    variables = list(group.variables.values())
+    sizes = [variable.row_bytes() for variable in variables]
+    rows, size = max((variable.rows for variable in variables), default=0), max(sum(sizes), 1)
+    chunk_rows = variables[sizes.index(max(sizes))].chunk_rows if variables else 1
+    read = partial(_read, names, group.labels, wanted)
+    if len({variable.rows for variable in variables}) > 1:
+        rows, size, chunk_rows = 1, rows * size, 1
+        read = partial(_read_as_one_row, names, group.labels, wanted)
+    used = [part for variable in variables for part in variable.used]
+    notes = [note for variable in variables for note in variable.notes]
+    runs = partial(cut_rows, rows, size, chunk_rows)
+    return Plan(group.path, rows, size, read, runs, group.contents, used, notes)
+
+
+def _read(
+    names: tuple[str, ...],
+    labels: dict[str, tuple[str, ...]],
+    wanted: list[tuple[Variable, dict[int, str]]],
+    rows: slice,
+) -> Table:
+    others: dict[int, Values] = {}
+    for variable, columns in wanted:
+        if columns and rows.stop:
+            stored = variable.read(rows)
+            others |= {position: variable.columns[name](stored) for position, name in columns.items()}
+    return Table(names, rows.stop - rows.start, others, labels=labels)
+
+
+def _read_as_one_row(
+    names: tuple[str, ...],
+    labels: dict[str, tuple[str, ...]],
+    wanted: list[tuple[Variable, dict[int, str]]],
+    rows: slice,
+) -> Table:
+    others: dict[int, Values] = {}
+    for variable, columns in wanted:
+        stored = variable.read(slice(0, variable.rows))
+        for position, name in columns.items():
+            values = variable.columns[name](stored)
+            if not isinstance(values, np.ndarray):
+                raise _unreadable(name, name, "strings and sequences of many rows make no single row")
+            others[position] = values[None]
+    return Table(names, 1, others, labels=labels, one_row=True)
+
+
+def plan_store(node: Node, reading: Reading, matches: Collection[str]) -> Plan:
+    """A store's fields, with their column names and categories."""
+    schema = node.manifest().schema
+    names = tuple(each.original or each.name for each in schema)
+    dropped = reading.dropped(names)
+    wanted = {position: each.name for position, each in enumerate(schema) if position not in dropped}
+    labels = {name: each.columns for name, each in zip(names, schema, strict=True) if each.columns}
+    member = describe_store(node, list(wanted.values()), reading.options.axis or 0)
+    files = Files([member], list(wanted.values()), verify=True, memory=Memory(reading.memory))
+    store = Store(files)
+    size = row_bytes(files) if wanted else 1
+
+    def read(rows: slice) -> Table:
+        block = read_block(store, rows) if rows.stop else {}
+        others = {position: block[name] for position, name in wanted.items() if name in block}
+        return Table(names, rows.stop - rows.start, others, labels=labels)
+
+    def runs() -> Iterator[slice]:
+        chunk_rows = files.chunk_around(0)[1] if member.rows and wanted else 0
+        if not 0 < chunk_rows * size <= MAX_BAND_BYTES:
+            return cut_rows(member.rows, size, max(chunk_rows, 1))
+        return scan(store, max(BLOCK_BYTES, chunk_rows * size))
+
+    added = {
+        name: f"it is no field of the store; {_APART}"
+        for name, each in node.children()
+        if each.path not in matches
+    }
+    return Plan(node.path, member.rows, size, read, runs, added, [each.name for each in schema])

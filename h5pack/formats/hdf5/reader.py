@@ -1,0 +1,156 @@
+"""An HDF5 file as jobs: which of its groups are read, and how long the file stays open."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+
+from h5pack.errors import DataError, StoreError, UsageError, quote, quote_some
+from h5pack.files.seeking import is_member
+from h5pack.files.source import Source, Stream
+from h5pack.formats.hdf5.frames import plan_frame
+from h5pack.formats.hdf5.groups import plan_groups, plan_store
+from h5pack.formats.hdf5.rows import Plan, Reading, is_frame
+from h5pack.formats.options import ReadOptions
+from h5pack.formats.rules import Rules
+from h5pack.formats.table import BLOCK_BYTES, Job, Table
+from h5pack.storage.read.catalog import fit_cache
+from h5pack.storage.read.handle import OpenFile
+from h5pack.storage.read.nodes import Node, browse, is_hdf5, split_steps
+
+_IN_MEMORY_FOLDER = "/dev/shm"
+
+
+def read_hdf5(source: Source, stream: Stream, options: ReadOptions, rules: Rules | None) -> Iterator[Job]:
+    in_place = source.is_local and not stream.compressed
+    with ExitStack() as stack:
+        path = source.path if in_place else _copy(source, stream, stack)
+        if not is_hdf5(path):
+            raise DataError("this is not an HDF5 file")
+        shared = _SharedFile(path, source.path)
+        file = stack.enter_context(shared.use())
+        reading = Reading(options, rules)
+        with browse(file) as root:
+            plans = _plan(root, reading)
+        file.cache = file.cache or fit_cache(reading.datasets)
+        for plan in plans:
+            for rows in plan.runs():
+                read: Callable[[], Table] = partial(_read, source, shared, plan, rows)
+                if not in_place:  # the copy goes when this generator does, and a job may run later
+                    read = partial(replace, read())
+                yield Job(read, (rows.stop - rows.start) * plan.row_bytes)
+
+
+def _read(source: Source, shared: _SharedFile, plan: Plan, rows: slice) -> Table:
+    with shared.use():
+        table = plan.read(rows)
+    source.check_unchanged()
+    table = replace(table, member=None if plan.path == "/" else plan.path, ends_object=rows.stop == plan.rows)
+    if rows.start:
+        return table
+    return replace(table, contents=plan.contents, used=plan.used, notes=[*plan.notes, *table.notes])
+
+
+class _FileError(DataError):
+    """An error of the storage layer, whose text names the file already."""
+
+    def __str__(self) -> str:
+        return self.problem
+
+
+class _SharedFile:
+    """A file that is open, and locked, only while its reader or one of its jobs is at work."""
+
+    def __init__(self, path: str, shown: str) -> None:
+        try:
+            self._file = OpenFile(path)
+        except StoreError as error:
+            raise _FileError(str(error)) from error
+        self._file.path = shown
+        self._lock = threading.Lock()
+        self._users = 0
+
+    @contextmanager
+    def use(self) -> Iterator[OpenFile]:
+        try:
+            with self._lock:
+                self._users += 1
+                self._file.check()  # opens it again for a job that comes after the last user has left
+            yield self._file
+        except (StoreError, UsageError) as error:
+            raise _FileError(str(error)) from error
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._file.release()
+
+
+def _copy(source: Source, stream: Stream, stack: ExitStack) -> str:
+    """HDF5 reads only files, so any other source is copied to one."""
+    folder = _IN_MEMORY_FOLDER if is_member(source) else None
+    if folder and not os.path.isdir(folder):
+        raise DataError("an HDF5 file inside an archive cannot be read on this system; unpack it first")
+    try:
+        scratch = stack.enter_context(tempfile.NamedTemporaryFile(prefix="h5pack-", dir=folder))  # noqa: SIM115
+        shutil.copyfileobj(stream, scratch, BLOCK_BYTES)
+        scratch.flush()
+    except OSError as error:
+        where = folder or tempfile.gettempdir()
+        raise DataError(
+            f"it could not be copied to {where} ({error.strerror}); convert a plain local file"
+        ) from None
+    return scratch.name
+
+
+def _plan(root: Node, reading: Reading) -> list[Plan]:
+    """A plan for each match of ``--from-group``, in natural order."""
+    pattern = reading.options.from_group
+    steps = split_steps(pattern)
+    matches = root.match(steps)
+    if not steps and not root.is_store:
+        held = [leaf for _, leaf in islice(root.leaves(reading.stands_alone), 2)]
+        if len(held) == 1 and reading.follows_conventions and is_frame(held[0]):
+            matches = iter(held)
+
+    # Nodes are not kept, as each holds an HDF5 object open, and there may be 100,000.
+    paths = dict.fromkeys(node.path for node in matches)
+    whole: dict[str, Plan] = {}
+    groups: list[str] = []
+    frame: tuple[str, ...] = ()
+    for path in paths:
+        if path.startswith(frame):  # ** goes on into the groups where pandas keeps categories and indexes
+            continue
+        node = root[path]
+        if node.is_store:
+            whole[path] = plan_store(node, reading, paths)
+        elif reading.follows_conventions and is_frame(node):
+            whole[path], frame = plan_frame(node, reading), (f"{path}/meta", f"{path}/_i_table")
+        else:
+            groups.append(path)
+    plans = whole | plan_groups((root[path] for path in groups), reading, paths)
+    if not plans:
+        raise _nothing_found(root, pattern, reading)
+    return [plans[path] for path in paths if path in plans]
+
+
+def _nothing_found(root: Node, pattern: str | None, reading: Reading) -> DataError:
+    found = root.groups_with_rows(reading.stands_alone)
+    if not found:
+        return DataError("it holds no datasets with rows")
+    where = "at its root" if pattern is None else f"in {quote(pattern)}"
+    parents = {path.rpartition("/")[0] for path in found}
+    several = f"{os.path.commonprefix(found).rstrip('0123456789')}*"  # noqa: RUF071
+    example = several if len(found) > 1 and len(parents) == 1 else found[0]
+    return DataError(
+        f"it has no datasets {where}; there are some in {quote_some(found)}. "
+        f"Name one, or a glob of several, as in --from-group {shlex.quote(example)}"
+    )

@@ -1,0 +1,127 @@
+"""What every way of reading HDF5 is built from: the rows of one dataset, and the plan for one group."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from h5pack.errors import DataError, Note
+from h5pack.formats.options import ReadOptions
+from h5pack.formats.rules import Rules
+from h5pack.formats.table import BLOCK_BYTES, Table
+from h5pack.reading.columns import Column, open_dataset
+from h5pack.schema import Array
+from h5pack.storage.read.datasets import DatasetInfo
+from h5pack.storage.read.geometry import without_axis
+from h5pack.storage.read.memory import Memory
+from h5pack.storage.read.nodes import Node
+
+#: The most that is read at once so as to decode tall chunks only once. Taller ones are decoded again.
+MAX_BAND_BYTES = 128 << 20
+
+# HDF5 does not say how long its strings and sequences are, so this many rows are looked at.
+_SAMPLED_ROWS = 8
+_GUESSED_VALUE_BYTES = 256
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one group or dataset becomes tables. It needs no `Node`, and so outlives the browsing."""
+
+    path: str
+    rows: int
+    row_bytes: int
+    read: Callable[[slice], Table]
+    #: The runs of rows to read. A group without rows has one, which is empty.
+    runs: Callable[[], Iterator[slice]]
+    contents: Mapping[str, str] = field(default_factory=dict)
+    used: Collection[str] = ()
+    notes: Sequence[Note] = ()
+
+
+def cut_rows(rows: int, row_bytes: int, chunk_rows: int, block_bytes: int = BLOCK_BYTES) -> Iterator[slice]:
+    """Runs of whole chunks that are as small as a block, or else as tall as one chunk."""
+    step = max(1, block_bytes // (row_bytes * chunk_rows)) * chunk_rows
+    step = min(step, max(1, MAX_BAND_BYTES // row_bytes))
+    return (slice(start, min(start + step, rows)) for start in range(0, max(rows, 1), step))
+
+
+def is_frame(node: Node) -> bool:
+    """Whether a group holds a DataFrame or Series of pandas."""
+    return node.is_group and node.has_attr("pandas_type")
+
+
+class Reading:
+    """What the groups of one file share while they are read."""
+
+    def __init__(self, options: ReadOptions, rules: Rules | None) -> None:
+        self.options = options
+        self.rules = rules
+        self.follows_conventions = not options.like_version_1
+        self.declared = lru_cache(maxsize=16)(options.declared)
+        self.memory = Memory()
+        #: Every dataset that will be read, with its axis of rows.
+        self.datasets: list[tuple[DatasetInfo, int]] = []
+
+    def dropped(self, names: Sequence[str]) -> set[int]:
+        return {position for position, target in self.declared(tuple(names)).items() if target is None}
+
+    def stands_alone(self, node: Node) -> bool:
+        """Whether a group is a source of its own kind, and never a part of the group around it."""
+        return node.is_store or (self.follows_conventions and is_frame(node))
+
+    def rows_of(self, node: Node, name: str, axis: int = 0) -> Rows:
+        """A dataset with one axis has its rows there, so labels can go with a (channels, time) signal."""
+        info = node.describe()
+        rank = len(info.shape)
+        if rank != 1 and not -rank <= axis < rank:
+            raise DataError(f"{node.path} has the shape {info.shape}, so --axis {axis} is out of range")
+        self.datasets.append((info, axis % rank))
+        return Rows(info, name, axis % rank, self.memory)
+
+
+class Rows:
+    """The rows of one dataset, as they are stored. Any thread may read them."""
+
+    def __init__(self, info: DatasetInfo, name: str, axis: int, memory: Memory) -> None:
+        self.dtype = info.dtype
+        self.count = info.shape[axis]
+        #: The shape of one row.
+        self.shape = without_axis(info.shape, axis)
+        self.chunk_rows = info.chunks[axis] if info.chunks else 1
+        self._open = lambda: open_dataset(info, name, axis, Memory(memory), verify=True)
+
+    @cached_property
+    def _column(self) -> Column:
+        return self._open()
+
+    def read(self, rows: slice) -> Array:
+        values: Array = self._column.read(np.array([rows.start]), np.array([rows.stop - rows.start]), True)
+        return values
+
+    def read_all(self) -> Array:
+        return self.read(slice(0, self.count))
+
+    def row_bytes(self) -> int:
+        """The size of a row in memory: for strings and sequences, that of the largest in a sample."""
+        size = prod(self.shape) * self.dtype.itemsize
+        if not self.dtype.hasobject:
+            return size
+        size += prod(self.shape) * _GUESSED_VALUE_BYTES
+        if self.count <= 2 * _SAMPLED_ROWS:
+            return size
+        sample = self._column.read(np.linspace(0, self.count - 1, _SAMPLED_ROWS, dtype=np.int64), None, True)
+        return size + max(map(_held_bytes, sample))
+
+
+def _held_bytes(value: Any) -> int:
+    if isinstance(value, bytes):
+        return len(value)
+    if isinstance(value, np.ndarray | np.void) and value.dtype.hasobject:
+        return sum(map(_held_bytes, value if isinstance(value, np.void) else value.flat))
+    return int(getattr(value, "nbytes", 0))
