@@ -160,7 +160,7 @@ def _facts(record: Record) -> list[list[str]]:
     if record["part"]:
         facts.append(["part", "{index}/{count}; `h5pack merge` joins the parts".format(**record["part"])])
     if record["dialect"]:
-        from h5pack.formats.csv.detect.sampling import describe_dialect
+        from h5pack.formats.csv.dialect import describe_dialect
 
         facts.append(["read as", describe_dialect(record["dialect"])])
     totals = [count(record["source_count"], "source")]

@@ -1,6 +1,8 @@
 """Remote sources and outputs, against an HTTP server and an S3 server on loopback."""
 
+import gc
 import gzip
+import http.client
 import os
 import pickle
 import re
@@ -11,19 +13,21 @@ import threading
 import time
 import traceback
 import zipfile
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from contextlib import closing
+from email.utils import formatdate
 from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
+from servers import Handler, serve, stay_on_this_machine
 
 import h5pack
 from h5pack.errors import DataError, StoreError, UsageError
 from h5pack.files import remote
 from h5pack.files.fetching import fetch_ahead
 from h5pack.files.finding import find_sources
-from h5pack.files.remote import download, retries
+from h5pack.files.remote import clients, download
 from h5pack.formats.options import ReadOptions
 
 pytest.importorskip("fsspec")
@@ -34,69 +38,13 @@ BIG = np.random.default_rng(0).bytes(300_000).hex().encode()
 
 @pytest.fixture(autouse=True)
 def _stay_on_this_machine(monkeypatch):
-    for name in list(os.environ):
-        if name.upper().startswith(("AWS_", "FSSPEC_")) or name.upper().endswith("_PROXY"):
-            monkeypatch.delenv(name)
-    for name, value in {
-        "AWS_ACCESS_KEY_ID": "dummy-key",
-        "AWS_SECRET_ACCESS_KEY": "dummy-secret",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_CONFIG_FILE": os.devnull,
-        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-    }.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setattr(retries, "RETRY_SECONDS", (0, 0, 0))
-
-
-class Handler(SimpleHTTPRequestHandler):
-    """Serves the working folder. ``server.faults`` lists what goes wrong with the next downloads."""
-
-    def log_message(self, *arguments):
-        pass
-
-    def send_head(self):
-        server = self.server
-        server.requests.append((self.command, self.path, self.headers))
-        path = Path(self.translate_path(self.path))
-        if self.command == "HEAD" or not path.is_file():
-            return super().send_head()
-        if server.barrier:
-            server.barrier.wait(20)
-        fault = server.faults.pop(0) if server.faults else None
-        if isinstance(fault, int):
-            return self.send_error(fault)
-        data = path.read_bytes()
-        span = server.ranges and re.match(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-        data = data[int(span[1]) : int(span[2]) + 1] if span else data
-        self.send_response(206 if span else 200)
-        if fault != "cut without a length":
-            self.send_header("Content-Length", str(len(data)))
-        self.end_headers()
-        self.wfile.write(data[: len(data) // 2] if fault else data)
-
-    def do_PUT(self):
-        Path(self.translate_path(self.path)).write_bytes(self.rfile.read(int(self.headers["Content-Length"])))
-        self.send_response(200)
-        self.end_headers()
-
-
-class Server(ThreadingHTTPServer):
-    request_queue_size = 128
-    ranges = True
-    barrier = None
-
-    def handle_error(self, *arguments):
-        """A client that has read enough hangs up."""
+    stay_on_this_machine(monkeypatch)
 
 
 @pytest.fixture
 def web():
-    with Server(("127.0.0.1", 0), Handler) as server:
-        server.url, server.faults, server.requests = f"http://127.0.0.1:{server.server_port}", [], []
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    with serve() as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture(scope="module")
@@ -225,15 +173,82 @@ def test_a_file_that_changes_is_an_error(web):
             read(source)
 
 
+def replace(path, data):
+    Path("new").write_bytes(data)
+    os.utime("new", ns=(1, 1))
+    os.replace("new", path)
+
+
+@pytest.mark.parametrize(("ranges", "versions"), [(True, True), (False, True), (False, False)])
+def test_two_versions_are_never_joined(web, ranges, versions):
+    web.ranges, web.versions = ranges, versions
+    Path("a.csv").write_bytes(BIG)
+    source = find(f"{web.url}/a.csv")[0]
+    web.faults[:] = [None, None if ranges else "cut without a length", lambda: replace("a.csv", BIG[::-1])]
+    with pytest.raises(DataError, match="changed while it was being read"):
+        read(source)
+
+
+@pytest.mark.parametrize("status", [204, 300, 301, 304])
+def test_only_the_file_itself_passes_for_data(web, status):
+    Path("a.csv").write_bytes(b"Ask again\nlater\n")
+    source = find(f"{web.url}/a.csv")[0]
+    for step in (lambda: find(source.path), source.read_bytes):
+        web.faults[:] = [status] * 9
+        with pytest.raises(DataError, match=f"HTTP {status}|transfer failed"):
+            step()
+
+
+def test_an_empty_file_is_empty(web):
+    Path("a.csv").touch()
+    assert [(source.size, read(source)) for source in find(f"{web.url}/a.csv")] == [(0, b"")]
+
+
+@pytest.mark.parametrize("as_date", [False, True])
+def test_retry_after_is_obeyed(web, as_date, monkeypatch):
+    Path("a.csv").write_bytes(b"1\n")
+    source, waits = find(f"{web.url}/a.csv")[0], []
+    web.faults[:] = [(429, {"Retry-After": formatdate(time.time() + 50, usegmt=True) if as_date else 50})]
+    monkeypatch.setattr(time, "sleep", waits.append)
+    assert read(source) == b"1\n"
+    assert waits == [pytest.approx(45, abs=5)]
+
+
+def test_a_retry_leaves_no_hold_on_the_callers_buffer(web):
+    Path("a.csv").write_bytes(BIG)
+    buffer = bytearray(len(BIG))
+    gc.disable()
+    try:
+        with find(f"{web.url}/a.csv")[0].open() as stream:
+            web.faults[:] = [503, "cut"]
+            stream.readinto(buffer)
+        buffer += b"!"
+    finally:
+        gc.enable()
+    assert (buffer, web.faults) == (BIG + b"!", [])
+
+
+@pytest.mark.parametrize("place", ["headers", "client_kwargs"])
+def test_the_settings_of_fsspec_are_kept(web, place, monkeypatch):
+    headers = {"headers": {"Authorization": "Bearer dummy"}}
+    monkeypatch.setattr("fsspec.config.conf", {"http": headers if place == "headers" else {place: headers}})
+    monkeypatch.setattr(clients, "_SYSTEMS", {})
+    Path("a.csv").write_bytes(BIG)
+    assert read(find(f"{web.url}/a.csv")[0]) == BIG
+    sent = {(headers["Authorization"], headers["Accept-Encoding"]) for _, _, headers in web.requests}
+    assert sent == {("Bearer dummy", "identity")}
+
+
 def test_files_are_fetched_at_once_in_order_and_within_the_budget(web):
     for i in range(16):
         Path(f"{i}.csv").write_bytes(b"%3d\n" % i)
     listing = find(f"{web.url}/")
-    web.barrier = threading.Barrier(8)  # answers only when eight requests are waiting
+    barrier = threading.Barrier(8)  # answers only when eight requests are waiting
+    web.faults[:] = [lambda: [barrier.wait(20)]] * 16
     fetched = fetch_ahead(listing, budget_bytes=1000, small_bytes=1000)
     assert [int(source.data) for source in fetched] == list(range(16))
 
-    web.barrier, started = None, []
+    started = []
     os.remove("3.csv")
     sources = (started.append(source) or source for source in listing)
     for i, source in enumerate(fetch_ahead(sources, budget_bytes=8, small_bytes=4)):
@@ -274,7 +289,7 @@ def test_a_server_that_is_down_is_not_a_missing_file():
 def test_a_missing_back_end_names_its_package(monkeypatch):
     monkeypatch.setitem(sys.modules, "gcsfs", None)
     with pytest.raises(DataError, match="pip install gcsfs"):
-        urls.split_url("gs://bucket/a.csv")[1].connect("gs://bucket/a.csv")
+        find("gs://bucket/a.csv")
     with pytest.raises(UsageError, match="no such kind of URL"):
         find("nonsense://bucket/a.csv")
     monkeypatch.setitem(sys.modules, "fsspec", None)
@@ -315,6 +330,84 @@ def test_s3_versions_follow_the_content(s3):
     assert find(source.path)[0].mtime_ns != source.mtime_ns
     with pytest.raises(DataError, match="changed while it was being read"):
         read(source)
+
+
+def test_an_s3_version_id_gives_that_version(s3):
+    s3.mkdir("versioned")
+    s3.make_bucket_versioned("versioned")
+    s3.pipe("versioned/a.csv", BIG)
+    version = s3.call_s3("head_object", Bucket="versioned", Key="a.csv")["VersionId"]
+    s3.pipe("versioned/a.csv", b"2\n")
+    listing = find("s3://versioned/a.csv", f"s3://versioned/a.csv?versionId={version}")
+    assert [read(source) for source in listing] == [b"2\n", BIG]
+
+
+def test_an_etag_is_the_same_without_its_quotes():
+    assert clients.File.of("", 1, {"ETag": "abc"}) == clients.File.of("", 1, {"ETag": '"abc"'})
+
+
+def test_a_folder_marker_hides_no_files(s3):
+    s3.pipe({"bucket/marked": b"", "bucket/marked/1.csv": b"1\n"})
+    assert list(find("s3://bucket/marked").paths()) == ["s3://bucket/marked/1.csv"]
+
+
+def test_stores_on_s3(s3):
+    for number in (2, 10):
+        with h5pack.Writer(f"{number}.h5") as writer:
+            writer.extend(np.arange(40_000.0).reshape(-1, 4) * number)
+        s3.put_file(f"{number}.h5", f"bucket/parts/{number}.h5")
+    with h5pack.open("s3://dummy-key:dummy/secret@bucket/parts/*.h5") as store, h5pack.open("*.h5") as local:
+        assert np.array_equal(store["data"][::7], local["data"][::7])
+        assert "dummy" not in repr(store)
+    for replacement in (Path("10.h5").read_bytes(), b"short"):
+        s3.put_file("2.h5", "bucket/parts/2.h5")
+        with h5pack.open("s3://bucket/parts/2.h5", cache=False) as store:
+            s3.pipe("bucket/parts/2.h5", replacement)
+            with pytest.raises(StoreError, match=r"^s3://bucket/parts/2\.h5 has been replaced"):
+                store[5000]
+    for name, problem in {
+        "no.h5": "no such file",
+        "parts": "is a folder",
+        "no*.h5": "no file matches",
+    }.items():
+        with pytest.raises(StoreError, match=problem):
+            h5pack.open(f"s3://bucket/{name}")
+
+
+def test_a_failed_part_of_an_upload_is_sent_again_alone(s3, s3_server, monkeypatch):
+    class Relay(Handler):
+        protocol_version = "HTTP/1.1"
+
+        def do_PUT(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            parts.extend(re.findall(r"partNumber=(\d+)", self.path))
+            if "partNumber=2" in self.path and parts.count("2") == 1:
+                return self.reply(500, {}, b"<Error><Code>InternalError</Code></Error>")
+            with closing(http.client.HTTPConnection(s3_server.removeprefix("http://"))) as connection:
+                connection.request(self.command, self.path, body, self.headers)
+                answer = connection.getresponse()
+                self.reply(
+                    answer.status, {"ETag": answer.headers["ETag"], "Connection": "close"}, answer.read()
+                )
+
+        do_POST = do_PUT
+
+    parts = []
+    Path("local").write_bytes(BIG * 20)
+    monkeypatch.setattr("s3fs.core.calculate_chunksize", lambda *_, **__: 5 << 20)
+    with serve(Relay) as relay:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", relay.url)
+        remote.upload("local", "s3://bucket/parted")
+    assert sorted(parts) == ["1", "2", "2", "3"]
+    assert s3.cat("bucket/parted") == BIG * 20
+
+
+def test_a_redirected_upload_is_a_failure_that_keeps_the_store(web):
+    Path("a.csv").write_bytes(b"a,b\n1,2\n")
+    web.faults[:] = [(303, {"Location": "/a.csv"})]
+    with pytest.raises(StoreError, match=r"upload failed: the server answered HTTP 303.*\.out\.h5\.upload"):
+        h5pack.convert("a.csv", f"{web.url}/out.h5")
+    assert data_of(".out.h5.upload") == [[1, 2]]
 
 
 def test_upload(s3, web):

@@ -139,7 +139,7 @@ class DiskCache:
 
 
 class Entry:
-    """The pages of one object. While it is open, here or in a forked child, it is not evicted."""
+    """The pages of one object. While it is open, it is not evicted."""
 
     def __init__(self, descriptor: int, path: str, size: int) -> None:
         pages = -(-size // PAGE_BYTES)
@@ -154,8 +154,15 @@ class Entry:
         self._claims = _open_private(os.path.join(os.path.dirname(path), "claims"))
         self._claims_start = int(os.path.basename(path)[:7], 16) << 32
         self.descriptor = descriptor
+        self._owner = os.getpid()
         for each in (descriptor, self._claims):
             weakref.finalize(self, os.close, each).atexit = False
+
+    def release(self) -> None:
+        """Let it be evicted now. Threads and forked children that still use it come to no harm by that."""
+        if self._owner == os.getpid():
+            with suppress(OSError):
+                fcntl.flock(self.descriptor, fcntl.LOCK_UN)
 
     def is_whole(self) -> bool:
         """False if someone has cut the file short: touching its map would then kill the process."""
@@ -169,20 +176,23 @@ class Entry:
         pages = _pages_under(starts, stops)
         return np.asarray(pages[self._trusted[pages] == 0] * PAGE_BYTES)
 
-    def lacking(self, span: range) -> range:
-        """What must be fetched of a range of whole pages. Pages from an earlier run are checked first."""
+    def lacking(self, span: range, buffer: memoryview) -> Array:
+        """The addresses of the pages of a range that must be fetched. Those of earlier runs are checked."""
         pages = _pages_of(span)
         sums, trusted = self._sums[pages], self._trusted[pages]
         if sums[trusted == 0].any():
             expected = sums.copy()  # before the pages are read, as another process may be writing both
-            trusted[_checksums(os.pread(self.descriptor, len(sums) * PAGE_BYTES, span.start)) == expected] = 1
-        absent = np.flatnonzero(trusted == 0)
-        return span[absent[0] * PAGE_BYTES : (absent[-1] + 1) * PAGE_BYTES] if len(absent) else range(0)
+            data = buffer[: len(sums) * PAGE_BYTES]
+            os.preadv(self.descriptor, [data], span.start)
+            trusted[_checksums(data) == expected] = 1
+        return span.start + PAGE_BYTES * np.flatnonzero(trusted == 0)
 
-    def write(self, span: range, data: bytes) -> None:
-        data += bytes(-len(data) % PAGE_BYTES)
-        if os.pwrite(self.descriptor, data, span.start) < len(data):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    def write(self, span: range, buffer: memoryview) -> None:
+        """Store a range from the start of a buffer, which has room for whole pages."""
+        data = buffer[: len(span) + -len(span) % PAGE_BYTES]
+        data[len(span) :] = bytes(len(data) - len(span))
+        if not self.is_whole() or os.pwrite(self.descriptor, data, span.start) < len(data):
+            raise OSError("the cache entry cannot be written")
         self._sums[_pages_of(span)] = _checksums(data)
         self._trusted[_pages_of(span)] = 1
 
@@ -219,7 +229,7 @@ def _pages_under(starts: Array, stops: Array) -> Array:
     return spans(firsts, -(-stops // PAGE_BYTES) - firsts)
 
 
-def _checksums(pages: bytes) -> Array:
+def _checksums(pages: memoryview) -> Array:
     return fletcher32_rows(np.frombuffer(pages, np.uint8).reshape(-1, PAGE_BYTES)).astype("<u8") + np.uint64(
         1
     )

@@ -9,9 +9,12 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
+
+import numpy as np
 
 from h5pack.errors import DataError, UsageError
 from h5pack.files.remote.retries import BadStatus, Changed, ShortRead, with_retries
@@ -134,24 +137,32 @@ class Client:
             if key.startswith(base) and details["type"] == "file" and not key.endswith("/"):
                 yield File.of(key[len(base) :], details.get("size"), details)
 
-    def read(self, file: File, span: range | None = None) -> bytes:
-        """A whole file, or a range that is sure to be of this version of it."""
+    def read(self, file: File) -> bytes:
+        """A whole file, from one answer."""
 
         def request() -> bytes:
-            data, expected = self._get(file, span), file.size if span is None else len(span)
-            if expected not in (-1, len(data)):
-                raise ShortRead(len(data), expected)
+            data = self._get(file.path)
+            if file.size not in (-1, len(data)):
+                raise ShortRead(len(data), file.size)
             return data
 
         return self.retry(file.path, request)
 
-    def _get(self, file: File, span: range | None) -> bytes:
-        url = self._url(file.path)
-        if span is None:
-            return bytes(self._system.cat_file(url))
-        data = bytes(self._system.cat_file(url, start=span.start, end=span.stop))
+    def read_range(self, file: File, span: range, buffer: memoryview | None = None) -> memoryview:
+        """A range that is sure to be of this version of the file, at the start of ``buffer`` if given."""
+        out = np.empty(len(span), np.uint8).data if buffer is None else buffer[: len(span)]
+        self.retry(file.path, partial(self._get_range, file, span, out))
+        return out
+
+    def _get(self, path: str) -> bytes:
+        return bytes(self._system.cat_file(self._url(path)))
+
+    def _get_range(self, file: File, span: range, out: memoryview) -> None:
+        data = self._system.cat_file(self._url(file.path), start=span.start, end=span.stop)
         file.confirm(self.describe(file.path))  # afterwards, so that it vouches for what was read
-        return data
+        if len(data) != len(out):
+            raise ShortRead(len(data), len(out))
+        out[:] = data
 
     def stream(self, path: str) -> Generator[bytes, None, None]:
         """A file in pieces, from one request. The caller retries it."""
@@ -166,7 +177,7 @@ class _Web(Client):
     """A web server. It has no listings but its index pages."""
 
     def _defaults(self) -> dict[str, Any]:
-        return {"client_kwargs": {"timeout": _timeout(_PATIENCE_SECONDS)}}
+        return {"client_kwargs": {"timeout": _timeout(_PATIENCE_SECONDS), "read_bufsize": MIB}}
 
     def _demands(self, kind: Any, path: str) -> dict[str, Any]:
         # Bytes are wanted as the server has them.
@@ -197,22 +208,24 @@ class _Web(Client):
         found: tuple[File | None, bool] = self.retry(path, partial(self._run, request))
         return found
 
-    def _get(self, file: File, span: range | None) -> bytes:
-        async def whole() -> Any:
-            async with await self._ask("GET", file.path, (200,)) as answer:
+    def _get(self, path: str) -> bytes:
+        async def request() -> Any:
+            async with await self._ask("GET", path, (200,)) as answer:
                 return await answer.read()
 
-        async def part(span: range) -> Any:
+        return bytes(self._run(request))
+
+    def _get_range(self, file: File, span: range, out: memoryview) -> None:
+        async def request() -> None:
             options = {"headers": {"Range": _range(span)}, "timeout": _timeout(STALL_SECONDS)}
             async with await self._ask("GET", file.path, (200, 206, 416), **options) as answer:
                 file.confirm(_file_in(file.path, answer))
                 found = _CONTENT_RANGE.match(answer.headers.get("Content-Range", ""))
                 if len(span) < file.size and not (found and found[1] == str(span.start)):
                     raise OSError("the server sent other bytes than the range that was asked for")
-                return await answer.read()
+                await _receive(answer.content, out)
 
-        data: bytes = self._run(whole) if span is None else self._run(part, span)
-        return data
+        self._run(request)
 
     def stream(self, path: str) -> Generator[bytes, None, None]:
         answer = self._run(self._ask, "GET", path, (200,))
@@ -260,33 +273,52 @@ class _S3(Client):
                 return
             query["ContinuationToken"] = page["NextContinuationToken"]
 
-    def _get(self, file: File, span: range | None) -> bytes:
-        bucket, key, version = self._system.split_path(self._url(file.path))
-        query = {"Bucket": bucket, "Key": key, "VersionId": version, "Range": span and _range(span)}
-
-        async def request() -> Any:
-            given = {name: value for name, value in query.items() if value}
-            answer = await self._system._call_s3("get_object", **given, **self._system.req_kw)
-            try:
-                if span is not None:
-                    file.confirm(File.of(file.path, _whole_size(answer.get("ContentRange", "")), answer))
-                return await answer["Body"].read()
-            finally:
-                answer["Body"].close()
-
+    async def _ask(self, path: str, **query: str) -> Any:
+        """An answer whose body is yet to be read."""
+        bucket, key, version = self._system.split_path(self._url(path))
+        query |= {"VersionId": version} if version else {}
         try:
-            data: bytes = self._run(request)
+            return await self._system._call_s3(
+                "get_object", Bucket=bucket, Key=key, **query, **self._system.req_kw
+            )
         except OSError as error:
             if getattr(error.__cause__, "response", {}).get("Error", {}).get("Code") == "InvalidRange":
-                raise Changed(path=file.path) from None
+                raise Changed(path=path) from None
             raise
-        return data
+
+    def _get(self, path: str) -> bytes:
+        async def request() -> Any:
+            with closing((await self._ask(path))["Body"]) as body:
+                return await body.read()
+
+        return bytes(self._run(request))
+
+    def _get_range(self, file: File, span: range, out: memoryview) -> None:
+        async def request() -> None:
+            answer = await self._ask(file.path, Range=_range(span))
+            with closing(answer["Body"]) as body:
+                file.confirm(File.of(file.path, _whole_size(answer.get("ContentRange", "")), answer))
+                await _receive(body, out)
+
+        self._run(request)
 
     def upload(self, local_path: str, path: str) -> None:
         """botocore does the retrying here, as it can send one part again and not all."""
         retries = {"mode": "standard", "total_max_attempts": 6}
         system = self._new_system(path, config_kwargs={"retries": retries, "read_timeout": _PATIENCE_SECONDS})
         with_retries(partial(system.put_file, local_path, self._url(path)), path, self.access, again=False)
+
+
+async def _receive(body: Any, out: memoryview) -> None:
+    """Copy a body as it arrives. Reading it whole would take fresh memory for it twice, which is slow."""
+    received = 0
+    while piece := await body.read(MIB):
+        received += len(piece)
+        if received > len(out):
+            break
+        out[received - len(piece) : received] = piece
+    if received != len(out):
+        raise ShortRead(received, len(out))
 
 
 def _overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:

@@ -49,9 +49,9 @@ class _Ranges(PieceReader):
         super().__init__(file.size)
         self._client = client
         self._file = file
-        self._block = b""
+        self._block = memoryview(b"")
         self._block_start = 0
-        self._ahead: Iterator[bytes] | None = None
+        self._ahead: Iterator[memoryview] | None = None
 
     def seekable(self) -> bool:
         return True
@@ -63,11 +63,11 @@ class _Ranges(PieceReader):
         if not 0 <= offset < len(self._block):
             self._block = self._next_block(limit, in_order=offset == len(self._block))
             self._block_start, offset = self.position, 0
-        return self._block[offset : offset + limit]
+        return bytes(self._block[offset : offset + limit])
 
-    def _next_block(self, limit: int, *, in_order: bool) -> bytes:
+    def _next_block(self, limit: int, *, in_order: bool) -> memoryview:
         ahead, self._ahead = self._ahead, None
-        read, rest = partial(self._client.read, self._file), range(self.position, self.size)
+        read, rest = partial(self._client.read_range, self._file), range(self.position, self.size)
         length = _LARGEST_BLOCK_BYTES
         if not in_order or len(self._block) < length:
             grown = 4 * len(self._block) if in_order else 0

@@ -46,7 +46,7 @@ class Piece:
         self.ranges: Ranges | None = ranges
         self.span = span
         #: Its bytes, unless they went to the cache.
-        self.data: bytes | None = None
+        self.data: memoryview | None = None
         self.error: str | None = None
         self.done = threading.Event()
 
@@ -119,22 +119,28 @@ class Ranges:
     def copy(self, address: int, out: memoryview) -> bool:
         """Fill ``out`` from what has been requested, waiting for it. False if that does not cover it."""
         if (entry := self.entry) is not None:
-            if not entry.trusts(range(address, address + len(out))):
-                return False
-            return os.preadv(entry.descriptor, [out], address) == len(out)
+            span = range(address, address + len(out))
+            if not entry.trusts(span):
+                for page in entry.untrusted(np.array([span.start]), np.array([span.stop])).tolist():
+                    self._await(page)
+            return entry.trusts(span) and os.preadv(entry.descriptor, [out], address) == len(out)
         while len(out):
-            with self._lock:
-                position = bisect_right(self._pieces, address, key=itemgetter(1))
-                piece = _alive(self._pieces[position][2]) if position < len(self._pieces) else None
-            if piece is None or address not in piece.span:
+            if (piece := self._await(address)) is None or piece.data is None:
                 return False
-            piece.wait()
-            if piece.data is None:
-                return False
-            part = memoryview(piece.data)[address - piece.span.start :][: len(out)]
+            part = piece.data[address - piece.span.start :][: len(out)]
             out[: len(part)] = part
             address, out = address + len(part), out[len(part) :]
         return True
+
+    def _await(self, address: int) -> Piece | None:
+        """The piece that holds an address, if there is one, once it has come."""
+        with self._lock:
+            position = bisect_right(self._pieces, address, key=itemgetter(1))
+            piece = _alive(self._pieces[position][2]) if position < len(self._pieces) else None
+        if piece is None or address not in piece.span:
+            return None
+        piece.wait()
+        return piece
 
     def sweep(self, wanted: Iterable[tuple[Array, Array]], give_up: Callable[[], bool]) -> None:
         """Fill the cache with these starts and stops, in large requests. One process at a time does so."""
@@ -155,32 +161,36 @@ class Ranges:
             self.wait(pieces)
 
     def close(self) -> None:
-        self._closed, self.entry = True, None
+        entry, self.entry, self._closed = self.entry, None, True
+        if entry is not None:
+            entry.release()
         with self._lock:
             pieces = [piece for _, _, reference in self._pieces if (piece := reference())]
         _recent(os.getpid()).remove(pieces)
 
-    def load(self, piece: Piece) -> None:
+    def load(self, piece: Piece, buffer: memoryview) -> None:
         """Make the request of a piece, or note why it failed."""
         path = self._file.path
         try:
             if self._closed:
                 piece.error = f"{path} has been closed"
             elif (entry := self.entry) is None:
-                piece.data = self._client.read(self._file, piece.span)
+                piece.data = self._client.read_range(self._file, piece.span)
             else:
-                self._fill(entry, piece.span)
+                self._fill(entry, piece.span, buffer)
         except Changed:
             piece.error = f"{path} has been replaced since it was opened; open it again"
         except Exception as error:
             piece.error = str(error) if isinstance(error, H5packError) else f"{path}: {error!r}"
 
-    def _fill(self, entry: Entry, span: range) -> None:
+    def _fill(self, entry: Entry, span: range, buffer: memoryview) -> None:
         deadline = time.monotonic() + _CLAIM_SECONDS
         try:
             with entry.claim(span, lambda: entry.trusts(span) or time.monotonic() > deadline):
-                if lacking := entry.lacking(span):
-                    entry.write(lacking, self._client.read(self._file, lacking))
+                starts = entry.lacking(span, buffer)
+                for lacking in join_ranges(starts, np.minimum(starts + PAGE_BYTES, span.stop)):
+                    self._client.read_range(self._file, lacking, buffer)
+                    entry.write(lacking, buffer)
         except OSError:  # the disk is full or failing; readers will ask again, for bytes in memory
             self.entry = None
 
@@ -207,10 +217,11 @@ def _alive(reference: weakref.ref[Piece]) -> Piece | None:
 class _Threads:
     """Threads that load pieces in order. Unlike an executor's, they never delay the end of the process."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, lane: Lane) -> None:
+        self._lane = lane
         self._queue: SimpleQueue[weakref.ref[Piece]] = SimpleQueue()
         self._lock = threading.Lock()
-        self._unstarted = count
+        self._unstarted = _THREADS[lane]
         # Threads that wait, less the pieces that do.
         self._spare = 0
 
@@ -223,9 +234,10 @@ class _Threads:
             self._queue.put(weakref.ref(piece))
 
     def _work(self) -> None:
+        buffer = np.zeros(_REQUEST_BYTES[self._lane], np.uint8).data  # it takes memory only once it is used
         while True:
             try:
-                self._load(self._queue.get(timeout=_IDLE_SECONDS)())
+                self._load(self._queue.get(timeout=_IDLE_SECONDS)(), buffer)
             except Empty:
                 with self._lock:
                     if self._spare > 0:
@@ -236,9 +248,9 @@ class _Threads:
                     self._spare += 1
 
     @staticmethod
-    def _load(piece: Piece | None) -> None:
+    def _load(piece: Piece | None, buffer: memoryview) -> None:
         if piece is not None and piece.ranges is not None:
-            piece.ranges.load(piece)
+            piece.ranges.load(piece, buffer)
             piece.ranges = None  # or a piece that is kept would keep the cache entry open
             piece.done.set()
 
@@ -268,7 +280,7 @@ class _Recent:
 @cache
 def _threads(process: int, lane: Lane) -> _Threads:
     """Each process has its own, since threads do not survive a fork and locks may be left held."""
-    return _Threads(_THREADS[lane])
+    return _Threads(lane)
 
 
 @cache

@@ -274,23 +274,27 @@ class RemoteFile(OpenFile):
         return None if entry is None else entry.view
 
     def read(self, address: int, size: int) -> bytes:
-        out = bytearray(max(min(size, self.size - address), 0) if address >= 0 else 0)
-        self.read_into(address, memoryview(out))
+        """Reads that had not been requested, and that follow one another, are fetched ahead."""
+        size = min(size, self.size - address)
+        if address < 0 or size <= 0:
+            return b""
+        out = memoryview(bytearray(size))
+        requested = self.ranges.copy(address, out)
+        if not requested:
+            self.read_into(address, out)
+        if not requested or self._ahead.follows(address):
+            self._ahead.note(address, address + size, self._request_range)
         return bytes(out)
 
     def read_into(self, address: int, out: memoryview) -> None:
-        ranges, stop, out = self.ranges, address + out.nbytes, out.cast("B")
+        ranges, stop = self.ranges, address + len(out)
         if len(out) and not 0 <= address < stop <= self.size:
             raise StoreError(f"{self.path} is damaged or cut short: it has no byte {stop - 1:,}")
-        missed = False
         while len(out) and not ranges.copy(address, out):
-            missed = True
-            pieces = ranges.request(
-                np.array([address]), np.array([max(stop, address + _LEAST_REQUEST_BYTES)])
-            )
+            self.check()
+            stop = max(stop, address + _LEAST_REQUEST_BYTES)
+            pieces = ranges.request(np.array([address]), np.array([stop]))  # kept until they are copied
             ranges.wait(pieces)
-        if missed or self._ahead.follows(address):
-            self._ahead.note(address, stop, self._request_range)
 
     def _request_range(self, start: int, stop: int) -> list[Piece]:
         return self.ranges.request(np.array([start]), np.array([stop]), "ahead")
