@@ -77,7 +77,7 @@ class Chunks:
         """The chunks as they lie in the file's map, if rows can be taken from there."""
         if mapped is None or not self.plain:
             return None
-        addresses = self.index._table[0]
+        addresses = self.index.addresses
         return PlainChunks(mapped, self.index.checked, addresses if self._checks else addresses[:0])
 
     def plan(self, fragments: Fragments) -> Array:

@@ -58,10 +58,6 @@ def decoded(stored: memoryview, filters: Filters, itemsize: int, size: int) -> m
     return items
 
 
-def decode(stored: memoryview, filters: Filters, itemsize: int, out: memoryview) -> None:
-    out[:] = decoded(stored, filters, itemsize, len(out))
-
-
 def _decompressed(stored: memoryview, blosc: bool, size: int) -> memoryview:
     import imagecodecs
 
