@@ -117,9 +117,7 @@ class Chunks:
             self._copy(copies, mapped, out)
             return out
         in_place = self._in_place(copies)
-        for address, offset, size, target in copies[["address", "offset", "size", "target"]][
-            in_place
-        ].tolist():
+        for _, address, *_, offset, size, target in copies[in_place].tolist():
             self._file.read_into(address + offset, out.data[target : target + size])
         if not in_place.all():
             self._read_through_buffer(copies[~in_place], out)

@@ -76,7 +76,8 @@ class DirectReader:
     def _read(self, starts: Array, lengths: Array | None, stream: bool) -> Array:
         geometry, mapped = self._geometry, None if stream else self._file.mapped()
         keeps = self._keeps and not stream
-        ready = self._kept if keeps else None if self._cold else self._chunks.in_map(mapped)
+        # A cold map would be read page by page, so cold rows take the way that asks for all of them first.
+        ready = self._kept if keeps else self._chunks.in_map(None if self._cold else mapped)
         if ready and lengths is None and geometry.simple:
             rows = np.empty((len(starts), *geometry.row_shape), geometry.dtype)
             if take_chunk_rows(ready, geometry.chunk_rows, starts, rows, count_threads()):
@@ -123,8 +124,11 @@ class DirectReader:
 
     def _is_short(self, starts: Array, lengths: Array | None) -> bool:
         """Whether the rows lie within the length of two chunks, as when a loop walks through them."""
+        most = 2 * (self._geometry.chunk_rows - 1)
+        if abs(starts.item(-1) - starts.item(0)) >= most:  # which settles nearly every random batch
+            return False
         stop = starts.max() + 1 if lengths is None else (starts + lengths).max()
-        return bool(stop - starts.min() < 2 * self._geometry.chunk_rows - 1)
+        return bool(stop - starts.min() <= most)
 
     def _read_recent(self, fragments: Fragments, mapped: memoryview | None) -> Array:
         """Read through the store's recent chunks, since the next read is likely to want the rest of them."""

@@ -77,6 +77,9 @@ class Geometry:
 
     def fragments(self, starts: Array, lengths: Array | None) -> Fragments:
         """Where runs of rows are: all runs for the first strip, then for the next. No run may be empty."""
+        if lengths is None and self.simple:
+            bands, within = np.divmod(starts, self.chunk_rows)
+            return Fragments(bands, within * self.step, self.step)
         owners: Array | int = 0
         if len(self._bands) > 1:
             owners, starts, lengths = cut_at(self._row_bounds, starts, lengths)

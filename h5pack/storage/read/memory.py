@@ -88,14 +88,11 @@ class Memory:
         self._table = np.frombuffer(mmap.mmap(descriptor, size), np.int64)
         self._descriptor = descriptor
 
-    def table(self, place: slice) -> Array:
-        """The room at a place. Unless it is shared, each call makes it anew."""
-        return np.zeros(place.stop - place.start, np.int64) if self._table is None else self._table[place]
-
     def columns(self, place: slice, count: int) -> tuple[Array, ...]:
         """The room at a place, in columns. Callers must not hold on to them, or `close` frees nothing."""
         if (columns := self._columns.get(place.start)) is None:
-            columns = self._columns.setdefault(place.start, tuple(self.table(place).reshape(count, -1)))
+            room = np.zeros(place.stop - place.start, np.int64) if self._table is None else self._table[place]
+            columns = self._columns.setdefault(place.start, tuple(room.reshape(count, -1)))
         return columns
 
     def close(self) -> None:
