@@ -121,7 +121,7 @@ struct Output {
     uint32_t* traits;
     int64_t* lines;
     size_t capacity;
-    size_t rows = 0;
+    size_t rows = 0, line_count = 0;
     std::vector<Cell> cut = {};
     std::vector<Suspect> suspects = {};
 };
@@ -146,7 +146,10 @@ class RowReader {
         bool more = true;
         Cell cell{};
         for (size_t column = 0; column < ways.size(); ++column) {
-            if (!more || !find_cell(cell, more)) return false;
+            if (!more) return false;
+            stop_ = next_stop(at_);
+            if (SIMPLE && ways[column] == POINT_NUMBER) read_numbers(ways, column, readers[0], number, out.traits, empty);
+            if (!find_cell(cell, more)) return false;
             if (!SIMPLE && runs_ && !more && cell.from == stop_ && ways.size() > 1) return false;
             const uint8_t way = ways[column];
             if (way == POINT_NUMBER || way == COMMA_NUMBER) {
@@ -162,6 +165,7 @@ class RowReader {
         // A row of empty cells is no row. In a file of one column it is a missing value, unless it comes last.
         if (empty && (ways.size() > 1 || cell.from != cell.to || (at_end() && cell.to == stop_))) return false;
         while (more) {
+            stop_ = next_stop(at_);
             if (!(trailing || runs_) || !find_cell(cell, more) || cell.from != stop_) return false;
         }
         if (quoted_lines_ && quoted_delimiters_ >= quoted_lines_ * (ways.size() - 1)) {
@@ -169,6 +173,7 @@ class RowReader {
         }
         out.lines[out.rows++] = line_;
         line_ += 1 + quoted_lines_;
+        out.line_count += 1 + quoted_lines_;
         return true;
     }
 
@@ -184,9 +189,27 @@ class RowReader {
         }
     }
 
-    // Finds the cell at `at_`, and moves past it. `more` says whether the row goes on.
+    // A short cut through a run of bare numbers that does not end the row. Its state stays in registers.
+    [[gnu::always_inline]] void read_numbers(std::string_view ways, size_t& column, const NumberReader& reader,
+                                             double*& number, uint32_t* traits, uint32_t& empty) {
+        Finder stops = stops_;
+        const char *at = at_, *stop = stop_;
+        for (; column + 1 < ways.size() && ways[column] == POINT_NUMBER && stop != end_ && *stop == delimiter_; ++column) {
+            const uint32_t seen = reader.read(data_, at, stop, *number);
+            if (seen == DECLINED) break;
+            traits[column] |= seen & ~EMPTY;
+            empty &= seen;
+            ++number;
+            at = stop + 1;
+            stop = stops.next();
+        }
+        stops_ = stops;
+        at_ = at;
+        stop_ = stop;
+    }
+
+    // Finds the cell at `at_`, whose first stop is `stop_`, and moves past it. `more` says if the row goes on.
     [[gnu::always_inline]] bool find_cell(Cell& cell, bool& more) {
-        stop_ = next_stop(at_);
         if (!SIMPLE) {
             while (runs_ && stop_ == at_ && at_ != end_ && is_blank(*at_)) stop_ = next_stop(++at_);
             while (at_ < stop_ && grammar_.pads(*at_)) ++at_;
@@ -279,7 +302,7 @@ bool read_grids([[maybe_unused]] const Request& request, [[maybe_unused]] Output
         request.counts[part] = count;
         for (size_t line = 1; line <= count; ++line) out.lines[rows++] = line;
     }
-    out.rows = rows;
+    out.rows = out.line_count = rows;
     return true;
 #else
     return false;
@@ -371,7 +394,8 @@ PyObject* py_split_rows(PyObject*, PyObject* arguments) try {
         if (taken) gather(out, cut, grammar, values.data<char>(), offsets.data<int64_t>());
     }
     if (!taken) Py_RETURN_NONE;
-    return Py_BuildValue("nN", static_cast<Py_ssize_t>(out.rows), as_bytes(out.suspects));
+    return Py_BuildValue("nnN", static_cast<Py_ssize_t>(out.rows), static_cast<Py_ssize_t>(out.line_count),
+                         as_bytes(out.suspects));
 } catch (const std::bad_alloc&) {
     return PyErr_NoMemory();
 }
@@ -476,7 +500,7 @@ PyObject* py_unfilled_bytearray(PyObject*, PyObject* argument) {
 }
 
 PyMethodDef methods[] = {
-    {"split_rows", py_split_rows, METH_VARARGS, "Fill the arrays. The rows and the suspects, or None."},
+    {"split_rows", py_split_rows, METH_VARARGS, "Fill the arrays. The rows, lines and suspects, or None."},
     {"find_quoted", py_find_quoted, METH_VARARGS, "Where quotes open and close cells, as packed int64."},
     {"count_line_ends", py_count_line_ends, METH_O, "The number of LF, CRLF and CR."},
     {"count_ascii", py_count_ascii, METH_O, "How many bytes come before the first that is not ASCII."},

@@ -47,18 +47,20 @@ def split_rows(
         return None
 
     rows, counts = len(columns[0]), np.array([count_line_ends(text) + 1 for text in texts])
-    lines, suspects = np.arange(1, rows + 1), []
-    if counts.sum() > rows:
+    lines, line_count, suspects = np.arange(1, rows + 1), int(counts.sum()), []
+    if line_count > rows:
         if len(parts) > 1:
             return None
         ends = _find_line_ends(body)
         outside = np.flatnonzero(np.searchsorted(quotes, ends) % 2 == 0)
         lines, counts = np.concatenate([[1], outside + 2]), np.array([rows])
         starts = np.concatenate([[0], ends[outside] + 1, [len(body)]]) + parts[0, 0]
-        long = np.flatnonzero(np.diff(lines, append=len(ends) + 2) > 1)
+        long = np.flatnonzero(np.diff(lines, append=line_count + 1) > 1)
         suspects = np.column_stack([starts[long], starts[long + 1], lines[long]]).tolist()
     cells = Cells(min(rows, limit or rows), lambda start, _: columns[start][:limit], joined=False)
-    return Split(cells, np.empty((rows, 0)), np.zeros(dialect.width, np.uint32), counts, lines, suspects)
+    return Split(
+        cells, np.empty((rows, 0)), np.zeros(dialect.width, np.uint32), counts, lines, line_count, suspects
+    )
 
 
 def _has_blank_row(columns: list[Text]) -> bool:

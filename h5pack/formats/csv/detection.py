@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
+from itertools import islice, product
 from typing import NamedTuple
 
 from h5pack.errors import DataError, Note, quote
@@ -145,7 +144,8 @@ class Reading:
 
     def _has_other_marks(self) -> bool:
         """Whether a delimiter other than spaces is found outside quotes."""
-        return bool(re.search(rb"[\t;|,]|::", self._grammar.mask_quoted(self.seen)))
+        text = self.seen if self._options.like_version_1 else self._grammar.mask_quoted(self.seen)
+        return bool(re.search(rb"[\t;|,]|::", text))
 
     def _quoting_is_plausible(self) -> bool:
         if self.dialect.quoting in (USUAL_QUOTING, (self._options.quote, False)):
@@ -239,22 +239,24 @@ def _quotings(text: bytes, options: ReadOptions, preferred: tuple[str, bool]) ->
     return sorted(dict.fromkeys(found), key=lambda quoting: quoting != preferred)
 
 
-def _readings(text: bytes, options: ReadOptions, preferred: tuple[str, bool]) -> Iterator[Reading]:
+def _best_reading(text: bytes, options: ReadOptions, preferred: tuple[str, bool]) -> Reading:
+    """Of readings with equal scores, the one with the earlier delimiter and quoting wins."""
     delimiters = [
         mark
         for mark in _DELIMITERS
-        if (mark.encode() in text or mark == "," or (mark == BLANKS and b"\t" in text))
+        if (mark == "," or mark.encode() in text or (mark == BLANKS and b"\t" in text))
         and mark != options.quote
         and (len(mark) == 1 or not options.like_version_1)
     ]
-    quotings = _quotings(text, options, preferred)
-    for delimiter in [options.delimiter] if options.delimiter else delimiters:
-        for mark, backslash in quotings:
-            yield Reading(text, Dialect(delimiter, quote=mark, backslash=backslash), options)
-
-
-def _best_reading(text: bytes, options: ReadOptions, preferred: tuple[str, bool]) -> Reading:
-    return max(_readings(text, options, preferred), key=Reading.score)
+    candidates = product(
+        [options.delimiter] if options.delimiter else delimiters, _quotings(text, options, preferred)
+    )
+    dialects = [
+        Dialect(delimiter, quote=mark, backslash=backslash) for delimiter, (mark, backslash) in candidates
+    ]
+    if len(dialects) == 1:
+        return Reading(text[: 1 << 16], dialects[0], options)  # which spares very wide rows a trial
+    return max((Reading(text, dialect, options) for dialect in dialects), key=Reading.score)
 
 
 def detect(head: bytes, encoding: str, options: ReadOptions, reference: Rules | None) -> Layout | None:

@@ -65,6 +65,7 @@ class Split(NamedTuple):
     counts: Array
     #: The line of each row, from 1. Only for one part.
     lines: Array
+    line_count: int
     #: The start, stop and line of rows whose quotes may have taken in other rows.
     suspects: list[list[int]]
 
@@ -112,14 +113,14 @@ def split_rows(
     )
     if found is None:
         return None
-    rows, suspects = found
+    rows, line_count, suspects = found
 
     def take(start: int, stop: int) -> Text:
         first = int(cut.searchsorted(start))
         return Text(values, offsets)[first * rows : (first + stop - start) * rows]
 
     suspects = np.frombuffer(suspects, np.uintp).reshape(-1, 3).tolist()
-    return Split(Cells(rows, take), grid[:rows], traits, counts, lines[:rows], suspects)
+    return Split(Cells(rows, take), grid[:rows], traits, counts, lines[:rows], line_count, suspects)
 
 
 def read_numbers(cells: Text, width: int, mark: str, missing: Missing) -> tuple[Array, Array] | None:

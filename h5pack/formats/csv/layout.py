@@ -149,7 +149,10 @@ class _Top:
             f"line {first}, {shown}, was" if first == last else f"lines {first} to {last}, from {shown}, were"
         )
         runs = [list(run) for _, run in groupby((title.cells for title in titles), filled_width)]
-        if any(len(run) > 2 and filled_width(run[0]) > 1 and typed_share(run) for run in runs):
+        # Two lines such as Author,Kim are a title. More, or wider ones, may be data.
+        if any(
+            min(len(run), filled_width(run[0])) > 1 and len(run) * filled_width(run[0]) > 4 for run in runs
+        ):
             advice = "to store that table too, give it a file of its own"
             self.notes.append(Note("two tables", f"{lines} not read, and may be another table; {advice}"))
         else:

@@ -56,7 +56,8 @@ class Parser:
             self._check_quotes(bytes(block[start:stop]), line, notes) for start, stop, line in split.suspects
         ):
             return None
-        return _with_lines(table, block, split.lines, notes)
+        line_ends = split.line_count - 1 + count_line_ends(block[end_of_rows(block) :])
+        return _with_lines(table, line_ends, split.lines, notes)
 
     def split_quickly(
         self, data: memoryview, parts: Array, *ways: Array, limit: int | None = None
@@ -95,7 +96,9 @@ class Parser:
             fault.row = earlier + int(np.searchsorted(lines, fault.line or 0))
         if rows.faults and not self.plan.options.skip_bad_rows:
             raise rows.faults[0]
-        return replace(_with_lines(converter.table(), block, lines, rows.notes), skipped=rows.faults)
+        return replace(
+            _with_lines(converter.table(), count_line_ends(block), lines, rows.notes), skipped=rows.faults
+        )
 
     def _records(self, data: bytes, *, lenient: bool) -> Iterator[Record]:
         try:
@@ -215,11 +218,9 @@ class Parser:
         return None
 
 
-def _with_lines(table: Table, block: Bytes, lines: Array, notes: dict[str, Note]) -> Table:
+def _with_lines(table: Table, line_ends: int, lines: Array, notes: dict[str, Note]) -> Table:
     numbers = lines if len(lines) and lines[-1] != len(lines) else None
-    return replace(
-        table, lines=count_line_ends(block), line_numbers=numbers, notes=[*table.notes, *notes.values()]
-    )
+    return replace(table, lines=line_ends, line_numbers=numbers, notes=[*table.notes, *notes.values()])
 
 
 def whole(block: Bytes) -> Array:

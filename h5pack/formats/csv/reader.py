@@ -243,10 +243,10 @@ def _memory_of(block: Block | DataError, plan: Plan) -> int:
     """About what a block, its table and what is made on the way take together."""
     if isinstance(block, DataError):
         return 0
-    size = len(block.data)
-    cells = (count_line_ends(block.data) + 1) * block.dialect.width
+    size, start = len(block.data), block.data[: 1 << 16]
+    cells = (count_line_ends(start) + 1) * block.dialect.width * size // max(len(start), 1)
     if not plan.options.pad_rows:
-        cells = min(cells, size + 1)
+        cells = min(cells, size // 2)
     return 2 * size + 16 * cells if plan.other_columns else size + 8 * cells
 
 
@@ -334,22 +334,22 @@ def read_many(files: Bundle, options: ReadOptions, rules: Rules | None) -> tuple
     parser = Parser(dialect, Plan.of(rules, options), first[:size])
     parts = np.column_stack([starts + size, stops]).astype(np.int64)
     split = parser.split_quickly(files.data.data, parts)
-    if split is None or not is_utf8(files.data.data):
+    if split is None or split.line_count > split.cells.rows or not is_utf8(files.data.data):
         return None
     plan = parser.plan
     cut = plan.other_columns if split.grid.shape[1] else np.flatnonzero(plan.kept).tolist()
     if any(_needs_detection(split.cells.take(position, position + 1), dialect) for position in cut):
         return None
     table = parser.convert(split)
-    if table is None or split.suspects or _has_totals(table, np.cumsum(split.counts) - 1):
+    if table is None or _has_totals(table, np.cumsum(split.counts) - 1):
         return None
     return replace(table, originals=rules.originals, lines=table.rows), split.counts
 
 
 def _needs_detection(cells: Text, dialect: Dialect) -> bool:
-    """Whether these cells might read otherwise under a dialect of their own file's, or span lines."""
+    """Whether these cells might read otherwise under a dialect of their own file's."""
     text = cells.values.tobytes()
-    marks = [b"\0", b"\n", b"\r", b'\\"', *([b'"'] if dialect.delimiter == "\t" else [])]
+    marks = [b"\0", b'\\"', *([b'"'] if dialect.delimiter == "\t" else [])]
     filled = cells.lengths > 0
     firsts, lasts = cells.values[cells.offsets[:-1][filled]], cells.values[cells.offsets[1:][filled] - 1]
     odd_ends = np.isin(firsts, list(b" \t'")).any() or np.isin(lasts, list(b" \t")).any()

@@ -34,7 +34,7 @@ _ENCODINGS = (
     "utf-32-be",
     WESTERN,
 )
-_BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_WIDE_BOMS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _ENCODING_ADVICE = "mend the file, or name its encoding with --encoding"
 
 #: Detection sees at least this much, and at least so many lines that are neither blank nor comments.
@@ -220,7 +220,9 @@ class TextFile:
             if self._options.encoding
             else None
         )
-        if head.startswith(_BOMS):
+        if head.startswith(codecs.BOM_UTF8):
+            return UTF8
+        if head.startswith(_WIDE_BOMS):
             return _detect_encoding(head[:4])
         if b"\0" in head[:256] and given in (None, "utf-16", "utf-32"):
             return _detect_encoding(head)
@@ -291,7 +293,8 @@ class TextFile:
         """Settle the encoding at the first bytes that are not ASCII, and hold a guess to the later ones."""
         if self._recoded or self._encoding == UTF8 or (start := _count_ascii(data)) == len(data):
             return
-        found = _detect_encoding(data[start : start + 4096])
+        # Clean text is spared chardet, which takes a tenth of a second to start.
+        found = UTF8 if is_utf8(data) else _detect_encoding(data[start : start + 4096])
         if self._encoding is None and found != UTF8:
             text = "the text is not UTF-8, and was read as Windows-1252; --encoding names another encoding"
             self.notes.append(Note("encoding", text))
@@ -310,8 +313,12 @@ class TextFile:
         """Try the ways of quoting on the rows where a quote, or one after a backslash, first shows."""
         splitter = self._splitter
         for mark in self._untried[:]:
-            if mark[:1] not in splitter.buffer or (found := splitter.buffer.find(mark)) < 0:
-                continue
+            # A search for one byte is much the faster.
+            if (
+                not all(byte in splitter.buffer for byte in mark[::-1])
+                or (found := splitter.buffer.find(mark)) < 0
+            ):
+                return
             splitter.fill(found + _HEAD_BYTES // 4)
             start = self.dialect.grammar.find_cut(splitter.buffer[: found + 1])
             stop = min(found + _HEAD_BYTES // 4, len(splitter.buffer))
