@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -108,6 +110,20 @@ def test_accelerate_gives_the_same_batches(store):
     assert rows_of(accelerator.skip_first_batches(loader, 2)) == expected(store, 5)[2:]
 
 
+@pytest.mark.parametrize("library", ["jax", "keras"])
+def test_the_recipes_of_the_manual_learn(library):
+    """They are fenced as `py`, which test_docs.py leaves alone, because neither library is required."""
+    if not find_spec(library):
+        pytest.skip(f"{library} is not installed")
+    page = (Path(__file__).parent.parent / "docs/training.md").read_text(encoding="utf-8")
+    setup = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)[0]
+    [recipe] = re.findall(rf"^```py\n(import {library}\n.*?)^```", page, re.M | re.S)
+    guess = {"jax": "w.sum()", "keras": "model.predict(np.ones((1, 8))).item()"}[library]
+    script = f"{setup}{recipe}assert abs({guess} - store['y'].stats().mean) < 0.2"
+    backend = {"KERAS_BACKEND": "jax" if find_spec("jax") else "torch", "KERAS_HOME": os.getcwd()}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | backend, check=True)
+
+
 def test_two_processes(store):
     """Starting them is slow, so one pair runs everything in `run_rank`."""
     for library in ("lightning", "accelerate"):
@@ -168,6 +184,8 @@ def run_rank():
         loader = accelerator.prepare(loader)
         assert len(loader) == 3
         seen[f"accelerate, made {made}"] = rows_of([*loader, *loader])
+    gathered = [accelerator.gather_for_metrics(each["n"].tolist(), use_gather_object=True) for each in loader]
+    assert sorted(row for rows in gathered for row in rows) == list(range(ROWS))
     loader.set_epoch(4)
     seen["accelerate, skipping"] = rows_of(accelerator.skip_first_batches(loader, 1))
 
