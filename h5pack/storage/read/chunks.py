@@ -16,7 +16,7 @@ import numpy as np
 
 from h5pack.native.chunks import PlainChunks
 from h5pack.native.compression import COPY, Pipeline, copy_fragments
-from h5pack.scheduler import usable_cores
+from h5pack.parallel import usable_cores
 from h5pack.schema import Array
 from h5pack.storage.codecs import BLOSC, DEFLATE, FLETCHER32, SHUFFLE
 from h5pack.storage.read import decoding
