@@ -13,7 +13,7 @@ import time
 import traceback
 from pathlib import Path
 
-from benchmarks import arrays, chart, safety, scale, text
+from benchmarks import arrays, chart, safety, scale, text, views
 from benchmarks.harness import HEADER, ROOT, Bench, describe_machine, results_folder
 
 
@@ -31,6 +31,7 @@ BENCHMARKS = {
         *(arrays.pickles, arrays.memory, arrays.startup),
         *(text.disk, safety.checkpoints, safety.append),
         *(scale.workers, scale.shuffle, scale.remote, scale.planning),
+        *(views.views, views.padding, views.view_setup),
         read,
     )
 }
