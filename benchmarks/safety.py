@@ -8,11 +8,11 @@ import numpy as np
 
 from benchmarks import data
 from benchmarks.harness import Bench, Contender, converter
-from h5pack.ingest.resume import INTERVAL_SECONDS
+from h5pack.ingest.commit import CHECKPOINT_SECONDS
 
 _DRIVER = """
-import sys, h5pack, h5pack.ingest.resume
-h5pack.ingest.resume.INTERVAL_SECONDS = float(sys.argv[1])
+import sys, h5pack, h5pack.ingest.commit
+h5pack.ingest.commit.CHECKPOINT_SECONDS = float(sys.argv[1])
 h5pack.convert(sys.argv[2], sys.argv[3])
 """
 
@@ -31,8 +31,8 @@ def checkpoints(bench: Bench) -> None:
     grid.check(out)
     work = "CSV shards onto disk, a checkpoint every"
     bench.cost(f"{work} {interval} s", often.seconds, never.seconds, "no checkpoints", "seconds")
-    usual = never.seconds + (often.seconds - never.seconds) * interval / INTERVAL_SECONDS
-    work = f"{work} {INTERVAL_SECONDS:g} s (the default; scaled from the row above)"
+    usual = never.seconds + (often.seconds - never.seconds) * interval / CHECKPOINT_SECONDS
+    work = f"{work} {CHECKPOINT_SECONDS:g} s (the default; scaled from the row above)"
     bench.cost(work, usual, never.seconds, "no checkpoints", "seconds", at_most=1.05)
 
 

@@ -8,6 +8,7 @@ Every other module is internal and may change.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from h5pack.errors import DataError, H5packError, H5packWarning, StoreError, UsageError
+    from h5pack.ingest.attach import attach
     from h5pack.ingest.convert import convert
     from h5pack.ingest.merge import merge
     from h5pack.ingest.writer import Writer
@@ -24,6 +25,7 @@ __all__ = [
     "StoreError",
     "UsageError",
     "Writer",
+    "attach",
     "convert",
     "merge",
     "open",
@@ -32,6 +34,7 @@ __all__ = [
 _HOMES = {
     "Store": "reading.store",
     "Writer": "ingest.writer",
+    "attach": "ingest.attach",
     "convert": "ingest.convert",
     "merge": "ingest.merge",
     "open": "reading.opening",

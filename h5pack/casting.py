@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -29,8 +28,7 @@ def cast(array: Array, dtype: DType, *, rounding: bool = False) -> tuple[Array, 
     doubtful = source.kind in "Mm" or (source.kind in "iu" and source.itemsize == 8 and dtype.kind in "fc")
     if np.can_cast(source, dtype) and not doubtful:
         return array.astype(dtype), None
-    with np.errstate(all="ignore"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about discarded imaginary parts, which the round trip finds
+    with np.errstate(all="ignore"):
         result = _convert(array, dtype)
         if rounding and dtype.kind in "fc" and (source.kind != "c" or dtype.kind == "c"):
             changed = ~np.isfinite(result)
@@ -45,6 +43,8 @@ def cast(array: Array, dtype: DType, *, rounding: bool = False) -> tuple[Array, 
 
 def _convert(array: Array, dtype: DType) -> Array:
     """Times that overflow become missing. NumPy 2.5 refuses the whole array, where earlier ones wrap."""
+    if array.dtype.kind == "c" and dtype.kind != "c":
+        array = array.real  # the round trip finds what this loses, of which NumPy would warn
     try:
         return array.astype(dtype)
     except OverflowError:

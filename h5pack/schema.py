@@ -171,9 +171,11 @@ def count_bytes(block: Block) -> int:
 
 
 def take_rows(block: Block, rows: Array) -> Block:
-    """Rows by their numbers. For narrow rows, ``take`` is three times as fast as indexing."""
+    """Rows by their numbers."""
+    from h5pack.native.chunks import take_rows as gather
+
     return {
-        name: values.take(rows, axis=0) if isinstance(values, np.ndarray) else values[rows]
+        name: gather(values, rows) if isinstance(values, np.ndarray) else values[rows]
         for name, values in block.items()
     }
 
@@ -193,8 +195,36 @@ def join_values(parts: Sequence[Any]) -> Values:
     return np.concatenate(parts)
 
 
+def copy_values(values: Values) -> Values:
+    """The same values in memory of their own."""
+    if isinstance(values, Coded):
+        return Coded(values.codes.copy(), values.names)
+    if isinstance(values, Ragged):
+        return type(values)(values.values.copy(), values.offsets)
+    return np.array(values, order="C")
+
+
 def join_blocks(blocks: Sequence[Block]) -> Block:
     return {name: join_values([block[name] for block in blocks]) for name in blocks[0]}
+
+
+def first_difference(ours: Values, theirs: Values) -> int | None:
+    """The first row in which two runs of as many rows differ. Missing equals missing."""
+    if isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray):
+        if ours.shape != theirs.shape or (ours.dtype.kind in "Mm") != (theirs.dtype.kind in "Mm"):
+            return 0
+        differs = (ours != theirs) & ((ours == ours) | (theirs == theirs))
+        differs = differs.any(axis=tuple(range(1, differs.ndim)))
+        return int(differs.argmax()) if differs.any() else None
+    if isinstance(ours, Ragged) and isinstance(theirs, Ragged):
+        if not np.array_equal(ours.offsets, theirs.offsets):
+            return int((ours.lengths != theirs.lengths).argmax())
+        element = first_difference(ours.values, theirs.values)
+        return None if element is None else int(np.searchsorted(ours.offsets, element, "right")) - 1
+    if not (isinstance(ours, Coded) and isinstance(theirs, Coded)):
+        return 0
+    pairs = zip(ours.tolist(), theirs.tolist(), strict=True)
+    return next((row for row, (one, other) in enumerate(pairs) if one != other), None)
 
 
 def unique_names(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:

@@ -1,4 +1,4 @@
-"""Holding SIGINT and SIGTERM back, so that a write is never left half recorded."""
+"""Holding signals back, so that a write is never left half recorded."""
 
 from __future__ import annotations
 
@@ -7,6 +7,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
+#: The signals that ask a program to stop.
+STOPPING = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 
 
 class _Relay(threading.local):
@@ -33,7 +36,7 @@ def relaying_signals() -> Iterator[None]:
     if _relay.handlers is not None or threading.current_thread() is not threading.main_thread():
         yield
         return
-    found = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    found = {number: signal.getsignal(number) for number in STOPPING}
     handlers = _relay.handlers = {number: handler for number, handler in found.items() if callable(handler)}
     try:
         for number in handlers:
@@ -47,6 +50,7 @@ def relaying_signals() -> Iterator[None]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
+    """A signal that comes in here is handled at the end. Only the main thread ever gets one."""
     with relaying_signals():
         _relay.depth += 1
         try:

@@ -1,5 +1,6 @@
 """What all tests share: a scratch working folder, the command line, and the public sample files."""
 
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 ROOT = Path(__file__).parent.parent
+
+# A background job inherits these as ignored, and would pass that on to the processes that tests stop.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 settings.register_profile(
     "seeded",
@@ -29,9 +34,9 @@ def _work_in_tmp_path(tmp_path, monkeypatch):
 def cli():
     """Run `h5pack` as a process, and check its exit code."""
 
-    def run(*arguments, code=0, stdin=b""):
+    def run(*arguments, code=0, stdin=b"", cwd=None):
         command = [sys.executable, "-m", "h5pack", *map(str, arguments)]
-        done = subprocess.run(command, input=stdin, capture_output=True, timeout=120)
+        done = subprocess.run(command, input=stdin, capture_output=True, timeout=120, cwd=cwd)
         done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
         assert done.returncode == code, done.stderr
         return done

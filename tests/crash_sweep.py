@@ -182,9 +182,9 @@ class Sweep:
 if __name__ == "__main__":
     warnings.simplefilter("ignore", h5pack.H5packWarning)
     table.BLOCK_BYTES = 40_000  # before the readers import it, so that checkpoints fall inside a file
-    from h5pack.ingest import resume as checkpoints
+    from h5pack.ingest import commit
 
-    checkpoints.INTERVAL_SECONDS = 0
+    commit.CHECKPOINT_SECONDS = 0
     make_sources()
     sweep = Sweep(sys.argv[1])
     while sweep.kills.total() < int(sys.argv[2]):

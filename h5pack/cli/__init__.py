@@ -6,6 +6,7 @@ import sys
 
 import click
 
+from h5pack.cli.attach import attach
 from h5pack.cli.cat import cat
 from h5pack.cli.convert import convert
 from h5pack.cli.doctor import doctor
@@ -17,14 +18,14 @@ from h5pack.cli.verify import verify
 def _show_version(context: click.Context, _: click.Parameter, wanted: bool) -> None:
     if wanted:
         from h5pack import __version__
-        from h5pack.formats.csv.parse.grid import describe_parser
+        from h5pack.formats.csv.kernels import describe_parser
 
         click.echo(f"h5pack {__version__}, {describe_parser()}")
         context.exit()
 
 
 @click.group(
-    commands=[convert, info, cat, verify, merge, doctor],
+    commands=[convert, info, cat, verify, merge, attach, doctor],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.option(

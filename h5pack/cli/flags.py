@@ -45,9 +45,13 @@ OUTPUT = (
     flag("--to-group", "PATH", "Write to this group, and keep all else in the file."),
     flag("--overwrite", None, "Replace an existing store (with --to-group, that group only)."),
     flag("--shuffle", None, "Shuffle the rows on disk."),
-    flag("--seed", "N", "The seed for --shuffle. Default: 0.", type=int),
+    flag("--seed", "N", "The seed for --shuffle and --sample-files. Default: 0.", type=int),
 )
 
+WORKERS = (
+    flag("--workers", "N", "Default: the cores that this process may use.", type=int),
+    flag("--memory", "SIZE", "For the data of all workers together. Default: 512M."),
+)
 tuning_flags = section(
     "Tuning",
     flag("--compression", "SPEC", "none (the default), blosc[:CODEC[:LEVEL]] or gzip[:LEVEL]."),
@@ -60,8 +64,7 @@ tuning_flags = section(
     flag("--chunk-rows", "N", "Rows in a chunk, as far as 10 KiB to 1 MiB allows.", type=int),
     flag("--chunk-cache", "SIZE", "The HDF5 chunk cache to use and to recommend."),
     flag("--no-checksum", None, "Leave out the checksum of each chunk."),
-    flag("--workers", "N", "Default: the cores that this process may use.", type=int),
-    flag("--memory", "SIZE", "For the data of all workers together. Default: 512M."),
+    *WORKERS,
 )
 
 message_flags = section(

@@ -3,11 +3,13 @@
 import os
 import signal
 import sys
+from contextlib import suppress
 
 import click
 
 from h5pack.cli.terminal import say
 from h5pack.errors import H5packError, UsageError
+from h5pack.signals import STOPPING
 
 
 class Stopped(BaseException):
@@ -21,8 +23,19 @@ def _stop(number: int, _: object) -> None:
     raise Stopped(number)
 
 
+def _open_closed_streams() -> None:
+    """A closed standard stream becomes /dev/null. Otherwise the next file opened would take its number."""
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+            os.set_inheritable(descriptor, True)
+            if descriptor:
+                setattr(sys, name, open(descriptor, "w", closefd=False))  # noqa: SIM115
+
+
 def run(command: click.Command) -> int:
-    for number in (signal.SIGINT, signal.SIGTERM):
+    _open_closed_streams()
+    for number in STOPPING:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _stop)
     try:
@@ -44,4 +57,5 @@ def run(command: click.Command) -> int:
 
 
 def _report(message: str, error: BaseException) -> None:
-    say("\n".join([f"h5pack: {message}", *getattr(error, "__notes__", ())]))
+    with suppress(OSError):  # after SIGHUP there is no terminal
+        say("\n".join([f"h5pack: {message}", *getattr(error, "__notes__", ())]))

@@ -8,7 +8,7 @@ from typing import Any
 
 from h5pack.cli.terminal import say
 from h5pack.errors import Note
-from h5pack.ingest.observer import Observer
+from h5pack.ingest.summary import Observer
 from h5pack.units import format_duration, format_size
 
 _BAR_AFTER_SECONDS = 0.5
@@ -29,7 +29,7 @@ class Progress(Observer):
         if note.warning or (note.topic == "resume" and not self._quiet):
             if self._bar is not None:
                 self._bar.clear()
-            say(f"h5pack: {'warning: ' * note.warning}{note.text}")
+            say(f"h5pack: warning: {note.text}" if note.warning else f"h5pack: {note.text}")
 
     def progress(self, stage: str, done_bytes: int, total_bytes: int) -> None:
         if self._quiet:

@@ -19,7 +19,11 @@ def print_summary(summary: dict[str, Any], *, as_json: bool, quiet: bool) -> Non
     if as_json:
         click.echo(json.dumps(summary, indent=2))
     elif summary.get("dry_run"):
-        show("\n".join(_plan(summary)))
+        show("\n".join(_sync_plan(summary) if "sync" in summary else _plan(summary)))
+    elif "attached" in summary and not quiet:
+        names, rows = ", ".join(summary["attached"]), count(summary["rows"], "row")
+        head = f"{summary['output']}: attached {names} to {rows}"
+        say("\n".join([f"{head} in {format_duration(summary['seconds'])}", *_fields(summary, explain=False)]))
     elif not quiet:
         say("\n".join(_outcome(summary)))
 
@@ -37,6 +41,19 @@ def _outcome(summary: dict[str, Any]) -> Iterator[str]:
     if summary["skipped_rows"] or summary["skipped_files"]:
         yield f"skipped: {count(summary['skipped_rows'], 'row')}, {count(summary['skipped_files'], 'file')}"
     yield from _decisions(summary)
+
+
+def _sync_plan(summary: dict[str, Any]) -> Iterator[str]:
+    yield f"{summary['output']}: {_changes(summary)}. Nothing was written."
+    for verb, key in (("add", "added"), ("replace", "replaced"), ("drop", "dropped")):
+        yield from (f"  {verb:<8}{path}" for path in summary["sync"][key])
+    if reason := summary["sync"]["afresh"]:
+        yield f"all sources would be read again: {reason}"
+
+
+def _changes(summary: dict[str, Any]) -> str:
+    added, replaced, dropped = (len(summary["sync"][key]) for key in ("added", "replaced", "dropped"))
+    return f"{count(added, 'file')} new, {replaced:,} changed, {dropped:,} gone"
 
 
 def _plan(summary: dict[str, Any]) -> Iterator[str]:
@@ -98,7 +115,9 @@ def _why_chunks(field: dict[str, Any], summary: dict[str, Any]) -> str:
 def _decisions(summary: dict[str, Any]) -> Iterator[str]:
     if summary["detected"]:
         yield f"detected: {summary['detected']}"
-    if summary["files_passed_over"]:
+    if "sync" in summary:
+        yield f"synced: {_changes(summary)}"
+    elif summary["files_passed_over"]:
         yield f"passed over {count(summary['files_passed_over'], 'file')} that the store has already"
     yield from (
         f"note: {note}" for note in summary["notes"] if not note.startswith(("resuming", "starting afresh"))

@@ -1,4 +1,4 @@
-"""``--scheduler``: the shares of a plan on a Dask cluster with shared storage, then a merge."""
+"""``--scheduler``: the parts of a plan on a Dask cluster with shared storage, then a merge."""
 
 from __future__ import annotations
 
@@ -7,32 +7,37 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from h5pack.errors import H5packError, Note, UsageError, add_note
 from h5pack.formats.rules import Rules
-from h5pack.ingest.merge import common_rules, manifest_of, merge_stores
-from h5pack.ingest.observer import Observer
-from h5pack.ingest.parts import plan_digest, share_of, with_common_rules
+from h5pack.ingest.destination import Destination, open_destination
+from h5pack.ingest.fields.transform import pickle_with_transform
+from h5pack.ingest.merge import common_rules, merge_stores, read_part
+from h5pack.ingest.parts import part_of, plan_digest, with_common_rules
 from h5pack.ingest.plan import Plan
 from h5pack.ingest.resume import Stale, check_checkpoint
-from h5pack.ingest.share import run_share
-from h5pack.ingest.sink import Sink
-from h5pack.parallel import Workers
+from h5pack.ingest.summary import Observer
+from h5pack.ingest.write import write_plan
+from h5pack.processes import Process, Unsendable
+from h5pack.scheduler import Scheduler
 from h5pack.storage.existing import inspect
 from h5pack.storage.format import Manifest
 from h5pack.units import count
 
-# Enough that the last shares leave few threads idle, and that a lost one is little work.
-_SHARES_A_THREAD = 4
+# Enough that the last parts leave few threads idle, and that a lost one is little work.
+_PARTS_A_THREAD = 4
 _WAIT_SECONDS = 60
 
 
-def run_on_cluster(plan: Plan, sink: Sink, folder: str, workers: Workers, observer: Observer) -> Manifest:
-    """The shares are kept in ``folder`` until they have been merged."""
-    options = plan.options
+def write_on_cluster(
+    plan: Plan, destination: Destination, scheduler: Scheduler, observer: Observer
+) -> Manifest:
+    """The parts are kept in a folder beside the output until they have been merged."""
+    options, folder = plan.options, f"{destination.path}.parts"
     plan = with_common_rules(plan)
     if not options.resume:
         shutil.rmtree(folder, ignore_errors=True)
@@ -43,30 +48,30 @@ def run_on_cluster(plan: Plan, sink: Sink, folder: str, workers: Workers, observ
         ]
         total = max(
             earlier,
-            default=min(len(plan.unit_starts()) - 1, _SHARES_A_THREAD * sum(client.nthreads().values())),
+            default=min(len(plan.unit_starts) - 1, _PARTS_A_THREAD * sum(client.nthreads().values())),
         )
         digest = plan_digest(plan)
-        shares = {
-            f"{folder}/{index}-of-{total}.h5": share_of(plan, index, total, digest) for index in range(total)
+        parts = {
+            f"{folder}/{index}-of-{total}.h5": part_of(plan, index, total, digest) for index in range(total)
         }
-        pending = [path for path, share in shares.items() if not _is_finished(share, path)]
+        pending = [path for path, part in parts.items() if not _is_finished(part, path)]
         if len(pending) < total:
             observer.note(
-                Note("resume", f"resuming: kept {count(total - len(pending), 'finished share')}", False)
+                Note("resume", f"resuming: kept {count(total - len(pending), 'finished part')}", False)
             )
         try:
             resume = True  # from a lost worker's checkpoint too
             while pending:
-                _run_shares(client, shares, pending, resume, observer)
-                pending, resume = _outgrown(shares), False
+                _run_parts(client, parts, pending, resume, observer)
+                pending, resume = _outgrown(parts), False
         except BaseException as error:
             if os.listdir(folder):
-                add_note(error, f"Finished shares are kept in {folder}: --resume uses them.")
+                add_note(error, f"Finished parts are kept in {folder}: --resume uses them.")
             else:
                 os.rmdir(folder)
             raise
-    parts = [(path, manifest_of(path, "/")) for path in shares]
-    manifest = merge_stores(parts, "/", sink, plan.tuning, workers, observer)
+    finished = [read_part(path, "/") for path in parts]
+    manifest = merge_stores(finished, "/", destination, options, plan.tuning, scheduler, observer)
     shutil.rmtree(folder)
     return manifest
 
@@ -82,7 +87,7 @@ def _connect(address: str) -> Iterator[Any]:
     logging.getLogger("distributed").setLevel(logging.ERROR)
     try:
         client = Client(address, set_as_default=False)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # OSError, or whatever its transport raises for want of settings
         raise H5packError(f"--scheduler: no Dask scheduler answers at {address} ({error})") from None
     with client:
         try:
@@ -92,31 +97,34 @@ def _connect(address: str) -> Iterator[Any]:
         yield client
 
 
-def _is_finished(share: Plan, path: str) -> bool:
+def _is_finished(part: Plan, path: str) -> bool:
     try:
-        return os.path.exists(path) and check_checkpoint(share, inspect(path, "/", with_ledger=True)) is None
+        return os.path.exists(path) and check_checkpoint(part, inspect(path, "/", with_ledger=True)) is None
     except (Stale, H5packError):
         return False
 
 
-def _run_shares(
-    client: Any, shares: dict[str, Plan], pending: list[str], resume: bool, observer: Observer
+def _run_parts(
+    client: Any, parts: dict[str, Plan], pending: list[str], resume: bool, observer: Observer
 ) -> None:
-    """Dask runs a lost worker's share again. Of several errors, the first in the sources' order is raised."""
-    import cloudpickle
+    """Dask runs a lost worker's part again. Of several errors, the first in the sources' order is raised."""
     from distributed import KilledWorker, as_completed
 
     futures = {}
     for order, path in enumerate(pending):
         # A Dask thread stands for one core.
-        options = replace(shares[path].options, workers=shares[path].options.workers or 1, resume=resume)
+        options = replace(parts[path].options, workers=parts[path].options.workers or 1, resume=resume)
         options = replace(
             options, output=path, overwrite=True, to_group=None, scheduler=None, shuffle=False, seed=None
         )
-        task = cloudpickle.dumps(replace(shares[path], options=options))
-        futures[client.submit(run_share, task, os.getcwd(), pure=False, priority=-order)] = path
-    total = sum(share.total_bytes for share in shares.values())
-    done = total - sum(shares[path].total_bytes for path in pending)
+        task = pickle_with_transform(
+            partial(_convert_part, replace(parts[path], options=options)), parts[path].transform
+        )
+        if task is None:
+            raise UsageError("the transform cannot be sent to other machines; name it as FILE:FUNC")
+        futures[client.submit(_run_part, task, os.getcwd(), pure=False, priority=-order)] = path
+    total = sum(part.total_bytes for part in parts.values())
+    done = total - sum(parts[path].total_bytes for path in pending)
     outcomes: dict[str, list[Note] | BaseException] = {}
     waiting = pending[::-1]
     for future in as_completed(futures, loop=client.loop):
@@ -124,9 +132,9 @@ def _run_shares(
             outcomes[futures[future]] = future.result()
         except KilledWorker:
             raise H5packError(
-                "a share killed every Dask worker that took it; give the workers more memory"
+                "a part killed every Dask worker that took it; give the workers more memory"
             ) from None
-        done += shares[futures[future]].total_bytes
+        done += parts[futures[future]].total_bytes
         observer.progress("converting", done, total)
         while waiting and waiting[-1] in outcomes:
             outcome = outcomes[waiting.pop()]
@@ -136,13 +144,43 @@ def _run_shares(
                 observer.note(note)
 
 
-def _outgrown(shares: dict[str, Plan]) -> list[str]:
-    """Give the rules that any share came to need to those that lacked them, and list those."""
-    manifests = {path: manifest_of(path, "/") for path in shares}
+def _run_part(task: bytes, folder: str) -> list[Note] | BaseException:
+    """Runs on a Dask worker, and returns the part's warnings or its error.
+
+    That worker's threads share one working folder and one GIL, so the part gets a process of its own.
+    """
+    if not os.path.isdir(folder):
+        return H5packError(f"a Dask worker cannot see {folder}; all machines need the same shared storage")
+    with closing(Process(task, folder)) as process:
+        try:
+            warnings: list[Note] = process()
+        except Unsendable as error:
+            return H5packError(f"a Dask worker cannot load the conversion: {error}")
+        except H5packError as error:
+            vars(error).pop("__notes__", None)
+            return error
+    return warnings
+
+
+class _Collector(Observer):
+    def announce(self, note: Note) -> None:
+        """The client does that."""
+
+
+def _convert_part(plan: Plan) -> list[Note]:
+    options, observer = plan.options, _Collector()
+    with Scheduler(options.workers, options.memory) as scheduler, open_destination(options) as destination:
+        write_plan(plan, destination, scheduler, observer)
+    return [note for note in observer.notes.values() if note.warning and note.topic != "resume"]
+
+
+def _outgrown(parts: dict[str, Plan]) -> list[str]:
+    """Give the rules that any part came to need to those that lacked them, and list those."""
+    manifests = {path: inspect(path, "/").manifest or Manifest() for path in parts}
     wider = common_rules(list(manifests.values()))
     again = []
     for path, manifest in manifests.items():
         if wider and manifest.rules and manifest.rows and Rules.from_json(manifest.rules).outgrown_by(wider):
-            shares[path] = replace(shares[path], rules=wider)
+            parts[path] = replace(parts[path], rules=wider)
             again.append(path)
     return again

@@ -5,27 +5,31 @@ from __future__ import annotations
 import glob
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from h5pack.errors import DataError, StoreError, UsageError, quote
-from h5pack.files.finding import Listing, find_sources
+from h5pack.files.listing import Listing
+from h5pack.files.urls import redact
 from h5pack.formats.options import ReadOptions
 from h5pack.ingest.destination import group_path
-from h5pack.ingest.feed import Feed
+from h5pack.ingest.fields.transform import Transform
+from h5pack.ingest.identity import is_file
 from h5pack.ingest.options import Options
-from h5pack.ingest.plan import Plan, read_options
-from h5pack.ingest.planning import complete_plan
+from h5pack.ingest.plan import Plan, read_options, with_joins, with_rules, with_samples
 from h5pack.ingest.recipe import Recipe
+from h5pack.ingest.rows import Result
+from h5pack.ingest.run import Enough, Run
+from h5pack.ingest.search import find_readable
 from h5pack.ingest.shuffle import shuffled_positions
-from h5pack.parallel import Workers
+from h5pack.ingest.stores import open_whole
 from h5pack.reading.blocks import read_block
-from h5pack.reading.opening import open as open_store
 from h5pack.reading.store import Store
-from h5pack.schema import Array, Coded, Ragged, Values
+from h5pack.scheduler import Scheduler
+from h5pack.schema import Array, first_difference
 from h5pack.storage.existing import Existing, inspect
 from h5pack.storage.ledger import Entry, Role
 
@@ -45,7 +49,7 @@ def compare_sources(
     existing = inspect(path, where, with_ledger=True)
     manifest = existing.manifest
     if manifest is None or not manifest.runs:
-        raise StoreError(f"{path} was not converted from files, so it has no sources to compare with")
+        raise StoreError(f"{redact(path)} was not converted from files, so it has no sources to compare with")
     options = Options(
         (path,), path, on_error="skip-row" if manifest.skipped_rows else "stop", trust_pickle=trust_pickle
     )
@@ -56,10 +60,7 @@ def compare_sources(
     differences = [
         f"the first {n:,} rows were not converted from files" for n in [manifest.runs[0]["first_row"]] if n
     ]
-    with (
-        Workers(workers) as pool,
-        open_store(path, group=None if where == "/" else glob.escape(where)) as store,
-    ):
+    with Scheduler(workers) as scheduler, open_whole(path, where) as store:
         for run, end in zip(manifest.runs, ends, strict=True):
             recipe = Recipe.parse(run["recipe"])
             if recipe.transform is not None:
@@ -77,12 +78,11 @@ def compare_sources(
             try:
                 with _inside(run["folder"]):
                     plan = _plan_again(options, recipe, run, entries, existing)
-                    for difference in _compare_run(plan, pool, store, rows, positions):
-                        differences.append(difference)
-                        if len(differences) >= _MAX_DIFFERENCES:
-                            return [*differences, "and perhaps more"]
+                    _compare_run(Run(plan, scheduler), store, rows, positions, differences)
             except DataError as error:
                 differences.append(str(error))
+            if len(differences) >= _MAX_DIFFERENCES:
+                return [*differences[:_MAX_DIFFERENCES], "and perhaps more"]
     return differences
 
 
@@ -103,17 +103,32 @@ def _plan_again(
     listing = _find_again(
         [entry for entry in entries if entry.role == Role.ROWS], read_options(recipe, options)
     )
-    attached, rest = {}, [entry for entry in entries if entry.role == Role.ATTACHED]
+    attachments, rest = {}, [entry for entry in entries if entry.role == Role.ATTACHED]
     for name, files in run["attached"].items():
-        attached[name], rest = _find_again(rest[:files], ReadOptions()), rest[files:]
-    return complete_plan(Plan(options, recipe, listing, model=store), attached)
+        attachments[name] = Plan(
+            replace(options, on_error="stop"), Recipe(na=recipe.na), _find_again(rest[:files], ReadOptions())
+        )
+        rest = rest[files:]
+    added = set(store.manifest.added if store.manifest else ())
+    plan = Plan(
+        options,
+        recipe,
+        listing,
+        schema=tuple(each for each in store.schema if each.name in attachments or each.name not in added),
+        model=store,
+        reading_version=run.get("reading", 1),
+        transform=None if recipe.transform is None else Transform(recipe.transform),
+        partitions=run.get("partitions", {}),
+        attachments=attachments,
+    )
+    return with_rules(with_joins(with_samples(plan)))
 
 
 def _find_again(entries: list[Entry], options: ReadOptions) -> Listing:
     """Exactly these files, in this order. A member of an archive is found through the archive."""
     arguments: dict[str, None] = {}
     for entry in entries:
-        if entry.size < 0 and "://" not in entry.path:
+        if not is_file(entry):
             raise DataError(
                 "these rows came from a pipe or from Python, and cannot be read again", path=entry.path
             )
@@ -121,7 +136,14 @@ def _find_again(entries: list[Entry], options: ReadOptions) -> Listing:
         while holder and not os.path.exists(holder):
             holder = os.path.dirname(holder)
         arguments[holder if os.path.isfile(holder) else entry.path] = None
-    listing = find_sources(list(arguments), options)
+    # The filters have done their work, but only --include makes an archive give members of unknown kinds.
+    in_archives = any(entry.path not in arguments for entry in entries)
+    include = (
+        (*options.include, *(glob.escape(each) for each in arguments))
+        if in_archives and options.include
+        else ()
+    )
+    listing = find_readable(list(arguments), replace(options, include=include, exclude=()))
     numbers = {path: number for number, path in enumerate(listing.paths())}
     for entry in entries:
         if entry.path not in numbers:
@@ -130,45 +152,27 @@ def _find_again(entries: list[Entry], options: ReadOptions) -> Listing:
 
 
 def _compare_run(
-    plan: Plan, workers: Workers, store: Store, rows: range, positions: Array | None
-) -> Iterator[str]:
-    assert plan.model is not None and plan.model.manifest is not None
+    run: Run, store: Store, rows: range, positions: Array | None, differences: list[str]
+) -> None:
+    """Add to ``differences`` where a run's rows are not those ``rows`` of the store."""
     start = rows.start
-    with closing(Feed(plan, workers, plan.model.manifest.schema).pieces()) as pieces:
-        for piece in pieces:
-            if piece.error is not None:
-                raise piece.error
-            own, start = slice(start, start + piece.rows), start + piece.rows
-            if not piece.rows or start > rows.stop:
-                continue
-            stored = read_block(store, own if positions is None else positions[own])
-            for name, values in piece.block.items():
-                if (row := _first_difference(values, stored[name])) is not None:
-                    there = own.start + row if positions is None else positions[own.start + row]
-                    yield str(
-                        piece.locate(
-                            DataError(f"field {quote(name)} differs from the store's row {there}", row=row)
-                        )
-                    )
+
+    def compare(result: Result) -> None:
+        nonlocal start
+        if result.error is not None:
+            raise result.error
+        own, start = slice(start, start + len(result.rows)), start + len(result.rows)
+        if own.start == own.stop or start > rows.stop:
+            return
+        stored = read_block(store, own if positions is None else positions[own], result.rows.block)
+        for name, values in result.rows.block.items():
+            if (row := first_difference(values, stored[name])) is not None:
+                there = own.start + row if positions is None else positions[own.start + row]
+                error = DataError(f"field {quote(name)} differs from the store's row {there}", row=row)
+                differences.append(str(result.rows.locate(error)))
+        if len(differences) >= _MAX_DIFFERENCES:
+            raise Enough
+
+    run.each(compare)
     if start != rows.stop:
-        yield f"the sources give {start - rows.start:,} rows where the store has {len(rows):,}"
-
-
-def _first_difference(ours: Values, theirs: Values) -> int | None:
-    if isinstance(ours, np.ndarray):
-        differs = _differ(ours, np.asarray(theirs))
-        return int(differs.argmax()) if differs.any() else None
-    if isinstance(ours, Ragged) and isinstance(theirs, Ragged):
-        if not np.array_equal(ours.offsets, theirs.offsets):
-            return int((ours.lengths != theirs.lengths).argmax())
-        element = _first_difference(ours.values, theirs.values)
-        return None if element is None else int(np.searchsorted(ours.offsets, element, "right")) - 1
-    assert isinstance(ours, Coded)
-    pairs = zip(ours.tolist(), theirs.tolist(), strict=True)
-    return next((row for row, (one, other) in enumerate(pairs) if one != other), None)
-
-
-def _differ(one: Array, other: Array) -> Array:
-    """For each row. Missing equals missing."""
-    differs = (one != other) & ((one == one) | (other == other))
-    return np.asarray(differs.any(axis=tuple(range(1, differs.ndim))))
+        differences.append(f"the sources give {start - rows.start:,} rows where the store has {len(rows):,}")

@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
-from types import TracebackType
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
-from h5pack.errors import StoreError, UsageError
-from h5pack.storage.existing import Existing, inspect
+import numpy as np
+
+from h5pack.errors import DataError, StoreError, UsageError, quote_some
+from h5pack.files.listing import Listing
+from h5pack.files.names import format_suffix
+from h5pack.files.urls import is_url, redact
+from h5pack.formats.registry import SUFFIXES
+from h5pack.ingest.options import Options
+from h5pack.storage.existing import Existing, inspect, is_hdf5
 from h5pack.storage.journal import remove_journal
-from h5pack.storage.locks import OutputLock
-from h5pack.storage.write.output import Output
+from h5pack.storage.locks import OutputLock, try_lock
+from h5pack.storage.write.output import Keep, Output
 
+_WORK_SUFFIXES = (".partial", ".runs", ".rows")
 #: What may lie beside an output while it is written.
-WORK_SUFFIXES = (".lock", ".partial", ".runs", ".parts", ".journal")
+SIDE_SUFFIXES = (".lock", ".parts", ".journal", ".partial.journal", ".runs.journal", *_WORK_SUFFIXES)
 
 
 def group_path(group: str | None) -> str:
+    """The absolute path of a group, however it was spelled."""
     names = [name for name in (group or "").split("/") if name not in ("", ".")]
     if "_h5pack" in names or "\0" in (group or ""):
         raise UsageError(f"{group!r} cannot be the name of a group")
@@ -24,15 +33,27 @@ def group_path(group: str | None) -> str:
 
 
 class Destination:
-    """The sole right to write a group of an output file, until it is closed."""
+    """The sole right to write a group of an output file, until it is closed.
 
-    def __init__(self, path: str, group: str | None, *, overwrite: bool, append: bool) -> None:
+    A store that is there already is refused, unless it is to be overwritten, appended to or synced.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        group: str | None,
+        *,
+        overwrite: bool = False,
+        append: bool = False,
+        sync: bool = False,
+    ) -> None:
         if overwrite and append:
             raise UsageError("--overwrite and --append exclude each other")
         self.name = path
         self.path = os.path.realpath(path)  # a link keeps pointing at the store
         self.group = group_path(group)
         self._overwrite = overwrite
+        self._append = append
         if os.path.exists(self.path) and not os.path.isfile(self.path):
             raise StoreError(f"{path} is not a regular file; give the name of a file, such as train.h5")
         try:
@@ -40,51 +61,102 @@ class Destination:
         except OSError as error:
             raise StoreError(f"{path} cannot be written: {error.strerror}") from error
         try:
-            self.existing = self._inspect(append)
+            #: What is in the group, if anything in the file must be kept.
+            self.existing = self._inspect(update=append or sync)
         except BaseException:
             self.close()
             raise
 
-    def _inspect(self, append: bool) -> Existing | None:
-        """What must be kept of the file, if anything."""
-        if not os.path.exists(self.path) or (self._overwrite and self.group == "/"):
+    @property
+    def place(self) -> str:
+        return self.name if self.group == "/" else f"group {self.group} of {self.name}"
+
+    def _inspect(self, *, update: bool) -> Existing | None:
+        if not os.path.exists(self.path) or not os.path.getsize(self.path):  # as `mktemp` leaves it
             return None
-        if not os.path.getsize(self.path):
-            return None  # as `mktemp` leaves it
-        if self.group == "/" and not append:
-            raise StoreError(f"{self.name} exists; --overwrite replaces it and --append adds to it")
-        existing = inspect(self.name, self.group, with_ledger=append)
-        place = self.name if self.group == "/" else f"group {self.group} of {self.name}"
-        if existing.occupied and not (self._overwrite or append):
-            raise StoreError(f"{place} exists; --overwrite replaces it and --append adds to it")
-        if append and existing.occupied and existing.manifest is None:
+        if self._overwrite and self.group == "/":
+            if SUFFIXES.get(format_suffix(self.name), "hdf5") != "hdf5" and not is_hdf5(self.path):
+                raise StoreError(f"{self.name} is a data file and no store; is the name after -o missing?")
+            return None
+        exists = f"{self.place} exists; --overwrite replaces it, --append adds to it and --sync updates it"
+        if self.group == "/" and not update:
+            raise StoreError(exists)
+        existing = inspect(self.name, self.group, with_ledger=update)
+        if existing.occupied and existing.manifest is None and not self._overwrite:
             raise StoreError(
-                f"{place} is not an h5pack store; name the store, or a new group, with --to-group"
+                f"{self.place} is not an h5pack store; name a store, or a new group, with --to-group. "
+                f"--overwrite would delete {quote_some(existing.contents, 12)}"
             )
-        if append and existing.manifest and existing.manifest.shuffle_seed is not None:
-            raise StoreError(f"{place} is shuffled, so nothing can be appended; convert all sources again")
+        if existing.occupied and not (self._overwrite or update):
+            raise StoreError(exists)
         return existing
 
     @property
-    def appended(self) -> Existing | None:
-        """The store that is being added to."""
+    def store(self) -> Existing | None:
+        """The store that is there, unless it is to be overwritten."""
         return self.existing if self.existing and self.existing.manifest and not self._overwrite else None
 
-    def open(self) -> Output:
-        if self.existing is not None and not (self._overwrite and self.existing.occupied):
+    @property
+    def appended(self) -> Existing | None:
+        """The store that rows are being appended to."""
+        store = self.store if self._append else None
+        if store and store.manifest and store.manifest.shuffle_seed is not None:
+            raise StoreError(
+                f"{self.place} is shuffled, so nothing can be appended; convert all sources again"
+            )
+        return store
+
+    @property
+    def replaces_foreign_file(self) -> bool:
+        """Whether all of a file would be lost that may hold someone's data."""
+        if self.existing is not None or not os.path.exists(self.path):
+            return False
+        with suppress(StoreError):  # a damaged store
+            found = inspect(self.path, "/")
+            return found.occupied and not found.holds_store
+        return False
+
+    def refuse_inputs(self, listing: Listing, others: Iterable[str] = ()) -> None:
+        """The output must be none of these sources, nor of the other paths."""
+        if os.path.exists(self.path):
+            alike = np.flatnonzero(listing.sizes == os.path.getsize(self.path))
+            for path in (*listing.take(alike).paths(), *others):
+                if os.path.exists(path) and os.path.samefile(path, self.path):
+                    raise DataError("it is both a source and the output; write to another file", path=path)
+
+    def open(self, *, in_place: bool) -> Output:
+        """With ``in_place`` a store that is there grows, and otherwise it is replaced."""
+        if self.existing is not None and (in_place or not self.existing.occupied):
             return Output(self.path, self.group, work=None)
-        return Output(self.path, self.group, work=f"{self.path}.partial", copy=self.existing is not None)
+        return Output(self.path, self.group, work=f"{self.path}.partial", keep=self._kept)
+
+    @property
+    def _kept(self) -> Keep:
+        if self.existing is None or (self.group == "/" and not self.existing.extras):
+            return "nothing"
+        return "other groups" if self._overwrite else "all but the store"
 
     def open_scratch(self) -> Output:
         """A file beside the output that is never published."""
         return Output(self.path, "/", work=f"{self.path}.runs")
 
+    def is_free(self) -> bool:
+        """Whether the file may be written, and no reader has it open."""
+        with suppress(OSError), open(self.path, "r+b") as file:
+            return try_lock(file.fileno(), exclusive=True) is not False
+        return False
+
+    def touch(self) -> None:
+        """Show `make` that the store is up to date, unless a reader would take that for a change."""
+        if self.is_free():
+            os.utime(self.path)
+
     def sweep(self) -> None:
         """Remove what earlier, abandoned runs left beside the output."""
-        for work in (f"{self.path}.partial", f"{self.path}.runs"):
-            remove_journal(work)
+        for work in (self.path + suffix for suffix in _WORK_SUFFIXES):
             with suppress(FileNotFoundError):
                 os.unlink(work)
+            remove_journal(work)
 
     def close(self) -> None:
         self._lock.release()
@@ -92,5 +164,35 @@ class Destination:
     def __enter__(self) -> Destination:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
+
+
+@contextmanager
+def open_destination(options: Options) -> Iterator[Destination]:
+    """A remote output is built in the working folder, where it can be resumed, and uploaded whole."""
+    path, is_remote = options.output, is_url(options.output)
+    if is_remote:
+        from h5pack.files import remote
+
+        if options.append or options.sync or options.to_group:
+            raise UsageError(
+                "a remote output is uploaded whole, so it takes no --append, --sync or --to-group"
+            )
+        if not options.overwrite and remote.exists(path):
+            raise StoreError(f"{redact(path)} exists; --overwrite replaces it")
+        path = f".{os.path.basename(redact(path))}.upload"
+    modes = {"overwrite": options.overwrite or is_remote, "append": options.append, "sync": options.sync}
+    with Destination(path, options.to_group, **modes) as destination:
+        try:
+            yield destination
+        except OSError as error:
+            failure = StoreError(f"{error.filename or path}: {error.strerror or error}")
+            vars(failure).update(vars(error))  # its notes
+            raise failure from error
+        if is_remote and not options.dry_run:
+            try:
+                remote.upload(destination.path, options.output)
+            except Exception as error:
+                raise StoreError(f"{error}; the finished store is at {destination.path}") from None
+            os.unlink(destination.path)

@@ -5,38 +5,38 @@ from __future__ import annotations
 import os
 import tempfile
 import time
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from h5pack.errors import DataError
+from h5pack.casting import cast
+from h5pack.errors import DataError, Note
 from h5pack.hashing import hash_rows
-from h5pack.ingest.destination import group_path
-from h5pack.ingest.feed import Feed, Restart
-from h5pack.ingest.hints import Hints
-from h5pack.ingest.observer import Observer
-from h5pack.ingest.options import Options
-from h5pack.ingest.parts import share_of, with_common_rules
+from h5pack.ingest.commit import Commit
+from h5pack.ingest.destination import Destination
 from h5pack.ingest.plan import Plan
-from h5pack.ingest.planning import make_plan
-from h5pack.ingest.summary import summarize
-from h5pack.parallel import Workers
+from h5pack.ingest.rows import Result, Rows
+from h5pack.ingest.run import Enough, Restart, Run
+from h5pack.ingest.summary import Observer, summarize
 from h5pack.reading.opening import open as open_store
+from h5pack.scheduler import Scheduler
 from h5pack.schema import Block, Schema, count_bytes, count_rows
 from h5pack.storage.chunking import Tuning
-from h5pack.storage.existing import inspect
 from h5pack.storage.format import Manifest
-from h5pack.storage.ledger import Entry, Segments
-from h5pack.storage.write.output import Output
-from h5pack.storage.write.writer import StoreWriter
+from h5pack.storage.ledger import Entry
 from h5pack.units import MIB
 
 _SAMPLE_BYTES = 64 * MIB
 _SAMPLE_SECONDS = 5.0
 _READ_SECONDS = 0.2
 _READ_BATCH = 64
+_HINT_VALUES = 100_000
+# Beyond this a file is a shard of many samples, not one sample.
+_MAX_ROWS_OF_A_SAMPLE = 10_000
 _CODECS = ("none", "blosc", "gzip")
 # The interpreter with NumPy, HDF5 and a parser loaded.
 _BASE_MEMORY_BYTES = 120 * MIB
@@ -52,30 +52,23 @@ class _Sample:
     raw_bytes: int = 0
     source_bytes: int = 0
     seconds: float = 0.0
-    complete: bool = False
+    complete: bool = True
+    #: The rows of each source.
+    source_rows: Counter[int] = field(default_factory=Counter)
 
 
-def dry_run(options: Options, workers: Workers, observer: Observer) -> dict[str, Any]:
+def dry_run(plan: Plan, scheduler: Scheduler, observer: Observer) -> dict[str, Any]:
     """The trial stores are written to the system's temporary folder, and removed."""
-    appended = None
-    if options.append and os.path.exists(options.output):
-        appended = inspect(options.output, group_path(options.to_group), with_ledger=True)
-        appended = appended if appended.manifest else None
-    plan = make_plan(options, appended)
-    for note in plan.notes:
-        observer.note(note)
-    if options.part is not None:
-        plan = share_of(with_common_rules(plan), *options.part)
     facts = {
         "files": len(plan.listing),
         "files_passed_over": plan.passed_over,
         "source_bytes": plan.total_bytes,
     }
-    sample = _take_sample(plan, workers, observer) if len(plan.listing) else _Sample()
+    sample = _take_sample(plan, scheduler, observer) if len(plan.listing) else _Sample()
     manifest = Manifest(tuning=plan.tuning, rules=sample.rules).with_schema(sample.schema)
-    forecast = _forecast(plan, sample, workers) if sample.rows else None
+    forecast = _forecast(plan, sample, scheduler) if sample.rows else None
     return summarize(
-        options.output,
+        plan.options.output,
         manifest,
         observer,
         **facts,
@@ -85,55 +78,84 @@ def dry_run(options: Options, workers: Workers, observer: Observer) -> dict[str,
     )
 
 
-def _take_sample(plan: Plan, workers: Workers, observer: Observer) -> _Sample:
-    schema = plan.model.manifest.schema if plan.model and plan.model.manifest else None
+def _take_sample(plan: Plan, scheduler: Scheduler, observer: Observer) -> _Sample:
     while True:
         try:
-            sample = _read_start(
-                plan, Feed(plan, workers, schema), min(_SAMPLE_BYTES, workers.memory_bytes // 4), observer
-            )
+            sample = _read_start(plan, scheduler, observer)
         except Restart as restart:
-            plan, schema = restart.plan, restart.schema
+            plan = restart.plan
             continue
         if not sample.rows:
             raise DataError("the sources hold no rows")
+        for note in _hints(plan, sample):
+            observer.note(note)
         return sample
 
 
-def _read_start(plan: Plan, feed: Feed, limit: int, observer: Observer) -> _Sample:
-    sample, hints, began = _Sample(), Hints(plan.recipe), time.monotonic()
-    with closing(feed.pieces()) as pieces:
-        for piece in pieces:
-            enough = sample.raw_bytes >= limit or (sample.rows and sample.seconds >= _SAMPLE_SECONDS)
-            # A large pickle is read at once and handed over in slices, all of which its bytes stand for.
-            if enough and feed.done_bytes > sample.source_bytes > 0:
-                break
-            if piece.error is not None and plan.options.on_error != "skip-file":
-                raise piece.error
-            for note in piece.notes:
-                observer.note(note)
-            if piece.error is None:
-                hints.see(piece)
-                sample.blocks += [piece.block] * (piece.rows > 0 and not enough)
-                sample.rows += piece.rows
-                sample.raw_bytes += count_bytes(piece.block)
-            sample.source_bytes, sample.seconds = feed.done_bytes, time.monotonic() - began
-        else:
-            sample.complete = True
-    for note in hints.notes():
-        observer.note(note)
-    sample.schema, sample.rules = feed.schema or (), feed.rules.to_json() if feed.rules else None
+def _read_start(plan: Plan, scheduler: Scheduler, observer: Observer) -> _Sample:
+    run, sample, began, sources = Run(plan, scheduler), _Sample(), time.monotonic(), 0
+    limit = min(_SAMPLE_BYTES, scheduler.memory_bytes // 4)
+
+    def take(result: Result) -> None:
+        nonlocal sources
+        enough = sample.raw_bytes >= limit or (sample.rows and sample.seconds >= _SAMPLE_SECONDS)
+        # A large pickle is read at once and handed over in slices, all of which its bytes stand for.
+        if enough and run.done_bytes > sample.source_bytes > 0:
+            sample.complete = False
+            raise Enough
+        if result.error is not None and plan.options.on_error != "skip-file":
+            raise result.error
+        for note in result.notes:
+            observer.note(note)
+        if rows := result.rows:
+            sample.blocks += [] if enough else [rows.block]
+            sample.rows += len(rows)
+            sample.raw_bytes += result.nbytes
+            starts, numbers, _ = rows.segments.table.T
+            for number, length in zip(
+                numbers.tolist(), np.diff(starts, append=len(rows)).tolist(), strict=True
+            ):
+                sample.source_rows[sources + number] += length
+        sources += len(result.entries)
+        sample.source_bytes, sample.seconds = run.done_bytes, time.monotonic() - began
+
+    run.each(take)
+    sample.schema, sample.rules = run.schema or (), run.rules.to_json() if run.rules else None
     return sample
 
 
-def _forecast(plan: Plan, sample: _Sample, workers: Workers) -> dict[str, Any]:
+def _hints(plan: Plan, sample: _Sample) -> Iterator[Note]:
+    """Defaults that the user may want otherwise."""
+    values, recipe = sample.blocks[0].get("data"), plan.recipe
+    if not isinstance(values, np.ndarray):
+        return
+    rows, *others = set(sample.source_rows.values())
+    alike = len(sample.source_rows) > 1 and not others and 1 < rows <= _MAX_ROWS_OF_A_SAMPLE
+    if alike and recipe.layout == "auto" and not recipe.sample_key:
+        yield Note(
+            "stack", f"each file gave {rows:,} rows of {values.shape[1:]}; --stack makes each one row", False
+        )
+    for name in (
+        ("uint8", "int8", "int16", "float32") if values.dtype.kind in "iuf" and not recipe.dtype else ()
+    ):
+        if (
+            np.dtype(name).itemsize < values.itemsize
+            and cast(values.flat[:_HINT_VALUES], np.dtype(name))[1] is None
+        ):
+            yield Note("dtype", f"the first values of `data` fit {name}; --dtype {name} saves space", False)
+            break
+
+
+def _forecast(plan: Plan, sample: _Sample, scheduler: Scheduler) -> dict[str, Any]:
     """Totals are None for a pipe, whose length is unknown."""
     scale = 1.0 if sample.complete else plan.total_bytes / sample.source_bytes
+    if plan.recipe.max_rows:
+        scale = min(scale, plan.recipe.max_rows / sample.rows)
     kept_bytes = sum(map(count_bytes, sample.blocks))
     tunings = [replace(plan.tuning, compression=codec) for codec in _CODECS]
     codecs: list[dict[str, Any]] = []
     for tuning in dict.fromkeys([plan.tuning, *tunings]):
-        fixed, growing, write_seconds, read_rate = _try_tuning(sample, tuning, workers)
+        fixed, growing, write_seconds, read_rate = _try_tuning(sample, tuning, scheduler)
         codecs.append(
             {
                 "compression": tuning.compression,
@@ -145,33 +167,32 @@ def _forecast(plan: Plan, sample: _Sample, workers: Workers) -> dict[str, Any]:
         )
     seconds = scale * (sample.seconds + sample.raw_bytes / codecs[0]["write_bytes_per_second"])
     held_whole = plan.rules is None or plan.transform is not None or plan.recipe.stacks
-    in_flight = workers.memory_bytes if plan.options.shuffle else 8 * MIB * (1 + workers.depth)
+    in_flight = scheduler.memory_bytes if plan.options.shuffle else 32 * MIB * scheduler.workers
     largest = int(plan.listing.sizes.max()) if held_whole else 0
     return {
         "rows": round(scale * sample.rows) if scale else None,
         "exact": sample.complete,
         "bytes": codecs[0]["bytes"],
         "seconds": seconds * (2 if plan.options.shuffle else 1) if scale else None,
-        "memory_bytes": _BASE_MEMORY_BYTES + min(in_flight, workers.memory_bytes) + largest,
+        "memory_bytes": _BASE_MEMORY_BYTES + min(in_flight, scheduler.memory_bytes) + largest,
         "sample_bytes": kept_bytes,
         "codecs": codecs,
     }
 
 
-def _try_tuning(sample: _Sample, tuning: Tuning, workers: Workers) -> tuple[int, int, float, float]:
+def _try_tuning(sample: _Sample, tuning: Tuning, scheduler: Scheduler) -> tuple[int, int, float, float]:
     """The bytes of an empty store, the bytes and seconds that the sample adds, and random rows a second."""
     with tempfile.TemporaryDirectory(prefix="h5pack-") as folder:
         path = os.path.join(folder, "trial.h5")
-        with closing(Output(path, "/", work=f"{path}.partial")) as output:
-            output.start()
-            writer = StoreWriter(output, Manifest(tuning=tuning), workers)
-            writer.define(sample.schema)
-            writer.add_sources([Entry("")])
-            writer.checkpoint()
-            fixed, began = output.size, time.monotonic()
+        with Destination(path, None) as place, closing(Commit(place, scheduler, Observer())) as commit:
+            commit.start(Manifest(tuning=tuning))
+            commit.define(sample.schema, {})
+            commit.writer.checkpoint()
+            fixed, began = commit.writer.output.size, time.monotonic()
             for block in sample.blocks:
-                writer.write(block, Segments.single(0, writer.manifest.rows))
-            writer.commit()
+                commit.take(Result(Rows(block)))
+                scheduler.hand_over_chores()
+            commit.finish([Entry("")])
             seconds = time.monotonic() - began
         rows, batches = sum(map(count_rows, sample.blocks)), 0
         with open_store(path) as store:

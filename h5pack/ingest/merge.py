@@ -3,43 +3,38 @@
 from __future__ import annotations
 
 import copy
-import glob
 import os
 import time
 from collections.abc import Iterable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import islice
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from h5pack.casting import conform, widen
 from h5pack.errors import DataError, StoreError, UsageError, quote_some
-from h5pack.files.finding import find_sources
-from h5pack.formats.csv.marks import contradicted
-from h5pack.formats.options import ReadOptions
+from h5pack.files.source import Source
+from h5pack.files.urls import is_url, redact
 from h5pack.formats.rules import Rules, Trait
-from h5pack.formats.table import BLOCK_BYTES
-from h5pack.ingest.destination import group_path
-from h5pack.ingest.observer import Observer
-from h5pack.ingest.options import Options, Path
+from h5pack.ingest.commit import Commit
+from h5pack.ingest.destination import Destination, group_path, open_destination
+from h5pack.ingest.identity import is_unchanged, recorded_files
+from h5pack.ingest.options import Options, Path, choose_tuning
 from h5pack.ingest.recipe import Recipe
-from h5pack.ingest.sink import Sink, open_destination
-from h5pack.ingest.summary import summarize
-from h5pack.ingest.tuning import choose_tuning
-from h5pack.parallel import Workers
-from h5pack.reading.blocks import read_block, scan
-from h5pack.reading.opening import open as open_store
+from h5pack.ingest.rows import Result, Rows, Steps
+from h5pack.ingest.search import find_readable
+from h5pack.ingest.stores import Copier, open_whole
+from h5pack.ingest.summary import Observer, summarize
+from h5pack.reading.opening import expand
 from h5pack.reading.parts import order_parts
-from h5pack.reading.store import Store
-from h5pack.schema import Block, Field, Schema, count_rows
+from h5pack.scheduler import Scheduler, Step, Task
+from h5pack.schema import Field, Schema
+from h5pack.signals import relaying_signals
 from h5pack.storage.chunking import Tuning
 from h5pack.storage.existing import Existing, inspect
 from h5pack.storage.format import Manifest
-from h5pack.storage.ledger import Entry, Role, Segments
-from h5pack.storage.write.writer import StoreWriter
+from h5pack.storage.ledger import Entry, Role
 
 _FLAGS = {"to_group", "overwrite", "shuffle", "seed", "workers", "memory", *vars(Tuning())}
 
@@ -57,120 +52,148 @@ def merge(
     return run_merge(Options.parse(parts, output, flags), group, Observer())
 
 
+class Part(NamedTuple):
+    """A finished store that is to be merged. Its ``path`` may be a URL with secrets."""
+
+    path: str
+    manifest: Manifest
+    records: Existing
+
+
 def run_merge(options: Options, group: str | None, observer: Observer) -> dict[str, Any]:
     began = time.monotonic()
-    with Workers(options.workers, options.memory) as workers, open_destination(options) as destination:
-        listing = find_sources(options.sources, ReadOptions(), ignore={destination.path})
-        if not listing.all_local:
-            raise UsageError("merge takes local files; download the parts first")
-        if any(os.path.realpath(path) == destination.path for path in listing.paths()):
-            raise UsageError(f"{options.output} is both a part and the output; write to another file")
-        parts = [(path, manifest_of(path, group_path(group))) for path in listing.paths()]
-        parts = [parts[number] for number in order_parts(parts)]
-        tuning = choose_tuning(parts[0][1].tuning, **options.tuning)
-        with closing(Sink(destination, options, workers, observer)) as sink:
-            manifest = merge_stores(parts, group_path(group), sink, tuning, workers, observer)
+    with (
+        relaying_signals(),
+        Scheduler(options.workers, options.memory) as scheduler,
+        open_destination(options) as destination,
+    ):
+        parts = [read_part(path, group_path(group)) for path in _find_parts(options, destination)]
+        parts = [parts[n] for n in order_parts([(redact(part.path), part.manifest) for part in parts])]
+        _refuse_stale(parts)
+        tuning = choose_tuning(parts[0].manifest.tuning, **options.tuning)
+        manifest = merge_stores(parts, group_path(group), destination, options, tuning, scheduler, observer)
         nbytes = os.path.getsize(destination.path)
     facts = {"rows_added": manifest.rows, "files": len(parts), "files_passed_over": 0}
-    sizes = {"source_bytes": int(listing.sizes.sum()), "bytes": nbytes}
+    sizes = {"source_bytes": sum(part.records.file_bytes for part in parts), "bytes": nbytes}
     return summarize(options.output, manifest, observer, **facts, **sizes, seconds=time.monotonic() - began)
 
 
-def manifest_of(path: str, group: str) -> Manifest:
-    manifest = inspect(path, group).manifest
-    if manifest is None or manifest.cursor is not None:
-        raise StoreError(f"{path} is not a finished h5pack store; --group names one in a group")
-    if manifest.shuffle_seed is not None:
+def _find_parts(options: Options, destination: Destination) -> list[str]:
+    if any(map(is_url, options.sources)):
+        return expand(options.sources)
+    listing = find_readable(options.sources, ignore={destination.path})
+    if not listing.all_local:
+        raise UsageError("merge takes files and URLs; unpack or save the parts first")
+    if any(os.path.realpath(path) == destination.path for path in listing.paths()):
+        raise UsageError(f"{options.output} is both a part and the output; write to another file")
+    return list(listing.paths())
+
+
+def read_part(path: str, group: str) -> Part:
+    records = inspect(path, group, with_ledger=True)
+    if records.manifest is None or records.manifest.cursor is not None:
+        raise StoreError(f"{redact(path)} is not a finished h5pack store; --group names one in a group")
+    if records.manifest.shuffle_seed is not None:
         raise StoreError(
-            f"{path} is shuffled, so it has no segments to merge; `h5pack convert` joins such stores"
+            f"{redact(path)} is shuffled, so it has no segments to merge; `h5pack convert` joins such stores"
         )
-    return manifest
+    return Part(path, records.manifest, records)
+
+
+def _refuse_stale(parts: list[Part]) -> None:
+    """If the parts saw different times on the sources, each one's own must still be as it read them."""
+    if len({part.manifest.part and part.manifest.part.get("times") for part in parts}) == 1:
+        return
+    for part in parts:
+        for _, folder, entry in recorded_files(part.records):
+            path = os.path.join(folder, entry.path)
+            if os.path.isfile(path) and not is_unchanged(Source.local(path), entry):
+                raise StoreError(
+                    f"{redact(part.path)} was made before {entry.path} changed; convert that part again"
+                )
 
 
 def merge_stores(
-    parts: list[tuple[str, Manifest]],
+    parts: list[Part],
     group: str,
-    sink: Sink,
+    destination: Destination,
+    options: Options,
     tuning: Tuning,
-    workers: Workers,
+    scheduler: Scheduler,
     observer: Observer,
 ) -> Manifest:
-    manifests = [manifest for _, manifest in parts]
-    rules = common_rules(manifests)
+    """Copy the parts' rows and records into one store, with the types that hold them all."""
+    manifests = [part.manifest for part in parts]
+    rules, one_run = common_rules(manifests), manifests[0].part is not None
     schema = _common_schema(parts, rules)
-    one_run = manifests[0].part is not None
     if one_run and rules is not None:
         _check_spellings(parts, rules)
-    writer = sink.start(
-        Manifest(
-            tuning=tuning,
-            rules=None if rules is None else rules.to_json(),
-            skipped_rows=sum(manifest.skipped_rows for manifest in manifests),
-            skipped_files=sum(manifest.skipped_files for manifest in manifests),
-        )
+    runs, entries, attached = _joined_runs(parts, one_run)
+    manifest = Manifest(
+        tuning=tuning,
+        runs=runs,
+        skipped_rows=sum(each.skipped_rows for each in manifests),
+        skipped_files=sum(each.skipped_files for each in manifests),
+        added=list(dict.fromkeys(name for each in manifests for name in each.added)),
     )
-    writer.define(schema)
-    sizes = [os.path.getsize(path) for path, _ in parts]
+    nbytes, total = sum(part.records.file_bytes for part in parts), sum(each.rows for each in manifests)
+    seed = (options.seed or 0) if options.shuffle else None
+    with closing(Commit(destination, scheduler, observer, seed=seed)) as commit, ExitStack() as stack:
+        commit.rules = rules
+        commit.start(manifest)
+        for part in parts:
+            commit.define(schema, part.records.categories)
+            commit.writer.add_skipped(part.records.skipped)
+
+        def take(results: list[Result]) -> None:
+            commit.take(*results)
+            commit.checkpoint_if_due()
+            observer.progress("merging", nbytes * commit.manifest.rows // total, nbytes)
+
+        scheduler.run(
+            (Task(_copy(part, group, schema, own, stack)) for part, own in zip(parts, entries, strict=True)),
+            take,
+        )
+        return commit.finish(attached)
+
+
+def _joined_runs(
+    parts: list[Part], one_run: bool
+) -> tuple[list[dict[str, Any]], list[list[Entry]], list[Entry]]:
+    """The merged store's runs, each part's sources, and the attached files that one run lists last."""
+    runs: list[dict[str, Any]] = []
+    entries, sources, rows = [], 0, 0
     attached: dict[str, list[Entry]] = {}
-    for number, (path, manifest) in enumerate(parts):
-        part = inspect(path, group, with_ledger=True)
-        for run in manifest.runs if not (one_run and number) else ():
-            first = {
-                "first_source": run["first_source"] + writer.sources,
-                "first_row": run["first_row"] + writer.manifest.rows,
-            }
-            writer.manifest.runs.append({**copy.deepcopy(run), **first})
-        for name, categories in part.categories.items():
-            if writer.manifest.field(name).kind == "category":
-                writer.categories(name).add(categories)
-        if manifest.rows:
-            with open_store(path, group=None if group == "/" else glob.escape(group)) as store:
-                for done in _copy_rows(store, path, part, schema, writer, workers):
-                    observer.progress(
-                        "merging", sum(sizes[:number]) + sizes[number] * done // manifest.rows, sum(sizes)
-                    )
-        # One run lists its attached files last.
-        rest = (entry for entry in part.entries if entry.role == Role.ATTACHED)
+    for _, manifest, records in parts:
+        for run in manifest.runs if not (one_run and runs) else ():
+            first = {"first_source": run["first_source"] + sources, "first_row": run["first_row"] + rows}
+            runs.append({**copy.deepcopy(run), **first})
+        rest = (entry for entry in records.entries if entry.role == Role.ATTACHED)
         for name, files in manifest.runs[0]["attached"].items() if one_run else ():
             attached.setdefault(name, []).extend(islice(rest, files))
-        writer.add_sources([entry for entry in part.entries if not one_run or entry.role != Role.ATTACHED])
-        writer.add_skipped(part.skipped)
-    for name, entries in attached.items():
-        writer.add_sources(entries)
-        writer.manifest.runs[0]["attached"][name] = len(entries)
-    return sink.finish(writer, tuning)
+            runs[0]["attached"][name] = len(attached[name])
+        entries.append([entry for entry in records.entries if not one_run or entry.role != Role.ATTACHED])
+        sources, rows = sources + len(entries[-1]), rows + manifest.rows
+    return runs, entries, [entry for own in attached.values() for entry in own]
 
 
-def _copy_rows(
-    store: Store, path: str, part: Existing, schema: Schema, writer: StoreWriter, workers: Workers
-) -> Iterable[int]:
-    """Yields the number of rows copied so far."""
-    assert part.segments is not None
-    done = 0
-    jobs = ((partial(_read, store, rows, schema, path), BLOCK_BYTES) for rows in scan(store, BLOCK_BYTES))
-    for block in workers.in_order(jobs):
-        rows = count_rows(block)
-        writer.write(block, _cut(part.segments, done, done + rows).shifted(sources=writer.sources))
-        if writer.needs_checkpoint:
-            writer.checkpoint()
-        done += rows
-        yield done
+def _copy(part: Part, group: str, schema: Schema, entries: list[Entry], stack: ExitStack) -> Steps:
+    if part.manifest.rows:
+        store = stack.enter_context(open_whole(part.path, group))
+        sources = range(len(part.records.entries))
+        yield from Copier(store, part.records).steps(sources, [], partial(_conform, schema, part.path))
+    yield Step.done([Result(entries=entries, files=1, copied=True)])
 
 
-def _read(store: Store, rows: slice, schema: Schema, path: str) -> Block:
-    block = read_block(store, rows)
+def _conform(schema: Schema, path: str, rows: Rows) -> Rows:
+    remedy = "other parts need that type; convert the parts again with --dtype"
     try:
-        remedy = "other parts need that type; convert the parts again with --dtype"
-        return {field.name: conform(block[field.name], field, remedy=remedy) for field in schema}
+        return replace(
+            rows, block={each.name: conform(rows.block[each.name], each, remedy=remedy) for each in schema}
+        )
     except DataError as error:
-        raise error.within(path, rows=rows.start) from None
-
-
-def _cut(segments: Segments, start: int, stop: int) -> Segments:
-    """The segments of a range of rows."""
-    firsts = segments.table[:, 0]
-    rows = np.append(start, firsts[np.searchsorted(firsts, start, "right") : np.searchsorted(firsts, stop)])
-    return Segments(np.column_stack([rows - start, segments.origins(rows)]))
+        error.row = None
+        raise error.within(redact(path)) from None
 
 
 def common_rules(manifests: list[Manifest]) -> Rules | None:
@@ -178,21 +201,23 @@ def common_rules(manifests: list[Manifest]) -> Rules | None:
     return reduce(Rules.joined, rules) if rules else None
 
 
-def _check_spellings(parts: list[tuple[str, Manifest]], rules: Rules) -> None:
+def _check_spellings(parts: list[Part], rules: Rules) -> None:
     """Parts that each settled a column's spelling their own way hold what one machine would not."""
-    for path, manifest in parts:
+    from h5pack.formats.csv.cells import contradicted
+
+    for path, manifest, _ in parts:
         own = Rules.from_json(manifest.rules) if manifest.rules and manifest.rows else rules
         if own.names == rules.names and (disputed := contradicted(own.traits, rules.traits)).any():
             raise DataError(
                 "its decimal mark, or its order of day and month, differs from another part's; "
                 "convert the parts again with --decimal, --date-format or --dtype",
-                path=path,
+                path=redact(path),
                 column=own.names[int(disputed.argmax())],
             )
 
 
-def _common_schema(parts: list[tuple[str, Manifest]], rules: Rules | None) -> Schema:
-    filled = [(path, manifest.schema) for path, manifest in parts if manifest.rows]
+def _common_schema(parts: list[Part], rules: Rules | None) -> Schema:
+    filled = [(redact(path), manifest.schema) for path, manifest, _ in parts if manifest.rows]
     if not filled:
         raise DataError("the parts hold no rows")
     first, schema = filled[0]

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from h5pack.errors import UsageError
 from h5pack.ingest.recipe import Recipe
-from h5pack.ingest.tuning import choose_tuning
-from h5pack.parallel import DEFAULT_MEMORY
+from h5pack.scheduler import DEFAULT_MEMORY
 from h5pack.storage.chunking import Tuning
 
+if TYPE_CHECKING:
+    from h5pack.reading.store import Store
+
 Path: TypeAlias = "str | os.PathLike[str]"
+Sources: TypeAlias = "Path | Store | Iterable[Path] | Iterable[Store]"
 
 _LAYOUTS = {"stack", "concat", "ragged"}
 _CLASHES = (
@@ -28,6 +32,15 @@ _CLASHES = (
     ),
     ("part", "scheduler", "the cluster makes its own parts"),
     ("overwrite", "append", "choose one"),
+    ("overwrite", "sync", "--sync replaces what has changed"),
+    ("append", "sync", "--sync appends what is new"),
+    ("part", "sync", "a changed file moves the edges between parts; sync the merged store"),
+    ("scheduler", "sync", "convert on the cluster once, and sync on one machine"),
+    ("sample_files", "sync", "a new file would change which others are chosen"),
+    ("max_rows", "sync", "a store that is cut short cannot match its sources"),
+    ("max_rows", "append", "the file that is cut would count as stored"),
+    ("max_rows", "part", "no part knows how many rows come before it; try --sample-files"),
+    ("max_rows", "scheduler", "no part knows how many rows come before it; try --sample-files"),
 )
 
 
@@ -44,6 +57,7 @@ class Options:
     to_group: str | None = None
     overwrite: bool = False
     append: bool = False
+    sync: bool = False
     resume: bool = False
     like: str | None = None
     on_error: str = "stop"
@@ -53,10 +67,12 @@ class Options:
     part: tuple[int, int] | None = None
     scheduler: str | None = None
     trust_pickle: bool = False
+    #: Open stores that are the sources, in place of files.
+    views: tuple[Store, ...] = ()
 
     @classmethod
-    def parse(cls, sources: Path | Iterable[Path], output: Path, flags: Mapping[str, Any]) -> Options:
-        own = {each.name for each in fields(cls)} - {"sources", "output", "recipe", "tuning"}
+    def parse(cls, sources: Sources, output: Path, flags: Mapping[str, Any]) -> Options:
+        own = {each.name for each in fields(cls)} - {"sources", "output", "recipe", "tuning", "views"}
         tuning = vars(Tuning()).keys()
         recipe = {each.name for each in fields(Recipe)} - {"layout"} | _LAYOUTS
         if unknown := flags.keys() - own - tuning - recipe:
@@ -66,27 +82,52 @@ class Options:
             given["part"] = _parse_part(given["part"])
         if "like" in given:
             given["like"] = os.fspath(given["like"])
-        paths = [sources] if isinstance(sources, str | os.PathLike) else sources
-        asked = {name: flags[name] for name in tuning if flags.get(name) is not None}
-        return cls(
-            tuple(os.fspath(path) for path in paths), os.fspath(output), Recipe.parse(flags), asked, **given
+        items: list[Any] = (
+            [sources] if isinstance(sources, str | os.PathLike) or _is_store(sources) else [*sources]
         )
+        if views := tuple(filter(_is_store, items)):
+            if len(views) < len(items):
+                raise UsageError("the sources must be all paths or all open stores; open the files too")
+            given["views"], items = views, []
+        asked = {name: flags[name] for name in tuning if flags.get(name) is not None}
+        return cls(tuple(map(os.fspath, items)), os.fspath(output), Recipe.parse(flags), asked, **given)
 
     def __post_init__(self) -> None:
         choose_tuning(None, **self.tuning)
-        if not self.sources:
+        if not (self.sources or self.views):
             raise UsageError("no sources were given")
         if self.output in ("", "-"):
             raise UsageError("an HDF5 file cannot be written to a pipe; give -o a file name")
         if self.on_error not in ("stop", "skip-row", "skip-file"):
             raise UsageError(f"--on-error takes stop, skip-row or skip-file; not {self.on_error!r}")
+        given = {**vars(self), **vars(self.recipe)}
         for one, other, reason in _CLASHES:
-            if getattr(self, one) and getattr(self, other):
-                raise UsageError(f"--{one} and --{other} exclude each other: {reason}")
-        if self.seed is not None and not self.shuffle:
-            raise UsageError("--seed has no effect without --shuffle")
+            if given[one] and given[other]:
+                raise UsageError(f"--{one.replace('_', '-')} and --{other} exclude each other: {reason}")
+        if self.views and (self.sync or self.part or self.scheduler):
+            raise UsageError("sync, part and scheduler need sources that are files, and not open stores")
+        if self.seed is not None and not (self.shuffle or self.recipe.sample_files):
+            raise UsageError("--seed has no effect without --shuffle or --sample-files")
         if self.recipe.attach and self.on_error == "skip-file":
             raise UsageError("--attach pairs rows by position, which --on-error skip-file would upset")
+
+
+def choose_tuning(model: Tuning | None, *, fixed: bool = False, **asked: Any) -> Tuning:
+    """The model's tuning, or the default, with what was asked for. A ``fixed`` model allows no change."""
+    tuning = replace(model or Tuning(), **{name: value for name, value in asked.items() if value is not None})
+    if fixed and model is not None:
+        for name, value in vars(model).items():
+            if getattr(tuning, name) != value:
+                flag = "--no-checksum" if name == "checksum" else f"--{name.replace('_', '-')}"
+                raise UsageError(
+                    f"the store has {name}={value}, which an append cannot change; leave {flag} out"
+                )
+    return tuning
+
+
+def _is_store(source: object) -> bool:
+    module = sys.modules.get("h5pack.reading.store")
+    return module is not None and isinstance(source, module.Store)
 
 
 def _parse_part(part: str | tuple[int, int]) -> tuple[int, int]:

@@ -1,38 +1,37 @@
-"""``--part``: cutting a plan into shares that machines convert apart."""
+"""``--part``: cutting a plan into parts that machines convert apart."""
 
 from __future__ import annotations
 
 import hashlib
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 
 import numpy as np
+from isal import isal_zlib
 
 from h5pack.errors import DataError, UsageError
-from h5pack.formats.registry import detect_format, read_jobs
-from h5pack.ingest.pieces import Position
+from h5pack.ingest.build import Builder
+from h5pack.ingest.fields.align import Outgrown
 from h5pack.ingest.plan import Plan
-from h5pack.ingest.tables import Outgrown, TableReader
+from h5pack.ingest.tasks import first_tables
 
 
 def with_common_rules(plan: Plan) -> Plan:
-    """The plan with the rules of its first table, so that every share orders its columns alike."""
+    """The plan with the rules of its first table, so that every part orders its columns alike."""
     if plan.has_pipe:
         raise UsageError("a pipe cannot be shared out between machines; save it to files first")
-    for name, attached in plan.attachments.items():
-        if len(attached.listing) != len(plan.listing):
-            raise UsageError(f"to be shared out, --attach {name} needs one file for each source file")
-    tables = TableReader(plan)
+    plan.check_attached_one_to_one("to be shared out")
+    builder = Builder(plan)
     for source in plan.listing:
-        if tables.settled:
+        if builder.aligner.settled:
             break
-        with suppress(DataError, Outgrown), source.open() as stream:  # the file's own share reports errors
-            format = detect_format(source, stream, plan.reading)
-            for job in read_jobs(source, stream, format, plan.reading, tables.rules_for(format)):
-                tables.arrange([job.run()], source.path, Position())
-                if tables.settled:
+        with closing(first_tables(plan, builder, source)) as tables:
+            for table in tables:
+                with suppress(DataError, Outgrown):  # the file's own part reports errors
+                    builder.aligner.choose_fields([table], source.path)
+                if builder.aligner.settled:
                     break
-    return replace(plan, rules=tables.rules)
+    return replace(plan, rules=builder.aligner.rules)
 
 
 def plan_digest(plan: Plan) -> str:
@@ -45,19 +44,17 @@ def plan_digest(plan: Plan) -> str:
     return digest.hexdigest()[:32]
 
 
-def share_of(plan: Plan, index: int, count: int, digest: str | None = None) -> Plan:
-    """A contiguous share, balanced by bytes. A file or sample goes to the share that holds its middle."""
-    starts = plan.unit_starts()
+def part_of(plan: Plan, index: int, count: int, digest: str | None = None) -> Plan:
+    """A contiguous part, balanced by bytes. A file or sample goes to the part that holds its middle."""
+    starts, mtimes = plan.unit_starts, np.ascontiguousarray(plan.listing.mtimes, "<i8")
     ends = np.concatenate([[0], np.cumsum(np.maximum(plan.listing.sizes, 1))])[starts]
-    shares = np.floor((ends[:-1] + ends[1:]) / (2 * ends[-1]) * count)
-    first, last = np.searchsorted(shares, [index, index + 1])
-    files = np.arange(starts[first], starts[last])
-    return replace(
-        plan,
-        listing=plan.listing.take(files),
-        samples=None if plan.samples is None else starts[first : last + 1] - starts[first],
-        attachments={
-            name: replace(each, listing=each.listing.take(files)) for name, each in plan.attachments.items()
-        },
-        part={"index": index, "count": count, "plan": digest or plan_digest(plan)},
-    )
+    owners = np.floor((ends[:-1] + ends[1:]) / (2 * ends[-1]) * count)
+    first, last = np.searchsorted(owners, [index, index + 1])
+    # The times are kept apart from the digest, as machines may have copies of the files.
+    part = {
+        "index": index,
+        "count": count,
+        "plan": digest or plan_digest(plan),
+        "times": isal_zlib.crc32(mtimes),
+    }
+    return replace(plan.take(np.arange(starts[first], starts[last])), part=part)

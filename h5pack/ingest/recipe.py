@@ -8,16 +8,18 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
+
+import numpy as np
 
 from h5pack.errors import UsageError
+from h5pack.files.urls import redact
 from h5pack.formats.options import Layout, Target
 from h5pack.formats.registry import FORMATS
-from h5pack.ingest.fields.cast import parse_target
-from h5pack.schema import Field, field_names
+from h5pack.schema import DType, Field, field_names
 
 Pairs: TypeAlias = tuple[tuple[str, str], ...]
-Transform: TypeAlias = Callable[[dict[str, Any], str], Mapping[str, Any]]
+Function: TypeAlias = Callable[[dict[str, Any], str], Mapping[str, Any]]
 
 _PAIRS = {
     "field": "NAME=COLS",
@@ -25,7 +27,9 @@ _PAIRS = {
     "dtype": "[NAMES=]TYPE",
     "attach": "NAME=SOURCE",
     "path_field": "NAME=REGEX",
+    "categories": "NAME=A,B,C or NAME=@FILE",
 }
+_TIME_UNITS = ("D", "h", "m", "s", "ms", "us", "ns")
 _LISTS = ("drop", "na", "include", "exclude")
 _DELIMITER_NAMES = {"\\t": "\t", "tab": "\t", "space": " "}
 
@@ -33,7 +37,7 @@ _DELIMITER_NAMES = {"\\t": "\t", "tab": "\t", "space": " "}
 _INHERITED = (
     *("field", "drop", "shape", "dtype", "layout", "sample_key", "path_field"),
     *("delimiter", "decimal", "encoding", "header", "skip_rows", "na", "date_format", "pad_rows"),
-    *("from_group", "axis", "header_rows", "names", "quote", "keyed"),
+    *("from_group", "axis", "header_rows", "names", "quote", "keyed", "categorize", "categories"),
 )
 
 
@@ -50,7 +54,7 @@ class Recipe:
     sample_key: str | None = None
     labels: str | None = None
     path_field: Pairs = ()
-    transform: str | Transform | None = None
+    transform: str | Function | None = None
 
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
@@ -69,13 +73,17 @@ class Recipe:
     names: tuple[str, ...] = ()
     quote: str | None = None
     keyed: bool = False
+    categorize: bool = False
+    categories: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    sample_files: int | None = None
+    max_rows: int | None = None
 
     @classmethod
     def parse(cls, flags: Mapping[str, Any]) -> Recipe:
         """From keywords, or from what `to_json` gave. Keywords that are not a recipe's are passed over."""
         given = {each.name: flags[each.name] for each in fields(cls) if flags.get(each.name) is not None}
         for name in given.keys() & _PAIRS:
-            given[name] = _pairs(given[name], name)
+            given[name] = _categories(given[name]) if name == "categories" else _pairs(given[name], name)
         for name in given.keys() & _LISTS:
             given[name] = tuple(map(str, _several(given[name])))
         if "names" in given:
@@ -101,6 +109,9 @@ class Recipe:
                 raise UsageError("--sample-key stacks files into one row, so it excludes --concat")
         for _, pattern in self.path_field:
             _check_capture(pattern, "--path-field")
+        for flag, number in (("--sample-files", self.sample_files), ("--max-rows", self.max_rows)):
+            if number is not None and number < 1:
+                raise UsageError(f"{flag} must be at least 1, not {number}")
         self._check_reading()
         _ = self.targets, self.shapes
 
@@ -129,7 +140,7 @@ class Recipe:
         for names, target in targets:
             if not names and (isinstance(target, str) or target.kind in "Mm"):
                 raise UsageError(f"--dtype {target} needs to know for what: write --dtype NAME={target}")
-        return targets
+        return [*targets, *((name, "category") for name, _ in self.categories)]
 
     @cached_property
     def default_target(self) -> Target | None:
@@ -159,18 +170,54 @@ class Recipe:
         """This recipe, with an older one's choice wherever it makes none."""
         blank = Recipe()
         unset = [name for name in _INHERITED if getattr(self, name) == getattr(blank, name)]
+        if self.format is None and older.format == "bytes":  # it says what a row is, not how files were saved
+            unset.append("format")
         return replace(self, **{name: getattr(older, name) for name in unset})
 
     def to_json(self) -> dict[str, Any]:
         """Only what was set. A transform is recorded by name, and a recorded one is never run."""
-        from h5pack.files.remote import redact
-
         record = {each.name: getattr(self, each.name) for each in fields(self)}
         if callable(self.transform):
             record["transform"] = getattr(self.transform, "__qualname__", type(self.transform).__name__)
         record["labels"] = self.labels and redact(self.labels)
         record["attach"] = tuple((name, redact(source)) for name, source in self.attach)
         return {each.name: record[each.name] for each in fields(self) if record[each.name] != each.default}
+
+
+def parse_target(name: Any) -> Target:
+    if isinstance(name, str) and name in ("text", "category", "datetime"):
+        return cast(Target, name)
+    try:
+        dtype: DType = np.dtype(name)
+    except (TypeError, ValueError, SyntaxError):
+        dtype = np.dtype(object)
+    if dtype.kind in "biufc" or (
+        dtype.kind in "Mm" and np.datetime_data(dtype) in [(u, 1) for u in _TIME_UNITS]
+    ):
+        return dtype.newbyteorder("=")
+    raise UsageError(
+        f"--dtype takes a NumPy type such as float32, or text, category or datetime; not {name!r}"
+    )
+
+
+def _categories(value: Any) -> tuple[tuple[str, tuple[str, ...]], ...]:
+    """From ``"kind=a,b"``, ``"kind=@FILE"``, ``{"kind": ["a", "b"]}`` or a list of these, or of pairs."""
+    found = []
+    for item in value.items() if isinstance(value, Mapping) else _several(value):
+        field, given = item if isinstance(item, list | tuple) else _pairs(item, "categories")[0]
+        if isinstance(given, str) and given.startswith("@"):
+            try:
+                with open(given[1:], encoding="utf-8-sig") as file:
+                    given = [line for line in file.read().splitlines() if line]
+            except (OSError, UnicodeError) as error:
+                raise UsageError(
+                    f"--categories {field}: {given[1:]} cannot be read as UTF-8 ({error})"
+                ) from None
+        names = tuple(given.split(",") if isinstance(given, str) else map(str, given))
+        if not names or "" in names or len(set(names)) < len(names):
+            raise UsageError(f"--categories {field} needs names that differ and are not empty")
+        found.append((str(field), names))
+    return tuple(found)
 
 
 def _several(value: Any) -> list[Any]:

@@ -1,40 +1,83 @@
 """``--shuffle``: an external sort of the rows by a hash of seed and row number.
 
-The first pass writes runs that fit in memory, each sorted. The second takes one range of hashes at a time
-from every run. The order depends on the seed alone, and the size of the data need not be known first.
+The first pass writes sorted runs that fit in memory to ``OUT.rows``, and all records to the store
+``OUT.runs``. The second takes one range of hashes at a time from every run. The order depends on the seed
+alone, and the size of the data need not be known first.
 """
 
 from __future__ import annotations
 
 import os
 import time
+import weakref
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from h5pack.formats.table import BLOCK_BYTES
+from h5pack.errors import StoreError
 from h5pack.hashing import hash_rows
-from h5pack.ingest import resume as checkpoints
-from h5pack.ingest.observer import Observer
-from h5pack.parallel import Workers
-from h5pack.reading.blocks import read_block
-from h5pack.reading.opening import open as open_store
-from h5pack.reading.store import Store
-from h5pack.schema import Array, Block, Field, Schema, count_bytes, count_rows, join_blocks, take_rows
-from h5pack.storage.chunking import Tuning
+from h5pack.ingest.summary import Observer
+from h5pack.scheduler import Scheduler, Step, Task
+from h5pack.schema import Array, Block, Ragged, Schema, Text, count_bytes, count_rows, join_blocks, take_rows
 from h5pack.storage.existing import Existing, inspect
 from h5pack.storage.format import Manifest
+from h5pack.storage.journal import write_all
 from h5pack.storage.ledger import Segments
+from h5pack.storage.locks import open_side_file
 from h5pack.storage.write.output import Output
 from h5pack.storage.write.writer import Mark, StoreWriter
+from h5pack.units import MIB
 
-#: The field of the scratch store that holds each row's number before shuffling.
-ROW = "_h5pack_row"
+# Shuffled rows with their origins or, after the last of a range, the least hash that is still to come.
+_Shuffled: TypeAlias = "tuple[Block, Segments] | int"
 
 _SORTING_BYTES_A_ROW = 32
+_SLICE_BYTES = 2 * MIB
 _HASHES = 1 << 64
+
+
+class _Run(NamedTuple):
+    """Sorted rows in the file: their numbers, and then each field's offsets (if it varies) and values."""
+
+    address: int
+    rows: int
+    #: Rows with this number or a higher one were taken back, with the file that they came from.
+    limit: int
+    #: The values of each field: one a row, unless it varies.
+    counts: list[int]
+
+    def places(self, schema: Schema) -> list[int]:
+        """Where each field begins, and where the run ends."""
+        places = [self.address + 8 * self.rows]
+        for field, count in zip(schema, self.counts, strict=True):
+            places.append(
+                places[-1] + (8 * (self.rows + 1) if field.varies else 0) + count * field.item_bytes
+            )
+        return places
+
+
+class _RowsFile:
+    """``OUT.rows``, which any thread may read or write."""
+
+    def __init__(self, output_path: str) -> None:
+        self.path = f"{output_path}.rows"
+        self.descriptor = open_side_file(self.path)
+        weakref.finalize(self, os.close, self.descriptor)
+
+    def write(self, array: Array, address: int) -> None:
+        write_all(self.descriptor, _as_bytes(np.ascontiguousarray(array)), address)
+
+    def read(self, out: Array, address: int) -> Array:
+        missing = _as_bytes(out)
+        while len(missing):
+            if not (done := os.preadv(self.descriptor, [missing], address)):
+                raise StoreError(f"{self.path} has been cut short; run again without --resume")
+            missing, address = missing[done:], address + done
+        return out
 
 
 def shuffled_positions(rows: int, seed: int) -> Array:
@@ -42,145 +85,206 @@ def shuffled_positions(rows: int, seed: int) -> Array:
     return np.argsort(np.argsort(hash_rows(np.arange(rows), seed)))
 
 
-def _sorted_slices(block: Block, seed: int) -> list[tuple[partial[Block], int]]:
-    """Jobs that give the block's rows in shuffled order, a few megabytes at a time."""
-    order = np.argsort(hash_rows(np.asarray(block[ROW]), seed))
-    step = max(1, BLOCK_BYTES * len(order) // max(1, count_bytes(block)))
-    return [(partial(take_rows, block, order[n : n + step]), BLOCK_BYTES) for n in range(0, len(order), step)]
-
-
-def _with_origins(job: partial[Block], segments: Segments) -> tuple[Block, Segments]:
-    """The job's rows, and a segment for each in place of its number."""
-    block = job()
-    origins = segments.origins(np.asarray(block.pop(ROW)))
-    return block, Segments(np.column_stack([np.arange(len(origins)), origins]))
-
-
 class RunWriter(StoreWriter):
-    """Writes the scratch store. Its sources and segments are those of the rows before shuffling."""
+    """The first pass. Its store has the records of the rows before shuffling, and no fields."""
 
-    def __init__(self, output: Output, manifest: Manifest, workers: Workers, seed: int) -> None:
+    def __init__(self, output: Output, manifest: Manifest, scheduler: Scheduler, seed: int) -> None:
         self._seed = seed
+        self._file = _RowsFile(output.path)
         self._held: list[Block] = []
-        self._held_bytes = 0
-        self._before_mark = 0
-        super().__init__(output, manifest, workers)
+        self._held_rows = self._held_bytes = 0
+        self._runs = [_Run(*run) for run in manifest.sorted_runs]
+        super().__init__(output, manifest, scheduler)
 
-    @property
-    def _run_ends(self) -> list[int]:
-        if not self.manifest.runs:  # a merge of stores that were written from Python
-            self.manifest.runs.append({})
-        ends: list[int] = self.manifest.runs[0].setdefault("sorted", [])
-        return ends
-
-    def define(self, schema: Schema) -> None:
-        super().define((*schema, Field(ROW, "array", np.dtype(np.int64))))
-
-    def mark(self) -> Mark:
-        self._before_mark = len(self._held)
-        return super().mark()
-
-    def rewind(self, mark: Mark) -> None:
-        super().rewind(mark)
-        self._run_ends[:] = [end for end in self._run_ends if end <= mark.rows]
+    def _open_fields(self, stored_rows: int) -> None:
+        """The rows are in a file of their own."""
 
     def _put(self, block: Block) -> None:
-        rows = count_rows(block)
-        self._held.append({**block, ROW: np.arange(self.manifest.rows, self.manifest.rows + rows)})
-        self._held_bytes += count_bytes(block) + _SORTING_BYTES_A_ROW * rows
-        while self._held_bytes > self._workers.memory_bytes // 4:
-            self._write_run()
+        # A view would keep all that it was cut from, such as the columns that were dropped.
+        self._held.append({name: _compact(values) for name, values in block.items()})
+        self._held_rows += count_rows(block)
+        self._held_bytes += count_bytes(block) + _SORTING_BYTES_A_ROW * count_rows(block)
+        if self._held_bytes > self._scheduler.memory_bytes // 5:
+            self._end_run(self.manifest.rows + count_rows(block))
+
+    def rewind(self, mark: Mark) -> None:
+        self._end_run(self.manifest.rows)
+        self._runs = [run._replace(limit=min(run.limit, mark.rows)) for run in self._runs]
+        super().rewind(mark)
 
     def _close(self) -> None:
-        while self._held:
-            self._write_run()
+        self._end_run(self.manifest.rows)
+        self.manifest.sorted_runs = [list(run) for run in self._runs]
         super()._close()
+        os.fsync(self._file.descriptor)
 
-    def _write_run(self) -> None:
-        """A run never spans the last mark, so that going back to it drops whole runs."""
-        size, self._before_mark = self._before_mark or len(self._held), 0
-        block = join_blocks(self._held[:size])
-        del self._held[:size]
-        self._held_bytes = sum(
-            count_bytes(each) + _SORTING_BYTES_A_ROW * count_rows(each) for each in self._held
-        )
-        self._run_ends.append(int(np.asarray(block[ROW])[-1]) + 1)
-        for rows in self._workers.in_order(_sorted_slices(block, self._seed)):
-            super()._put(rows)
+    def _end_run(self, end: int) -> None:
+        if not self._held:
+            return
+        self._scheduler.finish_chores()  # one run is sorted while the next fills
+        schema, blocks = self.manifest.schema, self._held
+        counts = [sum(len(_values(block[field.name])) for block in blocks) for field in schema]
+        run = _Run(self._runs[-1].places(schema)[-1] if self._runs else 0, self._held_rows, end, counts)
+        self._runs.append(run)
+        self._held, self._held_rows, self._held_bytes = [], 0, 0
+        self._scheduler.defer(partial(self._sort, blocks, run))
+
+    def _sort(self, blocks: list[Block], run: _Run) -> None:
+        block, schema = join_blocks(blocks), self.manifest.schema
+        blocks.clear()
+        first = run.limit - run.rows
+        order = np.argsort(hash_rows(np.arange(first, run.limit), self._seed))
+        self._file.write(order + first, run.address)
+        for field, address in zip(schema, run.places(schema), strict=False):
+            values, offsets = block[field.name], None
+            if isinstance(values, Ragged):
+                offsets = np.append(0, np.cumsum(values.lengths[order]))
+                self._file.write(offsets, address)
+                address += offsets.nbytes
+            for start, stop in _slices(run.rows, values.nbytes):
+                at = address + (start if offsets is None else offsets.item(start)) * field.item_bytes
+                self._scheduler.defer(partial(self._gather, {field.name: values}, order[start:stop], at))
+
+    def _gather(self, block: Block, rows: Array, address: int) -> None:
+        (values,) = take_rows(block, rows).values()
+        self._file.write(_values(values), address)
 
 
-class Interleaver:
-    """Reads the scratch store, and writes the shuffled one."""
-
-    def __init__(self, path: str, seed: int, workers: Workers, observer: Observer) -> None:
-        self._path = path
-        self._seed = seed
-        self._workers = workers
-        self._observer = observer
-        self._scratch = inspect(path, "/", with_ledger=True)
-        assert self._scratch.manifest is not None
-        self._manifest = self._scratch.manifest
-        self._runs = list(pairwise([0, *self._manifest.runs[0].pop("sorted")]))
-        self._manifest.runs = [run for run in self._manifest.runs if run]
-
-    def write(self, output: Output, tuning: Tuning, saved: Existing | None) -> StoreWriter:
-        segments, total = self._scratch.segments, self._manifest.rows
-        assert segments is not None
-        writer, low = self._open(output, tuning, saved)
-        nbytes = os.path.getsize(self._path)
-        width = _HASHES // (1 + (nbytes + _SORTING_BYTES_A_ROW * total) // (self._workers.memory_bytes // 4))
-        due = time.monotonic() + checkpoints.INTERVAL_SECONDS
-        with open_store(self._path) as store:
-            starts = [self._advance(store, start, stop, low, low / _HASHES) for start, stop in self._runs]
-            while low < _HASHES:
-                low += width
-                stops = [
-                    self._advance(store, at, stop, low, width / _HASHES)
-                    for at, (_, stop) in zip(starts, self._runs, strict=True)
-                ]
-                reads = [
-                    (partial(read_block, store, slice(a, b)), 0)
-                    for a, b in zip(starts, stops, strict=True)
-                    if a < b
-                ]
-                starts = stops
-                if not reads:
-                    continue
-                jobs = _sorted_slices(join_blocks(list(self._workers.in_order(reads))), self._seed)
-                traced = ((partial(_with_origins, job, segments), size) for job, size in jobs)
-                for block, origins in self._workers.in_order(traced):
-                    writer.write(block, origins)
-                del jobs
-                self._observer.progress("shuffling", nbytes * writer.manifest.rows // total, nbytes)
-                if time.monotonic() >= due or writer.needs_checkpoint:
-                    writer.manifest.cursor = {"hash": low}
-                    writer.checkpoint()
-                    due = time.monotonic() + checkpoints.INTERVAL_SECONDS
-        writer.commit()
-        return writer
-
-    def _open(self, output: Output, tuning: Tuning, saved: Existing | None) -> tuple[StoreWriter, int]:
-        """The writer, and the least hash that it still lacks."""
-        begun = saved.manifest if saved and saved.entries == self._scratch.entries else None
-        if begun and begun.cursor and begun.runs == self._manifest.runs:
-            return StoreWriter(output, begun, self._workers), begun.cursor["hash"]
+def interleave(
+    output: Output,
+    saved: Existing | None,
+    seed: int,
+    scheduler: Scheduler,
+    observer: Observer,
+    checkpoint_seconds: float,
+) -> Manifest:
+    """The second pass: write the shuffled store, going on from the checkpoint ``saved`` if it is of use."""
+    records = inspect(f"{output.path}.runs", "/", with_ledger=True)
+    assert records.manifest is not None
+    ranges = _Ranges(_RowsFile(output.path), records, seed)
+    begun = saved.manifest if saved and saved.entries == records.entries else None
+    if begun and begun.cursor and begun.runs == records.manifest.runs:
+        writer, low = StoreWriter(output, begun, scheduler), begun.cursor["hash"]
+    else:
         output.start()
-        blank = replace(self._manifest, schema=(), rows=0, tuning=tuning, shuffle_seed=self._seed)
-        writer = StoreWriter(output, blank, self._workers)
-        writer.define(self._manifest.schema[:-1])
-        for name, categories in self._scratch.categories.items():
+        blank = replace(records.manifest, schema=(), rows=0, shuffle_seed=seed, sorted_runs=[])
+        writer, low = StoreWriter(output, blank, scheduler), 0
+        writer.define(records.schema)
+        for name, categories in records.categories.items():
             writer.categories(name).add(categories)
-        writer.add_sources(self._scratch.entries)
-        writer.add_skipped(self._scratch.skipped)
-        return writer, 0
+        writer.add_sources(records.entries)
+        writer.add_skipped(records.skipped)
+    due, total = time.monotonic() + checkpoint_seconds, records.manifest.rows
 
-    def _advance(self, store: Store, start: int, stop: int, limit: int, share: float) -> int:
-        """The first row of a run, from ``start`` on, whose hash is at least ``limit``."""
-        step = int(1.2 * share * (stop - start)) + 64
-        while 0 < limit < _HASHES and start < stop:
-            numbers: Array = np.asarray(read_block(store, slice(start, min(stop, start + step)), [ROW])[ROW])
-            below = int(np.searchsorted(hash_rows(numbers, self._seed), np.uint64(limit)))
+    def commit(result: _Shuffled) -> None:
+        nonlocal due
+        scheduler.check_chores()
+        if not isinstance(result, int):
+            writer.write(*result)
+            observer.progress("shuffling", ranges.nbytes * writer.manifest.rows // total, ranges.nbytes)
+        elif time.monotonic() >= due or writer.needs_checkpoint:
+            writer.manifest.cursor = {"hash": result}
+            writer.checkpoint()
+            due = time.monotonic() + checkpoint_seconds
+
+    scheduler.run(ranges.tasks(low, scheduler.memory_bytes // 5), commit)
+    writer.commit()
+    return writer.manifest
+
+
+class _Ranges:
+    """Reads the sorted runs, one range of hashes at a time."""
+
+    def __init__(self, file: _RowsFile, records: Existing, seed: int) -> None:
+        assert records.manifest is not None and records.segments is not None
+        self._file = file
+        self._seed = seed
+        self._schema = records.schema
+        self._segments = records.segments
+        self._runs = [_Run(*run) for run in records.manifest.sorted_runs]
+        self._places = [run.places(self._schema) for run in self._runs]
+        self.nbytes = self._places[-1][-1] + _SORTING_BYTES_A_ROW * sum(run.rows for run in self._runs)
+
+    def tasks(self, low: int, range_bytes: int) -> Iterator[Task[_Shuffled]]:
+        width = _HASHES // (1 + self.nbytes // range_bytes) + 1
+        starts = [len(self._numbers_below(run, 0, low, low / _HASHES)) for run in self._runs]
+        while low < _HASHES:
+            low += width
+            numbers = [
+                self._numbers_below(run, start, low, width / _HASHES)
+                for run, start in zip(self._runs, starts, strict=True)
+            ]
+            yield Task(self._steps(starts, numbers, low), range_bytes, slow=True)
+            starts = [start + len(own) for start, own in zip(starts, numbers, strict=True)]
+
+    def _numbers_below(self, run: _Run, start: int, limit: int, share: float) -> Array:
+        """The numbers of a run's rows from ``start`` on, for as long as their hashes are below ``limit``."""
+        found, step = [np.empty(0, np.int64)], int(1.1 * share * run.rows) + 64
+        while limit and start < run.rows:
+            numbers = self._file.read(
+                np.empty(min(step, run.rows - start), np.int64), run.address + 8 * start
+            )
+            below = len(numbers)
+            if limit < _HASHES:
+                below = int(np.searchsorted(hash_rows(numbers, self._seed), np.uint64(limit)))
+            found.append(numbers[:below])
             start += below
             if below < len(numbers):
                 break
-        return stop if limit >= _HASHES else start
+        return np.concatenate(found)
+
+    def _steps(self, starts: list[int], by_run: list[Array], end: int) -> Generator[Step[_Shuffled]]:
+        counts, numbers = list(map(len, by_run)), np.concatenate(by_run)
+        block: Block = {
+            field.name: self._read(position, starts, counts) for position, field in enumerate(self._schema)
+        }
+        order = np.argsort(hash_rows(numbers, self._seed))
+        certain = numbers < np.repeat([run.limit for run in self._runs], counts)
+        order = order if certain.all() else order[certain[order]]
+        for start, stop in _slices(len(order), count_bytes(block)):
+            yield Step(partial(self._gather, block, numbers, order[start:stop]), _SLICE_BYTES)
+        yield Step.done(end)
+
+    def _read(self, position: int, starts: list[int], counts: list[int]) -> Array | Ragged:
+        """One field's rows from every run, end to end."""
+        field, addresses = self._schema[position], [places[position] for places in self._places]
+        if field.varies:
+            offsets = [
+                self._file.read(np.empty(count + 1, np.int64), address + 8 * start)
+                for address, start, count in zip(addresses, starts, counts, strict=True)
+            ]
+            addresses = [
+                address + 8 * (run.rows + 1) for address, run in zip(addresses, self._runs, strict=True)
+            ]
+            starts, counts = [own.item(0) for own in offsets], [own.item(-1) - own.item(0) for own in offsets]
+        values = np.empty((sum(counts), *field.shape), field.dtype)
+        for part, address, start in zip(np.split(values, np.cumsum(counts)), addresses, starts, strict=False):
+            self._file.read(part, address + start * field.item_bytes)
+        if not field.varies:
+            return values
+        kind = Text if field.kind == "text" else Ragged
+        return kind.from_lengths(values, np.concatenate([np.diff(own) for own in offsets]))
+
+    def _gather(self, block: Block, numbers: Array, rows: Array) -> _Shuffled:
+        origins = self._segments.origins(numbers[rows])
+        return take_rows(block, rows), Segments(np.column_stack([np.arange(len(rows)), origins]))
+
+
+def _slices(rows: int, nbytes: int) -> Iterator[tuple[int, int]]:
+    """That many rows of that many bytes, cut into slices that stay in the CPU's cache."""
+    return pairwise([*range(0, rows, max(1, _SLICE_BYTES * rows // max(1, nbytes))), rows] if rows else [])
+
+
+def _values(values: Any) -> Array:
+    return np.asarray(values.values if isinstance(values, Ragged) else values)
+
+
+def _compact(values: Any) -> Any:
+    """Values in the machine's byte order, with no gaps between them."""
+    array = _values(values)
+    array = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
+    return replace(values, values=array) if isinstance(values, Ragged) else array
+
+
+def _as_bytes(array: Array) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data

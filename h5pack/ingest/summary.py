@@ -1,16 +1,39 @@
-"""What a conversion did and decided, as plain data."""
+"""What a conversion tells its caller: notes and progress as it goes, and a summary at the end."""
 
 from __future__ import annotations
 
+import re
+import warnings
 from math import prod
 from typing import Any
 
-from h5pack.files.remote import redact
-from h5pack.ingest.observer import Observer
+from h5pack.errors import H5packWarning, Note
+from h5pack.files.urls import redact
 from h5pack.schema import Field
 from h5pack.storage.format import Manifest, datasets_of
 
 _SHOWN_COLUMNS = 100
+_LABEL = re.compile(r"labels?|target|class|y|outcome", re.IGNORECASE)
+_MAX_NAMES_SEARCHED = 10_000
+
+
+class Observer:
+    """Warnings become `H5packWarning`. The command line prints them, and shows progress, in a subclass."""
+
+    def __init__(self) -> None:
+        self.notes: dict[str, Note] = {}
+
+    def note(self, note: Note) -> None:
+        if note.topic not in self.notes:
+            self.notes[note.topic] = note
+            self.announce(note)
+
+    def announce(self, note: Note) -> None:
+        if note.warning:
+            warnings.warn(note.text, H5packWarning, stacklevel=2)
+
+    def progress(self, stage: str, done_bytes: int, total_bytes: int) -> None:
+        """``total_bytes`` is 0 if it is not known."""
 
 
 def summarize(output: str, manifest: Manifest, observer: Observer, **facts: Any) -> dict[str, Any]:
@@ -18,10 +41,10 @@ def summarize(output: str, manifest: Manifest, observer: Observer, **facts: Any)
     dialect = (manifest.rules or {}).get("dialect")
     detected = None
     if dialect is not None:
-        from h5pack.formats.csv.detect.sampling import describe_dialect
+        from h5pack.formats.csv.dialect import describe_dialect
 
         detected = describe_dialect(dialect)
-    notes = observer.notes.values()
+    notes = [*observer.notes.values(), *_label_in_data(manifest)]
     return {
         "output": redact(output),
         "rows": manifest.rows,
@@ -36,6 +59,15 @@ def summarize(output: str, manifest: Manifest, observer: Observer, **facts: Any)
         "notes": [note.text for note in notes if not note.warning],
         "warnings": [note.text for note in notes if note.warning],
     }
+
+
+def _label_in_data(manifest: Manifest) -> list[Note]:
+    """A model that is trained on ``data`` would be given the answer."""
+    columns = next((field.columns for field in manifest.schema if field.name == "data"), None) or ()
+    label = next(filter(_LABEL.fullmatch, columns if 1 < len(columns) <= _MAX_NAMES_SEARCHED else ()), None)
+    if label is None or (label == "y" and "x" in columns):  # beside x, y is a coordinate
+        return []
+    return [Note("label", f"`{label}` is inside `data`; --field y={label} takes it out", warning=False)]
 
 
 def _describe(field: Field, manifest: Manifest) -> dict[str, Any]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from types import TracebackType
 from typing import Any
 
@@ -15,17 +16,27 @@ from numpy.typing import DTypeLike
 
 from h5pack.casting import as_ragged, conform
 from h5pack.errors import DataError, StoreError, UsageError, quote, quote_some
+from h5pack.formats.accounting import account
+from h5pack.formats.objects.frames import is_pandas
+from h5pack.formats.objects.rows import as_table
 from h5pack.formats.objects.values import as_values
 from h5pack.formats.options import Target
+from h5pack.formats.rules import Rules
+from h5pack.ingest.commit import Commit
 from h5pack.ingest.destination import Destination
-from h5pack.ingest.fields.cast import parse_target, retype
+from h5pack.ingest.fields.align import Aligner
+from h5pack.ingest.fields.cast import retype
+from h5pack.ingest.fields.fit import square
+from h5pack.ingest.options import choose_tuning
+from h5pack.ingest.recipe import Recipe, parse_target
 from h5pack.ingest.rowbuffer import RowBuffer
-from h5pack.ingest.tuning import choose_tuning
-from h5pack.parallel import DEFAULT_MEMORY, Workers
-from h5pack.schema import Block, Field, Ragged, Values, count_rows, field_names
+from h5pack.ingest.rows import Heading, Result, Rows
+from h5pack.ingest.summary import Observer
+from h5pack.scheduler import DEFAULT_MEMORY, Scheduler
+from h5pack.schema import Block, Field, Ragged, Values, copy_values, count_rows, field_names
 from h5pack.storage.format import Manifest
 from h5pack.storage.ledger import Entry, Segments
-from h5pack.storage.write.writer import StoreWriter
+from h5pack.storage.write.writer import check_fields
 
 
 class Writer:
@@ -65,7 +76,7 @@ class Writer:
         self._source_rows = 0
         self._fields: dict[str, Field] = {}
         with ExitStack() as stack:
-            pool = stack.enter_context(Workers(workers, memory))
+            self._scheduler = stack.enter_context(Scheduler(workers, memory))
             self._destination = Destination(os.fspath(path), group, overwrite=overwrite, append=append)
             stack.enter_context(self._destination)
             appended = self._destination.appended
@@ -79,21 +90,25 @@ class Writer:
                 chunk_cache=chunk_cache,
                 checksum=checksum,
             )
-            output = self._destination.open()
-            stack.callback(output.discard)
-            output.start()
-            self._store = StoreWriter(output, old or Manifest(tuning=tuning), pool)
+            self._observer = Observer()
+            self._commit = Commit(
+                self._destination, self._scheduler, self._observer, in_place=old is not None
+            )
+            stack.callback(self._commit.close)
+            self._commit.start(old or Manifest(tuning=tuning))
+            rules = replace(Rules.from_json(old.rules), frozen=True) if old and old.rules else None
+            self._aligner = Aligner(Recipe(), rules, partial(replace, frozen=True), lenient=True)
             self._adopt_schema()
             # A writer that is dropped without `close` is abandoned, as after an exception.
             self._release = weakref.finalize(self, _release, stack.pop_all(), os.getpid())
 
     def __len__(self) -> int:
         """The rows in the store, with those written so far."""
-        return self._store.manifest.rows + len(self._buffer)
+        return self._commit.manifest.rows + len(self._buffer)
 
     def append(self, row: Mapping[str, Any] | Any, *, source: str | None = None) -> None:
         """Add one row: a dict of arrays, numbers, strings or times. A bare array is the field ``data``."""
-        fields = row if isinstance(row, Mapping) else {"data": row}
+        fields = _flat(row) if isinstance(row, Mapping) else {"data": row}
         continues = self._source is not None and (source is None or source == self._source)
         if not (continues and self._release.alive and self._buffer.add(fields)):
             self.extend({name: [value] for name, value in fields.items()}, source=source)
@@ -103,6 +118,7 @@ class Writer:
     def extend(self, rows: Mapping[str, Any] | Any, *, source: str | None = None) -> None:
         """Add rows, given along the first axis. A ``source`` other than the last starts a segment.
 
+        They may be any object that `convert` takes from a pickle, such as a DataFrame or a nested dict.
         If the rows are refused, none of them is added and the writer can still be used.
         """
         if not self._release.alive:
@@ -110,7 +126,7 @@ class Writer:
         self._drain()
         source = self._source if source is None else os.fspath(source)
         try:
-            block = self._prepare(rows if isinstance(rows, Mapping) else {"data": rows})
+            block = self._prepare(rows)
         except DataError as error:
             raise error.within(
                 source or "", rows=self._source_rows if source == self._source else 0
@@ -125,34 +141,56 @@ class Writer:
     def _write(self, block: Block, source: str | None) -> None:
         try:
             if source != self._source or self._source is None:
-                self._store.add_sources([Entry(source or "")])
+                self._end_source()
                 self._source, self._source_rows = source or "", 0
-            self._store.write(block, Segments.single(self._store.sources - 1, self._source_rows))
+            self._commit.take(Result(Rows(block, segments=Segments.single(0, self._source_rows))))
             self._source_rows += count_rows(block)
-            if self._store.needs_checkpoint:
-                self._store.checkpoint()
+            self._scheduler.hand_over_chores()
+            self._commit.checkpoint_if_due()
         except BaseException as error:
             self._abandon(error)
             raise
 
-    def _prepare(self, rows: Mapping[str, Any]) -> Block:
-        given = {str(key): self._values(str(key), value) for key, value in rows.items()}
+    def _end_source(self) -> None:
+        if self._source is not None:
+            self._commit.take(Result(entries=[Entry(self._source)], files=1))
+
+    def _prepare(self, rows: Any) -> Block:
+        found = self._as_rows(rows)
+        given = {key: self._typed(key, values) for key, values in found.block.items()}
         lengths = {key: len(values) for key, values in given.items()}
         if len(set(lengths.values())) != 1:
             raise DataError(f"every field needs the same number of rows, but these have {lengths}")
         if not count_rows(given):
             return {}
         if not self._fields:
-            self._define(given)
+            self._define(replace(found, block=given))
         if given.keys() != self._fields.keys():
             raise DataError(f"these rows have the fields {quote_some(given)}, not {quote_some(self._fields)}")
         remedy = "name a type that holds it in Writer(dtype=...)"
         return {field.name: conform(given[key], field, remedy=remedy) for key, field in self._fields.items()}
 
-    def _values(self, key: str, value: Any) -> Values:
-        values = as_values(value, key)
-        if values is value or (isinstance(values, np.ndarray) and not isinstance(value, list)):
-            values = np.array(values, order="C")  # the caller's own memory, or a view of it
+    def _as_rows(self, rows: Any) -> Rows:
+        """A copy of the caller's values. Arrays and flat dicts of them are taken as they are."""
+        if not is_pandas(rows, "DataFrame"):
+            given = rows if isinstance(rows, Mapping) else {"data": rows}
+            with suppress(DataError):
+                return Rows(
+                    {str(key): copy_values(as_values(value, str(key))) for key, value in given.items()}
+                )
+        table = account(as_table(rows, "concat"), "the rows")
+        for note in table.notes:
+            self._observer.note(note)
+        (found,), _ = self._aligner.choose_fields([table], "")
+        self._commit.rules = self._aligner.rules
+        found = square(found, tuple(self._fields.values()))
+        keys = {name: found.headings[name].original or name for name in found.block}
+        return Rows(
+            {keys[name]: copy_values(values) for name, values in found.block.items()},
+            {keys[name]: Heading(found.headings[name].columns) for name in found.block},
+        )
+
+    def _typed(self, key: str, values: Values) -> Values:
         if not len(values):
             return values
         if key in self._ragged and not isinstance(values, Ragged):
@@ -161,21 +199,22 @@ class Writer:
             values = as_ragged(values)
         return retype(values, Field.of(key, values), self._targets[key]) if key in self._targets else values
 
-    def _define(self, given: Block) -> None:
+    def _define(self, rows: Rows) -> None:
+        given = rows.block
         if unknown := (self._targets.keys() | self._ragged) - given.keys():
             raise UsageError(
                 f"dtype= or ragged= names {quote_some(unknown)}; the fields are {quote_some(given)}"
             )
-        self._store.define(
-            tuple(
-                replace(Field.of(name, values), original=None if name == key else key)
-                for name, (key, values) in zip(field_names(given), given.items(), strict=True)
-            )
+        schema = tuple(
+            replace(rows.describe(key), name=name, original=None if name == key else key)
+            for name, key in zip(field_names(given), given, strict=True)
         )
+        check_fields(schema)
+        self._commit.define(schema, {})
         self._adopt_schema()
 
     def _adopt_schema(self) -> None:
-        schema = self._store.manifest.schema
+        schema = self._commit.manifest.schema
         self._fields = {field.name if field.original is None else field.original: field for field in schema}
         self._buffer = RowBuffer(self._fields, self._targets)
 
@@ -188,8 +227,8 @@ class Writer:
             if not self._fields:
                 raise DataError(f"no rows were written, so {self._destination.name} was not made")
             if self._source is not None:
-                self._store.commit()
-                self._destination.sweep()
+                self._end_source()
+                self._commit.finish()
         except BaseException as error:
             self._abandon(error)
             raise
@@ -208,6 +247,16 @@ class Writer:
             self.close()
         else:
             self._release()
+
+
+def _flat(row: Mapping[Any, Any], prefix: str = "") -> Mapping[str, Any]:
+    """A row's values by dotted names, such as ``obs.state``."""
+    if not prefix and not any(isinstance(value, Mapping) for value in row.values()):
+        return row
+    flat: dict[str, Any] = {}
+    for key, value in row.items():
+        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
 
 
 def _release(resources: ExitStack, owner: int) -> None:

@@ -2,46 +2,70 @@
 
 from __future__ import annotations
 
-import os
-from dataclasses import dataclass, field
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 
 import h5py
 
 from h5pack.errors import StoreError
+from h5pack.schema import Schema
 from h5pack.storage import format as layout
-from h5pack.storage.access import open_h5py, open_shared
+from h5pack.storage.journal import read_superblock
 from h5pack.storage.ledger import Entry, Segments, read_entries
+from h5pack.storage.read.handle import open_file
 
 
 @dataclass
 class Existing:
     """Whether the group holds anything and, if that is a store, its records."""
 
-    occupied: bool
+    #: The names in the group or, for a dataset, its own.
+    contents: list[str]
     manifest: layout.Manifest | None = None
+    #: Whether anything but the store is there: other names, or attributes.
+    extras: bool = False
+    #: Whether the group, or one just below it, is a store.
+    holds_store: bool = False
     categories: dict[str, list[str]] = field(default_factory=dict)
     entries: list[Entry] = field(default_factory=list)
     segments: Segments | None = None
     skipped: list[str] = field(default_factory=list)
+    file_bytes: int = 0
+
+    @property
+    def occupied(self) -> bool:
+        return bool(self.contents)
+
+    @property
+    def schema(self) -> Schema:
+        return self.manifest.schema if self.manifest else ()
+
+
+def is_hdf5(path: str) -> bool:
+    with open(path, "rb") as file:
+        return any(read_superblock(file.fileno())[1])
 
 
 def inspect(path: str, group: str, *, with_ledger: bool = False) -> Existing:
-    descriptor = open_shared(path)
-    try:
-        with open_h5py(path) as file:
-            _check_parents(file, path, group)
-            if group not in file:
-                return Existing(occupied=False)
-            return read_existing(file[group], path, with_ledger=with_ledger)
-    finally:
-        os.close(descriptor)
+    """What is in a group of a file or URL."""
+    with closing(open_file(path, cache=False)) as opened, opened.open_h5py() as file:
+        _check_parents(file, opened.path, group)
+        if group not in file:
+            return Existing([])
+        return replace(
+            read_existing(file[group], opened.path, with_ledger=with_ledger), file_bytes=opened.size
+        )
 
 
 def read_existing(node: h5py.HLObject, place: str, *, with_ledger: bool) -> Existing:
-    if not isinstance(node, h5py.Group) or not layout.is_store(node):
-        return Existing(occupied=not isinstance(node, h5py.Group) or len(node) > 0)
+    if not isinstance(node, h5py.Group):
+        return Existing([node.name])
+    if not layout.is_store(node):
+        below = (node.get(name) for name in node)
+        return Existing(list(node), holds_store=any(each and layout.is_store(each) for each in below))
     manifest = layout.read_manifest(node, place)
-    existing = Existing(True, manifest)
+    extras = len(node) > len(manifest.schema) + 1 or len(node.attrs) > 1
+    existing = Existing(list(node), manifest, extras, holds_store=True)
     try:
         for each in manifest.schema:
             if each.kind == "category":

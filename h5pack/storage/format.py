@@ -22,6 +22,7 @@ from h5pack.storage.chunking import Cache, Tuning, chunks_per_row, plan_cache, p
 FORMAT = 1
 FORMAT_ATTRIBUTE = "h5pack_format"
 
+RECORDS = "_h5pack"
 MANIFEST = "_h5pack/manifest"
 SOURCE_PATHS = "_h5pack/sources/paths"
 SOURCE_FACTS = "_h5pack/sources/facts"
@@ -30,6 +31,8 @@ ORIGINS = "_h5pack/origins"
 SKIPPED = "_h5pack/skipped"
 CATEGORIES = "_h5pack/categories/{}"
 BLANK_CHUNKS = "_h5pack/blank/{}"
+#: Where a field waits while its replacement is written.
+REPLACED = "_h5pack/replaced"
 
 FACT_COLUMNS = ("size", "mtime_ns", "crc32", "role")
 SEGMENT_COLUMNS = ("first_row", "source", "source_row")
@@ -66,9 +69,14 @@ class Manifest:
     runs: list[dict[str, Any]] = field(default_factory=list)
     #: Where an unfinished conversion stands. A finished store has none.
     cursor: dict[str, Any] | None = None
+    #: The fields that `h5pack attach` added, which no source gives.
+    added: list[str] = field(default_factory=list)
+    #: In the scratch store of ``--shuffle``, where its rows are.
+    sorted_runs: list[list[Any]] = field(default_factory=list)
 
     def to_json(self) -> bytes:
         record = {**vars(self), "tuning": asdict(self.tuning), "cache": asdict(self.cache)}
+        record = {key: value for key, value in record.items() if value or key not in ("added", "sorted_runs")}
         fields = [{**vars(each), "dtype": each.dtype.str} for each in record.pop("schema")]
         return json.dumps({"fields": fields, **record}, separators=(",", ":")).encode()
 
@@ -90,6 +98,8 @@ class Manifest:
                 rules=_typed(record["rules"], dict | None),
                 runs=[_typed(run, dict) for run in record["runs"]],
                 cursor=_typed(record["cursor"], dict | None),
+                added=[_typed(name, str) for name in record.get("added", [])],
+                sorted_runs=_typed(record.get("sorted_runs", []), list),
             )
         except (AttributeError, KeyError, OverflowError, RecursionError, TypeError) as error:
             raise ValueError(f"{type(error).__name__}: {error}") from error
@@ -164,8 +174,20 @@ def datasets_of(each: Field) -> Iterator[tuple[str, DType, tuple[int, ...], bool
         yield each.name, stored_dtype(each.dtype), each.shape, True
 
 
+def paths_of(name: str) -> tuple[str, ...]:
+    """Everything in a store's group that may belong to one field."""
+    return name, CATEGORIES.format(name), BLANK_CHUNKS.format(name)
+
+
 def is_store(group: h5py.Group) -> bool:
     return FORMAT_ATTRIBUTE in group.attrs
+
+
+def delete_store(group: h5py.Group, place: str) -> None:
+    """Remove a store's fields and records, and leave whatever else is in its group."""
+    for name in (*(each.name for each in read_manifest(group, place).schema), RECORDS):
+        if name in group:
+            del group[name]
 
 
 def read_manifest(group: h5py.Group, place: str) -> Manifest:

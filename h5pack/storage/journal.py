@@ -13,6 +13,8 @@ from dataclasses import dataclass
 
 from isal import isal_zlib
 
+from h5pack.storage.locks import open_side_file
+
 PAGE_BYTES = 4096
 
 _MAGIC = b"h5pack journal 1"
@@ -83,8 +85,9 @@ def journal_path(path: str) -> str:
 def save_journal(path: str, journal: Journal) -> None:
     """Replace the file's journal, atomically and durably."""
     target = journal_path(path)
-    descriptor = os.open(f"{target}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+    descriptor = open_side_file(f"{target}.new")
     try:
+        os.ftruncate(descriptor, 0)
         write_all(descriptor, memoryview(journal.to_bytes()), 0)
         os.fsync(descriptor)
     finally:

@@ -33,6 +33,11 @@ class Entry(NamedTuple):
     role: int = Role.ROWS
 
 
+def member_path(path: str, member: str | None) -> str:
+    """What a group of an HDF5 source is called."""
+    return path if member is None else f"{path}:{member}"
+
+
 def read_entries(group: h5py.Group) -> list[Entry]:
     paths = layout.read_text(group, layout.SOURCE_PATHS).tolist()
     return list(map(Entry, paths, *group[layout.SOURCE_FACTS][:].T.tolist()))
@@ -59,6 +64,14 @@ class Segments:
         """Each row's source, and its row there."""
         lines = self.table.take(np.searchsorted(self.table[:, 0], rows, side="right") - 1, axis=0)
         return np.column_stack([lines[:, 1], lines[:, 2] + rows - lines[:, 0]])
+
+    def between(self, start: int, stop: int) -> Segments:
+        """The segments of those rows, counted from ``start``."""
+        firsts = self.table[:, 0]
+        rows = np.append(
+            start, firsts[np.searchsorted(firsts, start, "right") : np.searchsorted(firsts, stop)]
+        )
+        return Segments(np.column_stack([rows - start, self.origins(rows)]))
 
     def shifted(self, *, rows: int = 0, sources: int = 0, source_rows: int = 0) -> Segments:
         return Segments(self.table + np.array([rows, sources, source_rows]))

@@ -20,6 +20,21 @@ def try_lock(descriptor: int, *, exclusive: bool) -> bool | None:
     return True
 
 
+def unlock_and_close(descriptor: int) -> None:
+    """Closing alone would leave the lock with any child that was forked meanwhile."""
+    with suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    os.close(descriptor)
+
+
+def open_side_file(path: str) -> int:
+    """Open or create one of the files beside an output. A link of that name is removed, never followed."""
+    with suppress(FileNotFoundError):
+        if os.path.islink(path) or os.stat(path).st_nlink > 1:
+            os.unlink(path)
+    return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+
+
 class OutputLock:
     """The right to write one output, held on the file ``OUT.lock``.
 
@@ -30,7 +45,7 @@ class OutputLock:
     def __init__(self, output: str) -> None:
         self._path = f"{output}.lock"
         while True:
-            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+            self._descriptor = open_side_file(self._path)
             locked = try_lock(self._descriptor, exclusive=True)
             if locked is False or (locked is None and self._holder_lives()):
                 os.close(self._descriptor)
@@ -56,4 +71,4 @@ class OutputLock:
     def release(self) -> None:
         with suppress(FileNotFoundError):
             os.unlink(self._path)
-        os.close(self._descriptor)
+        unlock_and_close(self._descriptor)

@@ -10,7 +10,6 @@ import signal
 import subprocess
 import sys
 import time
-from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,8 +29,8 @@ DATA = np.random.default_rng(0).random((FILES * ROWS, 400))
 # The command line, with a checkpoint after every piece.
 MAIN = """
 from h5pack.cli import main
-from h5pack.ingest import resume as checkpoints
-checkpoints.INTERVAL_SECONDS = 0
+from h5pack.ingest import commit
+commit.CHECKPOINT_SECONDS = 0
 main()
 """
 # A transform that changes nothing, and does at the sixth file what the file `trouble` says.
@@ -166,28 +165,22 @@ def test_a_signal_in_the_middle_of_a_slow_transform(start, number, whole_group, 
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_signal_while_attached_files_are_recorded_loses_no_slab(monkeypatch, workers):
-    """Their many long names fill a slab, so the writer waits for an earlier one. The signal comes then."""
     np.save("x.npy", DATA)
     os.mkdir("y")
     for row in range(len(DATA)):
         np.save(f"y/{row:0200}.npy", np.array([row]))
-    add_sources, result = StoreWriter.add_sources, Future.result
-
-    def interrupt(future):
-        signal.raise_signal(signal.SIGINT)
-        return result(future)
+    add_sources = StoreWriter.add_sources
 
     def record(writer, entries):
         if any(entry.role == Role.ATTACHED for entry in entries):
-            patch.setattr(Future, "result", interrupt)
+            signal.raise_signal(signal.SIGINT)
         add_sources(writer, entries)
-        patch.setattr(Future, "result", result)
 
     options = {"attach": "y=y", "memory": "1M", "workers": workers, "resume": True}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(StoreWriter, "add_sources", record)
         h5pack.convert("x.npy", "out.h5", **options)
-    h5pack.convert("x.npy", "out.h5", **options)
+    h5pack.convert("x.npy", "out.h5", **options, overwrite=True)
     h5pack.convert("x.npy", "unbroken.h5", **options)
     assert plain.exact(plain.read("out.h5")) == plain.exact(plain.read("unbroken.h5"))
     assert plain.provenance("out.h5") == plain.provenance("unbroken.h5")

@@ -221,10 +221,11 @@ def test_workers_and_memory_change_no_value(codec):
     assert seen == [[[0, 0, 0], [5, 1, 0], [120_005, 2, 0], [120_045, 3, 0], [120_085, 4, 0]]] * 3
 
 
-def test_the_summary_says_how_to_decide_otherwise():
+def test_a_dry_run_says_how_to_decide_otherwise():
     for number in range(3):
         Path(f"{number}.csv").write_text("p,label\n1,0\n200,1\n")
-    notes = "\n".join(h5pack.convert("*.csv", "out.h5")["notes"])
+    notes = "\n".join(h5pack.convert("*.csv", "out.h5", dry_run=True)["notes"])
     assert "each file gave 2 rows of (2,); --stack" in notes
     assert "--field y=label" in notes
     assert "fit uint8" in notes
+    assert h5pack.convert("*.csv", "out.h5", field="y=label")["notes"] == []

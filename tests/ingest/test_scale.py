@@ -178,7 +178,7 @@ def test_a_cluster_survives_a_lost_worker_and_resumes_after_bad_data(shards, clu
 
     Path("in/8.csv").write_text(good)
     os.unlink("calls")
-    assert "finished share" in cli(*command, "--resume").stderr
+    assert "finished part" in cli(*command, "--resume").stderr
     assert "in/0.csv" not in Path("calls").read_text()
     assert_same_store("out.h5")
     assert [path.name for path in Path().glob("out.h5*")] == ["out.h5"]

@@ -11,8 +11,7 @@ from h5pack.storage.write import safefile
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_reads_see_every_earlier_write_and_old_bytes_stay_on_disk(seed, monkeypatch):
-    monkeypatch.setattr(safefile, "_RUN_BYTES", 16_000)
+def test_reads_see_every_earlier_write_and_old_bytes_stay_on_disk(seed):
     choose = random.Random(seed)
     old = choose.randbytes(choose.choice([0, 4096, 10_001]))
     Path("file").write_bytes(old)

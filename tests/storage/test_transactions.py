@@ -16,7 +16,7 @@ from plain import CODECS, exact
 
 from h5pack import StoreError, Writer
 from h5pack.ingest.destination import Destination
-from h5pack.parallel import Workers
+from h5pack.scheduler import Scheduler
 from h5pack.schema import Coded, Field, Ragged, Text
 from h5pack.storage import format as layout
 from h5pack.storage.chunking import Tuning
@@ -46,8 +46,11 @@ SCHEMA = tuple(Field.of(name, values) for name, values in block_of([1]).items())
 @contextmanager
 def transaction(group=None, *, codec="none", append=False, overwrite=False, resume=False):
     """A writer that is dropped at the end, as by a crash, unless it has committed."""
-    with Destination("s.h5", group, overwrite=overwrite, append=append) as place, Workers(2, "1M") as workers:
-        output = place.open()
+    with (
+        Destination("s.h5", group, overwrite=overwrite, append=append) as place,
+        Scheduler(2, "1M") as workers,
+    ):
+        output = place.open(in_place=place.appended is not None)
         try:
             if resume and output.resume():
                 manifest = layout.read_manifest(output.group, "s.h5")
@@ -61,6 +64,7 @@ def transaction(group=None, *, codec="none", append=False, overwrite=False, resu
                 writer.define(SCHEMA)
             yield writer
         finally:
+            workers.drop_chores()
             output.close()
 
 
@@ -145,8 +149,14 @@ def test_the_checkpoint_of_an_append_is_dropped_if_the_store_was_edited():
 
 def test_column_names_of_any_number_and_spelling():
     columns = ("a\0b", "\udc80", *map(str, range(20_000)))
-    with Destination("s.h5", None, overwrite=False, append=False) as place, Workers(1) as workers:
-        output = place.open()
+    with (
+        Destination(
+            "s.h5",
+            None,
+        ) as place,
+        Scheduler(1) as workers,
+    ):
+        output = place.open(in_place=place.appended is not None)
         output.start()
         writer = StoreWriter(output, layout.Manifest(), workers)
         writer.define((Field("data", "array", np.dtype("u1"), (len(columns),), columns),))

@@ -1,38 +1,82 @@
-"""``--dtype``: giving a field the type that was asked for."""
+"""``--dtype`` and ``--categories``: giving fields the types that were asked for."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from functools import partial
+from math import prod
+from typing import Any
 
 import numpy as np
 
-from h5pack.casting import cast_values
-from h5pack.errors import DataError, UsageError, quote
+from h5pack.casting import CastError, cast_values
+from h5pack.errors import DataError, quote, quote_some
 from h5pack.formats.options import Target
-from h5pack.schema import Coded, DType, Field, Ragged, Text, Values
-
-_TIME_UNITS = ("D", "h", "m", "s", "ms", "us", "ns")
-
-
-def parse_target(name: Any) -> Target:
-    if isinstance(name, str) and name in ("text", "category", "datetime"):
-        return cast(Target, name)
-    try:
-        dtype: DType = np.dtype(name)
-    except (TypeError, ValueError, SyntaxError):
-        dtype = np.dtype(object)
-    if dtype.kind in "biufc" or (
-        dtype.kind in "Mm" and np.datetime_data(dtype) in [(u, 1) for u in _TIME_UNITS]
-    ):
-        return dtype.newbyteorder("=")
-    raise UsageError(
-        f"--dtype takes a NumPy type such as float32, or text, category or datetime; not {name!r}"
-    )
+from h5pack.ingest.fields.columns import Selector
+from h5pack.ingest.recipe import Recipe
+from h5pack.ingest.rows import Rows
+from h5pack.schema import Coded, Field, Ragged, Text, Values
 
 
-def retype(values: Values, field: Field, target: Target) -> Values:
-    """Floats may round. Any other change of a value is a `CastError`."""
+def cast_fields(
+    rows: Rows,
+    recipe: Recipe,
+    *,
+    skip_bad_rows: bool = False,
+    will_stack: bool = False,
+    only: Sequence[str] = (),
+) -> Rows:
+    """The rows in the types that the recipe names."""
+    for field, chosen in list(chosen_types(rows, recipe, will_stack=will_stack, only=only)):
+        change = partial(retype, field=field, target=chosen, allowed=dict(recipe.categories).get(field.name))
+        try:
+            rows = change_field(rows, field.name, change, skip_bad_rows=skip_bad_rows)
+        except DataError as error:
+            raise rows.locate(error) from None
+    return rows
+
+
+def change_field(rows: Rows, name: str, change: Callable[[Values], Values], *, skip_bad_rows: bool) -> Rows:
+    """The rows with one field changed and, with ``skip_bad_rows``, without those that the change refuses."""
+    while True:
+        try:
+            values = change(rows.block[name])
+        except CastError as error:
+            if not skip_bad_rows:
+                raise
+            rows = rows.without(error)
+        else:
+            return rows if values is rows.block[name] else rows.with_fields({name: values})
+
+
+def chosen_types(
+    rows: Rows, recipe: Recipe, *, will_stack: bool = False, only: Sequence[str] = ()
+) -> Iterator[tuple[Field, Target]]:
+    """The fields that the recipe gives a type, each with that type."""
+    if not (recipe.targets or recipe.categorize):
+        return
+    names = list(only or rows.block)
+    selector = Selector(names)
+    targets: dict[str, Target | None] = {name: heading.target for name, heading in rows.headings.items()}
+    for spec, target in recipe.targets:
+        targets.update({names[position]: target for position in (selector.select(spec) if spec else ())})
+    for name in names:
+        field = rows.describe(name)
+        chosen = targets.get(name)
+        several = name == "data" or will_stack or field.kind == "ragged" or prod(field.shape) > 1
+        if chosen is None and field.kind in ("array", "ragged") and field.dtype.kind in "biufc":
+            chosen = recipe.default_target if several or field.columns else None
+        if chosen is None and field.kind == "text" and recipe.categorize:
+            chosen = "category"
+        if chosen is not None:
+            yield field, chosen
+
+
+def retype(values: Values, field: Field, target: Target, allowed: Sequence[str] | None = None) -> Values:
+    """Floats may round. Any other change of a value is a `CastError`, as is a category not ``allowed``."""
+    if allowed is not None:
+        return _among(retype(values, field, "category"), allowed, field.name)
     if isinstance(target, str) and target != "datetime":
         if isinstance(values, Text):
             return values if target == "text" else _code(values)
@@ -41,7 +85,7 @@ def retype(values: Values, field: Field, target: Target) -> Values:
         strings = _spell(values, field, target)
         return Text.of(strings) if target == "text" else Coded.of(strings)
     if isinstance(values, Text | Coded):
-        from h5pack.formats.csv.parse.cells import parse_strings
+        from h5pack.formats.csv.columns import parse_strings
 
         times = isinstance(target, str) or target.kind == "M"
         values = parse_strings(values.tolist(), field.name, times=times)
@@ -51,6 +95,21 @@ def retype(values: Values, field: Field, target: Target) -> Values:
         return values
     assert not isinstance(values, Coded)
     return cast_values(values, replace(field, dtype=target), rounding=True, remedy="choose a wider --dtype")
+
+
+def _among(values: Values, allowed: Sequence[str], name: str) -> Coded:
+    assert isinstance(values, Coded)
+    known = set(allowed)
+    bad_rows = np.array([*(each not in known for each in values.names), False])[values.codes]
+    if not bad_rows.any():
+        return values
+    row = int(bad_rows.argmax())
+    found = quote(values.names[values.codes[row]])
+    error = CastError(
+        f"{found} is none of {quote_some(allowed)}; add it to --categories", row=row, column=name
+    )
+    error.bad_rows = bad_rows
+    raise error
 
 
 def _code(text: Text) -> Coded:

@@ -12,8 +12,8 @@ from h5pack.errors import DataError, UsageError, quote, quote_some
 from h5pack.formats.rules import Rules, Trait
 from h5pack.formats.table import Table
 from h5pack.ingest.fields.columns import Selector, declared_columns
-from h5pack.ingest.pieces import Heading
 from h5pack.ingest.recipe import Recipe
+from h5pack.ingest.rows import Heading
 from h5pack.schema import Array, Block, Field, Ragged, Text, Values, field_names
 
 _NOT_NUMBERS = Trait.TEXT | Trait.TIME | Trait.NESTED
@@ -29,7 +29,7 @@ class _Part:
     heading: Heading
 
 
-class Arrangement:
+class FieldChoice:
     """The fields that tables with these columns give. ``rules`` is None for a dict or a bare array."""
 
     def __init__(self, recipe: Recipe, table: Table, rules: Rules | None, *, lenient: bool) -> None:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import fnmatch
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from h5pack.errors import UsageError, quote, quote_some
+from h5pack.files.names import glob_matcher
 from h5pack.formats.options import Target
 from h5pack.ingest.recipe import Recipe
 
@@ -40,7 +39,7 @@ class Selector:
             start, stop = self._positions[first], self._positions[last]
             step = 1 if start <= stop else -1
             return list(range(start, stop + step, step))
-        matches = re.compile(fnmatch.translate(item)).match
+        matches = glob_matcher(item, levels=False)
         return [position for position, name in enumerate(self.names) if matches(name)]
 
     def select(self, spec: str, flag: str | None = None) -> list[int]:

@@ -1,59 +1,19 @@
-"""Giving a piece's fields their final form: ``--dtype``, stacking and ``--shape``."""
+"""Giving rows their shape: ``--stack``, ``--ragged`` and ``--shape``."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
 import numpy as np
 
-from h5pack.casting import CastError, as_ragged, widen
+from h5pack.casting import as_ragged, widen
 from h5pack.errors import DataError, quote, quote_some
 from h5pack.formats.objects.values import join_exactly
-from h5pack.formats.options import Target
-from h5pack.ingest.fields.cast import retype
-from h5pack.ingest.fields.columns import Selector
-from h5pack.ingest.pieces import Piece
 from h5pack.ingest.recipe import Recipe
+from h5pack.ingest.rows import Rows
 from h5pack.schema import Block, Field, Ragged, Text, Values, join_values
-
-
-def cast_fields(
-    piece: Piece, recipe: Recipe, *, skip_bad_rows: bool, will_stack: bool = False, only: Sequence[str] = ()
-) -> None:
-    for field, chosen in chosen_types(piece, recipe, will_stack=will_stack, only=only):
-        name = field.name
-        try:
-            piece.block[name] = retype(piece.block[name], field, chosen)
-        except CastError as error:
-            if not skip_bad_rows:
-                raise piece.locate(error) from None
-            piece.skip(error)
-            piece.block[name] = retype(piece.block[name], field, chosen)
-        except DataError as error:
-            raise piece.locate(error) from None
-
-
-def chosen_types(
-    piece: Piece, recipe: Recipe, *, will_stack: bool = False, only: Sequence[str] = ()
-) -> Iterator[tuple[Field, Target]]:
-    """The fields that ``--dtype`` gives a type, each with that type."""
-    if not recipe.dtype:
-        return
-    names = list(only or piece.block)
-    selector = Selector(names)
-    targets: dict[str, Target | None] = {name: heading.target for name, heading in piece.headings.items()}
-    for spec, target in recipe.targets:
-        targets.update({names[position]: target for position in (selector.select(spec) if spec else ())})
-    for name in names:
-        field = piece.describe(name)
-        chosen = targets.get(name)
-        several = name == "data" or will_stack or field.kind == "ragged" or prod(field.shape) > 1
-        if chosen is None and field.kind in ("array", "ragged") and field.dtype.kind in "biufc":
-            chosen = recipe.default_target if several or field.columns else None
-        if chosen is not None:
-            yield field, chosen
 
 
 def stack(block: Block, groups: int = 1) -> Block:
@@ -77,15 +37,18 @@ def loosen(block: Block) -> Block:
     }
 
 
-def reshape_fields(piece: Piece, recipe: Recipe, *, only: Sequence[str] = ()) -> None:
+def reshape_fields(rows: Rows, recipe: Recipe, *, only: Sequence[str] = ()) -> Rows:
+    """The rows as ``--shape`` wants them. Of a ragged row, each element is reshaped."""
     for name, shape in recipe.shapes.items():
-        if name not in (only or piece.block):
+        if name not in (only or rows.block):
             continue
-        values = piece.block[name]
+        values = rows.block[name]
         if isinstance(values, Ragged) and not isinstance(values, Text):
-            piece.block[name] = replace(values, values=_reshape(values.values, name, shape))
+            values = replace(values, values=_reshape(values.values, name, shape))
         else:
-            piece.block[name] = _reshape(values, name, shape)
+            values = _reshape(values, name, shape)
+        rows = rows.with_fields({name: values})
+    return rows
 
 
 def _reshape(values: Values, name: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -97,21 +60,21 @@ def _reshape(values: Values, name: str, shape: tuple[int, ...]) -> np.ndarray:
     raise DataError(f"field {quote(name)} has rows of {rows}, which --shape {shape} does not fit")
 
 
-def join_pieces(pieces: list[Piece]) -> Block:
-    """The pieces' rows end to end. An error names the piece that differs from those before."""
-    first = pieces[0]
-    if len(pieces) == 1:
+def join_rows(parts: list[Rows]) -> Block:
+    """Blocks end to end. An error names the one that differs from those before."""
+    first = parts[0]
+    if len(parts) == 1:
         return first.block
-    for piece in pieces[1:]:
+    for rows in parts[1:]:
         try:
-            if piece.block.keys() != first.block.keys():
-                raise DataError(f"it has the fields {quote_some(piece.block)}, not {quote_some(first.block)}")
+            if rows.block.keys() != first.block.keys():
+                raise DataError(f"it has the fields {quote_some(rows.block)}, not {quote_some(first.block)}")
             for name in first.block:
-                widen(first.describe(name), piece.describe(name))
+                widen(first.describe(name), rows.describe(name))
         except DataError as error:
-            raise piece.locate(error) from None
+            raise rows.locate(error) from None
     block: Block = {}
     for name, values in first.block.items():
-        parts = [piece.block[name] for piece in pieces]
-        block[name] = join_exactly(parts, name) if isinstance(values, np.ndarray) else join_values(parts)
+        runs = [rows.block[name] for rows in parts]
+        block[name] = join_exactly(runs, name) if isinstance(values, np.ndarray) else join_values(runs)
     return block

@@ -1,4 +1,4 @@
-"""``--transform``: finding the user's function, and calling it."""
+"""``--transform``: finding the user's function, calling it, and sending it to other processes."""
 
 from __future__ import annotations
 
@@ -6,38 +6,134 @@ import importlib
 import importlib.util
 import os
 import sys
+import threading
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from h5pack.errors import DataError, UsageError, quote
 from h5pack.formats.objects.values import as_array, as_values
-from h5pack.ingest.recipe import Transform
-from h5pack.schema import Block, Coded, Ragged, Text, Values, field_names
+from h5pack.ingest.recipe import Function
+from h5pack.ingest.rows import Rows
+from h5pack.schema import Array, Block, Coded, Ragged, Text, Values, field_names
+
+# The values of a field that are looked at to see whether its columns have been reordered.
+_SAMPLE_VALUES = 4096
 
 
-def load_transform(spec: str | Transform) -> Transform:
-    if callable(spec):
-        return spec
-    where, _, name = spec.rpartition(":")
-    if not where or not name:
-        raise UsageError(f"--transform takes MODULE_OR_FILE:FUNC, such as prep.py:scale; not {spec!r}")
-    is_file = where.endswith(".py") or os.sep in where
-    if is_file and not os.path.isfile(where):
-        raise UsageError(f"--transform: there is no file {where}")
-    folder = os.path.dirname(os.path.abspath(where)) if is_file else os.getcwd()
-    if folder not in sys.path:
-        sys.path.append(folder)  # as Python would for a script, so that it finds its neighbours
+class Transform:
+    """The user's function, given as itself or as MODULE_OR_FILE:FUNC. One thread at a time calls it."""
+
+    def __init__(self, given: str | Function) -> None:
+        self._given = given
+        self._lock = threading.Lock()
+        self._folder: str | None = None
+        self.function = given if callable(given) else self._load(given)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Transform, (self._given,)
+
+    def _load(self, spec: str) -> Function:
+        where, _, name = spec.rpartition(":")
+        if not where or not name:
+            raise UsageError(f"--transform takes MODULE_OR_FILE:FUNC, such as prep.py:scale; not {spec!r}")
+        is_file = where.endswith(".py") or os.sep in where
+        if is_file and not os.path.isfile(where):
+            raise UsageError(f"--transform: there is no file {where}")
+        self._folder = os.path.dirname(os.path.abspath(where)) if is_file else os.getcwd()
+        try:
+            with self._finding_neighbours():
+                module = _run_file(where) if is_file else importlib.import_module(where)
+        except Exception as error:
+            raise UsageError(
+                f"--transform: {where} could not be loaded:\n{_users_traceback(error)}"
+            ) from error
+        function: Function | None = getattr(module, name, None)
+        if not callable(function):
+            raise UsageError(f"--transform: {where} has no function {name}")
+        return function
+
+    @contextmanager
+    def _finding_neighbours(self) -> Iterator[None]:
+        """The user's code may import the modules beside it, as a script may."""
+        added = [] if self._folder is None or self._folder in sys.path else [self._folder]
+        sys.path += added
+        try:
+            yield
+        finally:
+            sys.path[:] = [folder for folder in sys.path if folder not in added]
+
+    @property
+    def code_file(self) -> str | None:
+        """The file that defines the function, whose change makes stored rows stale."""
+        path = getattr(getattr(self.function, "__code__", None), "co_filename", "")
+        return path if os.path.isfile(path) else None
+
+    def __call__(self, rows: Rows, path: str, *, one_row: bool) -> Rows:
+        """With ``one_row`` the function takes and returns a single row, without its first axis."""
+        samples = {
+            name: _sample(rows.block[name]) for name, heading in rows.headings.items() if heading.columns
+        }
+        with self._lock, self._finding_neighbours():
+            block = _call(self.function, rows.block, path, one_row)
+        for name, values in block.items():
+            if isinstance(values, Text) and isinstance(rows.block.get(name), Coded):
+                block[name] = Coded.of(values.tolist())
+        headings = dict(rows.headings)
+        for name, before in samples.items():
+            if name in block and _is_reordered(before, _sample(block[name])):
+                headings[name] = replace(headings[name], reordered=True)
+        return replace(rows, block=block, headings=headings)
+
+
+def pickle_with_transform(value: object, transform: Transform | None) -> bytes | None:
+    """A value that may hold the transform, for another process. None if the function cannot be sent.
+
+    Its module goes by value, so that it has the caller's globals and not those of a new import.
+    """
+    import cloudpickle
+
+    function = getattr(transform and transform.function, "func", transform and transform.function)
+    module = sys.modules.get(getattr(function, "__module__", None) or "")
+    if module and module.__name__ in cloudpickle.list_registry_pickle_by_value():
+        module = None
+    if module:
+        cloudpickle.register_pickle_by_value(module)
     try:
-        module = _run_file(where) if is_file else importlib.import_module(where)
-    except Exception as error:
-        raise UsageError(f"--transform: {where} could not be loaded:\n{_users_traceback(error)}") from error
-    function: Transform | None = getattr(module, name, None)
-    if not callable(function):
-        raise UsageError(f"--transform: {where} has no function {name}")
-    return function
+        return bytes(cloudpickle.dumps(value))
+    except Exception:  # whatever an object raises that holds a lock, a file or a connection
+        return None
+    finally:
+        if module:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def _sample(values: Values) -> Array:
+    """A copy of the first values, as rows of the last axis."""
+    array = values.values if isinstance(values, Ragged) else values
+    if (
+        not isinstance(array, np.ndarray)
+        or array.ndim < 2
+        or not array.size
+        or array.dtype.kind not in "biuf"
+    ):
+        return np.empty((0, 0))
+    width = array.shape[-1]
+    return array.flat[: max(1, _SAMPLE_VALUES // width) * width].reshape(-1, width)
+
+
+def _is_reordered(before: Array, after: Array) -> bool:
+    """Whether each row has the same values as before, but in other places."""
+    if before.shape != after.shape:
+        return False
+    with np.errstate(all="ignore"):
+        before = before.astype(after.dtype)
+    moved = not np.array_equal(before, after, equal_nan=True)
+    return moved and np.array_equal(np.sort(before), np.sort(after), equal_nan=True)
 
 
 def _run_file(path: str) -> Any:
@@ -52,24 +148,17 @@ def _run_file(path: str) -> Any:
     return module
 
 
-def code_file(function: Transform) -> str | None:
-    """The file that defines the function, whose change makes a checkpoint stale."""
-    path = getattr(getattr(function, "__code__", None), "co_filename", "")
-    return path if os.path.isfile(path) else None
-
-
-def call_transform(function: Transform, block: Block, path: str, *, unwrap: bool, wrap: bool) -> Block:
-    """With ``unwrap`` the function sees the block's only row, and with ``wrap`` it returns one row."""
+def _call(function: Function, block: Block, path: str, one_row: bool) -> Block:
     fields = {name: _for_user(values) for name, values in block.items()}
     try:
-        result = function({name: rows[0] for name, rows in fields.items()} if unwrap else fields, path)
+        result = function({name: rows[0] for name, rows in fields.items()} if one_row else fields, path)
     except (Exception, SystemExit) as error:
         raise DataError(f"the transform failed:\n{_users_traceback(error)}") from error
     if not isinstance(result, Mapping) or not result:
         raise DataError(f"the transform must return a dict of fields, but returned {quote(result)}")
 
     named = dict(zip(field_names(map(str, result)), result.values(), strict=True))
-    if wrap:
+    if one_row:
         return {name: as_values([value], name) for name, value in named.items()}
     rows = {name: _own(as_values(value, name)) for name, value in named.items() if _has_rows(value)}
     lengths = {name: len(values) for name, values in rows.items()}

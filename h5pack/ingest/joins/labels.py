@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from isal import isal_zlib
 
 from h5pack.errors import DataError, quote, quote_some
 from h5pack.files.source import Source
-from h5pack.formats.csv.detect.sampling import learn_rules
 from h5pack.formats.objects.values import as_values
 from h5pack.formats.options import ReadOptions, Target
 from h5pack.formats.registry import detect_format, read_jobs
 from h5pack.formats.rules import Rules, Trait
 from h5pack.ingest.fields.cast import retype
-from h5pack.ingest.fields.choose import Arrangement
+from h5pack.ingest.fields.choose import FieldChoice
 from h5pack.ingest.fields.columns import declared_columns, is_declared_text
 from h5pack.ingest.recipe import Recipe
 from h5pack.schema import Block, Field, Text, Values, field_names, join_blocks, take_rows
@@ -26,8 +26,11 @@ from h5pack.units import count
 
 @dataclass(frozen=True, eq=False)
 class Labels:
+    """The fields of a table of labels, the row of each key, and the CRC of its file."""
+
     rows: dict[str, int]
     block: Block
+    crc32: int
 
     def of(self, keys: list[str]) -> Block:
         return take_rows(self.block, np.array([self.rows[key] for key in keys], np.int64))
@@ -49,7 +52,7 @@ def read_labels(source: Source, keys: Collection[str], recipe: Recipe, trust_pic
         _check(keys, found)
     except DataError as error:
         raise error.within(source.path) from None
-    return Labels({key: row for row, key in enumerate(found)}, block)
+    return Labels({key: row for row, key in enumerate(found)}, block, isal_zlib.crc32(source.read_bytes()))
 
 
 def _check(keys: Collection[str], found: list[str]) -> None:
@@ -98,6 +101,8 @@ def _by_header(source: Source, options: ReadOptions, recipe: Recipe) -> tuple[li
 
 def _read_columns(source: Source, options: ReadOptions) -> tuple[list[str], list[Values]]:
     """A whole small table: its names as the file spells them, and each column in its own type."""
+    from h5pack.formats.csv.reader import learn_rules
+
     rules, _ = learn_rules([source], options)
     while True:
         with source.open() as stream:
@@ -116,7 +121,7 @@ def _read_columns(source: Source, options: ReadOptions) -> tuple[list[str], list
         if not rules.outgrown_by(wider):
             break
         rules = wider
-    apart = Arrangement(
+    apart = FieldChoice(
         Recipe(), tables[0], wider.with_traits(np.array(Trait.INDEX, np.uint32)), lenient=False
     )
     block = join_blocks([apart(table, wider.traits) for table in tables])

@@ -1,8 +1,11 @@
-"""Writing one chunked dataset: rows are buffered into slabs of whole chunks, which workers encode."""
+"""Writing one chunked dataset: rows are cut into slabs of whole chunks, which workers encode and write."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from math import prod
 
 import h5py
@@ -10,48 +13,72 @@ import numpy as np
 from h5py._objects import phil
 
 from h5pack.errors import StoreError
-from h5pack.parallel import Queue, Workers
+from h5pack.scheduler import Scheduler
 from h5pack.schema import Array
-from h5pack.signals import uninterrupted
-from h5pack.storage.write.encoding import Chunk, Encoding
-from h5pack.units import MIB
+from h5pack.storage.write.encoding import Encoded, Encoding, Position
+from h5pack.storage.write.safefile import SafeFile
+from h5pack.units import KIB, MIB
 
-# Large enough to hide the cost of a job, small enough to stay in the CPU's cache.
-_SLAB_BYTES = 4 * MIB
+# Large enough to hide the cost of a chore, small enough to stay in the CPU's cache.
+_MIN_SLAB_BYTES = 256 * KIB
+_MAX_SLAB_BYTES = 2 * MIB
 _MAX_LOOSE_PIECES = 256
 
 
-class ChunkQueue:
-    """Slabs on their way through the workers to the file. They arrive in the order they were put."""
+class Slabs:
+    """Slabs on their way to the file. They are encoded and written side by side, as the scheduler's chores.
 
-    def __init__(self, workers: Workers, check: Callable[[], None]) -> None:
-        self._workers = workers
-        self._check = check
-        self._queue: Queue[tuple[ArrayWriter, int, list[Chunk]]] = Queue(
-            workers.depth, workers.memory_bytes // 8
-        )
+    Only their places are given out in turn, so the file's bytes do not depend on who was faster.
+    """
+
+    def __init__(self, file: SafeFile, scheduler: Scheduler) -> None:
         self.datasets = 0
+        self._file = file
+        self._scheduler = scheduler
+        self._turn_changed = threading.Condition()
+        self._count = self._turn = 0
 
     @property
-    def slab_bytes(self) -> int:
-        return min(_SLAB_BYTES, self._workers.memory_bytes // (8 * self.datasets))
+    def min_bytes(self) -> int:
+        """How much a dataset gathers before it makes a slab."""
+        return min(_MIN_SLAB_BYTES, self._scheduler.memory_bytes // (8 * self.datasets))
 
     def put(self, writer: ArrayWriter, pieces: list[Array], start: int, stop: int) -> None:
-        future = self._workers.submit(lambda: (writer, stop, writer.encoding.encode(pieces, start)))
-        self._queue.put(future, 2 * (stop - start) * writer.row_bytes)
-        self.write()
+        self._scheduler.defer(partial(self._write, self._count, writer, pieces, start, stop))
+        self._count += 1
 
-    def write(self, *, drain: bool = False) -> None:
-        for writer, stop, chunks in self._queue.ready(drain=drain):
-            with uninterrupted():
-                writer.store(chunks, stop)
-            self._check()
+    def finish(self) -> None:
+        """Wait until all are in the file. Only then may anything else be asked of HDF5."""
+        self._scheduler.finish_chores()
+        self._file.check()
+
+    def _write(self, number: int, writer: ArrayWriter, pieces: list[Array], start: int, stop: int) -> None:
+        encoded: list[Encoded] = []
+        try:
+            encoded = writer.encoding.encode(pieces, start)
+        finally:
+            with self._in_turn(number):
+                addresses = writer.index(encoded, stop, self._file)
+        for places, chunks in zip(addresses, encoded, strict=True):
+            self._file.fill(places, chunks)
+        self._file.check()
+
+    @contextmanager
+    def _in_turn(self, number: int) -> Iterator[None]:
+        with self._turn_changed:
+            self._turn_changed.wait_for(lambda: self._turn == number)
+        try:
+            yield
+        finally:
+            with self._turn_changed:
+                self._turn += 1
+                self._turn_changed.notify_all()
 
 
 class ArrayWriter:
     """Appends rows to one dataset. It keeps the arrays it is given, so the caller must not change them."""
 
-    def __init__(self, group: h5py.Group, path: str, encoding: Encoding, queue: ChunkQueue) -> None:
+    def __init__(self, group: h5py.Group, path: str, encoding: Encoding, slabs: Slabs) -> None:
         self.encoding = encoding
         self.dataset = group[path] if path in group else encoding.create(group, path)
         if not encoding.matches(self.dataset):
@@ -61,12 +88,12 @@ class ArrayWriter:
             )
         self.row_bytes = encoding.dtype.itemsize * prod(encoding.row_shape)
         #: Positions of the chunks written as all zeros, which a checksum cannot tell from zeroed ones.
-        self.blank_chunks: list[tuple[int, ...]] = []
+        self.blank_chunks: list[Position] = []
         self.length = self._sent = len(self.dataset)
-        self._queue = queue
+        self._slabs = slabs
         self._pieces: list[Array] = []
         self._loose = 0
-        queue.datasets += 1
+        slabs.datasets += 1
 
     def read(self, start: int, stop: int) -> Array:
         """Rows that the file holds."""
@@ -79,7 +106,7 @@ class ArrayWriter:
                 f"the last rows of {self.dataset.name} are damaged; run `h5pack verify`"
             ) from error
 
-    def reopen(self, length: int, blank_chunks: list[tuple[int, ...]] | None) -> None:
+    def reopen(self, length: int, blank_chunks: list[Position] | None) -> None:
         """Go on from row ``length``, dropping later rows. ``blank_chunks`` is their record, if one is kept.
 
         The unfinished chunk is read back and deleted, so HDF5 never rewrites one through its own filters.
@@ -103,21 +130,18 @@ class ArrayWriter:
         self.length, self._sent = length, start
 
     def write(self, rows: Array) -> None:
-        chunk_rows = self.encoding.chunk_shape[0]
-        slab_rows = max(1, self._queue.slab_bytes // (self.row_bytes * chunk_rows)) * chunk_rows
-        room = max(0, slab_rows - (self.length - self._sent))
-        if len(rows) < room:
-            self._hold(rows)
-            return
-        # Send every whole chunk now, so that only a small copy outlives the caller's array.
-        start, whole = 0, len(rows) - (self.length + len(rows)) % chunk_rows
-        room += -(self.length + room) % chunk_rows
-        while start < whole:
-            stop = whole if whole - start < room + slab_rows // 2 else start + room
-            self._hold(rows[start:stop])
-            self.flush()
-            start, room = stop, slab_rows
-        self._hold(rows[start:].copy())
+        """Send every whole chunk on, unless there are too few. Only a copy of the rest is kept."""
+        chunk_rows, first, end = self.encoding.chunk_shape[0], self.length, self.length + len(rows)
+        whole = end - end % chunk_rows
+        nbytes = (whole - self._sent) * self.row_bytes
+        if nbytes and nbytes >= self._slabs.min_bytes:
+            chunks = (whole - self._sent) // chunk_rows
+            step = -(-chunks // min(chunks, -(-nbytes // _MAX_SLAB_BYTES))) * chunk_rows
+            for stop in (*range(self._sent + step, whole, step), whole):
+                self._hold(rows[self.length - first : stop - first])
+                self.flush()
+        if self.length < end:
+            self._hold(rows[self.length - first :].copy())
 
     def _hold(self, rows: Array) -> None:
         self._pieces.append(rows)
@@ -132,13 +156,14 @@ class ArrayWriter:
         pieces, start = self._pieces, self._sent
         self._pieces, self._sent, self._loose = [], self.length, 0
         if start < self.length:
-            self._queue.put(self, pieces, start, self.length)
+            self._slabs.put(self, pieces, start, self.length)
 
-    def store(self, chunks: list[Chunk], length: int) -> None:
+    def index(self, encoded: list[Encoded], length: int, file: SafeFile) -> list[Array]:
+        """Grow the dataset to ``length``, enter these chunks in its index, and give their addresses."""
         identifier = self.dataset.id
         identifier.set_extent((length, *self.encoding.row_shape))
+        for chunks in encoded:
+            if chunks.checksums is not None and not chunks.checksums.all():
+                self.blank_chunks += [chunks.positions[n] for n in np.flatnonzero(chunks.checksums == 0)]
         with phil:  # h5py's lock, which before 3.16 its direct chunk calls do not take
-            for position, data in chunks:
-                identifier.write_direct_chunk(position, data)
-        if self.encoding.checksum:
-            self.blank_chunks += [position for position, data in chunks if data[-4:] == b"\0\0\0\0"]
+            return [file.reserve(identifier.write_direct_chunk, chunks) for chunks in encoded]

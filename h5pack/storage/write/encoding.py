@@ -6,16 +6,34 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 from math import prod
-from operator import itemgetter
 
 import h5py
 import numpy as np
 
-from h5pack.native.chunks import fletcher32
+from h5pack.native.chunks import fletcher32_rows
 from h5pack.schema import Array, DType
 from h5pack.storage.codecs import FLETCHER32, Codec
 
-Chunk = tuple[tuple[int, ...], bytes | memoryview]
+#: The first element of a chunk.
+Position = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Encoded:
+    """Chunks as the file stores them. Laid end to end, chunk ``i`` would begin at ``offsets[i]``."""
+
+    positions: list[Position]
+    offsets: Array
+    #: The bytes of compressed chunks end to end, or a row of bytes for each uncompressed one.
+    data: Array
+    #: What follows each row. It is kept apart, so that rows are written from where they lie.
+    checksums: Array | None = None
+
+    def part(self, first: int, last: int) -> tuple[Array, Array | None]:
+        """The data and checksums of those chunks."""
+        if self.data.ndim == 1:
+            return self.data[self.offsets[first] : self.offsets[last]], None
+        return self.data[first:last], None if self.checksums is None else self.checksums[first:last]
 
 
 @dataclass(frozen=True)
@@ -58,38 +76,37 @@ class Encoding:
             wanted + [FLETCHER32] * self.checksum,
         )
 
-    def encode(self, pieces: list[Array], first_row: int) -> list[Chunk]:
-        """The position and stored bytes of each chunk in a slab, in the order of the rows."""
+    def encode(self, pieces: list[Array], first_row: int) -> list[Encoded]:
+        """The chunks of rows that begin at a chunk's edge, in the order of the rows."""
         chunk_rows, *sides = self.chunk_shape
         corners = list(product(*(range(0, n, side) for n, side in zip(self.row_shape, sides, strict=True))))
-        chunks: list[Chunk] = []
+        encoded = []
         for rows in _regroup(pieces, chunk_rows):
             starts = range(first_row, first_row + len(rows), chunk_rows)
-            for corner in corners:
-                cut = (slice(at, at + side) for at, side in zip(corner, sides, strict=True))
-                stored = self._seal(self._as_chunks(rows[(slice(None), *cut)], len(starts)))
-                chunks += zip([(start, *corner) for start in starts], stored, strict=True)
+            if len(corners) == 1:
+                encoded.append(self._seal(rows, [(start, *corners[0]) for start in starts]))
+            else:
+                for start, corner in product(starts, corners):
+                    spans = zip((start - first_row, *corner), self.chunk_shape, strict=True)
+                    part = rows[tuple(slice(at, at + side) for at, side in spans)]
+                    encoded.append(self._seal(part, [(start, *corner)]))
             first_row += len(rows)
-        return sorted(chunks, key=itemgetter(0))
+        return encoded
 
-    def _as_chunks(self, part: Array, count: int) -> Array:
-        """A row of bytes for each chunk."""
-        shape = (count * self.chunk_shape[0], *self.chunk_shape[1:])
-        if part.shape != shape:
+    def _seal(self, values: Array, positions: list[Position]) -> Encoded:
+        shape = (len(positions) * self.chunk_shape[0], *self.chunk_shape[1:])
+        if values.shape != shape:
             # HDF5 accepts a short chunk, then shows garbage once the dataset grows.
             padded = np.zeros(shape, self.dtype)
-            padded[tuple(map(slice, part.shape))] = part
-            part = padded
-        return np.ascontiguousarray(part, self.dtype).reshape(count, -1).view(np.uint8)
-
-    def _seal(self, raw: Array) -> list[bytes | memoryview]:
-        encoded = [self.codec.encode(chunk, self.dtype.itemsize) for chunk in raw]
-        if not self.checksum:
-            return encoded
-        checksums = np.array([[fletcher32(data)] for data in encoded], "<u4").view(np.uint8)
+            padded[tuple(map(slice, values.shape))] = values
+            values = padded
+        raw = np.ascontiguousarray(values, self.dtype).reshape(len(positions), -1).view(np.uint8)
         if self.codec.compresses:
-            return [b"".join((data, tail.data)) for data, tail in zip(encoded, checksums, strict=True)]
-        return [chunk.data for chunk in np.concatenate([raw, checksums], axis=1)]  # one copy, without the GIL
+            stored, offsets = self.codec.encode_chunks(raw, self.dtype.itemsize, self.checksum)
+            return Encoded(positions, offsets, stored)
+        checksums = fletcher32_rows(raw) if self.checksum else None
+        offsets = np.arange(len(raw) + 1) * (self.chunk_bytes + (4 if self.checksum else 0))
+        return Encoded(positions, offsets, raw, checksums)
 
 
 def _regroup(pieces: list[Array], size: int) -> Iterator[Array]:

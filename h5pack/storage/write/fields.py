@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import h5py
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from h5pack.schema import Array, Coded, Field, Ragged, Text, Values
 from h5pack.storage import format as layout
 from h5pack.storage.chunking import Tuning, plan_chunks
-from h5pack.storage.write.arrays import ArrayWriter, ChunkQueue
+from h5pack.storage.write.arrays import ArrayWriter, Slabs
 from h5pack.storage.write.encoding import Encoding
 
 # The store's own records are small and repetitive, and must be readable without a plugin.
@@ -22,15 +22,15 @@ _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 class FieldWriter:
     """Appends values to a field, creating its datasets if they are absent. Categories come as codes."""
 
-    def __init__(self, group: h5py.Group, field: Field, manifest: layout.Manifest, queue: ChunkQueue) -> None:
+    def __init__(self, group: h5py.Group, field: Field, manifest: layout.Manifest, slabs: Slabs) -> None:
         self._group = group
         self._field = field
-        self._queue = queue
+        self._slabs = slabs
         codec, checksum = manifest.tuning.codec, manifest.tuning.checksum
         new = field.name not in group
         self._arrays = {
             path: ArrayWriter(
-                group, path, Encoding(dtype, shape, tuple(manifest.chunks[path]), codec, checksum), queue
+                group, path, Encoding(dtype, shape, tuple(manifest.chunks[path]), codec, checksum), slabs
             )
             for path, dtype, shape, _ in layout.datasets_of(field)
         }
@@ -49,6 +49,8 @@ class FieldWriter:
             attributes["columns"] = np.array(names, h5py.string_dtype())
         if self._field.dtype.kind in "Mm":
             attributes["units"] = layout.time_units(self._field.dtype)
+        if self._field.kind == "category":
+            attributes["categories"] = layout.CATEGORIES.format(self._field.name)
         if self._offsets is not None:
             self._offsets.write(np.zeros(1, np.int64))
 
@@ -78,29 +80,30 @@ class FieldWriter:
             array.flush()
 
     def record_blanks(self) -> None:
-        """To be called once the queue has drained."""
+        """To be called once every slab is in the file."""
         for path, array in self._arrays.items():
             name = layout.BLANK_CHUNKS.format(path)
             if self._records_blanks and (array.blank_chunks or name in self._group):
                 positions = np.array(array.blank_chunks, np.int64).reshape(-1, array.dataset.ndim)
-                replace_record(self._group, name, positions, self._queue)
+                replace_record(self._group, name, positions, self._slabs)
 
 
-def open_record(group: h5py.Group, field: Field, queue: ChunkQueue, rows: int | None = None) -> FieldWriter:
+def open_record(group: h5py.Group, field: Field, slabs: Slabs, rows: int | None = None) -> FieldWriter:
     """One of the store's own records, to be continued after ``rows`` rows or else at its end."""
     exists = field.name in group
     chunks = {
         path: list(plan_chunks(shape, dtype.itemsize, _RECORD_TUNING))
         for path, dtype, shape, _ in layout.datasets_of(field)
     }
-    writer = FieldWriter(group, field, layout.Manifest(tuning=_RECORD_TUNING, chunks=chunks), queue)
+    writer = FieldWriter(group, field, layout.Manifest(tuning=_RECORD_TUNING, chunks=chunks), slabs)
     if exists:
         writer.reopen(len(writer) if rows is None else rows)
     return writer
 
 
-def replace_record(group: h5py.Group, path: str, values: Array, queue: ChunkQueue) -> None:
-    writer = open_record(group, Field.of(path, values), queue, rows=0)
+def replace_record(group: h5py.Group, path: str, values: Array, slabs: Slabs) -> None:
+    slabs.finish()
+    writer = open_record(group, Field.of(path, values), slabs, rows=0)
     writer.write(values)
     writer.flush()
 
@@ -124,7 +127,7 @@ class Categories:
     def names(self) -> list[str]:
         return list(self._codes)
 
-    def add(self, names: list[str]) -> list[int]:
+    def add(self, names: Sequence[str]) -> list[int]:
         new = [name for name in dict.fromkeys(names) if name not in self._codes]
         if new:
             self._codes.update((name, code) for code, name in enumerate(new, len(self._codes)))
@@ -132,6 +135,11 @@ class Categories:
         return [self._codes[name] for name in names]
 
     def recode(self, values: Coded) -> Array:
+        """The store's code for each value."""
+        if len(values.names) <= len(values):
+            known = [self._codes.get(name) for name in values.names]
+            if None not in known:
+                return np.array([*known, -1], np.int64)[values.codes]
         present, first, inverse = np.unique(values.codes, return_index=True, return_inverse=True)
         order = np.argsort(first)
         order = order[present[order] >= 0]

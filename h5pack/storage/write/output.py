@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import shutil
 from contextlib import suppress
+from typing import Literal, TypeAlias
 
 import h5py
 
 from h5pack.errors import StoreError
+from h5pack.storage import format as layout
 from h5pack.storage.access import open_shared
 from h5pack.storage.journal import (
     Journal,
@@ -18,28 +20,31 @@ from h5pack.storage.journal import (
     remove_journal,
     sync_folder,
 )
-from h5pack.storage.locks import try_lock
+from h5pack.storage.locks import open_side_file, try_lock, unlock_and_close
 from h5pack.storage.write.safefile import SafeFile
+
+Keep: TypeAlias = Literal["nothing", "other groups", "all but the store"]
 
 
 class Output:
     """A group of an HDF5 file, open for writing.
 
     Either the file at ``path`` grows in place, or a ``work`` file is built beside it and then renamed.
-    The work file starts empty or, with ``copy``, as a copy of ``path`` without the group.
+    The work file starts empty, or as a copy of what it is to ``keep`` of ``path``.
     The caller holds the `OutputLock`.
     """
 
-    def __init__(self, path: str, group: str, *, work: str | None, copy: bool = False) -> None:
+    def __init__(self, path: str, group: str, *, work: str | None, keep: Keep = "nothing") -> None:
         self.path = path
         self._group = group
         self._work = work or path
         self._in_place = work is None
-        self._copy = copy
+        self._keep = keep
+        self._copy = keep != "nothing"
         self._h5: h5py.File | None = None
         self._file: SafeFile | None = None
         try:
-            self._descriptor = os.open(self._work, os.O_RDWR | (0 if self._in_place else os.O_CREAT), 0o666)
+            self._descriptor = os.open(path, os.O_RDWR) if work is None else open_side_file(work)
         except OSError as error:
             raise StoreError(f"{path} cannot be written: {error.strerror}") from error
         if self._in_place and try_lock(self._descriptor, exclusive=True) is False:
@@ -49,23 +54,27 @@ class Output:
                 "close it there, or write the new rows to another file and open both as one store"
             )
         # What another program wrote to the file while its copy grows would be lost.
-        self._original = open_shared(path) if copy else -1
+        self._original = open_shared(path) if self._copy else -1
+
+    @property
+    def file(self) -> SafeFile:
+        assert self._file is not None
+        return self._file
 
     @property
     def group(self) -> h5py.Group:
         """The group. Handles taken from it last until the next checkpoint."""
-        if self._h5 is None:
-            assert self._file is not None
-            if self._file.seek(0, os.SEEK_END):
-                # Someone else's file may be newer than 1.8, but what is added to it need not be.
-                self._h5 = h5py.File(self._file, "r+", libver=("v108", "latest"))
-            else:
-                self._h5 = h5py.File(self._file, "w", libver=("v108", "v108"))
-        return self._h5.require_group(self._group)
+        return self._root.require_group(self._group)
 
     @property
-    def held_bytes(self) -> int:
-        return self._file.held_bytes if self._file else 0
+    def _root(self) -> h5py.File:
+        if self._h5 is None:
+            if self.file.seek(0, os.SEEK_END):
+                # Someone else's file may be newer than 1.8, but what is added to it need not be.
+                self._h5 = h5py.File(self.file, "r+", libver=("v108", "latest"))
+            else:
+                self._h5 = h5py.File(self.file, "w", libver=("v108", "v108"))
+        return self._h5
 
     @property
     def size(self) -> int:
@@ -81,7 +90,10 @@ class Output:
         if self._copy:
             # Nothing of the copy needs keeping, so HDF5 may reuse the space of the group it deletes.
             self._file.truncate(published_end(self._descriptor))
-            del self.group.file[self._group]
+            if self._keep == "other groups":
+                del self._root[self._group]
+            else:
+                layout.delete_store(self.group, self.path)
 
     def resume(self) -> bool:
         """Go back to the last checkpoint. False if there is none, and then `start` must follow."""
@@ -99,15 +111,9 @@ class Output:
             return False
         return True
 
-    def check(self) -> None:
-        """Raise the error of a write that failed."""
-        if self._file is not None:
-            self._file.check()
-
     def checkpoint(self, *, publish: bool = False) -> None:
-        assert self._file is not None
         self._close_hdf5()
-        self._file.checkpoint(publish=publish)
+        self.file.checkpoint(publish=publish)
 
     def commit(self) -> None:
         # A work file that could be resumed stays so until it has been renamed.
@@ -135,10 +141,10 @@ class Output:
         """Stop, and leave the last checkpoint."""
         self._detach()
         if self._descriptor >= 0:
-            os.close(self._descriptor)
+            unlock_and_close(self._descriptor)
             self._descriptor = -1
             if self._copy:
-                os.close(self._original)
+                unlock_and_close(self._original)
 
     def _roll_back(self) -> int:
         """Cut the file back to what is published, and return its size."""

@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
+from h5pack.native.chunks import write_chunks
+from h5pack.schema import Array
 from h5pack.storage.journal import (
     PAGE_BYTES,
     Journal,
@@ -15,12 +20,13 @@ from h5pack.storage.journal import (
     save_journal,
     write_all,
 )
+from h5pack.storage.write.encoding import Encoded
 from h5pack.units import MIB
 
 # Dirty pages beyond twice this are never left to the kernel, whose own limit can freeze a small machine.
 _FLUSH_BYTES = 64 * MIB
-# Each system call hands the GIL to a worker and waits to get it back, which costs more than copying a chunk.
-_RUN_BYTES = 2 * MIB
+# How a stand-in for a chunk begins. Nothing else that HDF5 writes does.
+_STAND_IN_MARK = b"\xe7h5pack\x9d"
 
 
 class SafeFile:
@@ -28,6 +34,9 @@ class SafeFile:
 
     HDF5 cannot cope with an exception from its file, so a failed write is kept in memory too, and `check`
     raises the error later. ``state`` must have been applied to the file.
+
+    Chunks do not pass through HDF5. It is given a stand-in of the same size, for which it finds a place and
+    updates its index, and any thread may then `fill` that place.
     """
 
     def __init__(self, path: str, descriptor: int, state: Journal) -> None:
@@ -38,8 +47,9 @@ class SafeFile:
         self._pages = {n: bytearray(page) for n, page in state.pages.items() if n * PAGE_BYTES < state.floor}
         self._pages_at_checkpoint = len(self._pages)
         self._position = 0
-        # Adjacent writes that have yet to go to disk: their bytes, how many, and where they belong.
-        self._run, self._run_size, self._run_start = memoryview(bytearray(_RUN_BYTES)), 0, 0
+        self._stand_in = memoryview(_STAND_IN_MARK)
+        self._reserved: list[int] = []
+        self._lock = threading.RLock()
         self._error: OSError | None = None
         self._dirty_bytes = 0
         self._flusher: threading.Thread | None = None
@@ -58,7 +68,6 @@ class SafeFile:
 
         Unless ``publish`` is set, readers go on seeing the file as it was before the first write.
         """
-        self._send_run()
         self.settle()
         self.check()
         if os.fstat(self._descriptor).st_size < self._size:
@@ -82,6 +91,35 @@ class SafeFile:
         if self._flusher is not None:
             self._flusher.join()
 
+    def reserve(self, write_chunk: Callable[[Any, memoryview], None], chunks: Encoded) -> Array:
+        """The address of each chunk, once ``write_chunk`` has given HDF5 a stand-in for it."""
+        sizes = np.diff(chunks.offsets).tolist()
+        if max(sizes) > len(self._stand_in):
+            self._stand_in = memoryview(_STAND_IN_MARK.ljust(2 * max(sizes)))
+        self._reserved = []
+        for position, size in zip(chunks.positions, sizes, strict=True):
+            write_chunk(position, self._stand_in[:size])
+        assert len(self._reserved) == len(sizes)
+        return np.array(self._reserved)
+
+    def fill(self, addresses: Array, chunks: Encoded) -> None:
+        """Write chunks to the places reserved for them, with one call for all that are neighbours."""
+        gaps = np.flatnonzero(np.diff(addresses - chunks.offsets[:-1])) + 1
+        for first, last in pairwise([0, *gaps.tolist(), len(addresses)]):
+            address, (data, checksums) = addresses.item(first), chunks.part(first, last)
+            if address >= self._held_end:
+                write_chunks(self._descriptor, address, data, checksums)
+                self._flush_behind(data.nbytes)
+                continue
+            if checksums is not None:
+                data = np.hstack([data, checksums.view(np.uint8).reshape(-1, 4)])
+            self._put(data.reshape(-1).data, address)
+
+    @property
+    def _held_end(self) -> int:
+        """The page that straddles the last checkpoint's end is held whole."""
+        return self._safe_end + -self._safe_end % PAGE_BYTES
+
     # What h5py calls.
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
@@ -104,38 +142,30 @@ class SafeFile:
         return bytes(buffer)
 
     def readinto(self, buffer: Any) -> int:
-        self._send_run()
         view = memoryview(buffer).cast("B")
-        view[:] = self._read_disk(self._position, len(view))
-        for number, inside, outside in _page_spans(self._position, len(view)):
-            if number in self._pages:
-                view[outside] = self._pages[number][inside]
+        with self._lock:
+            view[:] = self._read_disk(self._position, len(view))
+            for number, inside, outside in _page_spans(self._position, len(view)):
+                if number in self._pages:
+                    view[outside] = self._pages[number][inside]
         self._position += len(view)
         return len(view)
 
     def write(self, buffer: Any) -> int:
-        data, start = memoryview(buffer).cast("B"), self._position
-        self._position += len(data)
-        self._size = max(self._size, self._position)
-        # The page that straddles the boundary is held whole, so its later bytes go both ways.
-        if start < (held_end := self._safe_end + -self._safe_end % PAGE_BYTES):
-            self._send_run()
-            self._hold(data[: held_end - start], start)
-            self._send(data[max(0, self._safe_end - start) :], max(start, self._safe_end))
-        elif len(data) > _RUN_BYTES // 8:
-            self._send_run()
-            self._send(data, start)
+        data, start = memoryview(buffer), self._position
+        self._position = end = start + data.nbytes
+        if end > self._size:
+            self._size = end
+        if data[: len(_STAND_IN_MARK)].tobytes() == _STAND_IN_MARK:
+            self._reserved.append(start)
         else:
-            if start != self._run_start + self._run_size or self._run_size + len(data) > _RUN_BYTES:
-                self._send_run()
-                self._run_start = start
-            self._run[self._run_size : self._run_size + len(data)] = data
-            self._run_size += len(data)
-        return len(data)
+            self._put(data.cast("B"), start)
+        return end - start
 
-    def _send_run(self) -> None:
-        size, self._run_size = self._run_size, 0
-        self._send(self._run[:size], self._run_start)
+    def _put(self, data: memoryview, start: int) -> None:
+        if start < self._held_end:
+            self._hold(data[: self._held_end - start], start)
+        self._send(data[max(0, self._safe_end - start) :], max(start, self._safe_end))
 
     def _send(self, data: memoryview, start: int) -> None:
         if self._error is None:
@@ -148,10 +178,11 @@ class SafeFile:
         self._hold(data, start)
 
     def _hold(self, data: memoryview, start: int) -> None:
-        for number, inside, outside in _page_spans(start, len(data)):
-            if number not in self._pages:
-                self._pages[number] = bytearray(self._read_disk(number * PAGE_BYTES, PAGE_BYTES))
-            self._pages[number][inside] = data[outside]
+        with self._lock:
+            for number, inside, outside in _page_spans(start, len(data)):
+                if number not in self._pages:
+                    self._pages[number] = bytearray(self._read_disk(number * PAGE_BYTES, PAGE_BYTES))
+                self._pages[number][inside] = data[outside]
 
     def _read_disk(self, start: int, size: int) -> bytes:
         data = b""
@@ -165,12 +196,13 @@ class SafeFile:
         return data.ljust(size, b"\0")
 
     def _flush_behind(self, nbytes: int) -> None:
-        self._dirty_bytes += nbytes
-        if self._dirty_bytes >= _FLUSH_BYTES:
-            self.settle()
-            self._dirty_bytes = 0
-            self._flusher = threading.Thread(target=self._sync, name="h5pack-flush")
-            self._flusher.start()
+        with self._lock:
+            self._dirty_bytes += nbytes
+            if self._dirty_bytes >= _FLUSH_BYTES:
+                self.settle()
+                self._dirty_bytes = 0
+                self._flusher = threading.Thread(target=self._sync, name="h5pack-flush")
+                self._flusher.start()
 
     def _sync(self) -> None:
         try:

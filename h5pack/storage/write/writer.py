@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from h5pack.errors import DataError, StoreError, quote
-from h5pack.parallel import Workers
-from h5pack.schema import Block, Coded, Schema, Text, count_rows
+from h5pack.scheduler import Scheduler
+from h5pack.schema import Block, Coded, Field, Schema, Text, Values, count_rows
 from h5pack.signals import uninterrupted
 from h5pack.storage import format as layout
 from h5pack.storage.format import Manifest
 from h5pack.storage.ledger import Entry, Segments
-from h5pack.storage.write.arrays import ChunkQueue
+from h5pack.storage.write.arrays import Slabs
 from h5pack.storage.write.fields import (
     Categories,
     FieldWriter,
@@ -27,6 +27,8 @@ from h5pack.storage.write.output import Output
 from h5pack.units import MIB
 
 MAX_FIELDS = 10_000
+
+_ENTRIES_A_WRITE = 4096
 
 
 @dataclass(frozen=True)
@@ -44,21 +46,23 @@ class StoreWriter:
     A checkpoint closes the store and opens it again, so carrying on, resuming and appending are one path.
     """
 
-    def __init__(self, output: Output, manifest: Manifest, workers: Workers) -> None:
+    def __init__(self, output: Output, manifest: Manifest, scheduler: Scheduler) -> None:
         self.output = output
         self.manifest = manifest
-        self._workers = workers
+        self._scheduler = scheduler
+        self._growing: str | None = None
         self._open(None)
 
     def _open(self, mark: Mark | None) -> None:
         with uninterrupted():
             self._group = self.output.group
-            self._queue = ChunkQueue(self._workers, self.output.check)
+            self._slabs = Slabs(self.output.file, self._scheduler)
             self._lengths = mark.records if mark else None
             self._fields: dict[str, FieldWriter] = {}
             self._records: dict[str, FieldWriter] = {}
             self._categories: dict[str, Categories] = {}
             self._next_origin: list[int] | None = None
+            self._entries: list[Entry] = []
             stored_rows = self.manifest.rows
             if mark is not None:
                 self.manifest = replace(self.manifest, rows=mark.rows, skipped_rows=mark.skipped_rows)
@@ -66,6 +70,7 @@ class StoreWriter:
                 self._group.attrs[layout.FORMAT_ATTRIBUTE] = layout.FORMAT
             self._open_ledger()
             self._open_fields(stored_rows)
+            self._open_categories()
 
     def _open_ledger(self) -> None:
         origins = table_record(layout.ORIGINS, layout.ORIGIN_COLUMNS)
@@ -80,23 +85,27 @@ class StoreWriter:
             text_record(layout.SKIPPED),
             segments if self.manifest.shuffle_seed is None else origins,
         ):
-            self._records[field.name] = open_record(self._group, field, self._queue, self._length(field.name))
+            self._records[field.name] = open_record(self._group, field, self._slabs, self._length(field.name))
 
     def _open_fields(self, stored_rows: int) -> None:
         for field in self.manifest.schema:
             exists = field.name in self._group
-            writer = self._fields[field.name] = FieldWriter(self._group, field, self.manifest, self._queue)
-            if len(writer) != stored_rows:
+            writer = self._fields[field.name] = FieldWriter(self._group, field, self.manifest, self._slabs)
+            if len(writer) != stored_rows and field.name != self._growing:
                 raise StoreError(
                     f"{self.output.path}: field {quote(field.name)} has {len(writer):,} rows, but the store "
                     f"has {stored_rows:,}; another program has changed it"
                 )
             if exists:
-                writer.reopen(self.manifest.rows)
-            if field.kind == "category":
+                writer.reopen(min(len(writer), self.manifest.rows))
+
+    def _open_categories(self) -> None:
+        for field in self.manifest.schema:
+            if field.kind == "category" and field.name not in self._categories:
                 path = layout.CATEGORIES.format(field.name)
+                exists = path in self._group
                 names = layout.read_text(self._group, path)[: self._length(path)].tolist() if exists else []
-                self._records[path] = open_record(self._group, text_record(path), self._queue, len(names))
+                self._records[path] = open_record(self._group, text_record(path), self._slabs, len(names))
                 self._categories[field.name] = Categories(names, self._records[path].write)
 
     def _length(self, record: str) -> int | None:
@@ -105,25 +114,49 @@ class StoreWriter:
     @property
     def sources(self) -> int:
         """How many sources are recorded, which is the number that the next one gets."""
-        return len(self._records[layout.SOURCE_FACTS])
+        return len(self._records[layout.SOURCE_FACTS]) + len(self._entries)
 
     @property
     def needs_checkpoint(self) -> bool:
         """HDF5 reuses space that it has freed, and such writes wait in memory until a checkpoint."""
-        return self.output.held_bytes > max(self._workers.memory_bytes // 8, 4 * MIB)
+        return self.output.file.held_bytes > max(self._scheduler.memory_bytes // 8, 4 * MIB)
 
     def define(self, schema: Schema) -> None:
         """Give a new store its fields."""
-        if len(schema) > MAX_FIELDS:
-            raise DataError(f"{len(schema):,} fields are more than the limit of {MAX_FIELDS:,}; use --drop")
-        for field in schema:
-            if 0 in field.shape:
-                raise DataError(
-                    f"field {quote(field.name)} has empty rows, of {field.describe()}; use --drop"
-                )
+        check_fields(schema)
         with uninterrupted():
+            self._slabs.finish()
             self.manifest = self.manifest.with_schema(schema)
             self._open_fields(0)
+            self._open_categories()
+
+    def add_field(self, field: Field) -> None:
+        """Begin a field for the rows that the store has. `write_field` must then give it a value for each.
+
+        One that it replaces is deleted last, or HDF5 would reuse its space, which has to wait in memory.
+        """
+        check_fields((field,))
+        with uninterrupted():
+            self._close()
+            manifest = self.manifest
+            for path in layout.paths_of(field.name):
+                if path in self._group:
+                    self._group.move(path, f"{layout.REPLACED}/{path}")
+            fields = {each.name: each for each in (*manifest.schema, field)}
+            self.manifest = manifest.with_schema(tuple(fields.values()))
+            self.manifest.chunks |= {
+                path: shape for path, shape in manifest.chunks.items() if path.split("/")[0] != field.name
+            }
+            self.manifest.added = list(dict.fromkeys([*manifest.added, field.name]))
+            self._growing = field.name
+            self._open(None)
+
+    def write_field(self, name: str, values: Values) -> None:
+        """Add values to the field that `add_field` began."""
+        with uninterrupted():
+            self._fields[name].write(
+                self._categories[name].recode(values) if isinstance(values, Coded) else values
+            )
 
     def categories(self, name: str) -> Categories:
         return self._categories[name]
@@ -155,9 +188,23 @@ class StoreWriter:
             self._fields[name].write(values)
 
     def add_sources(self, entries: Sequence[Entry]) -> None:
-        if entries:
-            self._records[layout.SOURCE_PATHS].write(Text.of(entry.path for entry in entries))
-            self._records[layout.SOURCE_FACTS].write(np.array([entry[1:] for entry in entries], np.int64))
+        self._entries += entries
+        if len(self._entries) >= _ENTRIES_A_WRITE:
+            self._write_entries()
+
+    def _write_entries(self) -> None:
+        if self._entries:
+            paths, *facts = zip(*self._entries, strict=True)
+            self._records[layout.SOURCE_PATHS].write(Text.of(paths))
+            self._records[layout.SOURCE_FACTS].write(np.array(facts, np.int64).T)
+            self._entries = []
+
+    def restamp_sources(self, entries: Sequence[Entry]) -> None:
+        """Record other sizes, times and CRCs for the sources that the store has."""
+        self._slabs.finish()
+        facts = self._records[layout.SOURCE_FACTS]
+        facts.reopen(0)
+        facts.write(np.array([entry[1:] for entry in entries], np.int64))
 
     def add_skipped(self, messages: Sequence[str]) -> None:
         if messages:
@@ -165,17 +212,20 @@ class StoreWriter:
 
     def measure(self) -> int:
         """The size of the file, once the slabs that are under way are in it."""
-        self._queue.write(drain=True)
+        self._slabs.finish()
         return self.output.size
 
     def mark(self) -> Mark:
+        """Where the writer stands now."""
         lengths = {path: len(record) for path, record in self._records.items()}
+        lengths[layout.SOURCE_PATHS] = lengths[layout.SOURCE_FACTS] = self.sources
         return Mark(self.manifest.rows, lengths, self.manifest.skipped_rows)
 
     def rewind(self, mark: Mark) -> None:
         """Drop everything written since the mark."""
-        self._close()
-        self._open(mark)
+        with uninterrupted():
+            self._close()
+            self._open(mark)
 
     def checkpoint(self) -> None:
         """Make everything written so far survive a crash."""
@@ -188,15 +238,27 @@ class StoreWriter:
         with uninterrupted():
             self.manifest.cursor = None
             self._close()
+            if layout.REPLACED in self._group:
+                del self._group[layout.REPLACED]
             self.output.commit()
 
     def _close(self) -> None:
         with uninterrupted():
+            self._write_entries()
             for writer in (*self._fields.values(), *self._records.values()):
                 writer.flush()
-            self._queue.write(drain=True)
+            self._slabs.finish()
             for writer in self._fields.values():
                 writer.record_blanks()
             manifest = np.frombuffer(self.manifest.to_json(), np.uint8)
-            replace_record(self._group, layout.MANIFEST, manifest, self._queue)
-            self._queue.write(drain=True)
+            replace_record(self._group, layout.MANIFEST, manifest, self._slabs)
+            self._slabs.finish()
+
+
+def check_fields(schema: Schema) -> None:
+    """Refuse fields that no store can hold."""
+    if len(schema) > MAX_FIELDS:
+        raise DataError(f"{len(schema):,} fields are more than the limit of {MAX_FIELDS:,}; use --drop")
+    for field in schema:
+        if 0 in field.shape:
+            raise DataError(f"field {quote(field.name)} has empty rows, of {field.describe()}; use --drop")

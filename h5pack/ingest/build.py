@@ -1,0 +1,168 @@
+"""From tables to rows of fields: choose, transform, cast, stack, and add what the paths say."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from h5pack.errors import DataError
+from h5pack.formats.table import Table
+from h5pack.ingest.fields.align import Aligner, Outgrown
+from h5pack.ingest.fields.cast import cast_fields
+from h5pack.ingest.fields.stack import join_rows, loosen, reshape_fields, stack
+from h5pack.ingest.joins.paths import add_fields, fields_of_paths
+from h5pack.ingest.plan import Plan
+from h5pack.ingest.rows import Result, Rows
+from h5pack.schema import Array, Block
+from h5pack.storage.ledger import Segments, member_path
+
+
+class Builder:
+    """Makes results under one plan, in any thread. Lines and rows count from the first table it is given.
+
+    Bad data comes back as a result's error, so that the first in the sources' order is the one reported.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self.aligner = Aligner(plan.recipe, plan.rules, plan.adopt, lenient=plan.model is not None)
+        self.aligner.settled |= plan.kept is not None
+        self._plan = plan
+        self._recipe = plan.recipe
+
+    def table(self, table: Table, path: str) -> Result:
+        """One table of a file whose tables need not be seen together."""
+        try:
+            result = self._fields([table], path)
+            return replace(result, rows=self._finish(result.rows, [path]))
+        except DataError as error:
+            return Result(error=error, lines=table.lines, member=table.member)
+        except Outgrown as outgrown:
+            return Result(rules=outgrown.rules, lines=table.lines, member=table.member)
+
+    def files(self, files: Sequence[tuple[str, list[Table]]]) -> Result:
+        """All tables of one file or HDF5 group, or of the files of one sample, each with its path."""
+        path, member = files[0][0], files[0][1][0].member if files[0][1] else None
+        try:
+            results = []
+            for path, tables in files:
+                results.append(self._fields(tables, path))
+                if self._recipe.sample_key and not len(results[-1].rows):
+                    raise DataError("it is empty, so its sample is incomplete")
+            path, result = files[0][0], results[0]
+            if self._recipe.sample_key:
+                result = _combine(results, stack(join_rows([each.rows for each in results])))
+            return replace(result, rows=self._finish(result.rows, [path]))
+        except DataError as error:
+            return Result(error=error.within(path), member=member)
+        except Outgrown as outgrown:
+            return Result(rules=outgrown.rules, member=member)
+
+    def bundle(self, table: Table, counts: Array, paths: list[str], files_a_row: int) -> Result | None:
+        """Many files that were read as one table, with ``counts`` rows each. None if any has a fault."""
+        recipe = self._recipe
+        try:
+            (rows,), rules = self.aligner.choose_fields([table], paths[0])
+            rows = cast_fields(rows, recipe, will_stack=recipe.stacks and not table.one_row)
+            block, starts = rows.block, np.cumsum(counts) - counts
+            if recipe.stacks:
+                starts = np.arange(len(paths) // files_a_row)
+                block = block if table.one_row else stack(block, len(paths))
+                block = stack(block, len(starts)) if recipe.sample_key else block
+            segments = Segments(np.column_stack([starts, np.arange(len(starts)) * files_a_row, starts * 0]))
+            rows = self._finish(Rows(block, rows.headings, segments, paths), paths)
+        except DataError:
+            return None
+        except Outgrown as outgrown:
+            return Result(rules=outgrown.rules)
+        return Result(rows, notes=table.notes, rules=rules, bundled=True)
+
+    def _fields(self, tables: list[Table], path: str) -> Result:
+        """The tables of one file or group as one block, up to the point where files are stacked."""
+        if not tables:
+            return Result()
+        first, transform, stacks = tables[0], self._plan.transform, self._recipe.stacks
+        path = member_path(path, first.member)
+        parts, rules = self.aligner.choose_fields(tables, path)
+        if transform is None:
+            parts = [
+                self._cast(rows, will_stack=stacks and not table.one_row)
+                for table, rows in zip(tables, parts, strict=True)
+            ]
+        filled = [(table, rows) for table, rows in zip(tables, parts, strict=True) if len(rows)]
+        rows = parts[0]
+        if len(parts) > 1 or (filled and (stacks or transform)):
+            skipped = tuple(error for each in parts for error in each.skipped)
+            rows = self._join(filled, skipped, path) if filled else Rows(paths=[path], skipped=skipped)
+        return Result(
+            rows,
+            notes=[note for table in tables for note in table.notes],
+            rules=rules,
+            lines=sum(table.lines for table in tables),
+            member=first.member,
+            holds_gil=first.holds_gil,
+        )
+
+    def _join(self, filled: list[tuple[Table, Rows]], skipped: tuple[DataError, ...], path: str) -> Rows:
+        """A whole file's tables, stacked or end to end, and transformed."""
+        transform, stacks = self._plan.transform, self._recipe.stacks
+        parts = [rows for _, rows in filled]
+        block = self._stack_objects(filled) if stacks else join_rows(parts)
+        rows = Rows(block, parts[0].headings, paths=[path], skipped=skipped)
+        if transform is None:
+            return rows
+        one_row = len(rows) == 1 and (stacks or all(table.one_row for table, _ in filled))
+        rows = transform(rows, path, one_row=one_row)
+        if skipped and not stacks and len(rows) == sum(map(len, parts)):
+            # The rows are taken to be where they were, so each gap still ends a segment.
+            origins = [each.segments.origins(np.arange(len(each))) for each in parts]
+            rows = replace(rows, segments=Segments.of_origins(np.concatenate(origins)))
+        return self._cast(rows, will_stack=False)
+
+    def _cast(self, rows: Rows, *, will_stack: bool) -> Rows:
+        skip = self._plan.reading.skip_bad_rows
+        return cast_fields(rows, self._recipe, skip_bad_rows=skip, will_stack=will_stack)
+
+    def _stack_objects(self, filled: list[tuple[Table, Rows]]) -> Block:
+        """One row for each object of a file."""
+        stacked = []
+        for run in _objects(filled):
+            table, first = run[0]
+            block = join_rows([rows for _, rows in run])
+            block = block if table.one_row else stack(block)
+            if self._recipe.layout == "ragged" and not self._recipe.sample_key and len(filled) > len(run):
+                block = loosen(block)
+            stacked.append(replace(first, block=block))
+        return join_rows(stacked)
+
+    def _finish(self, rows: Rows, files: list[str]) -> Rows:
+        """``files`` are the paths of the rows' sources without their HDF5 groups."""
+        if not len(rows):
+            return rows
+        plan = self._plan
+        if self._recipe.layout == "ragged":
+            rows = replace(rows, block=loosen(rows.block))
+        added = fields_of_paths(rows, files, self._recipe, plan.partitions, plan.labels)
+        return reshape_fields(add_fields(rows, added, self._recipe), self._recipe)
+
+
+def _objects(filled: list[tuple[Table, Rows]]) -> Iterator[list[tuple[Table, Rows]]]:
+    """The tables of each pickled object."""
+    start = 0
+    for stop, (table, _) in enumerate(filled, 1):
+        if table.ends_object or stop == len(filled):
+            yield filled[start:stop]
+            start = stop
+
+
+def _combine(results: list[Result], block: Block) -> Result:
+    """One result with this block in place of the results' own."""
+    first = results[0]
+    skipped = tuple(error for each in results for error in each.rows.skipped)
+    return Result(
+        Rows(block, first.rows.headings, paths=first.rows.paths, skipped=skipped),
+        notes=[note for each in results for note in each.notes],
+        rules=next((each.rules for each in results if each.rules), None),
+        holds_gil=first.holds_gil,
+    )

@@ -1,0 +1,158 @@
+"""The values that pass from a task to the commit. None of them is ever changed."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from h5pack.casting import CastError
+from h5pack.errors import DataError, Note
+from h5pack.formats.options import Target
+from h5pack.formats.rules import Rules
+from h5pack.scheduler import Step
+from h5pack.schema import Array, Block, Field, count_bytes, count_rows, take_rows
+from h5pack.storage.ledger import UNKNOWN, Entry, Segments
+
+
+@dataclass(frozen=True)
+class Heading:
+    """What is known of a field besides its values."""
+
+    columns: tuple[str, ...] | None = None
+    original: str | None = None
+    #: The type that ``--dtype`` gave its columns.
+    target: Target | None = None
+    #: Made of list cells: ragged, unless all turn out to have one length.
+    loose: bool = False
+    #: A transform has moved values between its columns, so that their names no longer hold.
+    reordered: bool = False
+
+
+_NO_HEADING = Heading()
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Rows:
+    """A block of fields, and the place in the sources of each row."""
+
+    block: Block = field(default_factory=dict)
+    headings: Mapping[str, Heading] = field(default_factory=dict)
+    #: Sources count from the first one that the store has not yet recorded, and ``paths`` names them.
+    segments: Segments = Segments.single()  # noqa: RUF009
+    paths: Sequence[str] = ()
+    line_numbers: Array | range | None = None
+    #: One error for each row that was left out.
+    skipped: tuple[DataError, ...] = ()
+
+    def __len__(self) -> int:
+        return count_rows(self.block)
+
+    def with_fields(self, fields: Block) -> Rows:
+        """The same rows with these fields added or replaced."""
+        return replace(self, block={**self.block, **fields})
+
+    def describe(self, name: str) -> Field:
+        heading, own = self.headings.get(name, _NO_HEADING), Field.of(name, self.block[name])
+        named = heading.columns is not None and own.shape[-1:] == (len(heading.columns),)
+        columns = heading.columns if named and not heading.reordered else None
+        return Field(name, own.kind, own.dtype, own.shape, columns, heading.original)
+
+    def locate(self, error: DataError) -> DataError:
+        """Turn the row of this block that an error names into a file, and a row and line there."""
+        source = 0
+        if error.row is not None:
+            if self.line_numbers is not None:
+                error.line = int(self.line_numbers[error.row])
+            source, error.row = self.segments.origins(np.array([error.row]))[0].tolist()
+        return error.within(self.paths[source]) if self.paths else error
+
+    def without(self, error: CastError) -> Rows:
+        """The rows that a cast did not refuse. Each gap ends a segment."""
+        skipped = []
+        for row in np.flatnonzero(error.bad_rows).tolist():
+            problem = error.problem if row == error.row else "a value does not fit the field's type"
+            skipped.append(self.locate(DataError(problem, row=row, column=error.column)))
+        kept = np.flatnonzero(~error.bad_rows)
+        return replace(
+            self,
+            block=take_rows(self.block, kept),
+            segments=Segments.of_origins(self.segments.origins(kept)),
+            line_numbers=None if self.line_numbers is None else np.asarray(self.line_numbers)[kept],
+            skipped=(*self.skipped, *skipped),
+        )
+
+    def first(self, count: int) -> Rows:
+        """The first rows, and the skipped ones among them."""
+        last_row = self.segments.origins(np.array([count - 1]))[0, 1]
+        return replace(
+            self,
+            block={name: values[:count] for name, values in self.block.items()},
+            segments=self.segments.between(0, count),
+            skipped=tuple(error for error in self.skipped if (error.row or 0) < last_row),
+        )
+
+    def after(self, lines: int, rows: int) -> Rows:
+        """The same rows, as they are numbered after that many lines and rows of their file."""
+        numbers = self.line_numbers
+        if isinstance(numbers, range):
+            numbers = range(numbers.start + lines, numbers.stop + lines)
+        elif numbers is not None:
+            numbers = numbers + lines
+        skipped = tuple(error.within(self.paths[0], lines=lines, rows=rows) for error in self.skipped)
+        return Rows(
+            self.block, self.headings, self.segments.shifted(source_rows=rows), self.paths, numbers, skipped
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Position:
+    """How far a source has been read."""
+
+    source: Entry = Entry("")  # noqa: RUF009
+    jobs: int = 0
+    #: The bytes of the file that were consumed, their CRC, and the reader's way back to that point.
+    raw_bytes: int = 0
+    raw_crc32: int = UNKNOWN
+    bookmark: dict[str, Any] | None = None
+    #: The lines and rows so far, and the HDF5 group that they are in. Only the run knows these.
+    lines: int = 0
+    rows: int = 0
+    member: str | None = None
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Result:
+    """What a task made of one table or of whole files: rows, or the error that stands in their place."""
+
+    rows: Rows = Rows()
+    error: DataError | None = None
+    notes: Sequence[Note] = ()
+    #: Set when the rows showed something that the rules did not know.
+    rules: Rules | None = None
+    #: The lines that were read, and the HDF5 group that the rows are from.
+    lines: int = 0
+    member: str | None = None
+    #: Where a file stands after this, if it goes on.
+    position: Position | None = None
+    #: The records of the sources that this finishes, and how many files of the listing those are.
+    entries: Sequence[Entry] = ()
+    files: int = 0
+    #: Many files were read as one table, so a fault cannot be laid to one of them.
+    bundled: bool = False
+    #: The rows come from a store, and have their numbers in their sources already.
+    copied: bool = False
+    #: It was made from many Python objects, so more like it are better made in processes.
+    holds_gil: bool = False
+    #: The rows of attached files that these rows, and the skipped ones among them, used up.
+    attached_rows: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return count_bytes(self.rows.block)
+
+
+#: The steps of a task. They give lists, so that a run of small files is handed over at once.
+Steps: TypeAlias = "Generator[Step[list[Result]]]"
