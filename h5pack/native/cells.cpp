@@ -3,6 +3,7 @@
 //
 // Each function returns False or None for what is not plain, and Python then reads the column.
 
+#include <charconv>
 #include <unordered_map>
 
 #include "module.hpp"

@@ -3,8 +3,9 @@
 
 #include <algorithm>
 #include <cfloat>
-#include <charconv>
 #include <cstdint>
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <limits>
 #include <string_view>
@@ -168,7 +169,7 @@ class NumberReader {
         const unsigned others = find_others(digits);
         if (!others) {
             value = with_sign(static_cast<double>(value_of_sixteen(digits)), negative);
-            return (length > 1) & (*at == '0') ? DECLINED : INT;
+            return ((length > 1) & (*at == '0')) ? DECLINED : INT;
         }
         const int64_t places = 15 - __builtin_ctz(others), whole = length - places - 1;
         if ((others & (others - 1)) || stop[-places - 1] != mark_) return DECLINED;
@@ -187,7 +188,7 @@ class NumberReader {
         int64_t exponent = 0;
         if (scaled) {
             const int sign = ',' - stop[-3];  // a comma lies between plus and minus
-            if ((sign * sign != 1) | !is_digit(stop[-2]) | !is_digit(stop[-1])) return DECLINED;
+            if (int{sign * sign != 1} | int{!is_digit(stop[-2])} | int{!is_digit(stop[-1])}) return DECLINED;
             exponent = sign * (10 * (stop[-2] - '0') + stop[-1] - '0');
             stop -= 4;
         }
@@ -248,6 +249,7 @@ class NumberReader {
         if (whole + places == 0) return read_word(cell, start, stop, value);
         if (whole > 1 && *start == '0') return DECLINED;
 
+        const char* const digits_end = at;
         int64_t exponent = 0;
         const bool scaled = stop - at >= 2 && (*at | 0x20) == 'e';
         if (scaled) {
@@ -265,22 +267,23 @@ class NumberReader {
             for (at = start; at < stop && (*at == '0' || *at == mark_); ++at) significant -= *at == '0';
         }
         if (significant > 19 || !scale_exactly(digits, exponent - places, value)) {
-            if (!read_long(start, stop, value)) return DECLINED;
+            if (!read_long(start, digits_end, exponent - places, value)) return DECLINED;
         }
         value = with_sign(value, negative);
         if (!marked) return scaled ? FLOAT : INT;
         return scaled ? FLOAT | point_ : fraction_traits(start, whole, places);
     }
 
-    bool read_long(const char* start, const char* stop, double& value) const {
-        char copy[64];
-        if (mark_ != '.') {
-            if (stop - start > static_cast<int64_t>(sizeof copy)) return false;
-            stop = std::replace_copy(start, stop, copy, mark_, '.');
-            start = copy;
-        }
-        const auto result = std::from_chars(start, stop, value);
-        return result.ec == std::errc() && result.ptr == stop;
+    // The digits from `start` to `stop` times 10**exponent, unless that is beyond a double. Not every C++ library
+    // has from_chars for doubles. strtod follows the locale, so it is given no mark.
+    bool read_long(const char* start, const char* stop, int64_t exponent, double& value) const {
+        constexpr int64_t MAX_DIGITS = 1100, EXPONENT_BYTES = 8;  // enough for any double that is written in full
+        if (stop - start > MAX_DIGITS) return false;
+        char text[MAX_DIGITS + EXPONENT_BYTES];
+        char* end = std::remove_copy(start, stop, text, mark_);
+        std::snprintf(end, EXPONENT_BYTES, "e%d", static_cast<int16_t>(exponent));
+        value = std::strtod(text, nullptr);
+        return value > 0 && value <= DBL_MAX;
     }
 
     static bool spells(const char* at, const char* stop, std::string_view word) {

@@ -52,7 +52,7 @@ class Finder {
         }
 #endif
         for (int i = 0; i < std::min<int64_t>(64, end_ - at_); ++i) {
-            const auto is = [&](int which) { return at_[i] == wanted_[which]; };
+            const auto is = [&](int which) -> int { return at_[i] == wanted_[which]; };
             found |= static_cast<uint64_t>(is(0) | is(1) | is(2) | is(3)) << i;
         }
         return found;

@@ -24,7 +24,7 @@ def agree(monkeypatch):
 def test_hashes_are_splitmix64(agree):
     assert agree(lambda: hash_words(np.arange(1, 3), 0)).tolist() == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]
     words = np.random.default_rng(0).integers(1 << 64, size=70_000, dtype=np.uint64)
-    for part in (words[:0], words[::3], words):
+    for part in (*(words[length : 2 * length] for length in range(70)), words[::3], words):
         agree(lambda part=part: hash_words(part, (1 << 64) - 5))
 
 
@@ -34,7 +34,7 @@ def test_permutations(agree, size):
     tables = random.integers(side, size=(ROUNDS, side), dtype=np.uint32)
     last = np.arange(max(size - 70_001, 0), size)
     assert len(np.unique(agree(lambda: permute(last, tables, size)))) == len(last)
-    for count in (0, 1, 63, 64, 129):
+    for count in range(130):
         cells = random.integers(size, size=count)
         agree(lambda cells=cells: permute(cells, tables, size))
 
@@ -48,6 +48,8 @@ def test_pieces(agree, count, largest):
     ends = np.cumsum(sizes)
     values = np.concatenate([random.integers(ends[-1], size=1000), ends, ends - 1, [0]]).clip(0, ends[-1] - 1)
     agree(lambda: Pieces(ends).find(values))
+    for length in range(100 if count == 50 else 0):
+        agree(lambda length=length: Pieces(ends).find(values[length : 2 * length]))
 
 
 def test_values_out_of_range_are_refused(monkeypatch):

@@ -84,13 +84,16 @@ def test_numbers_equal_float_bit_for_bit(delimiter, mark, vectors):
     rng = random.Random(delimiter)
     rows = [[random_number(rng) for _ in range(7)] for _ in range(2000)]
     rows.append(["-0", "-0.0", "+.5", "5.", "1e22", "9007199254740992", "0.000000000000000000000001"])
+    rows.append(
+        [f"{value:.1074f}" for value in (5e-324, 1e-310, 0.1)] + ["5e-324", "1e-320", "1e308", "0e999"]
+    )
     text = "\r\n".join(delimiter.join(row) for row in rows).replace(".", mark)
     values = split(text.encode(), Dialect(delimiter, 7), way_of(mark)).grid
     assert values.tobytes() == np.array([list(map(float, row)) for row in rows]).tobytes()
 
 
 @pytest.mark.parametrize(
-    "cell", ["a", "007", "-01.5", "9007199254740993", "1e999", "1,2", "1\r2", "0x1F", "1 2"]
+    "cell", ["a", "007", "-01.5", "9007199254740993", "1e999", "1e-999", "1,2", "1\r2", "0x1F", "1 2"]
 )
 def test_what_is_not_plain_is_declined(cell, vectors):
     text = f"1.25,2.25\n3.25,4.25\n5,{cell}\n6,7".encode()
@@ -221,6 +224,10 @@ def test_integers(dtype):
 def test_distinct_cells():
     distinct, codes = kernels.find_distinct(cells_of([b"b", b"", b"a", b"b", b""]))
     assert (distinct, codes.tolist()) == (["b", "", "a"], [0, 1, 2, 0, 1])
+    rng = random.Random(0)
+    cells = ["a" * rng.randrange(70) + rng.choice(["", "b", "\0"]) for _ in range(2000)]
+    distinct, codes = kernels.find_distinct(cells_of([cell.encode() for cell in cells]))
+    assert (distinct, [distinct[code] for code in codes]) == (list(dict.fromkeys(cells)), cells)
 
 
 def test_scans(vectors):
@@ -234,6 +241,32 @@ def test_scans(vectors):
         assert count_line_ends(alone(data)) == len((data + b"x").splitlines()) - 1
         assert native.BUILT.is_utf8(alone(data)) == (data.decode(errors="replace").encode() == data)
         assert native.BUILT.count_ascii(alone(data)) == len(data) - len(data.lstrip(bytes(range(128))))
+
+
+def test_scans_find_a_byte_at_every_place_length_and_alignment(vectors):
+    for length in range(1, 200):
+        for place in range(length):
+            data = alone(b"x" * (length + place % 64))[place % 64 :]
+            data[place] = ord("\r")
+            assert (count_line_ends(data), native.BUILT.count_ascii(data)) == (1, length)
+            assert native.BUILT.is_utf8(data)
+            data[place] = 0xC3
+            assert (count_line_ends(data), native.BUILT.count_ascii(data)) == (0, place)
+            assert not native.BUILT.is_utf8(data)
+
+
+def test_quotes_are_found_as_the_grammar_finds_them(vectors, monkeypatch):
+    rng = random.Random(0)
+    for length in list(range(300)) * 5:
+        delimiter, quote = rng.choice([",", " ", "\t", "::"]), rng.choice("\"'")
+        grammar = Dialect(delimiter, 1, quote, rng.random() < 0.3, padded=rng.random() < 0.3).grammar
+        pieces = ["x", quote, delimiter, " ", "\t", "\n", "\r", "\\", "\ufeff"]
+        data = "".join(rng.choices(pieces, [rng.randrange(60), 4, 4, *[1] * 6], k=length)).encode()[:length]
+        found = grammar.find_quoted(alone(data))
+        with monkeypatch.context() as patch:
+            patch.setenv("H5PACK_PARSER", "python")
+            patch.setattr(type(grammar), "find_regular_quotes", lambda *_: None)
+            assert found.tolist() == grammar.find_quoted(data).tolist(), data
 
 
 def test_arrays_that_do_not_fit_are_refused():
