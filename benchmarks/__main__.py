@@ -27,7 +27,7 @@ def read(bench: Bench) -> None:
 BENCHMARKS = {
     function.__name__.replace("_", "-"): function
     for function in (
-        *(text.shards, text.one_file, text.savetxt, text.small_files, text.wide, text.mixed),
+        *(text.shards, text.one_file, text.gzipped, text.savetxt, text.small_files, text.wide, text.mixed),
         *(arrays.pickles, arrays.memory, arrays.startup),
         *(text.disk, safety.checkpoints, safety.append),
         *(scale.workers, scale.shuffle, scale.remote, scale.planning),

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
 import h5py
+import imagecodecs
 import numpy as np
 
 import h5pack
@@ -24,6 +26,19 @@ PEERS = {
 }
 #: A peer is given up on at this many times the best screening time so far.
 _HOPELESS = 2.5
+
+
+class _Gzipped(data.Grid):
+    """Each file is compressed at gzip's default level."""
+
+    def _write(self, folder: Path, pieces: int) -> None:
+        def compress(path: Path) -> None:
+            path.with_suffix(".csv.gz").write_bytes(imagecodecs.gzip_encode(path.read_bytes(), level=6))
+            path.unlink()
+
+        super()._write(folder, pieces)
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(compress, list(folder.iterdir())))
 
 
 def _peer(name: str, grid: data.Grid, out: Path, *flags, tenth: bool = False) -> Contender:
@@ -61,7 +76,7 @@ def _against_fastest(bench: Bench, grid: data.Grid, work: str, target: float, na
 def shards(bench: Bench) -> None:
     """1 GB of 32-column CSV shards; also against pandas.HDFStore, and the size forecast."""
     grid = data.shards(bench)
-    seconds = _against_fastest(bench, grid, "of CSV shards, 32 columns", 1.8)
+    seconds = _against_fastest(bench, grid, "of CSV shards, 32 columns", 2.5)
     if find_spec("tables"):
         store = _peer("hdfstore", grid, bench.outputs / "peer.h5", tenth=True).run()
         bench.speed("The same", seconds, store.seconds, "pandas.HDFStore (scaled from 1/10)")
@@ -71,13 +86,19 @@ def shards(bench: Bench) -> None:
 def one_file(bench: Bench) -> None:
     """The same as one file; also against vaex convert, if that command is on the PATH."""
     grid = data.shards(bench, "one-file", one_file=True)
-    seconds = _against_fastest(bench, grid, "in one CSV file", 1.8)
+    seconds = _against_fastest(bench, grid, "in one CSV file", 2.5)
     if vaex := shutil.which("vaex"):
         out = bench.outputs / "vaex.hdf5"
         run = Contender([[vaex, "convert", str(next(grid.folder.iterdir())), str(out)]], [out]).run()
         bench.speed("The same", seconds, run.seconds, "vaex convert (one run)")
     else:
         bench.notes.append("There is no vaex command on the PATH, so vaex is left out.")
+
+
+def gzipped(bench: Bench) -> None:
+    """The same shards, each gzipped."""
+    grid = _Gzipped(**vars(data.shards(bench, "gzipped")))
+    _against_fastest(bench, grid, "of gzipped CSV shards", 2)
 
 
 def savetxt(bench: Bench) -> None:
@@ -97,7 +118,7 @@ def mixed(bench: Bench) -> None:
     """Number, text and date columns."""
     sizes = bench.size(50, 10), bench.size(100_000, 1000)
     grid = data.MixedTable(bench.inputs, "mixed", *sizes, columns=6, tile_rows=bench.size(20_011, 503))
-    _against_fastest(bench, grid, "of numbers, text and dates", 0.9, [n for n in PEERS if n != "loadtxt"])
+    _against_fastest(bench, grid, "of numbers, text and dates", 1.5, [n for n in PEERS if n != "loadtxt"])
     with h5py.File(bench.outputs / "ours.h5") as ours, h5py.File(bench.outputs / "peer.h5") as peer:
         for name in ("city/values", "city/offsets", "note/values", "note/offsets"):
             assert np.array_equal(ours[name][:], peer[name][:]), f"{name} differs"
@@ -121,7 +142,7 @@ def small_files(bench: Bench) -> None:
     for path in (ours_path, peer_path, joined_path):
         grid.check(path, exact=path == ours_path)
     work = f"{grid.pieces:,} CSV files of 8 KB"
-    bench.speed(work, ours.seconds, peer.seconds, "np.loadtxt on all cores", 1.8, chart=work)
+    bench.speed(work, ours.seconds, peer.seconds, "np.loadtxt on all cores", 6, chart=work)
     bench.speed("The same", ours.seconds, single.seconds, "np.loadtxt on one core (scaled from 1/10)", 3)
     bench.speed("The same", ours.seconds, joined.seconds, f"{PEERS[name]} on files joined in memory")
 

@@ -5,6 +5,7 @@ The last line printed is the time taken after the imports.
 """
 
 import argparse
+import gzip
 import io
 import mmap
 import multiprocessing
@@ -46,6 +47,14 @@ def read_span(span):
     path, start, end = span
     with open(path, "rb", buffering=0) as file:
         return os.pread(file.fileno(), end - start, start)
+
+
+def read_gzipped(path):
+    """The rows under a header. libdeflate, given a whole file, is faster than isal or zlib."""
+    from imagecodecs import gzip_decode
+
+    data = gzip_decode(Path(path).read_bytes())
+    return data[data.index(b"\n") + 1 :]
 
 
 def read_joined(paths):
@@ -151,6 +160,8 @@ def read_blocks(peer, files, names, options):
         read, tasks = read_joined, [files[i : i + step] for i in range(0, len(files), step)]
         if peer.startswith("loadtxt"):
             return map(load_each, tasks) if peer == "loadtxt-single" else in_processes(load_each, tasks)
+    elif files[0].endswith(".gz"):
+        read, tasks = read_gzipped, files
     else:
         read, tasks = read_span, spans(files, options.header)
     parse = {
@@ -220,7 +231,8 @@ def main():
     parser.add_argument("--fsync", action="store_true")
     options = parser.parse_args()
     modules = {"polars": ["polars"], "pyarrow": ["pyarrow.csv"], "pandas": ["pandas"], "loadtxt": []}
-    with open(next(os.scandir(options.source))) as file:
+    first = next(os.scandir(options.source)).path
+    with (gzip.open if first.endswith(".gz") else open)(first, "rt") as file:
         cells = file.readline().rstrip("\n").split(",")
     names = cells if options.header else [f"c{i}" for i in range(len(cells))]
     for module in modules.get(options.peer.partition("-")[0], ["pandas", "tables"]):
