@@ -354,9 +354,3 @@ def _needs_detection(cells: Text, dialect: Dialect) -> bool:
     firsts, lasts = cells.values[cells.offsets[:-1][filled]], cells.values[cells.offsets[1:][filled] - 1]
     odd_ends = np.isin(firsts, list(b" \t'")).any() or np.isin(lasts, list(b" \t")).any()
     return bool(odd_ends or any(mark in text for mark in marks))
-
-
-def parse_joined(files: list[bytes], options: ReadOptions, rules: Rules) -> tuple[Table, Array] | None:
-    from h5pack.files.bundle import Bundle
-
-    return read_many(Bundle.of(files), options, rules)

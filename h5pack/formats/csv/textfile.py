@@ -183,8 +183,8 @@ def _row_too_long(data: Bytes, grammar: Grammar) -> DataError:
 
 
 def _block_bytes(width: int) -> int:
-    """A block and its table should stay in a core's cache, but each block costs some time for each column."""
-    return min(max(table.BLOCK_BYTES // 4, 256 * width), table.BLOCK_BYTES)
+    """The size of a block. Small ones stay in the cache, but each costs Python time for every column."""
+    return min(max(table.BLOCK_BYTES // 2, 256 * width), table.BLOCK_BYTES)
 
 
 class TextFile:
