@@ -42,6 +42,10 @@ def shuffled(store: h5pack.Store, size: int, **options) -> Epoch:
     return lambda number: store.batches(size, shuffle=True, epoch=number, **options)
 
 
+def reweighted(store: h5pack.Store, size: int, weights: list[np.ndarray], number: int) -> Iterable[dict]:
+    return shuffled(store, size, weights=weights[number % len(weights)])(number)
+
+
 def views(bench: Bench) -> None:
     """A shuffled epoch over a selection, a stratified split, weights and series, against the plain store."""
     random = np.random.default_rng(0)
@@ -55,12 +59,13 @@ def views(bench: Bench) -> None:
             cases = {
                 "a selection": shuffled(chosen, size),
                 "a stratified split": shuffled(store.split(0.8, 0.2, stratify="y")[0], size),
-                "`weights`, an array": shuffled(store, size, weights=weights),
+                "`weights`": shuffled(store, size, weights=weights),
                 "`balance`": shuffled(store, size, balance="y"),
+                "new `weights` each epoch": partial(reweighted, store, size, [weights, weights[::-1].copy()]),
             }
-            plain, *others = race(bench, "x", shuffled(store, size), *cases.values())
-        for case, ours in zip(cases, others, strict=True):
-            bench.speed(f"A million rows of {label}, {case}", ours, plain, "the plain store", 0.8)
+            for case, epoch in cases.items():
+                ours, plain = race(bench, "x", epoch, shuffled(store, size))
+                bench.speed(f"A million rows of {label}, {case}", ours, plain, "the plain store", 0.8)
 
     rows = bench.size(2000, 250) * SERIES
     number = np.arange(rows)

@@ -1,6 +1,7 @@
 // Kernels that turn positions in an epoch into rows. order.py has their plain twins.
 
 #include "module.hpp"
+#include "threads.hpp"
 
 #include <algorithm>
 
@@ -11,11 +12,15 @@ constexpr size_t ROUNDS = 6;
 // How many values ahead memory is asked for.
 constexpr size_t AHEAD = 48;
 // Taking the GIL back can cost more than the work on fewer values.
-constexpr size_t FEW = 1 << 15;
+constexpr size_t FEW = 1 << 14;
+// Searches are shared between threads in groups of this many, which stay in the CPU's cache between passes.
+constexpr size_t SEARCH_GROUP = 2048;
 
 template <typename T>
-struct Items {
-    explicit Items(const Buffer& buffer) : at(buffer.data<T>()), size(buffer.count<T>()) {}
+struct Span {
+    explicit Span(const Buffer& buffer) : at(buffer.data<T>()), size(buffer.count<T>()) {}
+    Span(T* at, size_t size) : at(at), size(size) {}
+    Span part(size_t first, size_t most) const { return Span(at + first, std::min(most, size - first)); }
     T& operator[](size_t index) const { return at[index]; }
     T* const at;
     const size_t size;
@@ -28,11 +33,15 @@ PyObject* run(size_t count, Work work) {
         const WithoutGil released;
         return work();
     };
-    if (!(count < FEW ? work() : unlocked())) return refuse("a value is out of range");
+    try {
+        if (!(count < FEW ? work() : unlocked())) return refuse("a value is out of range");
+    } catch (const std::bad_alloc&) {
+        return PyErr_NoMemory();
+    }
     Py_RETURN_NONE;
 }
 
-bool hash_words(Items<uint64_t> words, uint64_t state) {
+bool hash_words(Span<uint64_t> words, uint64_t state) {
     for (size_t index = 0; index < words.size; ++index) {
         uint64_t word = words[index] * 0x9E3779B97F4A7C15 + state;
         word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9;
@@ -67,7 +76,7 @@ void mix(uint64_t* cells, const uint32_t* tables, uint32_t side) {
 }
 
 // Every entry of the tables must be below their length.
-bool permute(Items<uint64_t> cells, Items<const uint32_t> tables, uint64_t size) {
+bool permute(Span<uint64_t> cells, Span<const uint32_t> tables, uint64_t size) {
     constexpr size_t GROUP = 64;
     const uint32_t side = tables.size / ROUNDS;
     if (std::any_of(cells.at, cells.at + cells.size, [&](auto cell) { return cell >= size; })) return false;
@@ -81,7 +90,7 @@ bool permute(Items<uint64_t> cells, Items<const uint32_t> tables, uint64_t size)
 }
 
 // guide[cell] is how many of the ends are at most cell << shift.
-bool fill_guide(Items<uint32_t> guide, Items<const uint64_t> ends, unsigned shift) {
+bool fill_guide(Span<uint32_t> guide, Span<const uint64_t> ends, unsigned shift) {
     std::fill(guide.at, guide.at + guide.size, 0);
     const uint64_t short_of_a_cell = (uint64_t{1} << shift) - 1;
     for (size_t index = 0; index < ends.size; ++index) {
@@ -93,8 +102,8 @@ bool fill_guide(Items<uint32_t> guide, Items<const uint64_t> ends, unsigned shif
     return true;
 }
 
-bool find_pieces(Items<uint64_t> pieces, Items<const uint64_t> values, Items<const uint64_t> ends,
-                 Items<const uint32_t> guide, unsigned shift) {
+bool find_pieces(Span<uint64_t> pieces, Span<const uint64_t> values, Span<const uint64_t> ends,
+                 Span<const uint32_t> guide, unsigned shift) {
     for (size_t index = 0; index < values.size; ++index) {
         if (index + AHEAD < values.size && values[index + AHEAD] >> shift < guide.size) {
             __builtin_prefetch(&guide[values[index + AHEAD] >> shift]);
@@ -118,7 +127,7 @@ PyObject* py_hash_words(PyObject*, PyObject* arguments) {
     unsigned long long state;
     if (!PyArg_ParseTuple(arguments, "w*K", words.slot(), &state)) return nullptr;
     if (!words.holds<uint64_t>()) return refuse("words must be uint64");
-    return run(words.len / 8, [&] { return hash_words(Items<uint64_t>(words), state); });
+    return run(words.len / 8, [&] { return hash_words(Span<uint64_t>(words), state); });
 }
 
 PyObject* py_permute(PyObject*, PyObject* arguments) {
@@ -129,7 +138,7 @@ PyObject* py_permute(PyObject*, PyObject* arguments) {
     if (!cells.holds<uint64_t>() || !tables.holds<uint32_t>() || side >> 31 || side * side < size) {
         return refuse("cells must be int64, and tables six rows of uint32 whose square covers the size");
     }
-    return run(cells.len / 8, [&] { return permute(Items<uint64_t>(cells), Items<const uint32_t>(tables), size); });
+    return run(cells.len / 8, [&] { return permute(Span<uint64_t>(cells), Span<const uint32_t>(tables), size); });
 }
 
 PyObject* py_fill_guide(PyObject*, PyObject* arguments) {
@@ -139,22 +148,34 @@ PyObject* py_fill_guide(PyObject*, PyObject* arguments) {
     if (!guide.holds<uint32_t>() || !ends.holds<uint64_t>() || shift > 63) {
         return refuse("the guide must be uint32, and the ends int64");
     }
-    return run(ends.len / 8, [&] { return fill_guide(Items<uint32_t>(guide), Items<const uint64_t>(ends), shift); });
+    return run(ends.len / 8, [&] { return fill_guide(Span<uint32_t>(guide), Span<const uint64_t>(ends), shift); });
 }
 
 PyObject* py_find_pieces(PyObject*, PyObject* arguments) {
     Buffer pieces, values, ends, guide;
-    unsigned shift;
-    if (!PyArg_ParseTuple(arguments, "w*y*y*y*I", pieces.slot(), values.slot(), ends.slot(), guide.slot(), &shift)) {
+    unsigned shift, threads;
+    if (!PyArg_ParseTuple(arguments, "w*y*y*y*II", pieces.slot(), values.slot(), ends.slot(), guide.slot(), &shift,
+                          &threads)) {
         return nullptr;
     }
     if (!pieces.holds<uint64_t>() || !values.holds<uint64_t>() || pieces.len != values.len ||
         !ends.holds<uint64_t>() || !ends.len || !guide.holds<uint32_t>() || shift > 63) {
         return refuse("the guide must be uint32, and the rest int64, with a piece for each value");
     }
-    return run(values.len / 8, [&] {
-        return find_pieces(Items<uint64_t>(pieces), Items<const uint64_t>(values), Items<const uint64_t>(ends),
-                           Items<const uint32_t>(guide), shift);
+    const size_t count = values.count<uint64_t>();
+    return run(count, [&] {
+        std::atomic<bool> inside{true};
+        share((count + SEARCH_GROUP - 1) / SEARCH_GROUP, count < FEW ? 1 : threads, [&](Items& groups) {
+            for (size_t group; groups.take(group);) {
+                const size_t first = group * SEARCH_GROUP;
+                if (!find_pieces(Span<uint64_t>(pieces).part(first, SEARCH_GROUP),
+                                 Span<const uint64_t>(values).part(first, SEARCH_GROUP), Span<const uint64_t>(ends),
+                                 Span<const uint32_t>(guide), shift)) {
+                    inside = false;
+                }
+            }
+        });
+        return inside.load();
     });
 }
 

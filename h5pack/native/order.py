@@ -72,11 +72,11 @@ class Pieces:
             self._guide = np.empty((int(ends[-1]) >> self._shift) + 1, np.uint32)
             kernels.fill_guide(self._guide, ends, self._shift)
 
-    def find(self, values: Array) -> Array:
+    def find(self, values: Array, threads: int = 1) -> Array:
         """The number of the piece that holds each value."""
         if self._guide is None or not (kernels := extension()):
             return self.ends.searchsorted(values, side="right")
         values = np.require(values, np.int64, "CA")
         pieces = np.empty(values.shape, np.int64)
-        kernels.find_pieces(pieces, values, self.ends, self._guide, self._shift)
+        kernels.find_pieces(pieces, values, self.ends, self._guide, self._shift, threads)
         return pieces

@@ -40,8 +40,8 @@ _ROW_OVERHEAD_BYTES = 16
 BUCKET_BATCHES = 2048
 
 # Small batches are read several at a time, as each hand-over between threads costs as much as many of them.
-_TASK_BYTES = 2 * MIB
-_TASK_ROWS = 1 << 14
+_TASK_BYTES = 6 * MIB
+_TASK_ROWS = 1 << 15
 _TASKS_AHEAD = 2
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import zlib
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from isal import isal_zlib
 
 from h5pack.errors import UsageError
 from h5pack.hashing import hash_rows
@@ -15,6 +15,7 @@ from h5pack.reading.keys import Classes, Key
 from h5pack.reading.rowmaps import steps
 from h5pack.reading.view import View
 from h5pack.schema import Array
+from h5pack.storage.read.chunks import count_threads
 
 _BITS = 62
 
@@ -31,24 +32,26 @@ class Weights:
             ends[step] = totals[step] / total * 2.0**_BITS
         self._pieces = Pieces(ends)
         #: Tells a loader's state from one that was saved under other weights.
-        self.fingerprint = zlib.crc32(ends[:: len(ends) // 4096 + 1].astype("<i8").tobytes())
+        self.fingerprint = isal_zlib.crc32(ends[:: len(ends) // 4096 + 1].astype("<i8").tobytes())
 
     def draw(self, positions: Array, *seeds: int) -> Array:
         """The row that is drawn at each of these positions."""
         words = hash_rows(positions, *seeds)
         words >>= np.uint64(64 - _BITS)
-        return self._pieces.find(words.view(np.int64))
+        return self._pieces.find(words.view(np.int64), count_threads())
 
 
-# Fields never change, so the weights that they gave serve the next epoch too. An array may have changed.
+# The last weights of each view, with their keys as `_recognise` gives them. They often serve the next epoch.
 _latest: WeakKeyDictionary[View, tuple[tuple[Any, Any], Weights]] = WeakKeyDictionary()
 
 
 def weigh_rows(view: View, weights: Any, balance: Any) -> Weights:
     """With both arguments, classes are drawn equally often, and the rows of a class by their weights."""
-    named = all(isinstance(key, str | None) for key in (weights, balance))
-    if named and (latest := _latest.get(view)) and latest[0] == (weights, balance):
+    keys = _recognise(weights), _recognise(balance)
+    if (latest := _latest.get(view)) and latest[0] == keys:
         return latest[1]
+    del latest
+    _latest.pop(view, None)  # which makes room for the new ones
     values = np.ones(view.rows) if weights is None else _read_weights(Key(view, weights, "weights="))
     if balance is not None:
         classes = Classes.of(Key(view, balance, "balance="))
@@ -62,9 +65,17 @@ def weigh_rows(view: View, weights: Any, balance: Any) -> Weights:
             values[step] /= totals.take(classes.codes[step])
         del classes  # which makes room for the table of `Pieces`
     result = Weights(values)
-    if named:
-        _latest[view] = (weights, balance), result
+    _latest[view] = keys, result
     return result
+
+
+def _recognise(key: Any) -> object:
+    """A value that is equal for equal keys. An array may be changed in place, so its content counts."""
+    if isinstance(key, str | None):
+        return key
+    if type(key) is np.ndarray and key.dtype.kind in "biuf" and key.flags.c_contiguous:
+        return key.dtype, key.shape, isal_zlib.crc32(key.data)
+    return object()
 
 
 def _read_weights(key: Key) -> Array:

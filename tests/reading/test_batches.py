@@ -49,6 +49,13 @@ def test_rows_are_drawn_by_their_weights(store):
     assert set(np.concatenate(order(store, weights=N == 7))) == {7}
 
 
+def test_weights_that_are_changed_in_place_hold_from_the_next_epoch(store):
+    weights = np.zeros(ROWS)
+    for row in (7, 7, 12_345):
+        weights[:] = N == row
+        assert set(np.concatenate(order(store, weights=weights))) == {row}
+
+
 def test_new_orders_never_change(store):
     assert order(store, weights="w", seed=1, epoch=2)[0][:4] == [13974, 18013, 5603, 151]
     assert order(store, bucket="tokens", seed=1, epoch=2)[0][:4] == [10673, 17282, 17044, 19818]
