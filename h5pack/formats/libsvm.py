@@ -72,7 +72,7 @@ def _survey(lines: Iterable[str], rules: Rules | None) -> _Shape:
         largest = max(largest, int(longest))
         has_zero |= "0" in spelled
         has_queries |= "qid:" in text
-        has_several_labels |= bool(re.search(r"(?m)^[ \t]*[^\s:,]+,", text))
+        has_several_labels |= bool(re.search(r"(?m)^(?:[ \t]*[^\s:,]+,|[ \t]+[0-9]+:)", text))
 
     leading = ("label", "qid") if has_queries else ("label",)
     known = 0

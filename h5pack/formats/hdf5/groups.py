@@ -101,7 +101,9 @@ def _survey(node: Node, reading: Reading, matches: Collection[str]) -> _Group:
     leaves.sort(key=lambda each: each[1].path not in own)
     group.order = unique_names(name for name, _ in leaves)
     group.dropped = {group.order[position] for position in reading.dropped(group.order)}
-    alone = sum(leaf.has_rows for _, leaf in leaves if leaf.path in own) == 1
+    lengths = {name: leaf.shape[0] for name, leaf in leaves if leaf.path in own and leaf.has_rows}
+    # A dataset that had to be dropped for its length is no neighbour of a compound one.
+    alone = len(lengths) == 1 or (len(lengths.keys() - group.dropped) == 1 < len(set(lengths.values())))
     is_anndata = node.text_attr("encoding-type") == "anndata"
     bounds = {leaf.text_attr("bounds") for _, leaf in leaves if leaf.is_dataset}
 
@@ -167,7 +169,8 @@ def _line_up(group: _Group, reading: Reading, only_match: bool) -> _Group:
     leading = [name for name in top if not variables[name].optional] or top
     if not leading:
         leading = [name for name in variables if "." not in name] or list(variables)
-        if _are_sources(leading, only_match) or len({variables[name].rows for name in leading}) > 1:
+        unequal = len({variables[name].rows for name in leading}) > 1
+        if _are_sources(leading, only_match) or (unequal and only_match):
             group.leave_out(variables, _APART)
             return group
     lengths = {variables[name].rows for name in leading}

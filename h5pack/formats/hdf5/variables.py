@@ -125,7 +125,7 @@ def _name_enum(names: dict[int, str], take: Callable[[Array], Any], stored: Arra
 
 def _netcdf(node: Node, name: str, rows: Rows, variable: Variable, reading: Reading) -> Variable:
     options, packing = reading.options, packing_of(node)
-    attributes = {f"{name}@{key}": "it is no number, or the values are none" for key in packing}
+    attributes = {f"{name}@{key}": "only numbers are decoded, and only by numbers" for key in packing}
     if re.match(r"\s*\w+\s+since\s+-?\d", units := node.text_attr("units") or ""):
         attributes[f"{name}@units"] = f"the field holds plain numbers, which count {units}"
     variable = replace(variable, attributes=attributes)
@@ -233,7 +233,7 @@ def _sparse_format(group: Node) -> tuple[str, tuple[int, int], tuple[str, ...]] 
 
     def length(name: str) -> int | None:
         child = group.child(name)
-        return child.describe().shape[0] if child and child.has_rows else None
+        return child.shape[0] if child and child.has_rows else None
 
     if group.has_attr("MATLAB_sparse") and (pointers := length("jc")):
         return "csc", (int(group.attr("MATLAB_sparse")), pointers - 1), ("data", "ir", "jc")

@@ -86,6 +86,10 @@ class Node:
         return self.is_dataset and self.id.rank > 0
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.id.shape or ()) if self.is_dataset else ()
+
+    @property
     def holds_bits(self) -> bool:
         """Whether it is a dataset of bit fields, which h5py shows as uint8 and PyTables means as booleans."""
         return self.is_dataset and self.id.get_type().get_class() == h5py.h5t.BITFIELD
@@ -161,7 +165,7 @@ class Node:
     def read_small(self, name: str) -> Any:
         """The values of a dataset in this group that holds a few numbers, such as a shape. Else None."""
         child = self.child(name)
-        small = child is not None and child.has_rows and prod(child.id.shape) <= 32
+        small = child is not None and child.has_rows and prod(child.shape) <= 32
         return h5py.Dataset(child.id)[()] if child and small else None
 
     def children(self) -> Iterator[tuple[str, Node]]:
