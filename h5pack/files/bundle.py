@@ -31,9 +31,9 @@ class Bundle(NamedTuple):
 
 
 def read_bundle(sources: Listing | Iterable[Source]) -> Bundle | None:
-    """None if a file cannot be read: reading it alone then says why. One that has changed is `ChangedError`.
+    """Read whole files. None if one cannot be read, as reading that one alone gives the better error.
 
-    A `Listing` of local files is read in one call outside the GIL.
+    A file that has changed raises `ChangedError`. A `Listing` of local files is read outside the GIL.
     """
     if isinstance(sources, Listing) and sources.all_local and (sources.sizes >= 0).all():
         return _read_local(sources)

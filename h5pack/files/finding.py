@@ -5,19 +5,18 @@ from __future__ import annotations
 import os
 import re
 import stat
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 
-from h5pack.errors import DataError, Note, UsageError, quote, quote_some
+from h5pack.errors import DataError, Note, UsageError, quote_some
 from h5pack.files import remote
 from h5pack.files.archives import ARCHIVE_SUFFIXES, archive_kind, list_archive, read_held
+from h5pack.files.filters import Filters, PathGlobs
 from h5pack.files.listing import Home, Listing, ListingBuilder
 from h5pack.files.names import (
     COMPRESSION_SUFFIXES,
@@ -25,7 +24,6 @@ from h5pack.files.names import (
     Glob,
     batched,
     format_suffix,
-    glob_matcher,
     is_glob,
     natural_order,
     split_glob,
@@ -34,9 +32,6 @@ from h5pack.files.names import (
 from h5pack.files.source import STDIN, Pipe, Source
 from h5pack.native.files import stat_files
 from h5pack.schema import Array
-from h5pack.units import count
-
-__all__ = ["Listing", "Search", "find_sources"]
 
 _HEAD_BYTES = 4096
 _LONGEST_LINE_BYTES = 1 << 16
@@ -46,14 +41,10 @@ _BATCH = 2048
 _FEW = 8
 _NAMED, _FOUND = Home(named=True), Home()
 
-# Text that would pass for a table.
+# READMEs and the like, which would pass for delimited text.
 _PAPERWORK = re.compile(
     r"(?:readme|licen[cs]e|copying|notice|changelog|authors|makefile|(?:md5|sha\d+)sums?)(?:\.txt)?$",
     re.IGNORECASE,
-)
-# Hidden names that tools leave behind, and that nobody needs to hear about.
-_LITTER = re.compile(
-    r"_|\.(?:_|DS_Store$|git|hg|svn|ipynb_checkpoints$|cache$|hoodie|keep$|nfs|.*\.(?:crc|swp|lock|upload)$)"
 )
 
 
@@ -75,7 +66,7 @@ class Search:
     everything: bool = False
 
 
-def find_sources(arguments: Sequence[str], search: Search | Any, *, ignore: Collection[str] = ()) -> Listing:
+def find_sources(arguments: Sequence[str], search: Search, *, ignore: Collection[str] = ()) -> Listing:
     """The files that the arguments stand for: in their order, and in natural order within each.
 
     ``ignore`` holds the real paths of files to pass over in folders and globs, such as the output, and
@@ -83,7 +74,7 @@ def find_sources(arguments: Sequence[str], search: Search | Any, *, ignore: Coll
     """
     if sum(argument in (STDIN, "@" + STDIN) for argument in arguments) > 1:
         raise UsageError("stdin can be read only once, but - or @- is given twice")
-    finder = _Finder(search if isinstance(search, Search) else _search_from(search), ignore)
+    finder = _Finder(search, ignore)
     for is_url, group in groupby(_expand_lists(arguments), remote.is_url):
         if is_url:
             finder.add_urls(group)
@@ -91,19 +82,9 @@ def find_sources(arguments: Sequence[str], search: Search | Any, *, ignore: Coll
             for batch in batched(group, _BATCH):
                 finder.add_local(batch)
     if not finder.found:
-        raise DataError(f"no files to read in {quote_some(map(remote.redact, arguments))}{finder.why_none()}")
+        named = quote_some(map(remote.redact, arguments))
+        raise DataError(f"no files to read in {named}{finder.filters.why_none()}")
     return finder.finish()
-
-
-def _search_from(options: Any) -> Search:
-    """For callers that still pass their `ReadOptions`."""
-    from h5pack.formats.registry import SPARE_SUFFIXES, SUFFIXES, sniff
-
-    def is_readable(head: bytes, suffix: str) -> bool:
-        return sniff(head, suffix) is not None or options.format == sniff(head, "") == "npz"
-
-    given, everything = options.format is not None, options.format == "bytes"
-    return Search(SUFFIXES, is_readable, SPARE_SUFFIXES, options.include, options.exclude, given, everything)
 
 
 def _expand_lists(arguments: Sequence[str]) -> Iterator[str]:
@@ -137,63 +118,14 @@ def _spells_extension(pattern: str) -> bool:
     return "." in pattern.rpartition("/")[2] and not pattern.endswith("*")
 
 
-class _Filter:
-    """The globs of ``--include`` or ``--exclude``. Each matches the last parts of a path."""
-
-    def __init__(self, patterns: Iterable[str]) -> None:
-        self._patterns = [pattern.removeprefix("./").rstrip("/") for pattern in patterns]
-        self._tests = list(map(glob_matcher, self._patterns))
-
-    def __bool__(self) -> bool:
-        return bool(self._patterns)
-
-    def match(self, path: str, start: int | None = None) -> bool:
-        """Whether the path matches, or a folder on it that ends after position ``start``."""
-        parts = path.split("/")
-        first_end = len(parts) if start is None else min(path.count("/", 0, start + 1) + 1, len(parts))
-        for pattern, test in zip(self._patterns, self._tests, strict=True):
-            for end in range(first_end, len(parts) + 1):
-                firsts = range(end) if "**" in pattern else [max(end - 1 - pattern.count("/"), 0)]
-                for first in firsts:
-                    if test("/".join(parts[first:end])):
-                        return True
-        return False
-
-
-@dataclass
-class _PassedOver:
-    """The files that are left out for one reason: how many, the first of them, and their endings."""
-
-    what: str
-    advice: str = ""
-    total: int = 0
-    first: str = ""
-    suffixes: Counter[str] = field(default_factory=Counter)
-
-    def add(self, path: str, suffix: str = "") -> None:
-        self.total += 1
-        self.first = self.first or path
-        if suffix:
-            self.suffixes[suffix] += 1
-
-    def note(self) -> Note:
-        text = f"passed over {count(self.total, 'file')} {self.what}, such as {self.first}"
-        advice = self.advice
-        for suffix, _ in self.suffixes.most_common(1):
-            advice = f"--include {quote('*' + suffix)} reads files by their content"
-        return Note(f"files {self.what}", f"{text} ({advice})" if advice else text)
-
-
 class _Finder:
     """Decides, file by file, what is a source, and keeps count of what is not."""
 
     def __init__(self, search: Search, ignore: Collection[str]) -> None:
         self.found = ListingBuilder()
         self._search = search
-        self._include = _Filter(search.include)
-        self._exclude = _Filter(search.exclude)
-        self._asked_for = _Filter(filter(_spells_extension, search.include))
-        self._filtering = bool(search.include or search.exclude)
+        self.filters = Filters(search.include, search.exclude)
+        self._asked_for = PathGlobs(filter(_spells_extension, search.include))
         # Files with these endings need no look. README.txt does.
         plain = [suffix for suffix in search.suffixes if suffix != ".txt" and suffix not in ARCHIVE_SUFFIXES]
         self._plain_endings = (
@@ -203,10 +135,7 @@ class _Finder:
         ignored = stat_files("", list(ignore))
         self._ignored = set(ignored[ignored["type"] != 0][["device", "inode"]].tolist())
         self._ignored_urls = set(filter(remote.is_url, ignore))
-        self._filtered = 0
-        self._unknown = _PassedOver("of no known format")
-        self._hidden = _PassedOver("with a hidden name", "a hidden file or folder is read if it is named")
-        self._hollow = _PassedOver("with no content (pipes, devices or links to no file)")
+        #: Files with spare endings, which wait until their argument is known to give nothing else.
         self._spares: list[tuple[Home, str, int, int, int]] = []
         self._table_logs: set[str] = set()
         self._notes: dict[str, Note] = {}
@@ -223,7 +152,7 @@ class _Finder:
         if argument == STDIN or kind not in (0, stat.S_IFREG, stat.S_IFDIR):
             self._add_pipe(argument)
         elif kind == stat.S_IFREG:
-            self._offer(_NAMED, argument, size, mtime_ns)
+            self._consider(_NAMED, argument, size, mtime_ns)
         elif kind == stat.S_IFDIR:
             self._add_search(argument, argument.removesuffix("/") + "/", "")
         elif is_glob(argument):
@@ -239,7 +168,7 @@ class _Finder:
     def add_urls(self, urls: Iterable[str]) -> None:
         home = _NAMED
         for found in remote.look_up(urls):
-            before = self._mark()
+            before = self._counts()
             named = found.is_file or _spells_extension(found.pattern)
             if home.origin is not found.origin or home.named != named:
                 home = Home(named, found.origin)
@@ -248,9 +177,9 @@ class _Finder:
                 if not found.is_file and (log := table_log(path[start:])):
                     self._table_logs.add(found.root + log)
                 elif found.is_file or path not in self._ignored_urls:
-                    self._offer(home, path, size, version, start=start)
+                    self._consider(home, path, size, version, start=start)
             if not found.is_file:
-                self._require_more(found.root + found.pattern, before, is_folder=not found.pattern)
+                self._end_argument(found.root + found.pattern, before, is_folder=not found.pattern)
 
     def _add_pipe(self, path: str) -> None:
         home = Home(True, Pipe())
@@ -259,7 +188,7 @@ class _Finder:
         if not self.found and (kind := self._archive_kind(pipe)):
             data = read_held(pipe)
             held = Source(path, len(data), -1, data, origin=pipe.origin)
-            if not self._expand(held, kind, Glob(""), len(path), 0):
+            if not self._add_members(held, kind, Glob(""), len(path), 0):
                 raise DataError("this is an office document; export it as CSV first", path=path)
             self._settle_spares(0)
         else:
@@ -268,19 +197,19 @@ class _Finder:
     # Folders
 
     def _add_search(self, argument: str, root: str, pattern: str) -> None:
-        before = self._mark()
+        """Add the files below ``root`` that match a glob, or all of them for an empty one."""
+        before = self._counts()
         if os.path.isdir(root or "."):
             glob, asked = Glob(pattern), _spells_extension(pattern)
-            counts = deepcopy((self._unknown, self._hidden, self._hollow, self._filtered))
+            untouched = deepcopy(self.filters)
             self._walk(_NAMED if asked else _FOUND, root, len(root), glob, glob.start)
             if len(self.found) == before[0] and not asked and (self._search.format_given or pattern):
                 # Nothing has a known extension, so the other files must be the ones meant.
-                self._unknown, self._hidden, self._hollow, self._filtered = counts
-                self._spares = []
+                self.filters, self._spares = untouched, []
                 self._walk(_NAMED, root, len(root), glob, glob.start)
         elif self._add_inside_archive(argument):
             return
-        self._require_more(argument, before, is_folder=not pattern)
+        self._end_argument(argument, before, is_folder=not pattern)
 
     def _walk(
         self,
@@ -313,8 +242,8 @@ class _Finder:
                         self._table_logs.add(path)
                     if not (inside := glob.enter(state, name[:-1])):
                         if glob.takes_all(state):
-                            self._pass_over_hidden(path, start)
-                    elif not self._is_excluded(path):
+                            self.filters.pass_over_hidden(path, start)
+                    elif not self.filters.excludes(path):
                         self._walk(home, folder + name, start, glob, inside, above | {identity})
 
     def _add_files(
@@ -323,21 +252,23 @@ class _Finder:
         taken = glob.select(state, names)
         if len(taken) < len(names) and glob.takes_all(state):
             for name in sorted(set(names).difference(taken)):
-                self._pass_over_hidden(folder + name, start)
+                self.filters.pass_over_hidden(folder + name, start)
         paths, statuses = list(map(folder.__add__, taken)), stat_files(folder, taken)
         if self._add_plain_files(home, paths, statuses):
             return
         for path, (kind, size, mtime_ns, device, inode) in zip(paths, statuses.tolist(), strict=True):
             if kind == 0:  # such as a broken link: if it looks like data, reading will report it
-                self._offer(home, path, -1, -1, start=start)
+                self._consider(home, path, -1, -1, start=start)
             elif kind != stat.S_IFREG:
-                self._pass_over(self._hollow, path, start)
+                self.filters.pass_over(self.filters.no_content, path, start)
             elif (device, inode) not in self._ignored:
-                self._offer(home, path, size, mtime_ns, start=start)
+                self._consider(home, path, size, mtime_ns, start=start)
 
     def _add_plain_files(self, home: Home, paths: list[str], statuses: Array) -> bool:
-        """A shortcut for the usual case, in which `_offer` would take every one as it is."""
-        if self._filtering or len(paths) < _FEW or (statuses["type"] != stat.S_IFREG).any():
+        """A shortcut for the usual case, in which `_consider` would take every one as it is."""
+        if self.filters.include or self.filters.exclude:
+            return False
+        if len(paths) < _FEW or (statuses["type"] != stat.S_IFREG).any():
             return False
         if any((statuses["inode"] == np.uint64(inode)).any() for _, inode in self._ignored):
             return False
@@ -350,7 +281,7 @@ class _Finder:
 
     # Files and archives
 
-    def _offer(
+    def _consider(
         self,
         home: Home,
         path: str,
@@ -361,15 +292,15 @@ class _Finder:
         depth: int = 0,
     ) -> None:
         """Add a file, or its members, or pass over it. The search for it began at ``start`` in its path."""
-        if self._filtering and self._is_excluded(path, start):
+        if self.filters.excludes(path, start):
             return
         search, suffix = self._search, format_suffix(path)
-        included = not self._include or self._include.match(path, start)
-        asked = home.named or (self._filtering and self._asked_for.match(path))
+        included = self.filters.includes(path, start)
+        asked = home.named or self._asked_for.match(path)
         if search.everything:
             known = not (home.named and suffix in ARCHIVE_SUFFIXES)
         elif not asked and suffix in ("", ".txt") and _PAPERWORK.match(path.rpartition("/")[2]):
-            self._pass_over(self._unknown, path, start)
+            self.filters.pass_over(self.filters.unknown, path, start)
             return
         else:
             known = suffix in search.suffixes and suffix not in ARCHIVE_SUFFIXES
@@ -381,54 +312,54 @@ class _Finder:
             head = None if unseen else self._head(source)
             kind = self._archive_kind(source, head) if head and depth < _DEEPEST_ARCHIVE else None
             inside = len(path) - 1 if start is None else start
-            if kind and self._expand(source, kind, Glob(""), inside, depth + 1):
+            if kind and self._add_members(source, kind, Glob(""), inside, depth + 1):
                 return
             known = not head or suffix in ARCHIVE_SUFFIXES or search.is_readable(head, suffix)
         if not included:
-            self._filtered += 1
+            self.filters.filtered += 1
         elif known or asked:
             self.found.add(home, path, size, mtime_ns, slot)
         elif suffix in search.spare_suffixes:
             self._spares.append((home, path, size, mtime_ns, slot))
         else:
-            self._unknown.add(path, suffix)
+            self.filters.unknown.add(path, suffix)
 
     def _add_inside_archive(self, argument: str) -> bool:
         """Take ``a.zip/in.csv`` or ``a.zip/*.csv``, since that is how members are shown."""
         outer = argument
         while (outer := outer.rpartition("/")[0]) and not os.path.isdir(outer):
             if os.path.isfile(outer):
-                source, before = Source.local(outer), self._mark()
+                source, before = Source.local(outer), self._counts()
                 kind = self._archive_kind(source)
-                if kind and self._expand(source, kind, Glob(argument[len(outer) :]), len(outer), 0):
-                    self._require_more(argument, before, is_folder=False)
+                if kind and self._add_members(source, kind, Glob(argument[len(outer) :]), len(outer), 0):
+                    self._end_argument(argument, before, is_folder=False)
                     return True
         return False
 
-    def _expand(self, source: Source, kind: str, glob: Glob, start: int, depth: int) -> bool:
+    def _add_members(self, source: Source, kind: str, glob: Glob, start: int, depth: int) -> bool:
         """Add the members that match. False if the file is a document and no archive."""
         contents = list_archive(source, kind)
         if contents is None:
             return False
-        before, root = self._mark(), source.path + "/"
+        before, root = self._counts(), source.path + "/"
         for name, member in contents.members.items():
             if log := table_log(name):
                 self._table_logs.add(root + log)
             if not glob.matches(name):
                 if hidden := glob.hidden_part(name):
-                    self._pass_over_hidden(root + hidden, start)
+                    self.filters.pass_over_hidden(root + hidden, start)
             elif member is None:
-                self._pass_over(self._hollow, root + name, start)
+                self.filters.pass_over(self.filters.no_content, root + name, start)
             else:
-                self._offer(contents.home, root + name, *member, start, depth)
+                self._consider(contents.home, root + name, *member, start, depth)
         for note in contents.notes:
             self._notes.setdefault(note.topic, note)
         if source.named and depth == 1:
-            self._require_more(source.path, before, is_folder=True)
+            self._end_argument(source.path, before, is_folder=True)
         return True
 
     def _head(self, source: Source) -> bytes | None:
-        """None if the file cannot be read, which is for its reader to report, under ``--on-error``."""
+        """The first bytes. None if they cannot be read, which the file's reader reports later."""
         try:
             with source.open(peek_only=True) as stream:
                 return stream.peek(512 if source.is_pipe else _HEAD_BYTES)
@@ -440,22 +371,7 @@ class _Finder:
         kind = archive_kind(head)
         return None if kind == "zip" and self._search.is_readable(head, source.suffix) else kind
 
-    # What is left out
-
-    def _is_excluded(self, path: str, start: int | None = None) -> bool:
-        if not self._exclude or not self._exclude.match(path, start):
-            return False
-        self._filtered += 1
-        return True
-
-    def _pass_over(self, reason: _PassedOver, path: str, start: int | None) -> None:
-        """Count a file, unless the user's filters leave it out anyway."""
-        if not self._exclude.match(path, start) and (not self._include or self._include.match(path, start)):
-            reason.add(path)
-
-    def _pass_over_hidden(self, path: str, start: int) -> None:
-        if not _LITTER.match(path.rpartition("/")[2]):
-            self._pass_over(self._hidden, path, start)
+    # The end of an argument
 
     def _settle_spares(self, found_before: int) -> None:
         """Take the files with spare endings if their argument gave no others."""
@@ -464,34 +380,27 @@ class _Finder:
             if wanted:
                 self.found.add(home, path, *numbers)
             else:
-                self._unknown.add(path, format_suffix(path))
+                self.filters.unknown.add(path, format_suffix(path))
         self._spares = []
 
-    def _mark(self) -> tuple[int, int]:
-        return len(self.found), self._filtered
+    def _counts(self) -> tuple[int, int]:
+        """How many files have been taken and filtered out so far."""
+        return len(self.found), self.filters.filtered
 
-    def _require_more(self, argument: str, before: tuple[int, int], *, is_folder: bool) -> None:
+    def _end_argument(self, argument: str, before: tuple[int, int], *, is_folder: bool) -> None:
         """An argument that gives nothing is a mistake, unless the user's own filters emptied it."""
         self._settle_spares(before[0])
-        if self._mark() == before:
+        if self._counts() == before:
             problem = "there are no files to read in it" if is_folder else "no file matches"
-            raise DataError(problem + self.why_none(), path=argument)
-
-    def why_none(self) -> str:
-        reasons = [note.text for note in self._passed_over()]
-        if self._filtered:
-            reasons.append(f"--include and --exclude left out {self._filtered:,}")
-        return "".join(f"; {reason}" for reason in reasons)
-
-    def _passed_over(self) -> list[Note]:
-        return [each.note() for each in (self._unknown, self._hidden, self._hollow) if each.total]
+            raise DataError(problem + self.filters.why_none(), path=argument)
 
     def finish(self) -> Listing:
-        listing = self.found.finish([*self._notes.values(), *self._passed_over()])
+        """The listing, unless some of its files belong to a Delta, Hudi or Iceberg table."""
+        listing = self.found.finish([*self._notes.values(), *self.filters.notes()])
         for log in sorted(self._table_logs):
             name = log.rpartition("/")[2]
             table = log.removesuffix(name)
-            if self._search.everything or self._exclude.match(log):
+            if self._search.everything or self.filters.exclude.match(log):
                 continue
             if any(path.startswith(table) for path in listing.paths()):
                 raise DataError(
@@ -503,7 +412,7 @@ class _Finder:
 
 
 def _name_of(entry: os.DirEntry[str]) -> str:
-    """That of a folder ends in a slash."""
+    """The name of a folder entry, with a slash at the end if it is a folder."""
     try:
         return entry.name + "/" if entry.is_dir() else entry.name
     except OSError:  # a link that leads to itself

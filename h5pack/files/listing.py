@@ -22,7 +22,7 @@ _OPEN_PAGES = 256
 
 @dataclass(eq=False, frozen=True)
 class Home:
-    """What many sources share: how they were found, and where their bytes are."""
+    """What the sources of one folder, archive or server share: how they were found, and their origin."""
 
     named: bool = False
     #: None for local files. A function gives the origin from a source's slot, such as its place in a zip.

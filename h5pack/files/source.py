@@ -56,7 +56,7 @@ class Source:
     path: str
     #: The bytes on disk, or -1 if unknown.
     size: int
-    #: -1 or 0 if unknown. For members and remote files, any number that changes with the content.
+    #: -1 if unknown. For members and remote files, any number that changes with the content.
     mtime_ns: int
     #: The raw bytes, if they have been fetched.
     data: bytes | None = field(default=None, repr=False)
@@ -124,7 +124,7 @@ class Source:
             status = os.stat(self.path if descriptor is None else descriptor)
         except OSError as error:
             raise unreadable(error, self.path) from error
-        if self.size not in (-1, status.st_size) or self.mtime_ns not in (-1, 0, status.st_mtime_ns):
+        if self.size not in (-1, status.st_size) or self.mtime_ns not in (-1, status.st_mtime_ns):
             raise ChangedError.of(self.path)
 
     def _read_local(self) -> bytes:

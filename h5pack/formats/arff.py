@@ -21,8 +21,9 @@ from h5pack.formats.rules import Rules
 from h5pack.formats.table import Job, Table, block_bytes_for
 from h5pack.schema import Coded, Text, Values
 
-# Blanks and commas both separate. The last choice is a quote that never closes.
-_TOKEN = re.compile(r"""%.*|[{}]|'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,{}%'"][^\s,{}%]*|['"]""")
+# Blanks and commas both separate, and % starts a comment unless it is inside a word, as in a URL.
+# The last choice is a quote that never closes.
+_TOKEN = re.compile(r"""%.*|[{}]|'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,{}%'"][^\s,{}]*|['"]""")
 _SPECIAL = re.compile(r"""[{}%'"]""")
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|[0-3]?[0-7]{1,2}|.)")
 _ESCAPED = {"n": "\n", "r": "\r", "t": "\t", "b": "\b", "f": "\f"}
@@ -105,7 +106,7 @@ def _read_header(lines: Iterator[str]) -> tuple[list[_Attribute], int]:
 
 
 def _attribute(name: str, kind: str, words: list[str]) -> _Attribute:
-    kind = kind.partition("[")[0]  # KEEL adds the range of values
+    kind = re.split(r"[\[%]", kind)[0]  # KEEL's range of values, or a comment, may follow without a blank
     if kind in ("numeric", "real", "integer"):
         return _Attribute(name, _number, partial(_numbers, name, kind == "integer"), 0.0)
     if kind == "string":
@@ -178,6 +179,8 @@ def _date(spelling: str | None, token: str) -> datetime:
 
 
 class _RowReader:
+    """Parses a dense or sparse line into a cell for each attribute. A line without values gives None."""
+
     def __init__(self, attributes: list[_Attribute], dropped: set[int], options: ReadOptions) -> None:
         self._attributes = attributes
         self._dropped = dropped
@@ -204,7 +207,8 @@ class _RowReader:
         elif len(tokens) == width:
             cells, positions = [None] * width, range(width)
         else:
-            raise DataError(f"it has {len(tokens)} values, but the header declares {width}")
+            hint = "; a value with a blank or a comma needs quotes" if len(tokens) > width else ""
+            raise DataError(f"it has {len(tokens)} values, but the header declares {width}{hint}")
         if "{" in tokens or "}" in tokens:
             raise DataError("a brace stands where a value should")
         for position, token in zip(positions, tokens, strict=True):

@@ -158,7 +158,10 @@ def wants_index(rules: Rules | None) -> bool:
 
 
 def offer_index(table: Table, rules: Rules | None) -> Table:
-    """Let a shard add row labels where the shards before had a plain range, and are read again for it."""
+    """If earlier shards had no row labels and this one has, add them as a new last column.
+
+    The earlier shards are then read again, with their plain ranges as labels.
+    """
     assert table.traits is not None
     if rules and table.names == (INDEX_NAME, *rules.names) and table.traits[0] & Trait.INDEX:
         last = len(rules.names)

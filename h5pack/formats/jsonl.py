@@ -18,7 +18,6 @@ from h5pack.files.source import Source, Stream
 from h5pack.formats.columns import rules_of
 from h5pack.formats.objects.keyed import is_keyed, keyed_records, unkeyed_notes
 from h5pack.formats.objects.records import flatten, records_table
-from h5pack.formats.objects.rows import ready_job
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.registry import HEAD_BYTES
 from h5pack.formats.rules import Rules
@@ -45,7 +44,7 @@ def read_jsonl(source: Source, stream: Stream, options: ReadOptions, rules: Rule
         if rules is None:
             table = parse(options, None)
             rules = rules_of(table)
-            yield ready_job(table)
+            yield Job(partial(replace, table), nbytes)
         else:
             yield Job(partial(parse, options, rules), _SWELLING * nbytes)
 

@@ -22,7 +22,7 @@ from h5pack.schema import Array, Ragged, Values
 
 # A trait of the label: some file has the index 0, so all count from there, and earlier ones are read again.
 _FROM_ZERO = 1 << 20
-_LINE = re.compile(r"\s*([^\s:]+(?!\S))?\s*(?:qid:([0-9]{1,18})(?!\S))?((?:\s*[0-9]+:[^\s:]+(?!\S))*)\s*")
+_LINE = re.compile(r"([^\s:]+(?!\S))?(?:\s*qid:([0-9]{1,18})(?!\S))?((?:\s*[0-9]+:[^\s:]+(?!\S))*)")
 _INDEX = re.compile(r"(?<!\S)([0-9]+):")
 
 
@@ -58,8 +58,9 @@ def read_libsvm(source: Source, stream: Stream, options: ReadOptions, rules: Rul
 
 
 def _survey(lines: Iterable[str], rules: Rules | None) -> _Shape:
+    """Scan all lines, without parsing their values, for the columns that they need."""
     has_zero = has_queries = has_several_labels = has_comments = False
-    largest = -1
+    largest, lines_above = -1, 0
     for run, _ in runs_of(lines, 1 << 16):
         text = "\n".join(run)
         if "#" in text:
@@ -68,10 +69,16 @@ def _survey(lines: Iterable[str], rules: Rules | None) -> _Shape:
         spelled = {index.lstrip("0") or "0" for index in set(_INDEX.findall(text))}
         longest = max(spelled, key=lambda index: (len(index), index), default="-1")
         if len(longest) > 9 or int(longest) > MAX_COLUMNS:
-            raise DataError(f"the index {quote(longest)} is past the limit of {MAX_COLUMNS:,} dense columns")
-        largest = max(largest, int(longest))
+            start = next(each.start() for each in _INDEX.finditer(text) if each[1].lstrip("0") == longest)
+            raise DataError(
+                f"the index {quote(longest)} is past the limit of {MAX_COLUMNS:,} columns, as rows are "
+                "stored dense; renumber the features, or hash them into fewer",
+                line=lines_above + text.count("\n", 0, start) + 1,
+            )
+        largest, lines_above = max(largest, int(longest)), lines_above + len(run)
         has_zero |= "0" in spelled
         has_queries |= "qid:" in text
+        # Such a line starts with a list of labels, or with a blank for an empty list.
         has_several_labels |= bool(re.search(r"(?m)^(?:[ \t]*[^\s:,]+,|[ \t]+[0-9]+:)", text))
 
     leading = ("label", "qid") if has_queries else ("label",)

@@ -92,13 +92,16 @@ class Parsed(Generic[Row]):
         cls, lines: list[str], parse: Callable[[str], Row | None], options: ReadOptions, lines_above: int = 0
     ) -> Parsed[Row]:
         """``parse`` gives None for a line without a row. ``lines_above`` are those of a header."""
-        rows, numbers, skipped = [], [], list[DataError]()
+        rows: list[Row] = []
+        numbers: list[int] = []
+        skipped: list[DataError] = []
         for number, line in enumerate(lines, lines_above + 1):
             try:
                 row = parse(line)
             except DataError as error:
                 error.line, error.row = number, len(rows) + len(skipped)
                 if not options.skip_bad_rows:
+                    error.problem += "; --on-error skip-row leaves such lines out"
                     raise
                 skipped.append(error.with_traceback(None))
                 continue

@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 from dataclasses import replace
+from decimal import Decimal
 from functools import lru_cache
 
 import numpy as np
 
 from h5pack.errors import Note
+from h5pack.formats.objects.values import look_up, unmask
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules, Trait
 from h5pack.formats.table import Table
@@ -77,15 +79,10 @@ def _blank_words(values: Text | Coded, na: tuple[str, ...]) -> Values:
     kept = ["" if word.strip().lower() in missing else word for word in words]
     if kept == list(words):
         return values
-    if isinstance(values, Text):
-        return Text.of(kept)
-    recoded = Coded.of(kept)
-    return Coded(np.append(recoded.codes, -1)[values.codes], recoded.names)
+    return Text.of(kept) if isinstance(values, Text) else look_up(Coded.of(kept), values.codes)
 
 
 def _blank_numbers(values: Array | Ragged, na: tuple[str, ...], name: str) -> Values:
-    from h5pack.formats.objects.values import unmask
-
     array = values.values if isinstance(values, Ragged) else values
     is_bytes = isinstance(values, Ragged) and array.dtype == np.uint8
     if is_bytes or (hits := _find(array, na)) is None:
@@ -105,8 +102,6 @@ def _find(array: Array, na: tuple[str, ...]) -> Array | None:
 @lru_cache(maxsize=32)
 def _sentinels(na: tuple[str, ...], dtype: DType) -> Array:
     """The words as values of a type. -999.9 means the float32 nearest to it, and no integer."""
-    from decimal import Decimal
-
     found: list[object] = []
     for word in na:
         with suppress(ValueError, ArithmeticError), np.errstate(over="raise"):

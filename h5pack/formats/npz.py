@@ -14,7 +14,6 @@ from h5pack.errors import DataError, Note, quote
 from h5pack.files.seeking import random_access
 from h5pack.files.source import Source, Stream
 from h5pack.formats.npy import open_array
-from h5pack.formats.objects.keyed import keeps_old_reading
 from h5pack.formats.objects.lazy import Lazy, Sparse
 from h5pack.formats.objects.rows import cut_table, plan_table
 from h5pack.formats.options import ReadOptions
@@ -66,9 +65,7 @@ class _Members:
 
     def _dropped(self) -> set[str]:
         names = tuple(self._arrays)
-        return {
-            names[position] for position, target in self._options.declared(names).items() if target is None
-        }
+        return {names[position] for position in self._options.dropped(names)}
 
     def join_sparse_parts(self) -> None:
         """Make a matrix ``x`` of a set such as ``x_data``, ``x_indices``, ``x_indptr`` and ``x_shape``."""
@@ -82,7 +79,7 @@ class _Members:
             }
             stem = prefix.rstrip("_./-")
             name = stem if stem and stem not in self._arrays else prefix + "data"
-            reason = keeps_old_reading(self._options)
+            reason = self._options.old_reading
             if reason and (prefix or not format):
                 self._warn(name, f"is left as its parts, and not made into dense rows, {reason}")
                 continue

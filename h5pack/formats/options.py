@@ -51,6 +51,17 @@ class ReadOptions:
     #: For a table's columns, by position: the type given with ``--dtype``, or None for one that is dropped.
     declared: Callable[[tuple[str, ...]], dict[int, Target | None]] = _nothing_declared
 
+    def dropped(self, names: tuple[str, ...]) -> set[int]:
+        """The positions of the columns that ``--drop`` leaves out."""
+        return {position for position, target in self.declared(names).items() if target is None}
+
+    @property
+    def old_reading(self) -> str | None:
+        """The reason to read a source as version 1.0 did where that differs, or None if there is none."""
+        if self.like_version_1:
+            return "to match the store that h5pack 1.0 made"
+        return "since a --transform may expect that" if self.transformed else None
+
     @property
     def describes_text(self) -> bool:
         """Whether a flag says how delimited text is laid out."""

@@ -18,6 +18,7 @@ from h5pack.files.seeking import random_access
 from h5pack.files.source import Source, Stream
 from h5pack.formats.arrow import extension_of, from_arrow, period_starts
 from h5pack.formats.columns import INDEX_NAME, Columns, offer_index, wants_index
+from h5pack.formats.objects.frames import pandas_attrs
 from h5pack.formats.objects.records import add_cells
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
@@ -118,7 +119,7 @@ def _int96_fits_nanoseconds(parquet: Any, reopen: Callable[..., Any], options: R
     """Spark and Impala write times of any year, which wrap round in nanoseconds outside 1677 to 2262."""
     columns = (parquet.schema.column(number) for number in range(parquet.metadata.num_columns))
     paths = tuple(column.path for column in columns if column.physical_type == "INT96")
-    dropped = {n for n, target in options.declared(paths).items() if target is None} if paths else set()
+    dropped = options.dropped(paths) if paths else set()
     wide = fine = None
     for path in (path for position, path in enumerate(paths) if position not in dropped):
         readings = (
@@ -220,6 +221,6 @@ def _table(
     )
     if not rows.start:
         attrs = json.loads((batches[0].schema.metadata or {}).get(b"PANDAS_ATTRS", b"{}"))
-        contents |= {f"attrs[{key}]": "a store has no place for the attrs of pandas" for key in attrs}
+        contents |= pandas_attrs(attrs)
         table = replace(table, contents=contents, notes=[*index.notes, *table.notes])
     return offer_index(table, rules)

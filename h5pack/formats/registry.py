@@ -43,13 +43,15 @@ class Format:
     spare_suffixes: str = ""
     #: Its magic is in any Unicode encoding, and a flag for delimited text has the file read as that.
     is_text: bool = False
+    #: A looser `magic`, for files that have one of its `spare_suffixes`.
+    loose_magic: bytes | None = None
 
 
 # Protocols 0 and 1 have no magic number, only their habit of numbering the first object.
 _PICKLE = rb"\x80[\x02-\x05]|\(*(?:c[\w.]+\n\w+\n(?:p[01]\n|q[\x00\x01])[(c]|\([ld]p[01]\n|[\]}]q[\x00\x01])"
 _HDF5 = rb"(?s)(?:|.{512}|.{1024}|.{2048})\x89HDF\r\n\x1a\n"
 _JSON = rb'(?:\xef\xbb\xbf)?\s*(?:\[\s*)?\{\s*(?:\}|"(?:[^"\\]|\\.)*"\s*:)'
-_ARFF = rb"(?i)\s*(?:%[^\r\n]*[\r\n]\s*)*@relation\s"
+_ARFF = rb"(?i)\s*(?:%[^\r\n]*[\r\n]\s*)*@(?:relation|attribute)\s"
 _NUMBER = rb"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
 # A first line of labels and pairs, and somewhere a pair that is no time of day.
 _LIBSVM = (
@@ -71,7 +73,11 @@ _TABLE = {
     ),
     "arff": Format("arff:read_arff", magic=_ARFF, spare_suffixes=".arff", is_text=True),
     "libsvm": Format(
-        "libsvm:read_libsvm", magic=_LIBSVM, spare_suffixes=".libsvm .svm .svmlight", is_text=True
+        "libsvm:read_libsvm",
+        magic=_LIBSVM,
+        spare_suffixes=".libsvm .svm .svmlight",
+        is_text=True,
+        loose_magic=rb"(?s).*?\s\d+:",
     ),
     "bytes": Format("raw:read_bytes", loads_whole=True),
 }
@@ -82,14 +88,13 @@ SPARE_SUFFIXES = {suffix: name for name, format in _TABLE.items() for suffix in 
 _ZIP = b"PK\x03\x04"
 _CONTROLS = bytes([*range(9), *range(14, 26), *range(28, 32)])
 
+_LFS = rb"version https://(?:git-lfs|hawser)\.github\.com/spec/"
 _HTML = rb"(?is)(?:\xef\xbb\xbf)?\s*(?:<\?xml[^>]*>\s*)?(?:<!--.*?-->\s*)?<(?:!doctype html|html(?:\s|>\s*<))"
 _EXPORT = "save each sheet as CSV"
 _PACK = "--format bytes stores each file as one row, which a --transform may decode"
 # Files that are refused by name: how they start, and what to tell the user. The first match counts.
 _FOREIGN = {
-    rb"version https://(?:git-lfs|hawser)\.github\.com/spec/": (
-        "a Git LFS pointer, not the file that it stands for; fetch that with `git lfs pull`"
-    ),
+    _LFS: "a Git LFS pointer, not the file that it stands for; fetch that with `git lfs pull`",
     _HTML: "an HTML page, such as a server sends in place of a download; fetch the raw file again",
     rb"(?:<\?xml[^>]*>\s*)?<Error>\s*<Code>": "an object store's error message; fetch the file again",
     rb"\xd0\xcf\x11\xe0": f"an Excel or other Office file; {_EXPORT}",
@@ -123,7 +128,8 @@ def sniff(head: bytes, suffix: str) -> str | None:
     encoding = json.detect_encoding(head)
     text = head if encoding == "utf-8" else head.decode(encoding, "replace").encode()
     for name, format in _TABLE.items():
-        if format.magic and re.match(format.magic, text if format.is_text else head):
+        magic = (format.loose_magic if SPARE_SUFFIXES.get(suffix) == name else None) or format.magic
+        if magic and re.match(magic, text if format.is_text else head):
             return name
     if head.startswith(_ZIP):
         return _sniff_zip(head, suffix)
@@ -161,15 +167,14 @@ def _describe_foreign(head: bytes) -> str | None:
 
 def detect_format(source: Source, stream: Stream, options: ReadOptions) -> str:
     """The format to read a source as. Nothing of the stream is consumed."""
-    if options.format:
-        return options.format
     head = stream.peek(HEAD_BYTES)
-    if b"%" in head[:8]:  # the comments at the top of an ARFF file may fill pages
+    if options.format and (options.format == "bytes" or not re.match(_LFS, head)):
+        return options.format
+    if head.lstrip(b"\xef\xbb\xbf\xfe\xff\0 \t\r\n").startswith(b"%"):  # ARFF's comments may fill pages
         head = stream.peek(64 * HEAD_BYTES)
     if format := sniff(head, source.suffix):
-        return (
-            "csv" if _TABLE[format].is_text and (options.describes_text or options.like_version_1) else format
-        )
+        as_delimited = _TABLE[format].is_text and (options.describes_text or options.like_version_1)
+        return "csv" if as_delimited else format
     if what := _describe_foreign(head):
         raise DataError(f"this is {what}")
     if options.encoding:

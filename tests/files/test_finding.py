@@ -25,6 +25,7 @@ from h5pack.files.finding import Search, find_sources
 from h5pack.files.listing import Home, ListingBuilder
 from h5pack.files.source import ChangedError
 from h5pack.formats.options import ReadOptions
+from h5pack.ingest.search import find_readable
 
 
 def make(*paths, data=b"1,2\n"):
@@ -34,7 +35,7 @@ def make(*paths, data=b"1,2\n"):
 
 
 def find(*arguments, ignore=(), **options):
-    return find_sources(arguments, ReadOptions(**options), ignore=ignore)
+    return find_readable(arguments, ReadOptions(**options), ignore=ignore)
 
 
 def paths(*arguments, **options):

@@ -26,9 +26,8 @@ import h5pack
 from h5pack.errors import DataError, StoreError, UsageError
 from h5pack.files import remote
 from h5pack.files.fetching import fetch_ahead
-from h5pack.files.finding import find_sources
 from h5pack.files.remote import clients, download
-from h5pack.formats.options import ReadOptions
+from h5pack.ingest.search import find_readable
 
 pytest.importorskip("fsspec")
 pytest.importorskip("aiohttp")
@@ -83,7 +82,7 @@ def s3(s3_server, _stay_on_this_machine, monkeypatch):
 
 
 def find(*arguments):
-    return find_sources(arguments, ReadOptions())
+    return find_readable(arguments)
 
 
 def read(source):
@@ -122,7 +121,7 @@ def test_http_files_folders_and_globs(web):
         assert list(listing.paths()) == expected
         assert [read(source) for source in listing] == [b"2.csv", b"10.csv", b"sub dir/1.csv"]
     assert list(find(f"{web.url}/d/1*", *expected[::-1]).paths()) == [expected[1], *expected[::-1]]
-    assert list(find_sources([f"{web.url}/d"], ReadOptions(), ignore=expected[:2]).paths()) == expected[2:]
+    assert list(find_readable([f"{web.url}/d"], ignore=expected[:2]).paths()) == expected[2:]
     assert (listing.all_local, listing.sizes.tolist()) == (False, [5, 6, 13])
     assert pickle.loads(pickle.dumps(listing))[0].read_bytes() == b"2.csv"
     for argument, message in {"no.csv": "no such file", "d/*.npy": "no file matches"}.items():

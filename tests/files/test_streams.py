@@ -20,9 +20,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from h5pack.errors import DataError
-from h5pack.files.finding import find_sources
 from h5pack.files.source import ChangedError, Source
-from h5pack.formats.options import ReadOptions
+from h5pack.ingest.search import find_readable
 
 PACKERS = {
     "plain": bytes,
@@ -187,6 +186,16 @@ def test_a_file_that_changed_since_it_was_listed(data):
             read()
 
 
+def test_a_time_of_zero_is_checked_like_any_other():
+    saved(b"1,2\n")
+    os.utime("file", ns=(0, 0))
+    source = Source.local("file")
+    assert source.read_bytes() == b"1,2\n"
+    Path("file").write_bytes(b"3,4\n")
+    with pytest.raises(ChangedError):
+        source.read_bytes()
+
+
 def test_a_large_read_after_a_peek_is_not_copied():
     with saved(TEXT * 20).open() as stream:
         stream.peek(4096)
@@ -212,7 +221,7 @@ def test_a_pipe_replays_what_was_only_peeked_at(codec):
     os.mkfifo("fifo")
     feeder = threading.Thread(target=Path("fifo").write_bytes, args=[PACKED[codec]], daemon=True)
     feeder.start()
-    listing = find_sources(["fifo"], ReadOptions())
+    listing = find_readable(["fifo"])
     assert (listing.has_pipe, listing.all_local, listing[0].is_pipe, listing[0].size) == (
         True,
         False,

@@ -97,6 +97,20 @@ def test_groups_that_are_alike_are_never_taken_for_fields():
         same(pack("in.h5", from_group=glob), x=np.concatenate([GRID + n for n in range(3)]))
 
 
+def test_groups_that_differ_are_not_offered_as_a_glob():
+    write({"columns/a": GRID, "detector/b": GRID[:5]})
+    assert refusal("in.h5").endswith("--from-group columns")
+
+
+def test_an_axis_is_offered_only_if_the_datasets_line_up_along_it():
+    assert refusal(write({"x": GRID.T, "y": GRID[:, 0]})).endswith("--axis 1")
+    same(pack("in.h5", axis=1), x=GRID, y=GRID[:, 0])
+    assert "--axis" not in refusal(write({"x": GRID, "y": GRID[:5, 0]}))
+    double = {"MATLAB_class": "double"}
+    assert refusal(write({"x": GRID, "y": GRID[:, :1]}, x=double, y=double)).endswith("--axis 0")
+    same(pack("in.h5", axis=0), x=GRID, y=GRID[:, :1])
+
+
 def test_both_remedies_for_unequal_lengths_work():
     steps = {"ep1": 4, "ep2": 6}
     write(
@@ -240,8 +254,9 @@ def test_matlab_arrays_have_their_matlab_shape_and_class():
     same(rows, cube=cube, flags=flags, names=["éa", "bb", "cc", "dd"], **{"s.waves": waves})
     assert "'fs'" in said
     same(pack("in.h5", from_group="cube", axis=0), data=cube.T)
-    values, said = only_table("in.h5", from_group="cube", like_version_1=True)
-    assert np.array_equal(values["data"], cube.T) and "MATLAB_class" in said
+    for reason in ("like_version_1", "transformed"):
+        values, said = only_table("in.h5", from_group="cube", **{reason: True})
+        assert np.array_equal(values["data"], cube.T) and "MATLAB_class" in said
 
 
 @pytest.mark.parametrize("kind", ["csr", "csc", "unnamed", "matlab"])

@@ -66,6 +66,18 @@ def test_arff_agrees_with_scipy():
     )
 
 
+def test_arff_that_other_programs_wrote_more_loosely():
+    text = "\n" * 9 + "% c\n" * 2000 + "@attribute u real% mm\n@attribute s string\n@data\n1,a%20b %c\n"
+    same(pack(write(text)), data=np.array([[1.0]]), s=["a%20b"])
+
+
+def test_pairs_that_look_like_times_of_day_are_libsvm_under_its_extension():
+    text = "1 1:10 2:20\n0 1:11 2:30\n"
+    same(pack(write(text, "a.svm")), label=np.array([1, 0]), data=np.array([[10.0, 20], [11, 30]]))
+    assert pack(write(text))["c1"] == ["1:10", "1:11"]
+    same(pack(write("1,2\n3,4\n", "a.svm")), data=np.array([[1.0, 2], [3, 4]]))
+
+
 def test_large_integers_are_never_rounded():
     write(f"@relation r\n@attribute id numeric\n@data\n{2**53 + 1}\n2\n")
     same(pack("in.txt"), data=np.array([[2**53 + 1], [2]]))
@@ -91,6 +103,7 @@ def test_another_encoding_is_named():
         (LIBSVM, "1 2:3 2:4", "twice"),
         (LIBSVM, "1 2:x", "not a number"),
         (LIBSVM, "1 2 3", "index:value"),
+        (LIBSVM, "1" + " " * 200_000 + "x", "index:value"),
         (LIBSVM, "2:3", "no label"),
     ],
     ids=lambda value: value[:12],
@@ -99,6 +112,7 @@ def test_a_bad_line_is_named_or_skipped(text, line, message):
     good = pack(write(text))
     problem = refusal(write(f"{text}{line}\n"))
     assert f"line {len(text.splitlines()) + 1}," in problem and message in problem
+    assert "--on-error skip-row" in problem
     with pytest.warns(h5pack.H5packWarning):
         same(pack("in.txt", on_error="skip-row"), **good)
 
@@ -115,7 +129,7 @@ def test_libsvm_shards_agree_on_their_width_and_first_index():
     shards = [write("1 1:5\n", "a.svm"), write("2 3:6\n", "b.svm"), write("3 0:7\n", "c.svm")]
     same(pack(shards[:2]), label=np.array([1, 2]), data=np.array([[5.0, 0, 0], [0, 0, 6]]))
     h5pack.convert(write("4 2:8\n", "d.svm"), "out.h5", append=True)
-    with pytest.raises(h5pack.DataError, match="counted from 1|adds .c3"):
+    with pytest.raises(h5pack.DataError, match=r"counted from 1|adds .c3"):
         h5pack.convert("c.svm", "out.h5", append=True)
     with h5pack.open("out.h5") as store:
         assert store["data"][2].tolist() == [0, 8, 0]
@@ -125,7 +139,8 @@ def test_libsvm_shards_agree_on_their_width_and_first_index():
 
 
 def test_sizes_past_the_limits_are_refused(monkeypatch):
-    assert "limit of 2,000,000" in refusal(write(f"1 1:1 {10**12}:1\n"))
+    problem = refusal(write("1 1:1 # 5:1\n" * 70_000 + f"1 1:1 0{10**12}:1\n"))
+    assert "line 70001" in problem and "limit of 2,000,000" in problem
     monkeypatch.setattr(lines, "MAX_LINE_CHARACTERS", 1000)
     assert "limit" in refusal(write(ARFF + "1" * 2000))
 

@@ -61,6 +61,21 @@ def test_foreign_files_are_called_what_they_are(name, content, what):
     assert what in refusal(name)
 
 
+def test_files_of_scipy_that_are_not_read_are_refused_by_name():
+    io = pytest.importorskip("scipy.io")
+    io.savemat("a.mat", {"x": np.eye(2)})
+    with io.netcdf_file("a.nc", "w") as file:
+        file.createDimension("step", 2)
+        file.createVariable("level", "f8", ("step",))[:] = [0.5, 1.5]
+    assert "-v7.3" in refusal("a.mat") and "nccopy" in refusal("a.nc")
+
+
+@pytest.mark.parametrize("format", ["csv", "parquet"])
+def test_a_git_lfs_pointer_is_refused_even_if_the_format_is_given(format):
+    Path("a").write_bytes(b"version https://git-lfs.github.com/spec/v1\noid sha256:0a\nsize 5\n")
+    assert "git lfs pull" in refusal("a", format=format)
+
+
 def test_spreadsheets_and_unknown_bytes_are_refused():
     with zipfile.ZipFile("a.xlsx", "w") as archive:
         archive.writestr("[Content_Types].xml", "<Types/>")
@@ -81,7 +96,8 @@ def test_na_applies_to_every_table(name):
     frame = pd.DataFrame(
         {"u": [0.5, -999.0], "n": [-999, 2], "bird": ["owl", "Unknown"], "note": ["unknown", "x"]}
     )
-    header = "@relation r\n@attribute u real\n@attribute n integer\n@attribute bird string\n@attribute note string\n"
+    kinds = ("u real", "n integer", "bird string", "note string")
+    header = "@relation r\n" + "".join(f"@attribute {kind}\n" for kind in kinds)
     frame.to_csv("a.csv", index=False)
     frame.to_parquet("a.parquet")
     dump(frame.astype({"bird": "category"}), "a.pkl")

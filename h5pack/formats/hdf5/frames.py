@@ -10,14 +10,14 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from h5pack.errors import DataError, H5packError, quote
 from h5pack.formats.columns import INDEX_NAME
-from h5pack.formats.hdf5.rows import Plan, Reading, Rows, cut_rows
+from h5pack.formats.hdf5.rows import Plan, Reading, Rows, cut_rows, once
 from h5pack.formats.table import Table, block_bytes_for
 from h5pack.schema import Array
 from h5pack.storage.read.nodes import Node
@@ -36,6 +36,8 @@ class _Block:
 
 @dataclass(frozen=True)
 class _Layout:
+    """Where the columns and the index of one DataFrame are."""
+
     rows: int
     #: Every column's label, in order.
     labels: list[Any]
@@ -99,6 +101,8 @@ def _table(layout: _Layout, plain: bool, reading: Reading, rows: slice) -> Table
 
 
 class _Reader:
+    """Finds the `_Layout` of a DataFrame or Series from the attributes that pandas gave its group."""
+
     def __init__(self, group: Node, reading: Reading) -> None:
         self._group = group
         self._reading = reading
@@ -174,13 +178,8 @@ class _Reader:
     def _values(self, key: str) -> Callable[[slice], Any]:
         node, rows = self._group[key], self._rows(key)
         if rows.dtype.hasobject:
-            lock, whole = threading.Lock(), cache(partial(_load_objects, self._reading, node.path, rows))
-
-            def read_objects(run: slice) -> Array:
-                with lock:
-                    return whole()[run]
-
-            return read_objects
+            whole = once(partial(_load_objects, self._reading, node.path, rows))
+            return lambda run: whole()[run]
         if not self._attr(node, "transposed") and rows.shape:
             rows = self._reading.rows_of(node, key, -1)
         self.long.append(rows)

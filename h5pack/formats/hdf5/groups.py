@@ -31,7 +31,7 @@ from h5pack.storage.read.memory import Memory
 from h5pack.storage.read.nodes import Node
 
 _APART = "--from-group reads such a part by itself"
-_MISALIGNED = f"their rows do not line up with the rest; {_APART}"
+_MISALIGNED = f"the number of rows differs from that of the rest; {_APART}"
 # The parts of an AnnData object that do not have a row for each observation, whatever their length.
 _ANNDATA_OTHERS = ("var", "varm", "varp", "obsp", "uns", "raw.var", "raw.varm")
 
@@ -50,6 +50,8 @@ class _Group:
     order: list[str] = field(default_factory=list)
     dropped: set[str] = field(default_factory=set)
     labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    #: The shape of each dataset, as HDF5 has it.
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     def leave_out(self, names: Iterable[str], why: str) -> None:
         for name in list(names):
@@ -83,6 +85,8 @@ def plan_groups(nodes: Iterable[Node], reading: Reading, matches: Collection[str
 
 
 def _survey(node: Node, reading: Reading, matches: Collection[str]) -> _Group:
+    """Sort everything below a node into variables, and parts that will be named in a warning."""
+
     def is_apart(leaf: Node) -> bool:
         return leaf.is_group and (leaf.path in matches or reading.stands_alone(leaf))
 
@@ -101,6 +105,7 @@ def _survey(node: Node, reading: Reading, matches: Collection[str]) -> _Group:
     leaves.sort(key=lambda each: each[1].path not in own)
     group.order = unique_names(name for name, _ in leaves)
     group.dropped = {group.order[position] for position in reading.dropped(group.order)}
+    group.shapes = {name: leaf.shape for name, (_, leaf) in zip(group.order, leaves, strict=True)}
     lengths = {name: leaf.shape[0] for name, leaf in leaves if leaf.path in own and leaf.has_rows}
     # A dataset that had to be dropped for its length is no neighbour of a compound one.
     alone = len(lengths) == 1 or (len(lengths.keys() - group.dropped) == 1 < len(set(lengths.values())))
@@ -175,7 +180,7 @@ def _line_up(group: _Group, reading: Reading, only_match: bool) -> _Group:
             return group
     lengths = {variables[name].rows for name in leading}
     if len(lengths) > 1 and reading.options.layout not in ("stack", "ragged"):
-        raise _unequal(group, leading, reading)
+        raise _unequal(group, leading)
     group.leave_out((name for name, each in variables.items() if each.rows not in lengths), _MISALIGNED)
     return group
 
@@ -189,7 +194,8 @@ def _are_sources(names: list[str], only_match: bool) -> bool:
     return only_match and len(set(map(frozenset, inside.values()))) < len(inside)
 
 
-def _unequal(group: _Group, names: list[str], reading: Reading) -> DataError:
+def _unequal(group: _Group, names: list[str]) -> DataError:
+    """The error for datasets of different lengths, with the flags that get past it."""
     variables, weights = group.variables, Counter[int]()
     for name in names:
         weights[variables[name].rows] += variables[name].rows * variables[name].row_bytes()
@@ -199,14 +205,20 @@ def _unequal(group: _Group, names: list[str], reading: Reading) -> DataError:
     if len(names) > len(listed):
         listed.append("...")
     where = "" if group.path == "/" else f" of {group.path}"
-    return DataError(
-        f"the datasets{where} do not line up along axis {reading.options.axis or 0}: {', '.join(listed)}; "
-        f"--drop {shlex.quote(','.join(others))} keeps those with {kept:,} rows, --ragged keeps all as "
-        "one row for each group, and --axis chooses another axis"
+    problem = (
+        f"the datasets{where} differ in their number of rows: {', '.join(listed)}; "
+        f"--drop {shlex.quote(','.join(others))} keeps those with {kept:,}, "
+        "and --ragged keeps all as one row for each group"
     )
+    shapes = [group.shapes[name] for name in names]
+    for axis in range(min((len(shape) for shape in shapes if len(shape) != 1), default=0)):
+        if len({shape[axis if len(shape) > 1 else 0] for shape in shapes}) == 1:
+            return DataError(f"{problem}; they line up with --axis {axis}")
+    return DataError(problem)
 
 
 def _plan(group: _Group, reading: Reading) -> Plan:
+    """Name the columns of a group's variables, and choose how many rows to read at a time."""
     spelled: list[str] = []
     for name in group.order:
         if name in group.variables or name in group.dropped:

@@ -147,9 +147,9 @@ def _nothing_found(root: Node, pattern: str | None, reading: Reading) -> DataErr
     if not found:
         return DataError("it holds no datasets with rows")
     where = "at its root" if pattern is None else f"in {quote(pattern)}"
-    parents = {path.rpartition("/")[0] for path in found}
+    kinds = {(path.rpartition("/")[0], *root[path].names()) for path in found}
     several = f"{os.path.commonprefix(found).rstrip('0123456789')}*"  # noqa: RUF071
-    example = several if len(found) > 1 and len(parents) == 1 else found[0]
+    example = several if len(found) > 1 and len(kinds) == 1 else found[0]
     return DataError(
         f"it has no datasets {where}; there are some in {quote_some(found)}. "
         f"Name one, or a glob of several, as in --from-group {shlex.quote(example)}"

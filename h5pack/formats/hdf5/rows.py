@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, lru_cache, partial
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from h5pack.storage.read.datasets import DatasetInfo
 from h5pack.storage.read.geometry import without_axis
 from h5pack.storage.read.memory import Memory
 from h5pack.storage.read.nodes import Node
+
+T = TypeVar("T")
 
 #: The most that is read at once so as to decode tall chunks only once. Taller ones are decoded again.
 MAX_BAND_BYTES = 128 << 20
@@ -51,6 +54,17 @@ def cut_rows(rows: int, row_bytes: int, chunk_rows: int, block_bytes: int = BLOC
     return (slice(start, min(start + step, rows)) for start in range(0, max(rows, 1), step))
 
 
+def once(load: Callable[[], T]) -> Callable[[], T]:
+    """A function that calls ``load`` on first use and keeps the result, however many threads ask."""
+    lock, cached = threading.Lock(), cache(load)
+
+    def get() -> T:
+        with lock:
+            return cached()
+
+    return get
+
+
 def is_frame(node: Node) -> bool:
     """Whether a group holds a DataFrame or Series of pandas."""
     return node.is_group and node.has_attr("pandas_type")
@@ -60,16 +74,16 @@ class Reading:
     """What the groups of one file share while they are read."""
 
     def __init__(self, options: ReadOptions, rules: Rules | None) -> None:
-        self.options = options
+        # A file may have 100,000 groups with the same names.
+        self.options = replace(options, declared=lru_cache(maxsize=16)(options.declared))
         self.rules = rules
         self.follows_conventions = not options.like_version_1
-        self.declared = lru_cache(maxsize=16)(options.declared)
         self.memory = Memory()
         #: Every dataset that will be read, with its axis of rows.
         self.datasets: list[tuple[DatasetInfo, int]] = []
 
     def dropped(self, names: Sequence[str]) -> set[int]:
-        return {position for position, target in self.declared(tuple(names)).items() if target is None}
+        return self.options.dropped(tuple(names))
 
     def stands_alone(self, node: Node) -> bool:
         """Whether a group is a source of its own kind, and never a part of the group around it."""
@@ -94,7 +108,7 @@ class Rows:
         #: The shape of one row.
         self.shape = without_axis(info.shape, axis)
         self.chunk_rows = info.chunks[axis] if info.chunks else 1
-        self._open = lambda: open_dataset(info, name, axis, Memory(memory), verify=True)
+        self._open = partial(open_dataset, info, name, axis, Memory(memory), verify=True)
 
     @cached_property
     def _column(self) -> Column:
@@ -123,5 +137,6 @@ def _held_bytes(value: Any) -> int:
     if isinstance(value, bytes):
         return len(value)
     if isinstance(value, np.ndarray | np.void) and value.dtype.hasobject:
-        return sum(map(_held_bytes, value if isinstance(value, np.void) else value.flat))
+        members: Any = value if isinstance(value, np.void) else value.flat
+        return sum(map(_held_bytes, members))
     return int(getattr(value, "nbytes", 0))

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import re
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from h5pack.errors import DataError, Note, quote
-from h5pack.formats.hdf5.rows import Reading, Rows
+from h5pack.formats.hdf5.rows import Reading, Rows, once
 from h5pack.formats.objects.lazy import Sparse
-from h5pack.formats.objects.values import unmask
-from h5pack.formats.table import AS_BEFORE
+from h5pack.formats.objects.values import look_up, unmask
 from h5pack.reading.columns import plain_parts, to_text
 from h5pack.schema import Array, Coded, DType, Text, Values
 from h5pack.storage.read.catalog import packing_of
@@ -32,7 +30,7 @@ def _same(values: Any) -> Any:
 
 @dataclass(frozen=True)
 class Variable:
-    """One reading of the file, and the columns that are taken from what it gives."""
+    """A dataset, or a group that encodes one array: how to read its rows, and to take columns from them."""
 
     rows: int
     #: The shape of a row.
@@ -68,7 +66,7 @@ def is_encoded(group: Node) -> bool:
 
 
 def read_variable(node: Node, name: str, reading: Reading, *, alone: bool) -> Variable:
-    """With ``alone``, the members of a compound dataset do not start with its name."""
+    """Describe a dataset or an encoded group. With ``alone``, compound members do not get its name."""
     if node.is_dangling:
         raise Unreadable("it is a link to something that is missing")
     if node.is_group:
@@ -80,12 +78,14 @@ def read_variable(node: Node, name: str, reading: Reading, *, alone: bool) -> Va
     if not node.has_rows:
         raise NotRows("a single value has no rows")
     marks = set(node.attr_names())
-    if "MATLAB_class" in marks and reading.options.axis is None and reading.follows_conventions:
+    is_matlab = "MATLAB_class" in marks and reading.options.axis is None
+    if is_matlab and not reading.options.old_reading:
         return _matlab(node, name, reading)
     rows = reading.rows_of(node, name, reading.options.axis or 0)
     variable = _stored(rows, name, reading, alone=alone)
-    if "MATLAB_class" in marks and reading.options.axis is None:
-        return replace(variable, attributes={f"{name}@MATLAB_class": AS_BEFORE})
+    if is_matlab:
+        why = f"the axes stay in reverse, as HDF5 has them, {reading.options.old_reading}"
+        return replace(variable, attributes={f"{name}@MATLAB_class": why})
     return _netcdf(node, name, rows, variable, reading) if marks else variable
 
 
@@ -103,7 +103,7 @@ def _stored(rows: Rows, name: str, reading: Reading, *, alone: bool) -> Variable
             what = "references or another type that is not data" if part.stored.hasobject else part.stored
             refused[own] = f"it holds {what}, which no field can hold"
         elif (names := enum_names(part.stored)) is not None:
-            wanted = str(reading.declared((own,)).get(0)) in ("category", "text")
+            wanted = str(reading.options.declared((own,)).get(0)) in ("category", "text")
             can_name = not part.field.shape and reading.follows_conventions
             if wanted and can_name:
                 columns[own] = partial(_name_enum, names, part.take)
@@ -124,13 +124,14 @@ def _name_enum(names: dict[int, str], take: Callable[[Array], Any], stored: Arra
 
 
 def _netcdf(node: Node, name: str, rows: Rows, variable: Variable, reading: Reading) -> Variable:
+    """Apply netCDF's attributes to a variable: packing, missing values, strings and coordinates."""
     options, packing = reading.options, packing_of(node)
     attributes = {f"{name}@{key}": "only numbers are decoded, and only by numbers" for key in packing}
     if re.match(r"\s*\w+\s+since\s+-?\d", units := node.text_attr("units") or ""):
         attributes[f"{name}@units"] = f"the field holds plain numbers, which count {units}"
     variable = replace(variable, attributes=attributes)
-    if options.transformed or options.like_version_1:
-        why = AS_BEFORE if options.like_version_1 else "a --transform gets the values as the file holds them"
+    if options.old_reading:
+        why = f"the values are left as the file holds them, {options.old_reading}"
         variable = replace(variable, attributes=attributes | {f"{name}@{key}": why for key in packing})
     elif packing and rows.dtype.kind in "iuf":
         found = {
@@ -270,14 +271,12 @@ def _sparse(group: Node, name: str, reading: Reading) -> Variable:
         own = {"data": data.read(held).astype(dtype), "indices": indices.read(held).astype(np.int64)}
         return Sparse.from_parts(format, {**own, "indptr": pointers - held.start, "shape": own_shape})
 
-    lock, whole = threading.Lock(), cache(lambda: load(slice(0, shape[1]), shape))
+    whole = once(lambda: load(slice(0, shape[1]), shape))
 
     def read(rows: slice) -> Array:
         if format == "csr":
             return load(rows, (rows.stop - rows.start, shape[1])).whole()
-        with lock:  # any column may have a value in these rows, so all are loaded, once
-            matrix = whole()
-        return matrix.take(rows.start, rows.stop)
+        return whole().take(rows.start, rows.stop)  # any column may have a value in these rows
 
     used = tuple(f"{name}.{part}" for part in (*parts, "shape"))
     return Variable(shape[0], shape[1:], read, {name: _same}, lambda: shape[1] * dtype.itemsize, used=used)
@@ -309,4 +308,4 @@ def _categorical_or_nullable(group: Node, name: str, reading: Reading) -> Variab
 def _decode_category(name: str, words: Coded, codes: Array) -> Coded:
     if len(codes) and not -1 <= codes.min() <= codes.max() < len(words):
         raise DataError("a category's code has no name", column=name)
-    return Coded(np.append(words.codes, -1)[codes], words.names)
+    return look_up(words, codes)

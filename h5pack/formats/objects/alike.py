@@ -21,7 +21,7 @@ from h5pack.formats.options import ReadOptions
 from h5pack.formats.table import Table
 from h5pack.schema import Array, DType, Field, Text, Values, join_values, spans
 
-# A model costs as much as this many files that are read one by one.
+# Reading a model costs as much as reading this many files in the usual way.
 _FILES_A_MODEL = 4
 
 
@@ -122,7 +122,7 @@ def _slice(data: Array, starts: Array, place: Place) -> Array:
 
 
 def _as_rows(values: Array | None, like: Values, files: int) -> Values:
-    """Each file's value as the rows that the model's value gave. None stands for the model's own value."""
+    """The files' values, shaped into rows as the model's were (``like``). With None, repeat the model's."""
     rows = len(like)
     if values is None:
         return like[np.tile(np.arange(rows), files)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from h5pack.formats.columns import INDEX_NAME, Columns, name_of, offer_index, wants_index
 from h5pack.formats.objects.records import add_cells
-from h5pack.formats.objects.values import as_values, unmask
+from h5pack.formats.objects.values import as_values, look_up, unmask
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules, Trait
 from h5pack.formats.table import Table
@@ -27,7 +27,7 @@ def is_pandas(value: Any, *classes: str) -> bool:
 
 def frame_table(frame: Any, options: ReadOptions, rules: Rules | None) -> Table:
     """A DataFrame or Series. Its index comes first, unless that is a plain range."""
-    contents = _attrs(frame, "")
+    contents = pandas_attrs(frame.attrs)
     if is_pandas(frame, "Series"):
         frame = frame.to_frame("data" if frame.name is None else frame.name)
     index = frame.index
@@ -76,9 +76,10 @@ def frame_table(frame: Any, options: ReadOptions, rules: Rules | None) -> Table:
     return offer_index(replace(table, holds_gil=holds_gil, contents=contents), rules)
 
 
-def _attrs(frame: Any, prefix: str) -> dict[str, str]:
+def pandas_attrs(attrs: Iterable[Any], prefix: str = "") -> dict[str, str]:
+    """The keys of ``DataFrame.attrs`` as entries of `Table.contents`."""
     why = "a store has no place for the attrs of pandas; copy them into columns to keep them"
-    return {f"{prefix}attrs[{name_of(key)}]": why for key in frame.attrs}
+    return {f"{prefix}attrs[{name_of(key)}]": why for key in attrs}
 
 
 def pandas_extras(name: str, value: Any) -> dict[str, str]:
@@ -93,7 +94,7 @@ def pandas_extras(name: str, value: Any) -> dict[str, str]:
     for cell in cells:
         if not is_pandas(cell, "DataFrame", "Series"):
             continue
-        extras |= _attrs(cell, f"{name}.")
+        extras |= pandas_attrs(cell.attrs, f"{name}.")
         if not _is_plain_range(cell.index):
             remedy = "reset_index() makes it a column"
             extras[f"{name}.index"] = f"pandas objects inside other objects give only their values; {remedy}"
@@ -118,8 +119,7 @@ def pandas_values(series: Any, name: str) -> Values | None:
     if isinstance(dtype, np.dtype):
         return None if dtype.kind == "O" else as_values(np.asarray(series), name)
     if is_pandas(dtype, "CategoricalDtype"):
-        words = Coded.of(map(name_of, dtype.categories.tolist()))
-        return Coded(np.append(words.codes, -1)[np.asarray(array.codes)], words.names)
+        return look_up(Coded.of(map(name_of, dtype.categories.tolist())), np.asarray(array.codes))
     if is_pandas(dtype, "DatetimeTZDtype"):
         return np.asarray(array.tz_convert(None))
     if is_pandas(dtype, "PeriodDtype"):

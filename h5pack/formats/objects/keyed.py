@@ -1,4 +1,4 @@
-"""Dicts whose entries are samples, and which so give a row for each key in place of a field."""
+"""``--keyed``: dicts whose entries are samples, which give a row for each key instead of a field."""
 
 from __future__ import annotations
 
@@ -16,13 +16,6 @@ from h5pack.schema import unique_names
 KEY_NAME = "key"
 
 
-def keeps_old_reading(options: ReadOptions) -> str | None:
-    """Why an object that version 1.0 read in another way must still be read so, if it must."""
-    if options.like_version_1:
-        return "to match the store that h5pack 1.0 made"
-    return "since a --transform may expect that" if options.transformed else None
-
-
 def is_keyed(mapping: Mapping[Any, Any], options: ReadOptions, rules: Rules | None) -> bool:
     """Whether to give a row for each key. After shards that gave a record for each, a few keys are enough."""
     if options.keyed:
@@ -33,7 +26,7 @@ def is_keyed(mapping: Mapping[Any, Any], options: ReadOptions, rules: Rules | No
         return False
     if sum(not isinstance(key, str | bytes) for key in mapping) > MANY_KEYS:
         return True
-    return _holds_like_records(mapping) and not keeps_old_reading(options)
+    return _holds_like_records(mapping) and not options.old_reading
 
 
 def unkeyed_notes(mapping: Mapping[Any, Any], options: ReadOptions) -> list[Note]:
@@ -41,7 +34,7 @@ def unkeyed_notes(mapping: Mapping[Any, Any], options: ReadOptions) -> list[Note
     if len(mapping) <= MANY_KEYS:
         return []
     if _holds_like_records(mapping):
-        doubt = f"holds a record under each, and is read as fields {keeps_old_reading(options)}"
+        doubt = f"holds a record under each, and is read as fields {options.old_reading}"
     elif options.layout == "auto" and len(set(map(type, mapping.values()))) == 1:
         doubt = "may hold samples, but is read as columns (say so with --concat, or --stack for one row)"
     else:

@@ -1,4 +1,4 @@
-"""Records, which are dicts with a row's cells, and other columns of Python objects."""
+"""Lists of dicts as tables, and columns of Python objects."""
 
 from __future__ import annotations
 
@@ -55,6 +55,7 @@ def _is_other_mapping(value: Any) -> bool:
 
 
 def flatten(record: Mapping[Any, Any]) -> Mapping[str, Any]:
+    """A record without nested dicts, whose keys are all text."""
     if _PLAIN.issuperset(map(type, record.values())) and _TEXT.issuperset(map(type, record)):
         return record
     items = list(islice(named_items(record), MAX_COLUMNS + 1))

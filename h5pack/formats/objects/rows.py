@@ -71,9 +71,9 @@ def object_jobs(obj: Any, options: ReadOptions, rules: Rules | None) -> Iterator
 
 
 def cut_table(plan: Table, options: ReadOptions) -> Iterator[Job]:
-    """Jobs whose tables are views of the plan's values. The last also counts what the object holds.
+    """Cut the result of `plan_table` into jobs of about a block each.
 
-    Only rows that come from a file are fetched here. Densifying, stacking and copying are left to the jobs.
+    The object stays in memory until the last job has run, so that job's size includes all of it.
     """
     parts = [values for values in (*plan.others.values(), plan.grid) if values is not None]
     nbytes = sum(values.nbytes for values in parts)
@@ -86,12 +86,6 @@ def cut_table(plan: Table, options: ReadOptions) -> Iterator[Job]:
         own_bytes = nbytes * (stop - start) // plan.rows
         is_last_of_many = start > 0 and stop == plan.rows
         yield _job(plan, start, stop, own_bytes + held_bytes if is_last_of_many else own_bytes)
-
-
-def ready_job(table: Table) -> Job:
-    """A job for a table that is made already."""
-    parts = (*table.others.values(), table.grid)
-    return Job(lambda: table, sum(values.nbytes for values in parts if values is not None))
 
 
 def _structured_jobs(array: Lazy, options: ReadOptions, rules: Rules | None) -> Iterator[Job]:
@@ -109,15 +103,18 @@ def _runs(rows: int, nbytes: int) -> Iterator[tuple[int, int]]:
 
 
 def _job(plan: Table, start: int, stop: int, nbytes: int) -> Job:
+    """A job for a run of rows. Those that lie in a file are read now, since a file is read in order."""
     fetched = {
         position: values.take(start, stop)
         for position, values in plan.others.items()
         if isinstance(values, Lazy) and values.in_order
     }
-    return Job(partial(_piece, plan, start, stop, fetched), nbytes)
+    return Job(partial(_take_rows, plan, start, stop, fetched), nbytes)
 
 
-def _piece(plan: Table, start: int, stop: int, fetched: dict[int, Array]) -> Table:
+def _take_rows(plan: Table, start: int, stop: int, fetched: dict[int, Array]) -> Table:
+    """A run of the plan's rows as a table of real values. ``fetched`` holds those read from a file."""
+
     def take(position: int, values: Any) -> Values:
         if isinstance(values, _Repeated):
             return values.row[np.zeros(stop - start, np.intp)]
@@ -153,7 +150,7 @@ def _in_c_order(array: Array) -> Array:
 
 
 def plan_table(obj: Any, options: ReadOptions, rules: Rules | None) -> Table:
-    """The object's table for `cut_table`, in which a `Lazy` or `_Repeated` may still stand for values."""
+    """Decide an object's fields and rows. A `Lazy` or `_Repeated` may stand for values until `cut_table`."""
     if is_pandas(obj, "DataFrame", "Series"):
         return frame_table(obj, options, rules)
     obj = _unwrap(obj)
@@ -230,6 +227,7 @@ def _is_tuples(obj: Any) -> bool:
 
 
 def _keys(row: tuple[Any, ...]) -> list[str]:
+    """The field names for a tuple's items."""
     return list(getattr(row, "_fields", ("x", "y") if len(row) == 2 else (f"f{n}" for n in range(len(row)))))
 
 
@@ -242,6 +240,7 @@ def _length(value: Any) -> int | None:
 
 
 def _rows(value: Any, name: str) -> Any:
+    """An array or list as the rows of a field, along its first axis."""
     if isinstance(value, Lazy):
         return value
     alike = isinstance(value, list) and are_alike_arrays(value, set(map(type, value)))
@@ -254,6 +253,7 @@ def _rows(value: Any, name: str) -> Any:
 
 
 def _one_row(value: Any, name: str) -> Values:
+    """A scalar, array or list as the only row of a field."""
     if _length(value) is None:
         return as_values(value.reshape(1) if isinstance(value, np.ndarray) else [value], name)
     values = _rows(value, name)
@@ -270,6 +270,7 @@ def _is_many(value: Any) -> bool:
 
 
 def _bare_table(obj: Any, layout: Layout) -> Table:
+    """An array, list or scalar that has no name, as the field ``data``."""
     table = partial(Table, ("data",), holds_gil=_is_many(obj), contents=pandas_extras("data", obj))
     if _length(obj) is None or layout in ("stack", "ragged"):
         if obj is None:
@@ -313,12 +314,13 @@ def _leaves(
 
 
 def _dict_table(items: Iterable[tuple[str, Any]], options: ReadOptions) -> Table:
+    """Named values as a field each: rows if their first lengths agree, and else one row."""
     labels: dict[str, tuple[str, ...]] = {}
     extras: dict[str, str] = {}
     leaves = list(islice(_leaves(items, labels, extras), MAX_COLUMNS + 1))
     check_width(len(leaves))
     names = tuple(unique_names(name for name, _ in leaves))
-    dropped = {position for position, target in options.declared(names).items() if target is None}
+    dropped = options.dropped(names)
     kept = {position: value for position, (_, value) in enumerate(leaves) if position not in dropped}
     lengths = [_length(value) for _, value in leaves]
     rows = _count_rows(names, lengths, dropped, options.layout) if leaves else 0

@@ -1,4 +1,4 @@
-"""Python objects as the values of one field, exactly or not at all."""
+"""Python objects as the values of one field. A value that would change is an error, or becomes text."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def as_values(rows: Any, name: str, depth: int = 0) -> Values:
 
     An array may come back as it is. The values of a list never share memory with its items.
     """
-    if type(rows) is list and len(rows) == 1:
+    if type(rows) is list and len(rows) == 1:  # a shortcut for files that hold one sample each
         cell = rows[0]
         if isinstance(cell, (np.ndarray, np.generic)) and cell.dtype.kind in "biufc" and cell.size:
             if not hasattr(cell, "mask"):
@@ -110,6 +110,11 @@ def as_values(rows: Any, name: str, depth: int = 0) -> Values:
     raise DataError(f"values of type {array.dtype} cannot be stored; --drop leaves them out", column=name)
 
 
+def look_up(words: Coded, positions: Array) -> Coded:
+    """The words at those positions, where -1 stands for a missing one."""
+    return Coded(np.append(words.codes, -1)[positions], words.names)
+
+
 def unmask(array: Array, missing: Array, name: str) -> Values:
     """Missing values become NaN or NaT. A column of integers that float64 would round becomes text."""
     if array.dtype.kind in "Mm":
@@ -123,6 +128,7 @@ def unmask(array: Array, missing: Array, name: str) -> Values:
 
 
 def _in_known_unit(array: Array, name: str) -> Array:
+    """Times in one of the units that a store has, from days to nanoseconds."""
     unit, multiple = np.datetime_data(array.dtype)
     if unit in ("ps", "fs", "as"):
         unit = "ns"
@@ -141,6 +147,7 @@ def _exactly(array: Array, dtype: np.dtype[Any], name: str, where: str) -> Array
 
 
 def _from_cells(cells: Sequence[Any], name: str, depth: int) -> Values:
+    """A Python object for each row: all numbers, times, strings, decimals or arrays, or else missing."""
     types = set(map(type, cells))
     if types <= {float}:
         return np.array(cells, np.float64)

@@ -1,4 +1,4 @@
-"""Pickled DataFrames of plain numbers, read without pandas, whose import outlasts hundreds of them."""
+"""A fast path for pickled DataFrames of plain numbers, which avoids the slow import of pandas."""
 
 from __future__ import annotations
 

@@ -27,6 +27,7 @@ class JoblibFound(Exception):
 
 
 def _find(module: str, name: str, trust: bool, find_any: Callable[[str, str], Any]) -> Any:
+    """Resolve a name in a pickle: by the allow-list or, in a trusted file, by importing it."""
     if module.endswith("\r"):
         raise DataError(
             "this pickle's line endings were changed to CRLF, which damages it; copy it as binary"

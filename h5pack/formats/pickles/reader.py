@@ -107,6 +107,7 @@ def _has_more(stream: Stream) -> bool:
 
 
 def _loaded_objects(source: Source, stream: Stream, trust: bool) -> Iterator[Any]:
+    """Unpickle the remaining objects. The first of joblib's arrays switches to its slower unpickler."""
     # A pipe cannot be read again if it turns out to be joblib's, so it takes the loader that reads both.
     joblib = source.is_pipe or loading.JOBLIB_MODULE.encode() in stream.peek(HEAD_BYTES)
     with suppress(loading.JoblibFound):
@@ -157,6 +158,7 @@ def _around_largest_array(outline: Any, nbytes: int, stream: Stream, scout: Stre
 
 
 def _fill(outline: Any, read: Callable[[Place], Any]) -> Any:
+    """The outline with each `Place` replaced by what ``read`` gives for it."""
     if isinstance(outline, dict):
         return {key: _fill(value, read) for key, value in outline.items()}
     if isinstance(outline, tuple):
