@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from h5pack.errors import H5packWarning, UsageError, quote, quote_some
-from h5pack.reading.batches import Batching, Epoch, Shuffle
+from h5pack.reading.batches import BatchOptions, Epoch, Shuffle
 from h5pack.reading.indexing import whole_number
 from h5pack.reading.progress import Position, Progress
 from h5pack.reading.store import Store
@@ -64,7 +64,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
 
 
 class _BatchKey(NamedTuple):
-    """What a worker is sent for each batch: the position that the batch starts at, and its rank."""
+    """What a worker is sent for each batch: the epoch and batch number, and the rank that it is for."""
 
     position: Position
     rank: int
@@ -73,7 +73,7 @@ class _BatchKey(NamedTuple):
 class _Sampler(Progress, torch.utils.data.Sampler[_BatchKey]):
     """A loader's ``sampler``: the keys of this rank's batches, from where the loader stands."""
 
-    def __init__(self, batching: Batching, rank: int, world_size: int, *, follows_group: bool) -> None:
+    def __init__(self, batching: BatchOptions, rank: int, world_size: int, *, follows_group: bool) -> None:
         super().__init__(batching, rank, world_size)
         #: Whether the rank and world size were left to `torch.distributed`.
         self.follows_group = follows_group
@@ -85,7 +85,7 @@ class _Sampler(Progress, torch.utils.data.Sampler[_BatchKey]):
         return (_BatchKey(position, self.rank) for position in self.position.onwards(self.batching))
 
 
-class _EveryRank:
+class _AllRanksSampler:
     """A loader's ``batch_sampler``: the keys of all ranks' batches, step by step.
 
     The loader does not use it. accelerate builds a DataLoader of its own on it, and deals its batches out
@@ -152,6 +152,7 @@ class _BatchDataset(Dataset):
         return epoch.batches(position.batches, step, with_index=self.with_index, convert=convert)
 
     def finish(self, batch: Any) -> Any:
+        """Apply the user's transform to a batch from `read`."""
         if self.with_index:
             return self._transformed(batch[0]), torch.tensor(batch[1])
         return self._transformed(batch)
@@ -168,10 +169,13 @@ class Loader(torch.utils.data.DataLoader[Any]):
         ours = {"batch_size": None, "shuffle": None, "sampler": self._progress, "batch_sampler": None}
         super().__init__(dataset, **{"collate_fn": _as_is, **options, **ours})
         # DataLoader takes a sampler or a batch sampler, and other libraries look for both.
-        vars(self)["batch_sampler"] = _EveryRank(self._progress, drop_last=self._progress.batching.drop_last)
+        vars(self)["batch_sampler"] = _AllRanksSampler(
+            self._progress, drop_last=self._progress.batching.drop_last
+        )
 
     @property
     def _index_sampler(self) -> _Sampler:
+        """Where DataLoader takes its keys from. It would otherwise prefer the ``batch_sampler``."""
         return self._progress
 
     @property
@@ -258,7 +262,7 @@ def loader(
         raise UsageError("world_size= needs rank=, or every process would read the same rows")
     if rank is None:
         rank = 0 if world_size == 1 else group_rank
-    batching = Batching(
+    batching = BatchOptions(
         store._view,
         batch_size,
         shuffle=shuffle,
@@ -305,6 +309,7 @@ def _as_is(batch: Any) -> Any:
 
 
 def _choose_types(store: Store, dtype: _Types) -> dict[str, torch.dtype]:
+    """The torch type of each field that ``dtype=`` converts."""
     fields = store._view.fields
     if isinstance(dtype, torch.dtype):
         return {
@@ -331,7 +336,7 @@ def _choose_types(store: Store, dtype: _Types) -> dict[str, torch.dtype]:
 
 
 def _as_tensors(types: dict[str, torch.dtype], name: str, batches: Iterable[Any]) -> Iterable[Any]:
-    """The values that one entry has in several batches, as tensors."""
+    """Convert one field of several batches to tensors, at less cost than `_as_tensor` on each."""
     dtype = types.get(name)
     if not isinstance(batches, np.ndarray) or batches.dtype.kind == "O":
         return (_as_tensor(name, values, dtype) for values in batches)
@@ -342,6 +347,7 @@ def _as_tensors(types: dict[str, torch.dtype], name: str, batches: Iterable[Any]
 
 
 def _as_tensor(name: str, values: Any, dtype: torch.dtype | None) -> Any:
+    """One field's values as a tensor, or a list of them if ragged. Text stays str."""
     if isinstance(values, str):
         return values
     if isinstance(values, list):

@@ -45,6 +45,7 @@ def permute(cells: Array, tables: Array, size: int) -> Array:
 
 
 def _mix(cells: Array, tables: Array) -> Array:
+    """Send each cell through the rounds of the network once."""
     side = tables.shape[1]
     left = cells // side
     right = cells - left * side

@@ -16,7 +16,7 @@ import numpy as np
 
 from h5pack.errors import H5packWarning, UsageError, quote, quote_some
 from h5pack.native.chunks import take_rows
-from h5pack.reading.indexing import Choice, present, read_fields, stored_runs, whole_number
+from h5pack.reading.indexing import Choice, read_fields, stored_runs, to_public, whole_number
 from h5pack.reading.order import BatchEdges, Permutation, RunOrder, bucket_order
 from h5pack.reading.padding import choose_fills, length_name, pad_batches, read_lengths
 from h5pack.reading.rowmaps import Runs, rows_of
@@ -45,8 +45,8 @@ _TASK_ROWS = 1 << 15
 _TASKS_AHEAD = 2
 
 
-class Batching:
-    """How a view is made into batches: the arguments that hold for every epoch and rank, checked."""
+class BatchOptions:
+    """The arguments of `Store.batches` that hold for every epoch and rank, checked and prepared."""
 
     def __init__(
         self,
@@ -87,11 +87,13 @@ class Batching:
 class Epoch:
     """One rank's batches in one epoch. What a batch holds does not depend on which were read before.
 
-    ``left`` are the positions in the epoch's order that the ranks share, if not all of them.
+    The epoch's order gives a row for each position. ``left`` are the positions that the ranks share, if not
+    all. A task is a few batches that are read together, and a pool is a stretch of the order that
+    ``shuffle="blocks"`` or ``bucket=`` rearranges.
     """
 
     def __init__(
-        self, batching: Batching, number: int, rank: int, world_size: int, left: Runs | None = None
+        self, batching: BatchOptions, number: int, rank: int, world_size: int, left: Runs | None = None
     ) -> None:
         view = self._view = batching.view
         rows = view.rows if left is None else len(left)
@@ -112,6 +114,7 @@ class Epoch:
             self._size_pools(BUCKET_BATCHES)
 
     def _run_rows(self) -> int:
+        """The rows in a run of ``shuffle="blocks"``: whole chunks, unless too few of those fit the buffer."""
         view, size = self._view, self._row_bytes + _ROW_OVERHEAD_BYTES
         chunk_rows = view.files.chunk_around(0)[1] if view is view.files else 1
         if chunk_rows * size * _MIN_RUNS > BUFFER_BYTES:
@@ -155,10 +158,12 @@ class Epoch:
             first, count = first + count * step, min(4 * count, most)
 
     def _pool(self, number: int) -> tuple[int, int]:
+        """The positions in the epoch's order at which a pool starts and stops."""
         start = self.edges.first + number * self._pool_rows
         return start, min(start + self._pool_rows, self.edges.stop)
 
     def _rows_at(self, positions: Array) -> Array:
+        """The rows at these positions in the epoch's order."""
         if self._left is not None:
             positions = self._left[positions]
         if self._batching.weights is not None:
@@ -166,6 +171,7 @@ class Epoch:
         return self._order[positions] if isinstance(self._order, Permutation) else positions
 
     def _bucketed(self, pool: int) -> Array:
+        """The rows of a pool, arranged so that each batch has similar lengths."""
         rows, lengths = self._rows_at(np.arange(*self._pool(pool))), self._batching.lengths
         assert lengths is not None
         # Ranks have the same seeds here, so that at each step their batches are about as long.
@@ -211,6 +217,7 @@ class Epoch:
             yield after, (self._collate(self._pick(stored, picks.reshape(-1)), picks.shape), rows[picks])
 
     def _pick(self, stored: dict[str, Any], rows: Array) -> dict[str, Any]:
+        """Some rows of each field from the buffer of ``shuffle="blocks"``."""
         picked = {}
         for name, values in stored.items():
             width = prod(self._view.frame(name))
@@ -219,13 +226,14 @@ class Epoch:
         return picked
 
     def _collate(self, stored: dict[str, Any], shape: tuple[int, ...]) -> Entries:
+        """Cut the values of a task into batches, of ``shape`` (batches, batch size), and pad them."""
         entries: Entries = {}
         for name, values in stored.items():
             framed, fill = shape + self._view.frame(name), self._batching.fills.get(name)
             if fill is not None:
                 entries[name], entries[length_name(name)] = pad_batches(values, fill, framed)
             else:
-                entries[name] = present(values, framed)
+                entries[name] = to_public(values, framed)
         return entries
 
     def _announce(self, first: int, step: int) -> object:

@@ -18,6 +18,7 @@ def _heading(view: View) -> str:
 
 
 def _lines(view: View, names: Sequence[str]) -> list[tuple[str, str, str]]:
+    """The name, the type, and the columns or categories of each field."""
     lines = []
     for name in names[:_MAX_FIELDS]:
         field, frame = view.fields[name], view.frame(name)

@@ -103,7 +103,11 @@ class FieldView:
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
     __hash__ = object.__hash__
 
+    def __invert__(self) -> Any:
+        return ~self[:]
+
     def _compare(self, compare: Callable[[Any, Any], Any], other: Any) -> Any:
+        """A mask from ``compare(field, other)``. Against one value, the field is read in blocks."""
         given = np.asarray(np.datetime64(other) if isinstance(other, date) else other)
         if given.dtype.kind == "O" and not given.ndim:
             return NotImplemented

@@ -76,11 +76,12 @@ def _all_below(index: Array, rows: int) -> bool:
 
 
 def fetch(view: View, name: str, choice: Choice) -> Any:
+    """The chosen rows of one field, as callers see them."""
     values = view.read(name, choice.starts, choice.lengths, choice.stream)
-    return present(values, choice.shape + view.frame(name))
+    return to_public(values, choice.shape + view.frame(name))
 
 
-def present(values: Array | Ragged, shape: tuple[int, ...]) -> Any:
+def to_public(values: Array | Ragged, shape: tuple[int, ...]) -> Any:
     """Values as callers see them: numbers as an array, text as an array of str, ragged rows as a list."""
     if isinstance(values, Ragged):
         items = np.fromiter(values.tolist(), object, len(values)).reshape(shape)
@@ -89,20 +90,21 @@ def present(values: Array | Ragged, shape: tuple[int, ...]) -> Any:
 
 
 def fetch_all(view: View, choice: Choice) -> dict[str, Any]:
+    """`fetch` of every field."""
     _announced = None  # a remote store then fetches all fields in the round trips of one
     if view.files.is_remote:
         _announced = view.files.expect(list(view.files.schema), [stored_runs(view, choice)], whole=False)
     stored = read_fields(view, choice)
-    return {name: present(values, choice.shape + view.frame(name)) for name, values in stored.items()}
+    return {name: to_public(values, choice.shape + view.frame(name)) for name, values in stored.items()}
 
 
 def read_fields(view: View, choice: Choice) -> dict[str, Any]:
     """`View.read` of every field, with the rows mapped once for all of them."""
     stored = dict.fromkeys(view.fields)
     reads = view.resolve(list(stored), choice.starts, choice.lengths, choice.stream)
-    for holder, names, starts, lengths, stream in reads:
+    for reader, names, starts, lengths, stream in reads:
         for name in names:
-            stored[name] = holder.read(name, starts, lengths, stream)
+            stored[name] = reader.read(name, starts, lengths, stream)
     return stored
 
 

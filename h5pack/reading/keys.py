@@ -11,7 +11,7 @@ import numpy as np
 
 from h5pack.errors import UsageError, quote, quote_some
 from h5pack.reading.indexing import Choice, fetch
-from h5pack.reading.rowmaps import numbers, row_type, steps
+from h5pack.reading.rowmaps import row_numbers, row_slices, row_type
 from h5pack.reading.scanning import scan_view
 from h5pack.reading.view import View
 from h5pack.schema import Array, spans
@@ -38,14 +38,16 @@ class Key:
         else:
             self._array = np.asarray(key)
             if self._array.shape != (view.rows,):
+                found = f"an array of shape {self._array.shape}" if self._array.ndim else repr(key)
                 raise UsageError(
                     f"{role} takes the name of a field or column, or one value for each of the "
-                    f"{view.rows:,} rows, not an array of shape {self._array.shape}"
+                    f"{view.rows:,} rows, not {found}"
                 )
 
     def blocks(self) -> Iterator[tuple[slice, Array]]:
+        """Each block of rows, and its values."""
         if self._array is not None:
-            yield from ((step, self._array[step]) for step in steps(self.rows))
+            yield from ((step, self._array[step]) for step in row_slices(self.rows))
             return
         for rows in scan_view(self._view, _BLOCK_BYTES, [self._field]):
             values = fetch(self._view, self._field, Choice.run(rows.start, rows.stop))
@@ -110,8 +112,8 @@ class Classes:
         """All rows, class after class. Within a class they come as in ``order``, or else as stored."""
         grouped = np.empty(len(self.codes), row_type(len(self.codes)))
         free = np.cumsum(self.counts) - self.counts
-        for step in steps(len(self.codes)):
-            rows = numbers(step) if order is None else order(numbers(step))
+        for step in row_slices(len(self.codes)):
+            rows = row_numbers(step) if order is None else order(row_numbers(step))
             # With its place in the low bits, a plain sort of each code is a stable one, and much faster.
             bits = len(rows).bit_length()
             ordered = np.sort(self.codes.take(rows).astype(np.int64) << bits | np.arange(len(rows)))
@@ -151,6 +153,7 @@ def _missing(values: Array) -> Array:
 
 
 def _distinct(key: Key) -> Array:
+    """The distinct values of a key, ascending."""
     found: list[Array] = []
     for _, values in key.blocks():
         try:

@@ -22,7 +22,7 @@ from h5pack.storage.read.runs import cut_at, group_equal
 
 
 class Origins:
-    """Sources are numbered through all members. Nothing is read until it is asked for."""
+    """Finds each row's source. Sources are numbered through all members, and read when first needed."""
 
     def __init__(self, members: Sequence[Member], bounds: Array, *, verify: bool) -> None:
         self._members = members
@@ -102,6 +102,7 @@ class Origins:
         return found[:, 0], found[:, 1]
 
     def names(self, sources: Array) -> Array:
+        """What `Store.locate` calls each of these sources."""
         distinct, inverse = np.unique(sources, return_inverse=True)
         names = np.empty(len(distinct), object)
         owners, within, _ = cut_at(self._source_bounds, distinct, None)

@@ -12,7 +12,7 @@ from h5pack.errors import UsageError, quote, quote_some
 from h5pack.native.chunks import gather
 from h5pack.reading.columns import open_dataset
 from h5pack.reading.files import Files
-from h5pack.reading.rowmaps import rows_of, steps
+from h5pack.reading.rowmaps import row_slices, rows_of
 from h5pack.reading.scanning import scan_view
 from h5pack.reading.view import View
 from h5pack.schema import Array, Ragged
@@ -45,6 +45,7 @@ def choose_fills(view: View, pad: Any) -> dict[str, Array]:
 
 
 def _as_fill(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
+    """The value of ``pad=`` in a field's type, which must be able to hold it."""
     given = np.asarray(value)
     if given.dtype.kind == "b" and dtype.kind != "b":
         raise UsageError(f"pad= takes the value to pad with, such as 0, not {value!r}")
@@ -86,7 +87,7 @@ def read_lengths(view: View, name: str, dtype: type[np.integer[Any]] = np.int64)
     if view is view.files:
         return stored
     lengths = np.empty((view.rows, *view.frame(name)), dtype)
-    for step in steps(view.rows, prod(view.frame(name))):
+    for step in row_slices(view.rows, prod(view.frame(name))):
         run = np.array([step.start]), np.array([step.stop - step.start])
         [(_, _, starts, sizes, _)] = view.resolve([name], *run, False)
         lengths[step] = stored[rows_of(starts, sizes)].reshape(-1, *view.frame(name))
@@ -94,12 +95,13 @@ def read_lengths(view: View, name: str, dtype: type[np.integer[Any]] = np.int64)
 
 
 def _stored_lengths(files: Files, name: str, dtype: type[np.integer[Any]]) -> Array:
+    """`read_lengths` for all rows of the files."""
     lengths, most = np.empty((files.rows, *files.frame(name)), dtype), np.iinfo(dtype).max
     stored = [member.fields[name].datasets for member in files.members if name in member.fields]
     if all(len(datasets) == 2 for datasets in stored):
         for first, (_, info) in zip(files.bounds.tolist(), stored, strict=False):
             offsets = open_dataset(info, name, 0, Memory(files.memory), verify=files.verify)
-            for step in steps(offsets.rows - 1):
+            for step in row_slices(offsets.rows - 1):
                 run = offsets.read(np.array([step.start]), np.array([step.stop - step.start + 1]), True)
                 lengths[first:][step] = np.diff(run.astype(np.int64, copy=False)).clip(-1, most)
         if lengths.min(initial=0) >= 0:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from h5pack.errors import UsageError
-from h5pack.reading.batches import Batching
+from h5pack.reading.batches import BatchOptions
 from h5pack.reading.indexing import whole_number
 from h5pack.reading.order import BatchEdges
 from h5pack.reading.rowmaps import Runs
@@ -31,15 +31,16 @@ class Position(NamedTuple):
     def runs_left(self) -> Runs | None:
         return None if self.left is None else Runs(*np.array(self.left, np.int64).reshape(-1, 2).T)
 
-    def edges(self, batching: Batching, rank: int) -> BatchEdges:
+    def edges(self, batching: BatchOptions, rank: int) -> BatchEdges:
+        """Where a rank's batches start, among the rows that the ranks share."""
         rows = batching.view.rows if self.left is None else sum(length for _, length in self.left)
         return BatchEdges(rows, self.batch_size, rank, self.world_size, batching.drop_last)
 
-    def onwards(self, batching: Batching) -> Iterator[Position]:
+    def onwards(self, batching: BatchOptions) -> Iterator[Position]:
         """The position of each batch that is still to come in this epoch."""
         return (self._replace(batches=n) for n in range(self.batches, self.edges(batching, 0).batches))
 
-    def resized(self, batching: Batching, world_size: int) -> Position:
+    def resized(self, batching: BatchOptions, world_size: int) -> Position:
         """The same rows still to come, in the batch size of ``batching`` and over this many ranks."""
         fresh = Position(self.epoch, batching.batch_size, world_size)
         if (self.batch_size, self.world_size) == (fresh.batch_size, world_size):
@@ -69,15 +70,15 @@ class Position(NamedTuple):
 
 @dataclass(slots=True)
 class Pass:
-    """One loop over a loader, which counts here the batches that it has been given."""
+    """One loop over a loader, and how many batches it has been given."""
 
     consumed: int = 0
 
 
 class Progress:
-    """The position of one rank's loader. Each pass moves it on, unless something else has moved it since."""
+    """Where one rank's loader stands. A finished pass moves it to the next epoch."""
 
-    def __init__(self, batching: Batching, rank: int, world_size: int) -> None:
+    def __init__(self, batching: BatchOptions, rank: int, world_size: int) -> None:
         self.batching = batching
         self.rank = rank
         self.world_size = world_size
@@ -108,6 +109,7 @@ class Progress:
         return self._pass
 
     def end(self, ended: Pass) -> None:
+        """Go to the next epoch, unless `set_epoch` or `load` has moved the position during this pass."""
         if ended is self._pass:
             self.set_epoch(self._start.epoch + 1)
 
@@ -124,12 +126,15 @@ class Progress:
         }
 
     def state(self) -> dict[str, Any]:
+        """The position and the settings that it depends on, as plain values."""
         state = self.position._asdict() | self._settings()
         if state["left"] is not None:
             state["left"] = list(map(list, state["left"]))
         return {name: value for name, value in state.items() if value is not None}
 
     def load(self, state: Mapping[str, Any]) -> None:
+        """Move to a saved `state`. Within an epoch, the settings that fix the order must be the same."""
+
         def number(key: str, least: int) -> int:
             return whole_number(state.get(key), f"the state's {key}", least)
 

@@ -89,13 +89,14 @@ def row_type(rows: int) -> DType:
     return np.min_scalar_type(rows) if rows < 1 << 32 else np.dtype(np.int64)
 
 
-def steps(rows: int, width: int = 1) -> Iterator[slice]:
+def row_slices(rows: int, width: int = 1) -> Iterator[slice]:
     """``range(rows)`` in slices of a bounded size, for rows of ``width`` values."""
     size = max(_STEP_ROWS // width, 1)
     return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
 
 
-def numbers(rows: slice) -> Array:
+def row_numbers(rows: slice) -> Array:
+    """The rows of a slice from `row_slices`."""
     return np.arange(rows.start, rows.stop)
 
 
@@ -113,7 +114,7 @@ def rows_of(starts: Array, lengths: Array | None) -> Array:
 def rows_where(mask: Array) -> Listed:
     """`np.flatnonzero`, without its 8 bytes a row."""
     rows, filled = np.empty(np.count_nonzero(mask), row_type(len(mask))), 0
-    for step in steps(len(mask)):
+    for step in row_slices(len(mask)):
         found = np.flatnonzero(mask[step])
         rows[filled : filled + len(found)] = found + step.start
         filled += len(found)
@@ -121,6 +122,7 @@ def rows_where(mask: Array) -> Listed:
 
 
 def _join(rows: Array) -> tuple[Array, Array]:
+    """Row numbers as the starts and lengths of runs of consecutive ones."""
     begins = np.ones(len(rows), bool)
     np.not_equal(rows[1:], rows[:-1] + 1, out=begins[1:])
     firsts = np.flatnonzero(begins)

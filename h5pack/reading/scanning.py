@@ -22,6 +22,7 @@ def row_bytes(view: View, names: Iterable[str] | None = None) -> int:
 
 
 def scan_view(view: View, block_bytes: int, names: Iterable[str] | None = None) -> Iterator[slice]:
+    """Slices that cover a view, each with about ``block_bytes`` of the named fields, or of all."""
     names = list(names or view.fields)
     step = max(block_bytes // row_bytes(view, names), 1)
     start = 0

@@ -11,7 +11,7 @@ import numpy as np
 from h5pack.errors import UsageError
 from h5pack.reading.indexing import choose
 from h5pack.reading.keys import Classes, Key
-from h5pack.reading.rowmaps import Listed, RowMap, Runs, row_type, rows_where, steps
+from h5pack.reading.rowmaps import Listed, RowMap, Runs, row_slices, row_type, rows_where
 from h5pack.reading.view import Derived, Read, View
 from h5pack.schema import Array
 from h5pack.storage.read.runs import cut_at
@@ -49,8 +49,8 @@ class Selection(Derived):
     def segments(self) -> Array:
         return self._cut(self.parent.segments())
 
-    def joins(self) -> Array:
-        return self._cut(self.parent.joins())
+    def gapless_runs(self) -> Array:
+        return self._cut(self.parent.gapless_runs())
 
     def _cut(self, firsts: Array) -> Array:
         """The rows that follow a gap, or are among these ``firsts`` of the parent."""
@@ -58,10 +58,10 @@ class Selection(Derived):
         assert lengths is not None
         return np.asarray(np.cumsum(lengths) - lengths)
 
-    def timelines(self) -> Array:
+    def uncut_segments(self) -> Array:
         if not self._in_order:
             raise UsageError("these rows were selected out of their order; order them with series(sort=...)")
-        firsts = np.unique(self._map.count_before(self.parent.timelines()))
+        firsts = np.unique(self._map.count_before(self.parent.uncut_segments()))
         return np.asarray(firsts[firsts < self.rows])
 
     def describe(self) -> str:
@@ -89,16 +89,20 @@ class Series(Selection):
     def segments(self) -> Array:
         return self._firsts
 
-    def joins(self) -> Array:
+    def gapless_runs(self) -> Array:
         return self._firsts[:1]
 
-    def timelines(self) -> Array:
+    def uncut_segments(self) -> Array:
         return self._firsts
 
 
 def select_rows(view: View, index: Any) -> View:
+    """The view that `Store.select` gives."""
     if isinstance(index, slice):
-        chosen = range(view.rows)[index]
+        try:
+            chosen = range(view.rows)[index]
+        except (TypeError, ValueError):
+            raise UsageError(f"select needs a slice of whole numbers with no step of 0: {index}") from None
         run = Runs(np.array([chosen.start]), np.array([len(chosen)]), chosen.step)
         return Selection(view, run, "selection", in_order=chosen.step > 0)
     array = np.asarray(index)
@@ -111,21 +115,22 @@ def select_rows(view: View, index: Any) -> View:
         return Selection(view, rows_where(array), "selection")
     rows = np.empty(len(array), row_type(view.rows))
     try:
-        for step in steps(len(array)):
+        for step in row_slices(len(array)):
             rows[step] = choose(array[step], view.rows).starts
     except IndexError as error:
-        raise _NoSuchRow(str(error)) from None
+        raise RowChoiceError(str(error)) from None
     in_order = bool((rows[1:] >= rows[:-1]).all())
     ordered = rows if in_order else np.sort(rows)
     repeats = bool((ordered[1:] == ordered[:-1]).any())
     return Selection(view, Listed(rows), "selection", in_order=in_order, repeats=repeats)
 
 
-class _NoSuchRow(UsageError, IndexError):
+class RowChoiceError(UsageError, IndexError):
     """A wrong argument of `select`, which is an `IndexError` as it would be in ``store[rows]``."""
 
 
 def arrange_series(view: View, key: Any, sort: Any) -> View:
+    """The view that `Store.series` gives: rows grouped by ``key``, each group ordered by ``sort``."""
     times = None if sort is None else Key(view, sort, "sort=")
     if times is None:
         _check_not_shuffled(view)

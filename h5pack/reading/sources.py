@@ -8,7 +8,7 @@ import numpy as np
 
 from h5pack.errors import UsageError
 from h5pack.reading.indexing import Choice, stored_runs
-from h5pack.reading.rowmaps import numbers, steps
+from h5pack.reading.rowmaps import row_numbers, row_slices
 from h5pack.reading.scanning import scan_view
 from h5pack.reading.view import View
 from h5pack.schema import Array, spans
@@ -38,13 +38,13 @@ def single_source_runs(view: View) -> Array | None:
 
 def find_sources(view: View, rows: Array | None) -> Iterator[tuple[slice, Array]]:
     """The number of the source of each of these rows, or of all rows, a step at a time."""
-    for step in steps(view.rows if rows is None else len(rows)):
-        stored = view.stored_rows(numbers(step) if rows is None else rows[step])
+    for step in row_slices(view.rows if rows is None else len(rows)):
+        stored = view.stored_rows(row_numbers(step) if rows is None else rows[step])
         yield step, view.files.origins.find(stored)[0]
 
 
 def _rows_under(view: View) -> Iterator[Array]:
-    """All stored rows that a view reads, in blocks. A row that is under several runs of a block comes once."""
+    """All stored rows that a view reads, in blocks. Where runs in a block overlap, a row comes once."""
     for block in scan_view(view, 8 * MIB):
         starts, lengths = stored_runs(view, Choice.run(block.start, block.stop))
         if lengths is not None:

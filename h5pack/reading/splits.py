@@ -13,7 +13,7 @@ from h5pack.errors import UsageError, quote
 from h5pack.hashing import hash_rows, hash_texts
 from h5pack.reading.keys import Classes, Key
 from h5pack.reading.order import Permutation
-from h5pack.reading.rowmaps import Runs, numbers, row_type, rows_where, steps
+from h5pack.reading.rowmaps import Runs, row_numbers, row_slices, row_type, rows_where
 from h5pack.reading.selections import RandomPart, Selection
 from h5pack.reading.sources import find_sources, list_sources, single_source_runs
 from h5pack.reading.view import View
@@ -27,6 +27,7 @@ _SALT = -1
 def split_view(
     view: View, fractions: Sequence[float], by: str, seed: int, stratify: Any, groups: Any, stable: bool
 ) -> Sequence[View]:
+    """Check the arguments of `Store.split`, and make its parts."""
     positive = all(isinstance(each, Real) and each > 0 for each in fractions)
     if len(fractions) < 2 or not positive or abs(sum(fractions) - 1) > 1e-6:
         raise UsageError(
@@ -41,18 +42,18 @@ def split_view(
     if stable and stratify is not None:
         raise UsageError("stable=True cannot stratify: new rows of a class would move old ones between parts")
     cuts = np.cumsum(fractions[:-1]).astype(float)
-    parts: Sequence[View]
     if not view.rows:
-        parts = [view] * len(fractions)
-    elif by in ("order", "time"):
-        parts = _cut_each(view, view.timelines() if by == "time" else np.zeros(1, np.int64), cuts)
+        raise UsageError(f"there are no rows to split in {view.describe()}")
+    parts: Sequence[View]
+    if by in ("order", "time"):
+        parts = _cut_each(view, view.uncut_segments() if by == "time" else np.zeros(1, np.int64), cuts)
     else:
         strata = None if stratify is None else Key(view, stratify, "stratify=")
-        dealer = _Dealer(view, cuts, seed, strata, stable)
+        split = _RandomSplit(view, cuts, seed, strata, stable)
         if groups is not None:
-            parts = dealer.by_group(Key(view, groups, "groups="))
+            parts = split.by_group(Key(view, groups, "groups="))
         else:
-            parts = dealer.by_source() if by == "source" else dealer.by_row()
+            parts = split.by_source() if by == "source" else split.by_row()
     for part, fraction in zip(parts, fractions, strict=True):
         if not part.rows:
             remedy = "make it larger, or try another seed" if stable else "make it larger"
@@ -83,8 +84,8 @@ def _cut_each(view: View, firsts: Array, cuts: Array) -> list[View]:
     ]
 
 
-class _Dealer:
-    """Deals out rows, groups or sources at random. A label is the number of the part that one goes to."""
+class _RandomSplit:
+    """Assigns rows, groups or sources to parts at random. A label is the number of a part."""
 
     def __init__(self, view: View, cuts: Array, seed: int, strata: Key | None, stable: bool) -> None:
         self._view = view
@@ -95,6 +96,7 @@ class _Dealer:
         self._stable = stable
 
     def by_row(self) -> list[View]:
+        """Split single rows: within each class, by a hash of their origin, or by their place in a shuffle."""
         view = self._view
         if view.overlaps:
             raise UsageError(
@@ -107,17 +109,17 @@ class _Dealer:
             sizes = self._sizes_in_each(classes, self._strata.label)
             dealt = np.repeat(np.tile(np.arange(self._parts, dtype=labels.dtype), len(sizes)), sizes.ravel())
             grouped = classes.group(order.__getitem__)
-            for step in steps(view.rows):
+            for step in row_slices(view.rows):
                 labels[grouped[step]] = dealt[step]
         elif self._stable:
             identities = hash_texts(view.files.origins.identities())
-            for step in steps(view.rows):
-                sources, rows = view.files.origins.find(view.stored_rows(numbers(step)))
+            for step in row_slices(view.rows):
+                sources, rows = view.files.origins.find(view.stored_rows(row_numbers(step)))
                 labels[step] = self._by_hash(identities[sources] + rows.astype(np.uint64))
         else:
-            for step in steps(view.rows):
+            for step in row_slices(view.rows):
                 labels[step] = np.rint(view.rows * self._cuts).searchsorted(
-                    order[numbers(step)], side="right"
+                    order[row_numbers(step)], side="right"
                 )
         return [RandomPart(view, rows_where(labels == part)) for part in range(self._parts)]
 
@@ -138,10 +140,11 @@ class _Dealer:
         return np.diff([*edges, counts], axis=0).T
 
     def by_group(self, key: Key) -> list[View]:
+        """Keep the rows of each value of ``key`` in one part."""
         groups = Classes.of(key)
         if len(groups.counts) < self._parts:
             raise UsageError(f"{key.label} has {count(len(groups.counts), 'value')}, too few for the parts")
-        labels = self._label_groups(groups.codes, groups.counts, _spell(groups))[groups.codes]
+        labels = self._label_groups(groups.codes, groups.counts, _group_names(groups))[groups.codes]
         if self._view.overlaps and _leaks(self._view, labels):
             raise UsageError(
                 f"rows that overlap or repeat differ in {key.label}, so values would leak from one part into "
@@ -150,6 +153,7 @@ class _Dealer:
         return [Selection(self._view, rows_where(labels == part)) for part in range(self._parts)]
 
     def by_source(self) -> list[View]:
+        """Keep the rows of each source in one part. It works on runs of rows where the view has them."""
         view = self._view
         if view.row_mixes_sources:
             raise UsageError(
@@ -212,11 +216,12 @@ class _Dealer:
         return [*cuts, len(sizes)]
 
     def _by_hash(self, words: Array) -> Array:
+        """A label for each 64-bit word, which depends on nothing but that word and the seed."""
         fractions = (hash_rows(words, *self._seeds) >> np.uint64(11)).view(np.int64) * 2.0**-53
         return self._cuts.searchsorted(fractions, side="right")
 
 
-def _spell(groups: Classes) -> Iterator[str]:
+def _group_names(groups: Classes) -> Iterator[str]:
     """Each value as text, which stays the same when an append widens its type or renumbers categories."""
     if groups.distinct.dtype.kind in "Mm":
         values = groups.distinct.astype(f"{groups.distinct.dtype.kind}8[us]").astype(np.int64).tolist()
@@ -231,7 +236,7 @@ def _rarest_class(groups: Array, number: int, classes: Classes) -> Array:
     """For each of a ``number`` of groups, the rank by size of the rarest class among its rows."""
     ranks = classes.counts.argsort(kind="stable").argsort()
     rarest = np.full(number, len(ranks))
-    for step in steps(len(groups)):
+    for step in row_slices(len(groups)):
         np.minimum.at(rarest, groups[step], ranks[classes.codes[step]])
     return rarest
 

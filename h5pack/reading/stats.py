@@ -55,6 +55,7 @@ class _Moments:
         self.low, self.high = np.zeros(width, dtype), np.zeros(width, dtype)
 
     def add(self, values: Array, missing: Array | None) -> None:
+        """Take in a block of shape (rows, width), leaving out the values that are ``missing``."""
         # NumPy reduces fastest along the last axis, unless that is short.
         flip = values.shape[1] < 64
         values, axis = (np.ascontiguousarray(values.T), 1) if flip else (values, 0)
@@ -87,6 +88,7 @@ class _Moments:
 
 
 def compute_stats(view: View, name: str) -> Stats:
+    """The `Stats` of one field over a view's rows."""
     field = view.fields[name]
     if field.dtype.kind not in "biufcMm":
         raise UsageError(f"field {quote(name)} holds {field.dtype}, which has no statistics")
@@ -98,10 +100,9 @@ def compute_stats(view: View, name: str) -> Stats:
     with np.errstate(all="ignore"):
         for rows in scan_view(view, _BLOCK_BYTES, [name]) if width else ():
             choice = Choice.run(rows.start, rows.stop)
-            read = view.read(name, choice.starts, choice.lengths, True)
-            block = (
-                read.lengths if isinstance(read, Text) else read.values if isinstance(read, Ragged) else read
-            )
+            block = view.read(name, choice.starts, choice.lengths, True)
+            if isinstance(block, Ragged):
+                block = block.lengths if isinstance(block, Text) else block.values
             block = block.reshape(-1, width)
             for start in range(0, len(block), step):
                 values = block[start : start + step]

@@ -1,4 +1,4 @@
-"""`h5pack.Store`."""
+"""`h5pack.Store`: the public face of a view, for reading rows, making further views and batching."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ import numpy as np
 
 from h5pack.errors import UsageError, quote, quote_some
 from h5pack.reading import display
-from h5pack.reading.batches import Batches, Batching, Epoch, Shuffle
+from h5pack.reading.batches import Batches, BatchOptions, Epoch, Shuffle
+from h5pack.reading.dataframes import to_dataframe
 from h5pack.reading.field import FieldView
-from h5pack.reading.frames import to_frame
 from h5pack.reading.indexing import as_names, choose, fetch_all, whole_number
 from h5pack.reading.scanning import scan_view
 from h5pack.reading.selections import arrange_series, select_rows
@@ -194,7 +194,7 @@ class Store:
         """
         if shuffle in (True, "blocks") and epoch is None:
             raise UsageError("shuffling needs epoch=, or every epoch would have the same order")
-        batching = Batching(
+        batching = BatchOptions(
             self._view,
             batch_size,
             shuffle=shuffle,
@@ -215,7 +215,7 @@ class Store:
 
     def to_pandas(self, rows: Any = slice(None)) -> Any:
         """Rows as a DataFrame. A 2-D field gives its columns, and a larger one an array in each cell."""
-        return to_frame(self._view, choose(rows, self._view.rows))
+        return to_dataframe(self._view, choose(rows, self._view.rows))
 
     def close(self) -> None:
         """Release the files, for every store that shares them. Until then they cannot be appended to."""

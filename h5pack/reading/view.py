@@ -1,4 +1,4 @@
-"""What a `Store` asks of the rows behind it, whether they are in files or are made from other rows."""
+"""Views: the rows behind a `Store`. The files are one, and selections and windows are built on another."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ if TYPE_CHECKING:
     from h5pack.reading.files import Files
 
 
-class Holder(Protocol):
-    """What has the values of a field: the files or, for the field `padding`, the windows that add it."""
+class FieldReader(Protocol):
+    """Reads the values of a field: the files do or, for the field `padding`, the windows that add it."""
 
     def read(self, name: str, starts: Array, lengths: Array | None, stream: bool) -> Any: ...
 
 
-#: Where some fields are read: their holder, their names, and the arguments of its `read`.
-Read = tuple[Holder, Sequence[str], Array, "Array | None", bool]
+#: Where some fields are read: their reader, their names, and the arguments of its `read`.
+Read = tuple[FieldReader, Sequence[str], Array, "Array | None", bool]
 
 
 class View(ABC):
@@ -49,7 +49,7 @@ class View(ABC):
 
     @abstractmethod
     def frame(self, name: str) -> tuple[int, ...]:
-        """The axes that windows put before a field's own."""
+        """The axes that windows put before a field's own: ``(16,)`` in windows of 16 rows."""
 
     @abstractmethod
     def read(self, name: str, starts: Array, lengths: Array | None, stream: bool) -> Any:
@@ -73,12 +73,12 @@ class View(ABC):
     def segments(self) -> Array:
         """The first row of each unbroken run of one source or series. Refuses rows that have no order."""
 
-    def joins(self) -> Array:
-        """The first row of each run that has no gap, whatever its sources."""
+    def gapless_runs(self) -> Array:
+        """The first row of each run that has no gap, even if it spans sources."""
         return self.segments()[:1]
 
-    def timelines(self) -> Array:
-        """The first row of each segment, counting as one those that a selection has cut it into."""
+    def uncut_segments(self) -> Array:
+        """As `segments`, but the gaps that a selection leaves do not start new ones."""
         return self.segments()
 
     @abstractmethod
@@ -109,5 +109,5 @@ class Derived(View):
         return self.parent.frame(name)
 
     def read(self, name: str, starts: Array, lengths: Array | None, stream: bool) -> Any:
-        [(holder, _, starts, lengths, stream)] = self.resolve([name], starts, lengths, stream)
-        return holder.read(name, starts, lengths, stream)
+        [(reader, _, starts, lengths, stream)] = self.resolve([name], starts, lengths, stream)
+        return reader.read(name, starts, lengths, stream)

@@ -12,7 +12,7 @@ from h5pack.errors import UsageError
 from h5pack.hashing import hash_rows
 from h5pack.native.order import Pieces
 from h5pack.reading.keys import Classes, Key
-from h5pack.reading.rowmaps import steps
+from h5pack.reading.rowmaps import row_slices
 from h5pack.reading.view import View
 from h5pack.schema import Array
 from h5pack.storage.read.chunks import count_threads
@@ -28,7 +28,7 @@ class Weights:
         # A running sum rounds the same way on every machine, which `sum` does not promise.
         totals = np.cumsum(weights, out=weights)
         total, ends = float(totals[-1]), totals.view(np.int64)
-        for step in steps(len(ends)):
+        for step in row_slices(len(ends)):
             ends[step] = totals[step] / total * 2.0**_BITS
         self._pieces = Pieces(ends)
         #: Tells a loader's state from one that was saved under other weights.
@@ -46,7 +46,7 @@ _latest: WeakKeyDictionary[View, tuple[tuple[Any, Any], Weights]] = WeakKeyDicti
 
 
 def weigh_rows(view: View, weights: Any, balance: Any) -> Weights:
-    """With both arguments, classes are drawn equally often, and the rows of a class by their weights."""
+    """The `Weights` for ``weights=`` and ``balance=``. With both, weights apply within each class."""
     keys = _recognise(weights), _recognise(balance)
     if (latest := _latest.get(view)) and latest[0] == keys:
         return latest[1]
@@ -58,10 +58,10 @@ def weigh_rows(view: View, weights: Any, balance: Any) -> Weights:
         totals = classes.counts
         if weights is not None:
             totals = np.zeros(len(totals))
-            for step in steps(view.rows):
+            for step in row_slices(view.rows):
                 np.add.at(totals, classes.codes[step], values[step])
             totals[totals == 0] = 1
-        for step in steps(view.rows):
+        for step in row_slices(view.rows):
             values[step] /= totals.take(classes.codes[step])
         del classes  # which makes room for the table of `Pieces`
     result = Weights(values)
@@ -79,6 +79,7 @@ def _recognise(key: Any) -> object:
 
 
 def _read_weights(key: Key) -> Array:
+    """The values of a key as float64, checked, and scaled down if their sum could overflow."""
     weights, largest = np.empty(key.rows), 0.0
     for rows, values in key.blocks():
         if values.dtype.kind not in "biuf" or key.names is not None:

@@ -16,6 +16,8 @@ PADDING = "padding"
 
 
 class Windows(Derived):
+    """The view that `Store.windows` gives. A step is a position within a window."""
+
     def __init__(
         self,
         parent: View,
@@ -27,7 +29,7 @@ class Windows(Derived):
         take: Mapping[str, slice | int],
         pad_end: bool,
     ) -> None:
-        firsts = parent.joins() if across_sources else parent.segments()
+        firsts = parent.gapless_runs() if across_sources else parent.segments()
         sizes = np.diff(firsts, append=parent.rows)
         counts = np.maximum((sizes - (1 if pad_end else length)) // stride + 1, 0)
         if len(sizes) and not counts.any():
@@ -74,7 +76,7 @@ class Windows(Derived):
                     group, firsts + steps[0], np.full(len(rows), len(steps)), False
                 )
             else:
-                single = np.minimum(firsts[:, None] + _as_array(steps), lasts[:, None])
+                single = np.minimum(firsts[:, None] + _step_numbers(steps), lasts[:, None])
                 yield from self.parent.resolve(group, single.reshape(-1), None, False)
 
     def _lasts(self, rows: Array) -> Array:
@@ -101,11 +103,11 @@ class Windows(Derived):
     def segments(self) -> Array:
         return self._starts.bounds[:-1]
 
-    def joins(self) -> Array:
-        return self._first_in_each(self.parent.joins())
+    def gapless_runs(self) -> Array:
+        return self._first_in_each(self.parent.gapless_runs())
 
-    def timelines(self) -> Array:
-        return self._first_in_each(self.parent.timelines())
+    def uncut_segments(self) -> Array:
+        return self._first_in_each(self.parent.uncut_segments())
 
     def _first_in_each(self, firsts: Array) -> Array:
         """The first window in each of the parent's runs that start at ``firsts``."""
@@ -117,22 +119,23 @@ class Windows(Derived):
 
 
 class _Padding:
-    """Holds the field `padding`. In place of rows it is given each window's last step that is not padding."""
+    """Reads the field `padding`. In place of rows it is given each window's last step that is not padding."""
 
     def __init__(self, steps: range | int) -> None:
-        self._steps = _as_array(steps)
+        self._steps = _step_numbers(steps)
 
     def read(self, name: str, starts: Array, lengths: Array | None, stream: bool) -> Any:
         return (self._steps > starts[:, None]).reshape(-1)
 
 
-def _as_array(steps: range | int) -> Array:
+def _step_numbers(steps: range | int) -> Array:
     return np.arange(steps.start, steps.stop, steps.step) if isinstance(steps, range) else np.array([steps])
 
 
 def _choose_steps(
     names: list[str], length: int, last: Sequence[str], take: Mapping[str, slice | int]
 ) -> dict[str, range | int]:
+    """For each field, the steps that it gives: all, unless ``last=`` or ``take=`` names it."""
     if not isinstance(take, Mapping):
         raise UsageError(f'take= takes a dict such as {{"x": slice(0, 96)}}, not {take!r}')
     for keyword, given in (("last", last), ("take", take)):
@@ -158,8 +161,9 @@ def _choose_steps(
 
 
 def _none_fits(parent: View, length: int, longest: int) -> str:
+    """The message for windows that are too long, with the remedies that would work here."""
     problem = f"no window of {length:,} rows fits: the longest unbroken run has {longest:,}"
-    if np.diff(parent.joins(), append=parent.rows).max() >= length:
+    if np.diff(parent.gapless_runs(), append=parent.rows).max() >= length:
         return f"{problem}; across_sources=True lets them span sources, and pad_end=True pads them"
     if parent.rows >= length:
         return f"{problem}; series joins rows that have gaps between them, and pad_end=True pads windows"

@@ -52,7 +52,7 @@ def test_rows_are_drawn_by_their_weights(store):
 def test_weights_that_are_changed_in_place_hold_from_the_next_epoch(store):
     weights = np.zeros(ROWS)
     for row in (7, 7, 12_345):
-        weights[:] = N == row
+        weights[:] = row == N
         assert set(np.concatenate(order(store, weights=weights))) == {row}
 
 

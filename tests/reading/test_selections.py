@@ -37,7 +37,7 @@ def test_fields_compare_as_arrays(store):
         assert np.array_equal(store[name] == "owl", NAMES == "owl")
         assert np.array_equal(store[name] != "", NAMES != "")
         assert np.array_equal(store[name] == store["other"], np.roll(NAMES, 2)[::-1] == NAMES)
-    assert np.array_equal(store["bird"] == 1, NAMES == "owl")
+    assert np.array_equal(store["bird"] == 1, NAMES == "owl") and np.array_equal(~store["y"], N % 20 != 0)
     with pytest.warns(h5pack.H5packWarning, match="no name 'owll'"):
         assert not (store["bird"] == "owll").any()
     field = store["n"]
@@ -157,6 +157,9 @@ def test_refusals(store):
         (lambda: store.select([0, ROWS]), "row 600 is out of range"),
         (lambda: store.select([0.5]), "not by float64"),
         (lambda: store.select(3), "select takes a slice"),
+        (lambda: store.select(slice(0.5)), "slice of whole numbers"),
+        (lambda: store.select([]).split(0.5, 0.5), "no rows to split"),
+        (lambda: store.split(0.5, 0.5, stratify=True), "each of the 600 rows, not True"),
         (lambda: store.select(store["x"] > 0), r"shape \(600, 2\)"),
         (lambda: store["r"] == 1, "compare its lengths"),
         (lambda: store["n"] == "1", "'n' is int64, unlike '1'"),

@@ -12,7 +12,8 @@ from h5pack.reading.view import View
 from h5pack.schema import unique_names
 
 
-def to_frame(view: View, choice: Choice) -> Any:
+def to_dataframe(view: View, choice: Choice) -> Any:
+    """A column for each single value of a row, indexed by row number. Larger values are array cells."""
     import pandas as pd
 
     choice = choice._replace(shape=(prod(choice.shape),))
