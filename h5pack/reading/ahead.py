@@ -23,7 +23,7 @@ from h5pack.storage.read.remote import RemoteReader
 from h5pack.units import KIB, MIB
 
 if TYPE_CHECKING:
-    from h5pack.files.remote.ranges import Piece
+    from h5pack.files.remote.ranges import Lane, Piece
 
 #: The starts and lengths of runs of rows, or single rows if the lengths are None.
 Runs = tuple[Array, Array | None]
@@ -36,19 +36,19 @@ _WINDOW_BYTES = 48 * MIB
 _STEP_BYTES = 16 * MIB
 
 
-def request(requests: Sequence[Request]) -> list[Piece]:
+def request(requests: Sequence[Request], lane: Lane = "ahead") -> list[Piece]:
     """Start fetching runs of columns. Their chunk indexes are read side by side."""
     requests = [each for each in requests if not all(reader.is_cached for reader in _readers(each))]
     if not requests:
         return []
     if len(requests) > 1:
-        found = concurrently(((partial(request, [each]), 0) for each in requests), 0)
+        found = concurrently(((partial(request, [each], lane), 0) for each in requests), 0)
         return [piece for pieces in found for piece in pieces]
     [(column, starts, lengths)] = requests
     with suppress(StoreError):  # the read itself will raise it, in its turn
         if isinstance(column, RemoteReader):
-            return column.request(starts, lengths, "ahead")
-        return request(list(_below((column, starts, lengths))))
+            return column.request(starts, lengths, lane)
+        return request(list(_below((column, starts, lengths))), lane)
     return []
 
 
@@ -80,12 +80,13 @@ class Plan:
     """Keeps a window of the announced runs on their way. The reads move it on, so it needs no thread."""
 
     def __init__(
-        self, columns: dict[str, Column], firsts: Array, runs: Iterable[Runs], row_bytes: int
+        self, columns: dict[str, Column], firsts: Array, runs: Iterable[Runs], row_bytes: int, lane: Lane
     ) -> None:
         self._columns = columns
         self._firsts = firsts
         self._runs = iter(runs)
         self._row_bytes = row_bytes
+        self._lane = lane
         self._process = os.getpid()
         self._lock = threading.Lock()
         self._steps: deque[_Step] = deque()
@@ -113,7 +114,7 @@ class Plan:
             return
         starts = np.concatenate([starts for starts, _ in items])
         lengths = np.concatenate([np.ones_like(starts) if each is None else each for starts, each in items])
-        pieces = request([(column, starts, lengths) for column in self._columns.values()])
+        pieces = request([(column, starts, lengths) for column in self._columns.values()], self._lane)
         nbytes = max(sum(len(piece.span) for piece in pieces), int(lengths.sum()) * self._row_bytes, 1)
         self._steps.append(_Step(starts, starts + lengths, pieces, nbytes))
         self._items_per_step = min(max(len(items) * _STEP_BYTES // nbytes, 1), 2 * len(items))
@@ -129,11 +130,16 @@ class Sweep:
         threading.Thread(target=work, name="h5pack-sweep", daemon=True).start()
 
 
+def fills(file: RemoteFile, nbytes: int) -> bool:
+    """Whether columns of this size are most of a file, so that its other bytes may be fetched with them."""
+    return 2 * nbytes >= file.size
+
+
 def _sweep(
     columns: list[Column], firsts: Array, files: dict[RemoteFile, int], give_up: Callable[[], bool]
 ) -> None:
-    # A file that is mostly these columns is fetched from end to end, which spares reading its index.
-    whole = [file for file, nbytes in files.items() if 2 * nbytes >= file.size]
+    # These are fetched from end to end, which spares reading their index.
+    whole = [file for file, nbytes in files.items() if fills(file, nbytes)]
     with suppress(H5packError):  # the reads will meet it too, or the store has been closed
         for file in whole:
             file.ranges.sweep([(np.array([0]), np.array([file.size]))], give_up)

@@ -173,26 +173,27 @@ class Files(View):
                 _kept = ahead.request(list(column.reads(starts, lengths)))
         return column.read(starts, lengths, stream)
 
-    def expect(self, names: Sequence[str], runs: Iterable[ahead.Runs], *, whole: bool) -> object:
+    def expect(
+        self, names: Sequence[str], runs: Iterable[ahead.Runs], *, whole: bool, every_row: bool = False
+    ) -> object:
         """Announce the runs of rows (starts and lengths) that will be read, in that order.
 
         A remote store fetches them ahead, for as long as the caller keeps the object that is returned.
-        ``whole`` says that they are scattered over all of the store.
+        ``whole`` says that they are scattered over all of the store, and ``every_row`` that none is left out.
         """
         if not (self.is_remote and self.rows and names):
             return None
         chosen, firsts = {name: self._columns[name] for name in names}, np.unique(self.bounds)[:-1]
         row_bytes = sum(map(self.row_bytes, names))
-        if whole and row_bytes < ahead.SWEPT_ROW_BYTES:
-            sizes = Counter[RemoteFile]()
-            for info in (
-                info for each in self._filled for name in names for info in each.fields[name].datasets
-            ):
-                if isinstance(info.file, RemoteFile):
-                    sizes[info.file] += prod(info.shape) * info.dtype.itemsize
-            if all(file.ranges.entry is not None for file in sizes):
-                return ahead.Sweep(chosen.values(), firsts, sizes)
-        plan = ahead.Plan(chosen, firsts, runs, row_bytes)
+        sizes = Counter[RemoteFile]()
+        for info in (info for each in self._filled for name in names for info in each.fields[name].datasets):
+            if isinstance(info.file, RemoteFile):
+                sizes[info.file] += prod(info.shape) * info.dtype.itemsize
+        has_cache = all(file.ranges.entry is not None for file in sizes)
+        if whole and has_cache and row_bytes < ahead.SWEPT_ROW_BYTES:
+            return ahead.Sweep(chosen.values(), firsts, sizes)
+        wide = every_row and all(ahead.fills(*each) for each in sizes.items())
+        plan = ahead.Plan(chosen, firsts, runs, row_bytes, "wide" if wide else "ahead")
         self._plans = [*(each for each in self._plans if each()), weakref.ref(plan)]
         return plan
 

@@ -6,10 +6,13 @@ of what they return, so HTTP and S3 are asked through the sessions that it has o
 
 from __future__ import annotations
 
+import copy
 import os
 import re
-from collections.abc import Callable, Generator, Iterator, Mapping
+import time
+from collections.abc import Awaitable, Callable, Generator, Iterator, Mapping
 from contextlib import closing
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
@@ -28,11 +31,14 @@ STALL_SECONDS = 15.0
 _PATIENCE_SECONDS = 60.0
 # As many as aiohttp keeps.
 _POOL_SIZE = 100
+# S3 accepts a signature for 15 minutes.
+_SIGNATURE_SECONDS = 60.0
 
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "crc32c", "Last-Modified", "LastModified", "mtime", "updated")
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+)")
 _SYSTEMS: dict[tuple[object, ...], Any] = {}
+_AFTER_SIGNING: ContextVar[Callable[[Any], None] | None] = ContextVar("after_signing", default=None)
 
 
 class File(NamedTuple):
@@ -219,11 +225,7 @@ class _Web(Client):
         async def request() -> None:
             options = {"headers": {"Range": _range(span)}, "timeout": _timeout(STALL_SECONDS)}
             async with await self._ask("GET", file.path, (200, 206, 416), **options) as answer:
-                file.confirm(_file_in(file.path, answer))
-                found = _CONTENT_RANGE.match(answer.headers.get("Content-Range", ""))
-                if len(span) < file.size and not (found and found[1] == str(span.start)):
-                    raise OSError("the server sent other bytes than the range that was asked for")
-                await _receive(answer.content, out)
+                await _receive_range(answer, file, span, out)
 
         self._run(request)
 
@@ -244,6 +246,15 @@ class _Web(Client):
 
 
 class _S3(Client):
+    """S3 and servers like it.
+
+    botocore takes 2 ms to build and sign a request, which would hold a reader to 500 ranges a second. So the
+    range is left out of the signature, as in a presigned URL, and the request is sent again for other ranges.
+    """
+
+    #: The file, the request for it, and when that was signed.
+    _signed: tuple[File, Any, float] | None = None
+
     def _new_system(self, path: str, **changes: Any) -> Any:
         system = super()._new_system(path, **changes)
         system.retries = 1  # s3fs's own attempts would multiply with the others
@@ -273,10 +284,10 @@ class _S3(Client):
                 return
             query["ContinuationToken"] = page["NextContinuationToken"]
 
-    async def _ask(self, path: str, **query: str) -> Any:
+    async def _ask(self, path: str) -> Any:
         """An answer whose body is yet to be read."""
         bucket, key, version = self._system.split_path(self._url(path))
-        query |= {"VersionId": version} if version else {}
+        query = {"VersionId": version} if version else {}
         try:
             return await self._system._call_s3(
                 "get_object", Bucket=bucket, Key=key, **query, **self._system.req_kw
@@ -295,12 +306,41 @@ class _S3(Client):
 
     def _get_range(self, file: File, span: range, out: memoryview) -> None:
         async def request() -> None:
-            answer = await self._ask(file.path, Range=_range(span))
-            with closing(answer["Body"]) as body:
-                file.confirm(File.of(file.path, _whole_size(answer.get("ContentRange", "")), answer))
-                await _receive(body, out)
+            client = await self._system.get_s3(self._system.split_path(file.path)[0])
+            if not await self._send_signed(client, file, span, out):
+                await self._sign_and_send(client, file, span, out)
 
         self._run(request)
+
+    async def _send_signed(self, client: Any, file: File, span: range, out: memoryview) -> bool:
+        """Send the last request again, for this range. False unless the answer is the range."""
+        signed_file, signed, when = self._signed or (None, None, 0.0)
+        if signed_file != file or time.monotonic() > when + _SIGNATURE_SECONDS:
+            return False
+        request = copy.copy(signed)
+        request.headers = {**signed.headers, "Range": _range(span)}
+        async with (await client._endpoint.http_session.send(request)).raw as answer:
+            if answer.status in (429, 503):
+                raise BadStatus(answer.status, answer.headers)
+            if answer.status == 206:
+                await _receive_range(answer, file, span, out)
+            return bool(answer.status == 206)
+
+    async def _sign_and_send(self, client: Any, file: File, span: range, out: memoryview) -> None:
+        """The usual way, which renews credentials, follows redirects and explains errors."""
+        sent = []
+
+        def add_range(request: Any) -> None:
+            request.headers["Range"] = _range(span)
+            sent.append(request)
+
+        client.meta.events.register("before-send.s3.GetObject", _after_signing, unique_id="h5pack")
+        _AFTER_SIGNING.set(add_range)  # for this task alone
+        answer = await self._ask(file.path)
+        with closing(answer["Body"]) as body:
+            file.confirm(File.of(file.path, _whole_size(answer.get("ContentRange", "")), answer))
+            await _receive(partial(body.read, MIB), out)
+        self._signed = file, sent[-1], time.monotonic()
 
     def upload(self, local_path: str, path: str) -> None:
         """botocore does the retrying here, as it can send one part again and not all."""
@@ -309,10 +349,32 @@ class _S3(Client):
         with_retries(partial(system.put_file, local_path, self._url(path)), path, self.access, again=False)
 
 
-async def _receive(body: Any, out: memoryview) -> None:
+def _after_signing(request: Any, **_: Any) -> None:
+    if change := _AFTER_SIGNING.get():
+        change(request)
+
+
+async def _receive_range(answer: Any, file: File, span: range, out: memoryview) -> None:
+    """Copy the body of an aiohttp response, if it is that range of that version of the file."""
+    file.confirm(_file_in(file.path, answer))
+    found = _CONTENT_RANGE.match(answer.headers.get("Content-Range", ""))
+    if len(span) < file.size and not (found and found[1] == str(span.start)):
+        raise OSError("the server sent other bytes than the range that was asked for")
+
+    async def read() -> Any:
+        """Bytes as they came from the socket. aiohttp's other reads join them, which is one more copy."""
+        while True:
+            piece, ends_http_chunk = await answer.content.readchunk()
+            if piece or not ends_http_chunk or answer.content.at_eof():
+                return piece
+
+    await _receive(read, out)
+
+
+async def _receive(read: Callable[[], Awaitable[bytes]], out: memoryview) -> None:
     """Copy a body as it arrives. Reading it whole would take fresh memory for it twice, which is slow."""
     received = 0
-    while piece := await body.read(MIB):
+    while piece := await read():
         received += len(piece)
         if received > len(out):
             break

@@ -8,7 +8,7 @@ import time
 import weakref
 from bisect import bisect_right
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 from operator import itemgetter
 from queue import Empty, SimpleQueue
@@ -20,21 +20,24 @@ from h5pack.errors import H5packError, StoreError
 from h5pack.files.remote.cache import PAGE_BYTES, Entry
 from h5pack.files.remote.clients import Client, File
 from h5pack.files.remote.retries import Changed
-from h5pack.schema import Array
+from h5pack.schema import Array, spans
 from h5pack.units import MIB
 
 #: Each has threads of its own, so that what is needed now does not queue behind what is needed later.
-Lane = Literal["now", "ahead", "sweep"]
+#: "wide" is "ahead" for a file that will be read whole: it takes the surrounding bytes too, in fewer requests.
+Lane = Literal["now", "ahead", "wide", "sweep"]
 
 # With 20 ms a request and 80 MB/s a connection, each of these passes 1 GB/s if its requests are full.
-_THREADS = {"now": 32, "ahead": 64, "sweep": 24}
-_REQUEST_BYTES = {"now": MIB, "ahead": MIB, "sweep": 4 * MIB}
+_THREADS = {"now": 32, "ahead": 64, "wide": 48, "sweep": 24}
+_REQUEST_BYTES = {"now": MIB, "ahead": MIB, "wide": 2 * MIB, "sweep": 4 * MIB}
 # Ranges are joined over their smallest gaps, until these add this share to what is wanted.
 _WASTE = 1 / 32
 _RECENT_BYTES = 32 * MIB
 _IDLE_SECONDS = 10
 # A process that claims a range for longer may have been stopped.
 _CLAIM_SECONDS = 20
+# A sweep that will end this soon is waited for, as requests for single rows would only slow it.
+_SWEEP_END_SECONDS = 3
 
 
 class Piece:
@@ -70,9 +73,16 @@ class Ranges:
         self._pieces: list[tuple[int, int, weakref.ref[Piece]]] = []
         self._tidy_length = 0
         self._closed = False
+        # Writes to one file take turns anyway, and in the kernel they spin while they wait.
+        self._write_lock = threading.Lock()
+        # When a sweep of this process is expected to end, and what it sets then.
+        self._sweep_end: tuple[float, threading.Event] | None = None
 
     def request(self, starts: Array, stops: Array, lane: Lane = "now") -> list[Piece]:
         """Start fetching these ranges. Gives the pieces to wait for, and to keep until they are read."""
+        if lane == "wide" and self.entry is not None:
+            starts = np.unique(spans(starts // MIB, -(-stops // MIB) - starts // MIB)) * MIB
+            stops = starts + MIB
         starts, stops = np.maximum(starts, 0), np.minimum(stops, self._file.size)
         starts, stops = starts[stops > starts], stops[stops > starts]
         if (entry := self.entry) is not None:
@@ -146,19 +156,34 @@ class Ranges:
         """Fill the cache with these starts and stops, in large requests. One process at a time does so."""
         if (entry := self.entry) is None or entry.trusts(range(self._file.size)):
             return
-        step, pieces = _REQUEST_BYTES["sweep"], deque[Piece]()
-        beyond = self._file.size + PAGE_BYTES
+        beyond, ended = self._file.size + PAGE_BYTES, threading.Event()
         with entry.claim(range(beyond, beyond + 1), give_up):
-            for span in (span for starts, stops in wanted for span in join_ranges(starts, stops)):
-                for start in span[::step]:
+            began = time.monotonic()
+            try:
+                for piece in self._request_in_turn(wanted):
                     if give_up() or self._closed or self.entry is None:
                         return
-                    pieces += self.request(
-                        np.array([start]), np.array([min(start + step, span.stop)]), "sweep"
-                    )
-                    while len(pieces) > 2 * _THREADS["sweep"]:
-                        pieces.popleft().wait()
-            self.wait(pieces)
+                    piece.wait()
+                    seconds = (time.monotonic() - began) * self._file.size / piece.span.stop
+                    self._sweep_end = began + seconds, ended
+            finally:
+                self._sweep_end = None
+                ended.set()
+
+    def _request_in_turn(self, wanted: Iterable[tuple[Array, Array]]) -> Iterator[Piece]:
+        """The pieces of a sweep. Enough of them are requested ahead to keep its threads busy."""
+        step, pieces = _REQUEST_BYTES["sweep"], deque[Piece]()
+        for span in (span for starts, stops in wanted for span in join_ranges(starts, stops)):
+            for start in span[::step]:
+                pieces += self.request(np.array([start]), np.array([min(start + step, span.stop)]), "sweep")
+                while len(pieces) > 2 * _THREADS["sweep"]:
+                    yield pieces.popleft()
+        yield from pieces
+
+    def await_sweep(self) -> None:
+        """Wait for the end of a sweep, if that is near."""
+        if (expected := self._sweep_end) and expected[0] < time.monotonic() + _SWEEP_END_SECONDS:
+            expected[1].wait(_SWEEP_END_SECONDS)
 
     def close(self) -> None:
         entry, self.entry, self._closed = self.entry, None, True
@@ -190,7 +215,8 @@ class Ranges:
                 starts = entry.lacking(span, buffer)
                 for lacking in join_ranges(starts, np.minimum(starts + PAGE_BYTES, span.stop)):
                     self._client.read_range(self._file, lacking, buffer)
-                    entry.write(lacking, buffer)
+                    with self._write_lock:
+                        entry.write(lacking, buffer)
         except OSError:  # the disk is full or failing; readers will ask again, for bytes in memory
             self.entry = None
 

@@ -6,6 +6,7 @@ import random
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 from h5pack.errors import DataError, H5packError
@@ -52,8 +53,6 @@ class _Failure(NamedTuple):
 
 def with_retries(request: Callable[[], T], path: str, access: Access, *, again: bool = True) -> T:
     """The result of a request. Whatever goes wrong becomes a `DataError` that shows no secret."""
-    import tenacity
-
     # Neither the result nor an exception is left with tenacity. The one would stay in memory until the next
     # garbage collection, and the other quotes the URL.
     results: list[T] = []
@@ -68,6 +67,18 @@ def with_retries(request: Callable[[], T], path: str, access: Access, *, again: 
             return _diagnose(error)
         return None
 
+    failure = attempt()
+    if failure is not None and failure.may_pass and again:
+        failure = _retry(failure, attempt)
+    if failure is not None:
+        raise failure.kind(access.scrub(failure.problem), path=path)
+    return results.pop()
+
+
+def _retry(first: _Failure, attempt: Callable[[], _Failure | None]) -> _Failure | None:
+    """Go on after a first failure. Setting tenacity up for every request would slow them all."""
+    import tenacity
+
     def wait(state: Any) -> float:
         seconds = RETRY_SECONDS[min(state.attempt_number, len(RETRY_SECONDS)) - 1]
         spread = random.SystemRandom().uniform(0.75, 1.25)  # so that many ranks do not return at once
@@ -77,15 +88,13 @@ def with_retries(request: Callable[[], T], path: str, access: Access, *, again: 
         failure = state.outcome.result()
         return failure._replace(problem=f"{failure.problem} (tried {state.attempt_number} times)")
 
-    failure = tenacity.Retrying(
-        retry=tenacity.retry_if_result(lambda failure: again and failure is not None and failure.may_pass),
+    failures = chain([first], iter(attempt, None))
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_result(lambda failure: failure is not None and failure.may_pass),
         wait=wait,
         stop=tenacity.stop_after_attempt(len(RETRY_SECONDS) + 1),
         retry_error_callback=give_up,
-    )(attempt)
-    if failure is not None:
-        raise failure.kind(access.scrub(failure.problem), path=path)
-    return results.pop()
+    )(lambda: next(failures, None))
 
 
 def _diagnose(error: Exception) -> _Failure:

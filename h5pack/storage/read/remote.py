@@ -84,6 +84,7 @@ class RemoteReader(DirectReader):
         return self._fetch_and_read(starts, lengths, stream)
 
     def _fetch_and_read(self, starts: Array, lengths: Array | None, stream: bool) -> Array:
+        self.file.ranges.await_sweep()
         self.file.check()
         pieces = self.request(starts, lengths, "now")
         if lengths is not None and len(starts) == 1:
