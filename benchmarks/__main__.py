@@ -13,7 +13,7 @@ import time
 import traceback
 from pathlib import Path
 
-from benchmarks import arrays, chart, safety, scale, text, views
+from benchmarks import arrays, chart, remote, safety, scale, text, views
 from benchmarks.harness import HEADER, ROOT, Bench, describe_machine, results_folder
 
 
@@ -32,6 +32,7 @@ BENCHMARKS = {
         *(text.disk, safety.checkpoints, safety.append),
         *(scale.workers, scale.shuffle, scale.remote, scale.planning),
         *(views.views, views.padding, views.view_setup),
+        remote.streaming,
         read,
     )
 }

@@ -95,7 +95,7 @@ class Row:
         return self.ratio < (self.at_least or 0) or (self.at_most is not None and self.ratio > self.at_most)
 
     def markdown(self) -> str:
-        show = format_size if self.unit == "bytes" else "{:.3g} s".format
+        show = {"bytes": format_size, "count": "{:,.0f}".format}.get(self.unit, "{:.3g} s".format)
         bounds = [f"{sign} {n:g}" for sign, n in (("≥", self.at_least), ("≤", self.at_most)) if n is not None]
         result = "" if not bounds else "**missed**" if self.missed else "met"
         other = f"{show(self.other)}, {self.against}"

@@ -71,15 +71,17 @@ def download(server, target, path):
 def read_litdata(options):
     import litdata
 
+    # Its quickest client takes only HTTPS, and it has no setting for that.
+    litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
     dataset = litdata.StreamingDataset(
         options.url,
         cache_dir=options.folder,
-        item_loader=litdata.TokensLoader(options.width) if options.width else None,
+        item_loader=litdata.TokensLoader(options.width),
         shuffle=True,
         max_cache_size="100GB",
-        max_pre_download=int(os.environ.get("PRE", 16)),
+        max_pre_download=CONNECTIONS,
     )
-    loader = litdata.StreamingDataLoader(dataset, batch_size=BATCH_ROWS, num_workers=int(os.environ.get("NW", 0)))
+    loader = litdata.StreamingDataLoader(dataset, batch_size=BATCH_ROWS, num_workers=options.workers)
     return lambda epoch: (batch.numpy() for batch in loader)
 
 
@@ -153,6 +155,7 @@ def main():
     parser.add_argument("--rank", type=int, default=0)
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--width", type=int, help="values in a row, for LitData")
+    parser.add_argument("--workers", type=int, default=0, help="processes, for LitData")
     options = parser.parse_args()
     stay_on_loopback(options.server)
     reader, modules = READERS[options.reader]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -11,7 +12,6 @@ from typing import TypeVar
 
 from h5pack.errors import DataError
 from h5pack.files.source import Origin, Source
-from h5pack.parallel import Queue
 
 T = TypeVar("T")
 
@@ -34,15 +34,24 @@ def fetch_ahead(sources: Iterable[Source], *, budget_bytes: int, small_bytes: in
 
 
 def concurrently(requests: Iterable[tuple[Callable[[], T], int]], budget_bytes: int) -> Iterator[T]:
-    """The results, in order, of calls that wait for a network, each given with the bytes it will hold."""
+    """The results, in order, of calls that wait for a network, each given with the bytes it will hold.
+
+    Unlike the scheduler's steps, they all start at once, and leaving early waits for none of them.
+    """
     threads = ThreadPoolExecutor(CONNECTIONS, "h5pack-fetch")
-    queue: Queue[T] = Queue(2 * CONNECTIONS, budget_bytes)
-
-    def start(request: Callable[[], T], nbytes: int) -> tuple[Future[T], int]:
-        return threads.submit(request), nbytes
-
+    waiting: deque[tuple[Future[T], int]] = deque()
+    held_bytes = 0
     try:
-        yield from queue.results(start(*request) for request in requests)
+        for request, nbytes in requests:
+            waiting.append((threads.submit(request), nbytes))
+            held_bytes += nbytes
+            # One result is passed on if it is ready, so that none waits for requests that are slow to come.
+            due = waiting[0][0].done()
+            while waiting and (due or len(waiting) > 2 * CONNECTIONS or held_bytes > budget_bytes):
+                due, held_bytes = False, held_bytes - waiting[0][1]
+                yield waiting.popleft()[0].result()
+        while waiting:
+            yield waiting.popleft()[0].result()
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
 

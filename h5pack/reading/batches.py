@@ -252,9 +252,9 @@ class Epoch:
             self._batching.shuffle or self._batching.bucket
         )
         runs = (stored_runs(view, choice) for choice in choices)
-        return view.files.expect(
-            list(view.files.schema), runs, whole=scattered and 4 * covered >= view.files.rows
-        )
+        whole = scattered and 4 * covered >= view.files.rows
+        every_row = self.edges.world_size == 1 and covered >= view.files.rows
+        return view.files.expect(list(view.files.schema), runs, whole=whole, every_row=every_row)
 
 
 def _read_ahead(read: Callable[[int], Iterator[tuple[int, Any]]], first: int) -> Iterator[Any]:

@@ -9,10 +9,10 @@ from itertools import product
 from math import prod
 
 from h5pack.errors import UsageError
-from h5pack.parallel import Workers
 from h5pack.reading.blocks import read_block, scan, schema_of
 from h5pack.reading.store import Store
 from h5pack.reports.cells import as_bytes, fill_empty, join, to_cells
+from h5pack.scheduler import Scheduler
 from h5pack.schema import Field, Schema, Text, unique_names
 from h5pack.units import MIB
 
@@ -47,8 +47,8 @@ def to_csv(
         line = join(*cells, separator=",") if len(cells) > 1 else fill_empty(cells[0], '""')
         return as_bytes(join(line, "\n"))
 
-    with Workers() as workers:
-        yield from workers.in_order((partial(lines, part), 8 * MIB) for part in scan(store, MIB))
+    with Scheduler() as scheduler:
+        yield from scheduler.in_order((partial(lines, part), 8 * MIB) for part in scan(store, MIB))
 
 
 def column_names(schema: Schema) -> list[str]:

@@ -8,8 +8,8 @@ from typing import Any
 
 from h5pack.errors import StoreError, quote
 from h5pack.files.urls import redact
-from h5pack.parallel import Workers
 from h5pack.reports.text import one_line, some
+from h5pack.scheduler import Scheduler
 from h5pack.storage import format as layout
 from h5pack.storage.read.audit import Audit, Fault
 from h5pack.storage.read.survey import find_stores, surveyed
@@ -61,7 +61,7 @@ def verify(
     """Check the store in ``group`` or, without one, every store in the file."""
     result = Verification(redact(path))
     try:
-        with Workers(workers) as pool, surveyed(path) as (file, handle):
+        with Scheduler(workers) as scheduler, surveyed(path) as (file, handle):
             for name in find_stores(handle, file.path, group):
                 verdict = Verdict(name)
                 result.stores.append(verdict)
@@ -70,7 +70,7 @@ def verify(
                 except StoreError as error:
                     verdict.faults = [Fault(layout.MANIFEST, str(error).removeprefix("it: "), [])]
                     continue
-                audit = Audit(file, handle[name], manifest, pool)
+                audit = Audit(file, handle[name], manifest, scheduler)
                 verdict.faults = audit.run(advance)
                 verdict.rows, verdict.checksum = manifest.rows, manifest.tuning.checksum
                 verdict.chunks, verdict.stored_bytes = audit.chunks, audit.nbytes

@@ -24,7 +24,7 @@ from h5pack.schema import Array, spans
 from h5pack.units import MIB
 
 #: Each has threads of its own, so that what is needed now does not queue behind what is needed later.
-#: "wide" is "ahead" for a file that will be read whole: it takes the surrounding bytes too, in fewer requests.
+#: "wide" is "ahead" for a file that will be read whole: it takes the surrounding bytes too.
 Lane = Literal["now", "ahead", "wide", "sweep"]
 
 # With 20 ms a request and 80 MB/s a connection, each of these passes 1 GB/s if its requests are full.

@@ -16,7 +16,7 @@ from h5py._objects import phil
 
 from h5pack.files.names import batched
 from h5pack.native.chunks import fletcher32
-from h5pack.parallel import Workers
+from h5pack.scheduler import Scheduler
 from h5pack.schema import Array, Field
 from h5pack.storage import format as layout
 from h5pack.storage.codecs import FLETCHER32
@@ -49,12 +49,12 @@ class Audit:
     """`run` fills ``faults``, and counts the chunks and stored bytes that it has checked."""
 
     def __init__(
-        self, file: OpenFile, group: h5py.Group, manifest: layout.Manifest, workers: Workers
+        self, file: OpenFile, group: h5py.Group, manifest: layout.Manifest, scheduler: Scheduler
     ) -> None:
         self._file = file
         self._group = group
         self._manifest = manifest
-        self._workers = workers
+        self._scheduler = scheduler
         self._faults: dict[tuple[str, str], Fault] = {}
         self._advance: Callable[[int], object] = int
         self.chunks = self.nbytes = 0
@@ -183,7 +183,7 @@ class Audit:
                 fetched = reader and reader.request_run(batches[0][0][0], batches[-1][-1][0] + 1)
                 yield from ((partial(checker.check, batch, fetched), _JOB_BYTES) for batch in batches)
 
-        for chunks, nbytes, problems in self._workers.in_order(jobs()):
+        for chunks, nbytes, problems in self._scheduler.in_order(jobs()):
             self.chunks += chunks
             self.nbytes += nbytes
             self._advance(nbytes)
