@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -259,6 +260,7 @@ class Epoch:
 
 def _read_ahead(read: Callable[[int], Iterator[tuple[int, Any]]], first: int) -> Iterator[Any]:
     """Runs ``read(first)`` on a thread. Each of its items comes with the ``first`` that goes on after it."""
+    is_exiting = sys.is_finalizing  # by then the thread has ended, and this module's names may be gone
     while True:
         process, pool, items = os.getpid(), ThreadPoolExecutor(1, "h5pack-prefetch"), read(first)
         ahead: deque[Future[tuple[int, Any] | None]] = deque()
@@ -271,7 +273,7 @@ def _read_ahead(read: Callable[[int], Iterator[tuple[int, Any]]], first: int) ->
                 first = item[0]
                 yield item[1]
         finally:
-            if process == os.getpid():
+            if not is_exiting() and process == os.getpid():
                 with suppress(RuntimeError):  # the garbage collector may run this in the pool's own thread
                     pool.shutdown(cancel_futures=True)
 

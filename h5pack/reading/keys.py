@@ -114,15 +114,22 @@ class Classes:
         free = np.cumsum(self.counts) - self.counts
         for step in row_slices(len(self.codes)):
             rows = row_numbers(step) if order is None else order(row_numbers(step))
-            # With its place in the low bits, a plain sort of each code is a stable one, and much faster.
-            bits = len(rows).bit_length()
-            ordered = np.sort(self.codes.take(rows).astype(np.int64) << bits | np.arange(len(rows)))
-            codes = ordered >> bits
-            firsts = np.flatnonzero(np.diff(codes, prepend=-1))
+            codes = self.codes.take(rows)
+            ascending = _stable_order(codes)
+            codes = codes.take(ascending)
+            firsts = np.flatnonzero(np.append(True, codes[1:] != codes[:-1]))
             present, sizes = codes[firsts], np.diff(firsts, append=len(rows))
-            grouped[spans(free[present], sizes)] = rows.take(ordered & (1 << bits) - 1)
+            grouped[spans(free[present], sizes)] = rows.take(ascending)
             free[present] += sizes
         return grouped
+
+
+def _stable_order(codes: Array) -> Array:
+    """``codes.argsort(kind="stable")``, which NumPy does quickly only for types of one or two bytes."""
+    if codes.itemsize <= 2:
+        return codes.argsort(kind="stable")
+    bits = len(codes).bit_length()  # with its place in the low bits, no two codes tie
+    return np.sort(codes.astype(np.int64) << bits | np.arange(len(codes))) & (1 << bits) - 1
 
 
 def _find(view: View, name: str, label: str) -> tuple[str, int | None]:

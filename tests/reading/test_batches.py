@@ -2,6 +2,8 @@
 
 import os
 import pickle
+import subprocess
+import sys
 
 import h5py
 import numpy as np
@@ -139,6 +141,15 @@ def test_an_epoch_goes_on_after_a_fork(store):
     os.waitpid(child, 0)
     with open("rest", "rb") as file:
         assert begun + pickle.load(file) == order(store)
+
+
+def test_an_unfinished_epoch_is_silent_as_python_exits(store):
+    """What `os` holds is freed after the names of h5pack's modules have been cleared."""
+    script = (
+        f"import h5pack, os; batches = h5pack.open({store._view.describe()!r}).batches(2); next(batches);"
+        "os.kept = batches, h5pack.reading.batches"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stderr == b""
 
 
 def test_refusals(store):

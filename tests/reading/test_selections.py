@@ -90,6 +90,12 @@ def test_series_are_cut_by_time_and_windowed(store):
         assert named.series(np.zeros(450), sort=sort)["text"][:].tolist() == sorted(NAMES[NAMES != ""])
 
 
+@pytest.mark.parametrize("values", [3, 300, 70_000])
+def test_series_keep_the_order_of_their_rows_however_many_there_are(store, values):
+    rows, key = np.arange(150_000) % ROWS, np.random.default_rng(0).permutation(150_000) % values
+    assert np.array_equal(store.select(rows).series(key)["n"][:], rows[key.argsort(kind="stable")])
+
+
 def test_pad_end_repeats_the_last_row(store):
     batch = store.select(slice(3)).windows(4, stride=1, pad_end=True)[:]
     assert batch["n"].tolist() == [[0, 1, 2, 2], [1, 2, 2, 2], [2, 2, 2, 2]]
