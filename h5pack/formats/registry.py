@@ -6,12 +6,12 @@ import json
 import re
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from h5pack.errors import DataError, H5packError
+from h5pack.errors import DataError, H5packError, Note
 from h5pack.formats.accounting import account
 from h5pack.formats.missing import apply_na
 
@@ -45,6 +45,8 @@ class Format:
     is_text: bool = False
     #: A looser `magic`, for files that have one of its `spare_suffixes`.
     loose_magic: bytes | None = None
+    #: Its files leave out columns that hold only zeros, so the reader must be told those of a store.
+    omits_columns: bool = False
 
 
 # Protocols 0 and 1 have no magic number, only their habit of numbering the first object.
@@ -77,6 +79,7 @@ _TABLE = {
         magic=_LIBSVM,
         spare_suffixes=".libsvm .svm .svmlight",
         is_text=True,
+        omits_columns=True,
         loose_magic=rb"(?s).*?\s\d+:",
     ),
     "bytes": Format("raw:read_bytes", loads_whole=True),
@@ -121,6 +124,11 @@ _FOREIGN = {
 def loads_whole(format: str) -> bool:
     """Whether the reader holds a whole file's object in memory, however small its jobs are."""
     return _TABLE[format].loads_whole
+
+
+def omits_columns(format: str) -> bool:
+    """Whether a file may lack some of a store's columns, and still has a value for them."""
+    return _TABLE[format].omits_columns
 
 
 def sniff(head: bytes, suffix: str) -> str | None:
@@ -200,10 +208,20 @@ def read_jobs(
     read = getattr(import_module(f"h5pack.formats.{module}"), function)
     if bookmark is not None:  # only a reader that makes bookmarks is given one
         read = partial(read, bookmark=bookmark)
+    notes = _old_reading_notes(source, stream, options) if format == "csv" else []
     with _blaming_the_file(format), closing(read(source, stream, options, rules)) as jobs:
         for job in jobs:
-            yield job._replace(run=partial(_run, job.run, source.path, format, options, rules))
+            yield job._replace(run=partial(_run, job.run, source.path, format, options, rules, notes))
             del job  # it may hold a whole pickle, which must go before the next is loaded
+
+
+def _old_reading_notes(source: Source, stream: Stream, options: ReadOptions) -> list[Note]:
+    """A warning for a file that is read as delimited text only because version 1.0 did so."""
+    if not options.like_version_1:
+        return []
+    format = detect_format(source, stream, replace(options, like_version_1=False))
+    text = f"{source.path} is {format}, but is read as delimited text {options.old_reading}"
+    return [] if format == "csv" else [Note(f"{format} as text", text)]
 
 
 def read_many(
@@ -219,10 +237,18 @@ def read_many(
 
 
 def _run(
-    run: Callable[[], Table], path: str, format: str, options: ReadOptions, rules: Rules | None
+    run: Callable[[], Table],
+    path: str,
+    format: str,
+    options: ReadOptions,
+    rules: Rules | None,
+    notes: list[Note],
 ) -> Table:
+    """Run a job, and apply to its table what all formats share."""
     with _blaming_the_file(format):
         table = run()
+    if notes:
+        table = replace(table, notes=[*notes, *table.notes])
     return apply_na(account(table, path), format, options, rules)
 
 

@@ -26,7 +26,9 @@ class Builder:
     """
 
     def __init__(self, plan: Plan) -> None:
-        self.aligner = Aligner(plan.recipe, plan.rules, plan.adopt, lenient=plan.model is not None)
+        self.aligner = Aligner(
+            plan.recipe, plan.rules, plan.adopt, lenient=plan.model is not None, folder_keys=plan.partitions
+        )
         self.aligner.settled |= plan.kept is not None
         self._plan = plan
         self._recipe = plan.recipe

@@ -22,6 +22,7 @@ from h5pack.files.source import Source
 from h5pack.files.urls import is_url, redact
 from h5pack.formats.columns import wants_index
 from h5pack.formats.options import Layout, ReadOptions
+from h5pack.formats.registry import omits_columns
 from h5pack.formats.rules import Rules
 from h5pack.hashing import hash_rows
 from h5pack.ingest.destination import SIDE_SUFFIXES, Destination, group_path
@@ -29,7 +30,7 @@ from h5pack.ingest.fields.columns import declared_columns, is_declared_text
 from h5pack.ingest.fields.transform import Transform
 from h5pack.ingest.identity import leave_out_known
 from h5pack.ingest.joins.labels import Labels, read_labels
-from h5pack.ingest.joins.paths import capture, find_partitions, group_samples, key_of
+from h5pack.ingest.joins.paths import DROPPED, capture, find_partitions, group_samples, key_of
 from h5pack.ingest.options import Options, choose_tuning
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.search import find_readable
@@ -128,7 +129,7 @@ class Plan:
         model = self.model_rules
         if settled or format == "csv":
             return settled
-        if model is None or self.options.append or not self.options.like or format == "libsvm":
+        if model is None or self.options.append or not self.options.like or omits_columns(format):
             return model
         # Under --like, a column that the first table lacks is left out, and not filled with gaps.
         # A JSON key may yet come, so it is left out only if its field cannot hold a gap.
@@ -358,11 +359,11 @@ def _with_partitions(plan: Plan, last_run: Mapping[str, Any]) -> Plan:
     taken = [name for name, _ in (*recipe.path_field, *recipe.attach, *recipe.field)]
     found = find_partitions(plan.listing.paths(), plan.options.sources, taken)
     declared = declared_columns(recipe, tuple(found))
-    found = {
-        name: "category" if str(declared.get(number)) in ("text", "category") else kind
-        for number, (name, kind) in enumerate(found.items())
-        if declared.get(number, "") is not None
-    }
+    for number, name in enumerate(found):
+        if number in declared and declared[number] is None:
+            found[name] = DROPPED
+        elif str(declared.get(number)) in ("text", "category"):
+            found[name] = "category"
     if plan.model is None:
         return replace(plan, partitions=found)
     stored = last_run.get("partitions", {})
@@ -372,6 +373,7 @@ def _with_partitions(plan: Plan, last_run: Mapping[str, Any]) -> Plan:
             f"the store has no field for the folders {name}=..., so their values are left out",
         )
         for name in found.keys() - stored.keys() - {each.name for each in plan.model_schema}
+        if found[name] != DROPPED
     ]
     return replace(plan, partitions=stored, notes=[*plan.notes, *notes])
 

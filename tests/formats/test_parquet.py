@@ -1,5 +1,6 @@
 """What other programs put into Parquet files. Plain columns are tested with the other typed tables."""
 
+import os
 import subprocess
 import sys
 from itertools import permutations
@@ -10,14 +11,14 @@ import plain
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from objects import pack, refusal, same, tables
+from objects import columns, pack, refusal, same, tables
 
 import h5pack
 from h5pack.formats.arrow import period_starts
 
 
-def write(columns, **options):
-    pq.write_table(pa.table(columns), "in.parquet", **options)
+def write(table, **options):
+    pq.write_table(pa.table(table), "in.parquet", **options)
     return "in.parquet"
 
 
@@ -106,3 +107,31 @@ def test_small_row_groups_share_a_block_unless_their_categories_differ():
     names = [[f"{group}.{n}" for n in range(100)] for group in range(3)]
     parts = [pa.DictionaryArray.from_arrays(np.arange(100, dtype="i1"), each) for each in names]
     same(pack(write({"c": pa.chunked_array(parts)}, row_group_size=100)), c=np.ravel(names).tolist())
+
+
+# Folders of Parquet files
+
+PARTS = pa.table({"u": [0.5, 1.5, 2.5], "year": [2023, 2024, 2024], "kind": ["a/b c", "é=%", None]})
+
+
+def test_partition_folders_give_the_fields_that_pyarrow_gives():
+    pq.write_to_dataset(PARTS, "t", ["year", "kind"])
+    rows = pack("t")
+    assert columns() == ["u"] and rows["year"].dtype == np.int64
+    found = sorted(zip(rows["data"][:, 0], rows["year"], rows["kind"], strict=True))
+    assert found == [(row["u"], row["year"], row["kind"] or "") for row in PARTS.to_pylist()]
+    with h5pack.open("out.h5") as store:
+        assert sorted(store["kind"].categories) == ["a/b c", "é=%"]
+
+
+def test_a_path_field_wins_over_a_partition_key_and_a_key_can_be_dropped():
+    pq.write_to_dataset(PARTS, "t", ["year", "kind"])
+    rows = pack("t", path_field={"year": r"year=20(\d\d)"}, drop="kind")
+    assert list(map(int, rows["year"])) == [23, 24, 24] and "kind" not in rows
+
+
+def test_a_partition_key_that_is_a_column_too_is_stored_once():
+    for year in (2023, 2024):
+        os.makedirs(f"t/year={year}")
+        pq.write_table(pa.table({"u": [0.5], "year": [year], "s": ["x"]}), f"t/year={year}/0.parquet")
+    same(pack("t"), data=np.array([[0.5, 2023], [0.5, 2024]]), s=["x", "x"])

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from h5pack.errors import DataError, StoreError, quote
-from h5pack.formats.hdf5.rows import MAX_BAND_BYTES, Plan, Reading, cut_rows
+from h5pack.formats.hdf5.rows import MAX_BAND_BYTES, Plan, Reading, cut_rows, is_frame
 from h5pack.formats.hdf5.variables import (
     NotRows,
     Unreadable,
@@ -146,6 +146,10 @@ def _survey(node: Node, reading: Reading, matches: Collection[str]) -> _Group:
             group.contents |= {f"{name}.{part}": _APART for part, _ in leaf.children()}
         if leaf.path not in own:
             group.nested.add(name)
+    if is_frame(node):
+        group.contents["@pandas_type"] = (
+            f"the DataFrame is read as its inner arrays {reading.options.old_reading}"
+        )
     if is_anndata and reading.follows_conventions:
         _name_anndata_columns(node, group, reading)
     return group

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 import numpy as np
@@ -29,16 +29,24 @@ class Aligner:
     """Until it is `settled`, only one thread may use it: the first table with rows gives the rules.
 
     ``adopt`` makes those of what that table shows. With ``lenient``, flags may name columns that are absent.
+    ``--drop`` may always name the ``folder_keys``, which become fields later.
     """
 
     def __init__(
-        self, recipe: Recipe, rules: Rules | None, adopt: Callable[[Rules], Rules], *, lenient: bool
+        self,
+        recipe: Recipe,
+        rules: Rules | None,
+        adopt: Callable[[Rules], Rules],
+        *,
+        lenient: bool,
+        folder_keys: Collection[str] = (),
     ) -> None:
         self.rules = rules
         self.settled = rules is not None
         self._recipe = recipe
         self._adopt = adopt
         self._lenient = lenient
+        self._folder_keys = folder_keys
         self._choices: dict[object, FieldChoice] = {}
 
     def choose_fields(self, tables: list[Table], path: str) -> tuple[list[Rows], Rules | None]:
@@ -117,7 +125,11 @@ class Aligner:
             )
         choice = self._choices.get(key)
         if choice is None:
-            choice = FieldChoice(self._recipe, table, rules, lenient=self._lenient or bool(self._choices))
+            drop = [
+                spec for spec in self._recipe.drop if spec not in self._folder_keys or spec in table.names
+            ]
+            recipe = replace(self._recipe, drop=tuple(drop))
+            choice = FieldChoice(recipe, table, rules, lenient=self._lenient or bool(self._choices))
             if len(self._choices) < _MAX_CHOICES:
                 self._choices[key] = choice
         return choice

@@ -22,6 +22,9 @@ from h5pack.schema import Array, Block, Coded, Text, Values, field_names
 from h5pack.storage.ledger import Segments
 from h5pack.units import count
 
+#: In place of the type of a partition key that ``--drop`` names.
+DROPPED = "dropped"
+
 _PARTITION = re.compile(r"([^\W\d][\w .%-]*)=(.*)")
 _MISSING_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,18}")
@@ -40,7 +43,9 @@ def fields_of_paths(
         for name, pattern in recipe.path_field
     ]
     for name, kind in partitions.items():
-        if name not in rows.block:  # some programs write the key into the files as well
+        # Some programs write the key into the files as well.
+        is_stored = name in rows.block or any(name in (each.columns or ()) for each in rows.headings.values())
+        if kind != DROPPED and not is_stored:
             blocks.append({name: _partition_values(files, name, kind)})
     keys = [key_of(path, recipe.sample_key) for path in files] if recipe.sample_key or labels else []
     if recipe.sample_key:
