@@ -33,12 +33,13 @@ struct Sums {
 
     // Each 32-bit lane keeps sums of its own, for its low word and for its high word.
     template <size_t width>
-    void add_vectors(const uint8_t* data, size_t steps) {
+    void add_vectors(const uint8_t* data, size_t steps, uint8_t* copy) {
         using Lanes = typename Vector<width>::Lanes;
         Lanes low1{}, low2{}, high1{}, high2{};
         for (size_t step = 0; step < steps; ++step) {
             Lanes lanes;
             std::memcpy(&lanes, data + step * width, width);
+            if (copy) std::memcpy(copy + step * width, &lanes, width);
             low2 += low1 += lanes;  // the high words are taken out below
             high2 += high1 += lanes >> 16;
         }
@@ -57,14 +58,15 @@ struct Sums {
 };
 
 template <size_t width>
-uint32_t checksum(const uint8_t* data, size_t size) {
+uint32_t checksum(const uint8_t* data, size_t size, uint8_t* copy) {
     Sums sums;
     size_t at = 0;
     while (__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && size - at >= width) {
         const size_t steps = std::min((size - at) / width, MAX_STEPS);
-        sums.add_vectors<width>(data + at, steps);
+        sums.add_vectors<width>(data + at, steps, copy ? copy + at : nullptr);
         at += steps * width;
     }
+    if (copy) std::memcpy(copy + at, data + at, size - at);
     for (; at < size; at += 2) sums.add_word(at + 1 < size ? data[at] | data[at + 1] << 8 : data[at]);
     // HDF5 sums big-endian words. Swapping a word's bytes multiplies it by 256, modulo 65535.
     return static_cast<uint32_t>(Sums::reduced(sums.second * 256) << 16 | Sums::reduced(sums.first * 256));
@@ -195,9 +197,20 @@ Exported exported(methods);
 
 }  // namespace
 
-uint32_t h5pack::fletcher32(const uint8_t* data, size_t size) {
+uint32_t h5pack::fletcher32(const uint8_t* data, size_t size, uint8_t* copy) {
     fetch_pages(data, size);
-    return vectorised([=](auto width) { return checksum<decltype(width)::value>(data, size); });
+    return vectorised([=](auto width) { return checksum<decltype(width)::value>(data, size, copy); });
+}
+
+void h5pack::copy_long_run(uint8_t* to, const uint8_t* from, size_t size) {
+    vectorised([=](auto) {
+        size_t at = 0;
+        for (; at + CACHE_LINE <= size; at += CACHE_LINE) {
+            std::memcpy(to + at, from + at, CACHE_LINE);
+            asm("");  // or the compiler makes a call to memcpy of this loop
+        }
+        std::memcpy(to + at, from + at, size - at);
+    });
 }
 
 void h5pack::shuffle(const uint8_t* items, size_t stride, size_t count, size_t itemsize, uint8_t* planes) {

@@ -55,8 +55,7 @@ public:
         const uint8_t* data = source_.data() + first->start;
         const size_t stored_size = first->stored_size - tail;
         if (filters_.summed && !first->checked) {
-            const uint32_t checksum = fletcher32(data, stored_size);
-            if (!checksum || checksum != load_little_endian(data + stored_size)) return false;
+            if (!passes_checksum(data, stored_size)) return false;
         } else if (filters_.deflated || filters_.blosc) {
             fetch_pages(data, stored_size);
         }
@@ -69,7 +68,7 @@ public:
         } else if (stored_size != size) {
             return false;
         }
-        for (; first != last; ++first) std::memcpy(out_.data() + first->target, data + first->offset, first->size);
+        for (; first != last; ++first) copy_run(out_.data() + first->target, data + first->offset, first->size);
         return true;
     }
 

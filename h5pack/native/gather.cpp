@@ -1,16 +1,12 @@
 // Copying scattered runs of bytes end to end, with the next ones fetched meanwhile. See chunks.py.
 
 #include "chunks.hpp"
-#include "simd.hpp"
 #include "threads.hpp"
-
-#include <cstring>
 
 namespace {
 
 using namespace h5pack;
 
-constexpr size_t CACHE_LINE = 64;
 // So many lines of a run are fetched ahead. The CPU follows a longer run by itself.
 constexpr size_t LINES_AHEAD = 4;
 constexpr size_t RUNS_AHEAD = 16;
@@ -18,29 +14,7 @@ constexpr size_t RUNS_AHEAD = 16;
 constexpr size_t GROUP_RUNS = 512, GROUP_BYTES = 128 << 10;
 // Starting a thread pays for checking or copying this much.
 constexpr size_t THREAD_BYTES = 512 << 10;
-constexpr size_t LONG_RUN_BYTES = 64 << 10;
 constexpr uint64_t NOWHERE = UINT64_MAX;
-
-// A call to memcpy costs more than a short copy. For a long one it uses `rep movsb`, which on AMD's CPUs has
-// less than half the speed of a loop unless both ends are aligned alike, and chunks in a file seldom are.
-inline void copy_run(uint8_t* to, const uint8_t* from, size_t size) {
-    if (size == 8) {
-        std::memcpy(to, from, 8);
-    } else if (size == 4) {
-        std::memcpy(to, from, 4);
-    } else if (size >= LONG_RUN_BYTES) {
-        vectorised([=](auto) {
-            size_t at = 0;
-            for (; at + CACHE_LINE <= size; at += CACHE_LINE) {
-                std::memcpy(to + at, from + at, CACHE_LINE);
-                asm("");  // or the compiler makes a call to memcpy of this loop
-            }
-            std::memcpy(to + at, from + at, size - at);
-        });
-    } else {
-        std::memcpy(to, from, size);
-    }
-}
 
 // Run n is `size` bytes from `start(n)`. False if one is not within the source. `further_work` is the number of
 // bytes that `start` will read.
@@ -117,17 +91,39 @@ struct PlainChunks {
         return chunk < places.count<uint64_t>() ? __atomic_load_n(places.data<uint64_t>() + chunk, __ATOMIC_ACQUIRE) : 0;
     }
 
-    // The place of a chunk of this size, or 0 if it cannot be made ready. Zeros are for the caller to judge.
-    uint64_t check(uint64_t chunk, uint64_t size) const {
+    // The place of a chunk of this size, or 0 if it cannot be made ready. `copy` is as for fletcher32.
+    uint64_t check(uint64_t chunk, uint64_t size, uint8_t* copy = nullptr) const {
         if (chunk >= unchecked.count<uint64_t>()) return 0;
         const uint64_t address = __atomic_load_n(unchecked.data<uint64_t>() + chunk, __ATOMIC_RELAXED);
         if (!address || size > source.count() || !fits(address, size + CHECKSUM_BYTES, source.count())) return 0;
-        const uint32_t checksum = fletcher32(source.data() + address, size);
-        if (!checksum || checksum != load_little_endian(source.data() + address + size)) return 0;
+        if (!passes_checksum(source.data() + address, size, copy)) return 0;
         __atomic_store_n(places.data<uint64_t>() + chunk, address, __ATOMIC_RELEASE);
         return address;
     }
 };
+
+// For rows that are each a whole chunk, which is checked in the pass that copies it.
+PyObject* take_whole_chunks(const PlainChunks& chunks, const Buffer& rows, const Buffer& out, size_t threads) {
+    const size_t count = rows.count<uint64_t>(), size = out.count() / count;
+    std::atomic<bool> ready{true};
+    try {
+        WithoutGil released;
+        share(count, std::min(threads, out.count() / THREAD_BYTES), [&](Items& items) {
+            for (size_t n; items.take(n);) {
+                const uint64_t chunk = rows.data<uint64_t>()[n], place = chunks.place(chunk);
+                if (place && fits(place, size, chunks.source.count())) {
+                    fetch_pages(chunks.source.data() + place, size);
+                    copy_run(out.data() + n * size, chunks.source.data() + place, size);
+                } else if (!ready || !chunks.check(chunk, size, out.data() + n * size)) {
+                    ready = false;
+                }
+            }
+        });
+    } catch (const std::bad_alloc&) {
+        return PyErr_NoMemory();
+    }
+    return PyBool_FromLong(ready);
+}
 
 PyObject* py_take_chunk_rows(PyObject*, PyObject* arguments) {
     constexpr size_t SAMPLE_ROWS = 32;
@@ -146,6 +142,9 @@ PyObject* py_take_chunk_rows(PyObject*, PyObject* arguments) {
     size_t checking = 0;
     for (size_t n = 0; n < sample; ++n) {
         if (!chunks.place(rows.data<uint64_t>()[n] / chunk_rows)) checking += out.count() / sample * chunk_rows;
+    }
+    if (checking && chunk_rows == 1 && out.count() % rows.count<uint64_t>() == 0) {
+        return take_whole_chunks(chunks, rows, out, threads);
     }
     const auto start = [&](uint64_t row, uint64_t size) {
         uint64_t place = chunks.place(row / chunk_rows);
