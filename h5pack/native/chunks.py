@@ -50,25 +50,14 @@ def unshuffle(planes: memoryview, itemsize: int, out: memoryview) -> None:
         items[:, position] = plane  # several times faster than one transposed copy
 
 
-def take_rows(array: Array, indices: Array, out: Array | None = None) -> Array:
-    """``array[indices]``, for a 1-D array of indices. ``out`` must not overlap ``array``."""
-    shape = (len(indices), *array.shape[1:])
-    if out is None:
-        out = np.empty(shape, array.dtype)
-    elif (out.shape, out.dtype) != (shape, array.dtype):
-        raise ValueError(f"out must be {array.dtype} of shape {shape}")
-    kernels = extension()
-    if (
-        kernels
-        and out.size
-        and array.flags.c_contiguous
-        and out.flags.c_contiguous
-        and not out.dtype.hasobject
-    ):
+def take_rows(array: Array, indices: Array) -> Array:
+    """``array[indices]``, for a 1-D array of indices."""
+    out = np.empty((len(indices), *array.shape[1:]), array.dtype)
+    if (kernels := extension()) and out.size and array.flags.c_contiguous and not array.dtype.hasobject:
         rows, target = array.reshape(-1).view(np.uint8), out.reshape(-1).view(np.uint8)
         if kernels.take_rows(rows, np.ascontiguousarray(indices, np.int64), target):
             return out
-    return array.take(indices, axis=0, out=out)
+    return array.take(indices, axis=0)  # which also counts from the end, and reports what is out of range
 
 
 class PlainChunks(NamedTuple):
@@ -84,7 +73,7 @@ class PlainChunks(NamedTuple):
 
 
 def take_chunk_rows(chunks: PlainChunks, chunk_rows: int, rows: Array, out: Array, threads: int) -> bool:
-    """Fill ``out`` with rows. False if a chunk is not ready. Only the kernel checks any on the way."""
+    """Fill ``out`` with rows. False if a chunk is not ready. The kernel checks chunks; the twin does not."""
     if kernels := extension():
         rows = np.ascontiguousarray(rows, np.int64)
         return bool(kernels.take_chunk_rows(*chunks, chunk_rows, rows, out, threads))

@@ -11,7 +11,7 @@ namespace {
 using namespace h5pack;
 
 // The arguments that every encoder starts with.
-struct Batch {
+struct EncodingJob {
     Buffer chunks, out, offsets;
     Py_ssize_t itemsize;
     int with_checksums;
@@ -62,16 +62,16 @@ PyObject* py_encode_blosc(PyObject*, PyObject* arguments) {
     const char* codec;
     int level;
     Py_ssize_t block;
-    Batch batch;
+    EncodingJob job;
     if (!PyArg_ParseTuple(arguments, "O!(O&)isn", &PyTuple_Type, &common, to_function<decltype(compress)>, &compress,
                           &level, &codec, &block) ||
-        !batch.parse(common)) {
+        !job.parse(common)) {
         return nullptr;
     }
-    const size_t size = batch.size();
-    return batch.encode([&](const uint8_t* chunk, uint8_t* target, size_t room) -> size_t {
+    const size_t size = job.size();
+    return job.encode([&](const uint8_t* chunk, uint8_t* target, size_t room) -> size_t {
         room = std::min(room, size + HEADER_BYTES);
-        return std::max(compress(level, 1, batch.itemsize, size, chunk, target, room, codec, block, 1), 0);
+        return std::max(compress(level, 1, job.itemsize, size, chunk, target, room, codec, block, 1), 0);
     });
 }
 
@@ -81,20 +81,20 @@ PyObject* py_encode_libdeflate(PyObject*, PyObject* arguments) {
     void (*destroy)(void* compressor);
     PyObject* common;
     int level;
-    Batch batch;
+    EncodingJob job;
     if (!PyArg_ParseTuple(arguments, "O!(O&O&O&)i", &PyTuple_Type, &common, to_function<decltype(create)>, &create,
                           to_function<decltype(compress)>, &compress, to_function<decltype(destroy)>, &destroy,
                           &level) ||
-        !batch.parse(common)) {
+        !job.parse(common)) {
         return nullptr;
     }
-    const size_t size = batch.size();
+    const size_t size = job.size();
     Scratch scratch;
     uint8_t* const planes = scratch.room(size);
     const std::unique_ptr<void, void (*)(void*)> compressor(create(level), destroy);
     if (!planes || !compressor) return PyErr_NoMemory();
-    return batch.encode([&](const uint8_t* chunk, uint8_t* target, size_t room) {
-        shuffle(chunk, batch.items(), batch.items(), batch.itemsize, planes);
+    return job.encode([&](const uint8_t* chunk, uint8_t* target, size_t room) {
+        shuffle(chunk, job.items(), job.items(), job.itemsize, planes);
         return compress(compressor.get(), planes, size, target, room);
     });
 }
@@ -121,21 +121,21 @@ PyObject* py_encode_isal(PyObject*, PyObject* arguments) {
     int (*deflate)(IsalStream*);
     PyObject* common;
     int level;
-    Batch batch;
+    EncodingJob job;
     if (!PyArg_ParseTuple(arguments, "O!(O&O&)i", &PyTuple_Type, &common, to_function<decltype(start)>, &start,
                           to_function<decltype(deflate)>, &deflate, &level) ||
-        !batch.parse(common)) {
+        !job.parse(common)) {
         return nullptr;
     }
     if (level < 1 || level > 3) return refuse("ISA-L has levels 1 to 3");
-    const size_t size = batch.size();
+    const size_t size = job.size();
     Scratch scratch, level_scratch;
     uint8_t* const planes = scratch.room(size);
     uint8_t* const level_buffer = level_scratch.room(LEVEL_BUFFER_BYTES[level]);
     const std::unique_ptr<IsalStream> stream(new (std::nothrow) IsalStream);
     if (!planes || !level_buffer || !stream) return PyErr_NoMemory();
-    return batch.encode([&](const uint8_t* chunk, uint8_t* target, size_t room) -> size_t {
-        shuffle(chunk, batch.items(), batch.items(), batch.itemsize, planes);
+    return job.encode([&](const uint8_t* chunk, uint8_t* target, size_t room) -> size_t {
+        shuffle(chunk, job.items(), job.items(), job.itemsize, planes);
         start(stream.get());
         stream->level = level;
         stream->level_buffer = level_buffer;

@@ -32,7 +32,7 @@ struct Copy {
     uint64_t chunk, address, start, stored_size, mask, chunk_size, checked, offset, size, target;
 };
 
-// Each thread has its own.
+// Checks and decodes one chunk after another, with the same scratch memory. Each thread has its own.
 class Decoder {
 public:
     Decoder(const Filters& filters, const Buffer& source, const Buffer& out)
@@ -107,7 +107,7 @@ private:
     void* inflater_ = nullptr;
 };
 
-// Sets `done` for each fragment.
+// Groups the fragments by chunk, so that each chunk is decoded once. Sets `done` for those that were copied.
 void copy_fragments(const Filters& filters, const Buffer& source, const Copy* given, size_t count,
                     const Buffer& out, uint8_t* done, size_t threads) {
     std::vector<size_t> order(count), edges;

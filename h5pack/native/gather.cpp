@@ -16,17 +16,17 @@ constexpr size_t GROUP_RUNS = 512, GROUP_BYTES = 128 << 10;
 constexpr size_t THREAD_BYTES = 512 << 10;
 constexpr uint64_t NOWHERE = UINT64_MAX;
 
-// Run n is `size` bytes from `start(n)`. False if one is not within the source. `further_work` is the number of
-// bytes that `start` will read.
+// Run n is `size` bytes from `start(n)`. False if one is not within the source. `checked_bytes` is how much
+// `start` is expected to read for checksums.
 template <typename Start>
 bool gather(const Buffer& source, const Start& start, size_t count, size_t size, uint8_t* out, size_t threads,
-            size_t further_work) {
+            size_t checked_bytes) {
     if (size > source.count()) return false;
     const uint8_t* const data = source.data();
     const size_t last_start = source.count() - size, fetched = std::min(size, LINES_AHEAD * CACHE_LINE);
-    const size_t step = std::clamp<size_t>(GROUP_BYTES / (size + further_work / count), 1, GROUP_RUNS);
+    const size_t step = std::clamp<size_t>(GROUP_BYTES / (size + checked_bytes / count), 1, GROUP_RUNS);
     std::atomic<bool> inside{true};
-    threads = std::min(threads, (count * (size + CACHE_LINE) + further_work) / THREAD_BYTES);
+    threads = std::min(threads, (count * (size + CACHE_LINE) + checked_bytes) / THREAD_BYTES);
     share((count + step - 1) / step, threads, [&](Items& groups) {
         for (size_t group; groups.take(group);) {
             const size_t first = group * step, runs = std::min(step, count - first);
@@ -43,7 +43,8 @@ bool gather(const Buffer& source, const Start& start, size_t count, size_t size,
                     fetch_pages(run, size);
                     for (size_t at = CACHE_LINE; at < fetched; at += CACHE_LINE) __builtin_prefetch(run + at);
                 }
-                if (n >= RUNS_AHEAD) copy_run(out + (first + n - RUNS_AHEAD) * size, data + starts[n - RUNS_AHEAD], size);
+                if (n < RUNS_AHEAD) continue;
+                copy_run(out + (first + n - RUNS_AHEAD) * size, data + starts[n - RUNS_AHEAD], size);
             }
         }
     });
@@ -53,7 +54,7 @@ bool gather(const Buffer& source, const Start& start, size_t count, size_t size,
 // What the kernels for runs of one size have in common. `start(number, size)` locates a run.
 template <typename Start>
 PyObject* gather_numbered(const Buffer& source, const Buffer& numbers, const Buffer& out, size_t threads,
-                          const Start& start, size_t further_work = 0) {
+                          const Start& start, size_t checked_bytes = 0) {
     const size_t count = numbers.count<uint64_t>();
     if (!numbers.holds<uint64_t>() || !count || !out.len || out.count() % count) {
         return refuse("out must have a run of bytes for each int64");
@@ -64,7 +65,7 @@ PyObject* gather_numbered(const Buffer& source, const Buffer& numbers, const Buf
     try {
         WithoutGil released;
         const auto locate = [&](size_t n) { return start(each[n], size); };
-        inside = gather(source, locate, count, size, out.data(), threads, further_work);
+        inside = gather(source, locate, count, size, out.data(), threads, checked_bytes);
     } catch (const std::bad_alloc&) {
         return PyErr_NoMemory();
     }
@@ -88,7 +89,8 @@ struct PlainChunks {
     Py_ssize_t rows;
 
     uint64_t place(uint64_t chunk) const {
-        return chunk < places.count<uint64_t>() ? __atomic_load_n(places.data<uint64_t>() + chunk, __ATOMIC_ACQUIRE) : 0;
+        if (chunk >= places.count<uint64_t>()) return 0;
+        return __atomic_load_n(places.data<uint64_t>() + chunk, __ATOMIC_ACQUIRE);
     }
 
     // The place of a chunk of this size, or 0 if it cannot be made ready. `copy` is as for fletcher32.
@@ -139,11 +141,11 @@ PyObject* py_take_chunk_rows(PyObject*, PyObject* arguments) {
         return refuse("the tables and rows must be int64, and chunks must have rows");
     }
     const uint64_t chunk_rows = chunks.rows, sample = std::min(rows.count<uint64_t>(), SAMPLE_ROWS);
-    size_t checking = 0;
+    size_t checked_bytes = 0;  // estimated from the first rows
     for (size_t n = 0; n < sample; ++n) {
-        if (!chunks.place(rows.data<uint64_t>()[n] / chunk_rows)) checking += out.count() / sample * chunk_rows;
+        if (!chunks.place(rows.data<uint64_t>()[n] / chunk_rows)) checked_bytes += out.count() / sample * chunk_rows;
     }
-    if (checking && chunk_rows == 1 && out.count() % rows.count<uint64_t>() == 0) {
+    if (checked_bytes && chunk_rows == 1 && out.count() % rows.count<uint64_t>() == 0) {
         return take_whole_chunks(chunks, rows, out, threads);
     }
     const auto start = [&](uint64_t row, uint64_t size) {
@@ -151,7 +153,7 @@ PyObject* py_take_chunk_rows(PyObject*, PyObject* arguments) {
         if (!place) place = chunks.check(row / chunk_rows, chunk_rows * size);
         return place ? place + row % chunk_rows * size : NOWHERE;
     };
-    return gather_numbered(chunks.source, rows, out, threads, start, checking);
+    return gather_numbered(chunks.source, rows, out, threads, start, checked_bytes);
 }
 
 PyObject* py_gather_equal(PyObject*, PyObject* arguments) {

@@ -11,7 +11,7 @@ import numpy as np
 
 from h5pack.errors import UsageError
 from h5pack.native import compression
-from h5pack.native.chunks import fletcher32, fletcher32_rows, shuffle
+from h5pack.native.chunks import fletcher32, shuffle
 from h5pack.schema import Array
 
 # HDF5's registered filter numbers.
@@ -54,7 +54,7 @@ class Codec:
         return self.name != "none"
 
     def filters(self, itemsize: int, chunk_bytes: int) -> list[tuple[int, tuple[int, ...]]]:
-        """The HDF5 filters, with their settings, that undo `encode`."""
+        """The HDF5 filters, with their settings, that undo `encode_chunks`."""
         if self.name == "blosc":
             return [(BLOSC, (2, 2, itemsize, chunk_bytes, self.level, 1, _BLOSC_CODES[self.inner]))]
         if self.name == "gzip":
@@ -62,18 +62,14 @@ class Codec:
         return []
 
     def encode_chunks(self, chunks: Array, itemsize: int, checksum: bool) -> tuple[Array, Array]:
-        """The stored bytes of whole chunks end to end, and the offsets of their edges.
+        """Compress whole chunks. Gives their stored bytes end to end, and the offsets of their edges.
 
         ``chunks`` is a contiguous 2-D array of bytes, with a row for each.
         """
-        if not self.compresses:
-            if checksum:
-                chunks = np.hstack([chunks, fletcher32_rows(chunks).view(np.uint8).reshape(-1, 4)])
-            return chunks.reshape(-1), np.arange(len(chunks) + 1) * chunks.shape[1]
         settings = (self.level, self.inner, _BLOSC_BLOCK) if self.name == "blosc" else (self.level,)
         if encoded := compression.encode_chunks(self._library, settings, chunks, itemsize, checksum):
             return encoded
-        stored = [bytes(self.encode(chunk, itemsize)) for chunk in chunks]
+        stored = [self._compress(chunk, itemsize) for chunk in chunks]
         if checksum:
             stored = [data + fletcher32(data).to_bytes(4, "little") for data in stored]
         return np.frombuffer(b"".join(stored), np.uint8), np.cumsum([0, *map(len, stored)])
@@ -84,10 +80,8 @@ class Codec:
             return "blosc"
         return "isal" if self.level <= _MAX_ISAL_LEVEL else "libdeflate"
 
-    def encode(self, chunk: Array, itemsize: int) -> bytes | memoryview:
+    def _compress(self, chunk: Array, itemsize: int) -> bytes:
         """Shuffle and compress one whole chunk, given as contiguous bytes."""
-        if not self.compresses:
-            return chunk.data
         import imagecodecs
         from isal import isal_zlib
 

@@ -50,6 +50,14 @@ def placed(data, offset):
     return room[offset:]
 
 
+def encode(codec, rows, itemsize):
+    """Chunks as they are stored with their checksums, end to end, and the offsets of their edges."""
+    if codec.compresses:
+        return codec.encode_chunks(rows, itemsize, True)
+    stored = np.hstack([rows, plainly(chunks.fletcher32_rows, rows)[:, None].view(np.uint8)])
+    return stored.reshape(-1), np.arange(len(rows) + 1) * stored.shape[1]
+
+
 def test_checksums_agree_at_every_length_and_alignment(instruction_set):
     data = noise(300)
     for length in range(1, len(data)):
@@ -95,9 +103,6 @@ def test_rows_are_taken_as_numpy_takes_them():
     for array in arrays:
         for indices in rng.integers(0, 50, 200), rng.integers(-50, 50, 9, np.int32), np.zeros(0, int):
             assert np.array_equal(chunks.take_rows(array, indices), array[indices])
-            out = np.empty_like(array[indices])
-            assert chunks.take_rows(array, indices, out) is out
-            assert np.array_equal(out, array[indices])
         with pytest.raises(IndexError):
             chunks.take_rows(array, np.array([*range(30), 50]))
 
@@ -106,7 +111,7 @@ def test_rows_are_taken_as_numpy_takes_them():
 def test_chunks_are_written_with_their_checksums_until_the_file_is_full(tmp_path, run):
     rows = noise((1500, 37))
     checksums = chunks.fletcher32_rows(rows)
-    stored = Codec().encode_chunks(rows, 1, True)[0].tobytes()
+    stored = encode(Codec(), rows, 1)[0].tobytes()
     with open(tmp_path / "out", "w+b", buffering=0) as file:
         for given, expected in (None, rows.tobytes()), (checksums, stored):
             run(chunks.write_chunks, file.fileno(), 5, rows, given)
@@ -138,7 +143,7 @@ def test_stored_bytes_are_the_same_without_the_kernels(spec):
         rows, checksum = sample_chunks(size), itemsize != 2
         expected, edges = plainly(codec.encode_chunks, rows, itemsize, checksum)
         with pytest.MonkeyPatch.context() as patch:
-            patch.delattr(Codec, "encode")  # so that the twin cannot stand in
+            patch.delattr(Codec, "_compress")  # so that the twin cannot stand in
             stored, offsets = codec.encode_chunks(rows, itemsize, checksum)
         assert offsets.tolist() == edges.tolist()
         assert stored.tobytes() == expected.tobytes()
@@ -163,7 +168,7 @@ def test_runs_of_bytes_are_gathered_alike(instruction_set, threads):
 def test_rows_are_taken_only_from_chunks_that_pass(row_bytes, threads):
     rows = noise((300, row_bytes))
     rows[10:15] = 0
-    stored, offsets = Codec().encode_chunks(rows.reshape(60, -1), 1, True)
+    stored, offsets = encode(Codec(), rows.reshape(60, -1), 1)
     source = np.concatenate([noise(3), stored])
     addresses, places = offsets[:-1] + 3, np.zeros(60, np.int64)
     source[addresses[1]] ^= 1
@@ -182,6 +187,23 @@ def test_rows_are_taken_only_from_chunks_that_pass(row_bytes, threads):
     assert take(sound) and plainly(take, sound)
     assert not any(take([299, row]) for row in (5, 10, 15, 20, 25, 300, -1))
     assert places.tolist() == [0] * 6 + addresses[6:].tolist()
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_whole_chunks_are_checked_as_they_are_copied_at_every_length(instruction_set, threads):
+    for size in [*range(1, 200), 360 * 64 + 1, 400_001]:
+        rows, picks = noise((6, size), size) | 1, np.array([4, 1, 4, 2, 3])
+        stored, offsets = encode(Codec(), rows, 1)
+        source = placed(np.concatenate([noise(1), stored]), size % 64)
+        source[-5] ^= 2
+        table = chunks.PlainChunks(source.data, np.zeros(6, np.int64), offsets[:-1] + 1)
+        for wanted in picks, picks - 1:  # the second time, all but one have been checked
+            out = placed(np.zeros(len(wanted) * size, np.uint8), 7 * size % 64).reshape(-1, size)
+            assert chunks.take_chunk_rows(table, 1, wanted, out, threads)
+            assert np.array_equal(out, rows[wanted])
+        for bad in 5, 6, -1:
+            assert not chunks.take_chunk_rows(table, 1, np.array([0, 1, bad, 2, 3]), out, threads)
+        assert table.places.tolist() == [*table.unchecked[:5], 0]
 
 
 def plan_copies(offsets, chunk_size, numbers, starts, sizes):
@@ -219,7 +241,7 @@ def test_fragments_of_chunks_are_the_bytes_that_were_encoded(instruction_set, sp
     ):
         size = itemsize * count
         raw = sample_chunks(size)[[0, 1, 3, 4]]
-        stored, offsets = codec.encode_chunks(raw, itemsize, True)
+        stored, offsets = encode(codec, raw, itemsize)
         for fragments in 0, 1, 2, 4, 30:
             numbers, starts, sizes = np.arange(4), np.zeros(4, int), size
             if fragments:
@@ -247,7 +269,7 @@ def test_damaged_chunks_are_left_undone_or_decoded_as_the_library_does(spec):
     codec, rng, size = Codec.parse(spec), np.random.default_rng(5), 2048
     filters = tuple(number for number, _ in codec.filters(4, size))
     for raw in sample_chunks(size):
-        summed, offsets = codec.encode_chunks(raw[None], 4, True)
+        summed, offsets = encode(codec, raw[None], 4)
         for _ in range(300):
             damaged, at = summed.copy(), rng.integers(min(len(summed), rng.choice([40, size])))
             damaged[at] ^= 1 << rng.integers(8)
@@ -259,8 +281,25 @@ def test_damaged_chunks_are_left_undone_or_decoded_as_the_library_does(spec):
                 assert not done.any() or out.data == decoding.decoded(bare.data, filters, 4, size)
 
 
+@pytest.mark.parametrize("spec", ["gzip", "blosc", "blosc:zstd:1"])
+def test_garbled_chunks_never_crash_a_decoder(spec):
+    codec, rng, outcomes = Codec.parse(spec), np.random.default_rng(7), set()
+    for itemsize, size in (1, 700), (4, 16_384), (8, 300_000), (20, 6000):
+        for raw in sample_chunks(size):
+            stored, offsets = codec.encode_chunks(raw[None], itemsize, False)
+            for _ in range(60):
+                garbled = stored.copy()
+                places = rng.integers(min(len(stored), rng.choice([16, 60, size])), size=rng.integers(9))
+                garbled[places] = rng.choice([0, 15, 240, 255, rng.integers(256)], len(places))
+                start = rng.integers(size)
+                copies = plan_copies(offsets, size, [0], start, rng.integers(1, size - start + 1))
+                # The output and the source end with their memory, so a sanitizer sees any step beyond them.
+                outcomes.add(bool(copy_out(garbled, copies, codec, itemsize, False)[1][0]))
+    assert outcomes == {True, False}
+
+
 def test_copies_that_do_not_fit_are_left_undone():
-    stored, offsets = Codec().encode_chunks(noise((2, 64)), 1, True)
+    stored, offsets = encode(Codec(), noise((2, 64)), 1)
     for name in "start", "stored_size", "mask", "chunk_size", "offset", "size", "target":
         for wrong in -1, 1000, 1 << 62:
             copies = plan_copies(offsets, 64, [0, 1], 8, 8)

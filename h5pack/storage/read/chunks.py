@@ -16,7 +16,7 @@ import numpy as np
 
 from h5pack.native.chunks import PlainChunks
 from h5pack.native.compression import COPY, Pipeline, copy_fragments
-from h5pack.parallel import usable_cores
+from h5pack.scheduler import usable_cores
 from h5pack.schema import Array
 from h5pack.storage.codecs import BLOSC, DEFLATE, FLETCHER32, SHUFFLE
 from h5pack.storage.read import decoding
@@ -41,12 +41,16 @@ def count_threads() -> int:
 
 @cache
 def _count_threads(process: int) -> int:
+    """Cached by process, so that a forked child counts again."""
     # Loader workers are daemons, and fill the cores between them.
     return 1 if current_process().daemon else min(usable_cores(), _MAX_THREADS)
 
 
 class Chunks:
-    """``sizes`` is the decoded size of a chunk of each dataset. Damage raises `DamageError`."""
+    """Reads fragments of chunks in two steps, `plan` and `read`. Damage raises `DamageError`.
+
+    ``sizes`` is the decoded size of a chunk of each dataset.
+    """
 
     def __init__(
         self,
@@ -124,6 +128,7 @@ class Chunks:
         return out
 
     def _read_through_buffer(self, copies: Array, out: Array) -> None:
+        """Read whole stored chunks, a buffer at a time, and copy their fragments from there."""
         order, edges = group_equal(copies["chunk"])
         copies = copies[order]
         addresses, sizes = copies["address"][edges[:-1]], copies["stored_size"][edges[:-1]]
@@ -169,6 +174,7 @@ class Chunks:
             raise self.index.damage(chunk, error) from None
 
     def _check(self, chunk: int, stored: memoryview) -> None:
+        """A chunk of zeros passes its checksum, so the store must list it as written that way."""
         if decoding.check(stored) == 0 and self.plain:
             info, corner = self.index.locate(chunk)
             if info.blank is not None and (info.path, *corner) not in self._blank:
@@ -178,5 +184,6 @@ class Chunks:
 
     @lazy
     def _blank(self) -> set[tuple[Any, ...]]:
+        """The dataset and first element of each chunk that was written as zeros."""
         recorded = ((info.path, info.blank) for info in self.index.datasets if info.blank is not None)
         return {(path, *corner) for path, corners in recorded for corner in corners.tolist()}

@@ -17,8 +17,9 @@ from h5pack.storage.read.lazy import lazy
 from h5pack.storage.read.memory import Memory
 from h5pack.units import MIB
 
-# How many reads in a row must find everything in the page cache before advice is dropped as a waste.
+# After this many reads in a row that never waited for the disk, the file is taken to be in the page cache.
 _WARM_READS = 16
+# Recent chunks may grow to this, so that all the chunks across one row fit.
 _MAX_BAND_BYTES = 256 * MIB
 
 
@@ -42,12 +43,14 @@ class DirectReader:
         self._geometry = Geometry(datasets, axis)
         self._chunks = Chunks(datasets, self._geometry.chunk_bytes, name, axis, memory, verify)
         self._memory = memory
-        self._largest = int(self._geometry.chunk_bytes.max())
+        # The decoded size of the largest chunk.
+        self._chunk_bytes = int(self._geometry.chunk_bytes.max())
         # Labels and offsets are small, yet a batch would decode a chunk of them for every row.
-        self._keeps = not self._chunks.plain and memory.may_keep(self._largest * len(self._chunks.index))
+        all_bytes = self._chunk_bytes * len(self._chunks.index)
+        self._keeps_decoded = not self._chunks.plain and memory.may_keep(all_bytes)
         # While this is above 0, the disk is asked at once for all that a read needs.
-        self._cold = 1
-        self._token = object()
+        self._cold_reads = 1
+        self._cache_key = object()
         self.rows = self._geometry.rows
 
     def __getstate__(self) -> dict[str, Any]:
@@ -62,7 +65,7 @@ class DirectReader:
             return np.empty((0, *self._geometry.row_shape), self._geometry.dtype)
         before = disk_reads()
         rows = self._read(starts, lengths, stream)
-        self._cold = _WARM_READS if disk_reads() != before else max(self._cold - 1, 0)
+        self._cold_reads = _WARM_READS if disk_reads() != before else max(self._cold_reads - 1, 0)
         return rows
 
     def extents(self, starts: Array, lengths: Array | None) -> tuple[OpenFile, Array, Array]:
@@ -75,9 +78,9 @@ class DirectReader:
 
     def _read(self, starts: Array, lengths: Array | None, stream: bool) -> Array:
         geometry, mapped = self._geometry, None if stream else self._file.mapped()
-        keeps = self._keeps and not stream
+        keeps = self._keeps_decoded and not stream
         # A cold map would be read page by page, so cold rows take the way that asks for all of them first.
-        ready = self._kept if keeps else self._chunks.in_map(None if self._cold else mapped)
+        ready = self._kept if keeps else self._chunks.in_map(None if self._cold_reads else mapped)
         if ready and lengths is None and geometry.simple:
             rows = np.empty((len(starts), *geometry.row_shape), geometry.dtype)
             if take_chunk_rows(ready, geometry.chunk_rows, starts, rows, count_threads()):
@@ -96,7 +99,7 @@ class DirectReader:
 
     def _read_chunks(self, fragments: Fragments, mapped: memoryview | None) -> Array:
         copies = self._chunks.plan(fragments)
-        if self._cold:
+        if self._cold_reads:
             self._file.request(*self._chunks.extents(copies))
         return self._chunks.read(copies, mapped)
 
@@ -112,13 +115,14 @@ class DirectReader:
     def _kept(self) -> PlainChunks:
         """Room for every chunk, decoded, after a gap so that none has the place 0."""
         places = np.zeros(len(self._chunks.index), np.int64)
-        return PlainChunks(np.empty((len(places) + 1) * self._largest, np.uint8).data, places, places[:0])
+        return PlainChunks(np.empty((len(places) + 1) * self._chunk_bytes, np.uint8).data, places, places[:0])
 
     def _keep(self, chunks: Array, mapped: memoryview | None) -> None:
+        """Decode those of these chunks that are not in `_kept` yet."""
         room, places, _ = self._kept
         if len(new := chunks[places[chunks] == 0]):
             for chunk, data in self._read_whole(np.unique(new), mapped).items():
-                place = (chunk + 1) * self._largest
+                place = (chunk + 1) * self._chunk_bytes
                 room[place : place + len(data)] = data.data
                 places[chunk] = place
 
@@ -134,12 +138,12 @@ class DirectReader:
         """Read through the store's recent chunks, since the next read is likely to want the rest of them."""
         recent = self._memory.recent
         wanted = set(fragments.chunks.tolist())
-        decoded = {chunk: found for chunk in wanted if (found := recent.get((self._token, chunk)))}
+        decoded = {chunk: found for chunk in wanted if (found := recent.get((self._cache_key, chunk)))}
         missing = np.array(sorted(wanted - decoded.keys()), np.int64)
-        band_bytes = min(self._largest * self._geometry.tiles, _MAX_BAND_BYTES)
+        band_bytes = min(self._chunk_bytes * self._geometry.tiles, _MAX_BAND_BYTES)
         for chunk, data in self._read_whole(missing, mapped).items():
             decoded[chunk] = data.data
-            recent.put((self._token, chunk), data.data, band_bytes)
+            recent.put((self._cache_key, chunk), data.data, band_bytes)
         chunks, offsets, sizes = fragments
         lengths = [sizes] * len(chunks) if isinstance(sizes, int) else sizes.tolist()
         runs = zip(chunks.tolist(), offsets.tolist(), lengths, strict=True)

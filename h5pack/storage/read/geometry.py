@@ -1,5 +1,6 @@
 """From rows to the bytes that hold them, and back, for any chunk shape and any axis of rows.
 
+A *band* is all the chunks that hold the same rows, and a *tile* is the part of a row in one of them.
 A *strip* is a part of a row that lies in one piece within a chunk, followed there by the same part of the
 next row. Whole-row chunks have one strip; a (3, T) dataset read along its second axis has three.
 """
@@ -43,6 +44,7 @@ class Geometry:
         self._strip_count = prod(self.row_shape[:axis]) * prod(self._grid[axis:])
         #: The bytes of one row in one strip.
         self.step = self.dtype.itemsize * prod(self._tile[axis:])
+        #: The number of chunks in a band.
         self.tiles = prod(self._grid)
         self._whole = self._strip_count == 1 and self._tile == self.row_shape
 
@@ -61,7 +63,11 @@ class Geometry:
 
     @lazy
     def _strips(self) -> tuple[Array, Array, Array]:
-        """Each strip's chunk along the axes before the rows, its lane within that, and its chunk after."""
+        """Where each strip is, in three columns.
+
+        They give its chunk along the axes before the rows, its number within that chunk, and its chunk along
+        the axes after the rows.
+        """
         axis = self._axis
         outer = lane = np.zeros(1, np.int64)
         for length, side, count in zip(self.row_shape[:axis], self._tile, self._grid, strict=False):
@@ -80,10 +86,10 @@ class Geometry:
         if lengths is None and self.simple:
             bands, within = np.divmod(starts, self.chunk_rows)
             return Fragments(bands, within * self.step, self.step)
-        owners: Array | int = 0
+        datasets: Array | int = 0
         if len(self._bands) > 1:
-            owners, starts, lengths = cut_at(self._row_bounds, starts, lengths)
-        chunk_rows = self._chunk_rows[owners]
+            datasets, starts, lengths = cut_at(self._row_bounds, starts, lengths)
+        chunk_rows = self._chunk_rows[datasets]
         bands = starts // chunk_rows
         within = starts - bands * chunk_rows
         sizes: Array | int = self.step
@@ -91,8 +97,8 @@ class Geometry:
             stops = within + lengths
             if (stops > chunk_rows).any():
                 counts = -(-stops // chunk_rows)
-                if not isinstance(owners, int):
-                    owners, chunk_rows = np.repeat(owners, counts), np.repeat(chunk_rows, counts)
+                if not isinstance(datasets, int):
+                    datasets, chunk_rows = np.repeat(datasets, counts), np.repeat(chunk_rows, counts)
                 onward = spans(np.zeros_like(counts), counts)
                 bands = np.repeat(bands, counts) + onward
                 within = np.maximum(np.repeat(within, counts) - onward * chunk_rows, 0)
@@ -103,10 +109,10 @@ class Geometry:
                 sizes = np.tile(lengths * self.step, self._strip_count)
         if self._strip_count > 1:
             outer, lane, inner = self._strips
-            bands = (outer * self._bands[owners] + bands) * prod(self._grid[self._axis :]) + inner
+            bands = (outer * self._bands[datasets] + bands) * prod(self._grid[self._axis :]) + inner
             within = lane * chunk_rows + within
-        if not isinstance(owners, int):
-            bands += self._first_chunks[owners]
+        if not isinstance(datasets, int):
+            bands += self._first_chunks[datasets]
         within *= self.step
         return Fragments(bands.reshape(-1), within.reshape(-1), sizes)
 

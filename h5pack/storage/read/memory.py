@@ -20,7 +20,7 @@ _KEPT_BYTES = 32 * MIB
 _RECENT_BYTES = 16 * MIB
 
 
-class Recent:
+class RecentChunks:
     """The decoded chunks that were last used in part, as the next read may want the rest."""
 
     def __init__(self) -> None:
@@ -46,15 +46,16 @@ class Recent:
 
 
 class Memory:
-    """Readers `reserve` room in it while a store is opened, and then `share` makes it visible to children.
+    """A store's tables of chunks, and its budget for decoded chunks.
 
+    Readers `reserve` room while the store is opened, and then `share` lets child processes see the tables.
     The tables start as zeros and take memory only where they are written. Whoever writes a place writes
     the same value, so nothing here needs a lock, which a fork could leave held.
     """
 
     def __init__(self, parent: Memory | None = None) -> None:
         """With a ``parent``, decoded chunks stay within its budget."""
-        self.recent: Recent = Recent() if parent is None else parent.recent
+        self.recent: RecentChunks = RecentChunks() if parent is None else parent.recent
         self._words = 0
         self._keepable_bytes = _KEPT_BYTES if parent is None else 0
         self._descriptor: int | None = None
@@ -62,6 +63,7 @@ class Memory:
         self._columns: dict[int, tuple[Array, ...]] = {}
 
     def reserve(self, words: int) -> slice:
+        """The place of a new table of this many int64, to be given to `columns`."""
         self._words += words
         return slice(self._words - words, self._words)
 
@@ -73,6 +75,7 @@ class Memory:
         return granted
 
     def share(self) -> None:
+        """Put the tables in a file without a name, which forked and spawned processes map too."""
         with suppress(OSError):  # each process then has tables of its own
             if hasattr(os, "memfd_create"):
                 descriptor = os.memfd_create("h5pack")
@@ -112,7 +115,7 @@ class Memory:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.recent, self._words, self._keepable_bytes = Recent(), state["words"], 0
+        self.recent, self._words, self._keepable_bytes = RecentChunks(), state["words"], 0
         self._descriptor, self._table, self._columns = None, None, {}
         if state["descriptor"] is None:
             self.share()
