@@ -175,7 +175,7 @@ def _distinct(key: Key) -> Array:
 def _unique(values: Array) -> Array:
     if values.dtype.kind == "O":
         values = np.fromiter(set(values.tolist()), object)
-    ordered = np.sort(values)
+    ordered = np.sort(values, kind="stable" if values.itemsize == 1 else None)  # that one is a radix sort
     return np.concatenate([ordered[:1], ordered[1:][~_same(ordered[1:], ordered[:-1])]])
 
 
