@@ -32,13 +32,13 @@ def _work_in_tmp_path(tmp_path, monkeypatch):
 
 @pytest.fixture
 def cli():
-    """Run `h5pack` as a process, and check its exit code."""
+    """Run `h5pack` as a process, and check its exit code unless ``code`` is None."""
 
     def run(*arguments, code=0, stdin=b"", cwd=None):
         command = [sys.executable, "-m", "h5pack", *map(str, arguments)]
         done = subprocess.run(command, input=stdin, capture_output=True, timeout=120, cwd=cwd)
         done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
-        assert done.returncode == code, done.stderr
+        assert code in (None, done.returncode), done.stderr
         return done
 
     return run

@@ -22,7 +22,8 @@ import numpy as np
 import h5pack
 from h5pack.formats import table
 from h5pack.reports.verify import verify
-from h5pack.storage.journal import Journal
+from h5pack.storage.journal import Journal, write_all
+from h5pack.storage.write import safefile
 
 CALLS = ["pwrite", "fsync", "ftruncate", "replace", "unlink"]
 OUT = "out/s.h5"
@@ -37,6 +38,14 @@ SCENARIOS = {
     "append-gzip": ({"compression": "gzip"}, {"append": True}),
     "new-group": ({"to_group": "other"}, {"to_group": "g"}),
     "replace-group": ({"to_group": "g"}, {"to_group": "g", "overwrite": True}),
+    "sync-append": ({}, {"sync": True}),
+    "sync-copy": ({"sources": ["in/2.csv", "gone.csv"]}, {"sync": True}),
+    "sync-group": ({"sources": ["in/2.csv", "gone.csv"], "to_group": "g"}, {"to_group": "g", "sync": True}),
+    "attach": ({"sources": ALL}, {"fields": {"emb": "emb.npy"}}),
+    "attach-over": (
+        {"sources": ALL, "compression": "gzip"},
+        {"fields": {"kind": "emb.npy"}, "overwrite": True},
+    ),
 }
 
 
@@ -47,10 +56,17 @@ def make_sources():
         values = numbers.integers(0, 10**6, (rows, 6)).tolist()
         lines = [f"{','.join(map(str, row))},kind{row[0] % 9},note {row[1]}\n" for row in values]
         Path(path).write_text("a,b,c,d,e,f,kind,note\n" + "".join(lines))
+    shutil.copy("in/1.csv", "gone.csv")
+    np.save("emb.npy", numbers.random((2930, 40)))
 
 
 def convert(sources, **options):
-    h5pack.convert(sources, OUT, **{"dtype": {"kind": "category"}, "memory": "1M", "workers": 2, **options})
+    options = {"memory": "1M", "workers": 2, **options}
+    if "fields" in options:
+        options.pop("resume", None)  # an attach starts afresh
+        h5pack.attach(OUT, **options)
+    else:
+        h5pack.convert(sources, OUT, dtype={"kind": "category"}, **options)
 
 
 def run_forked(action, stop=None):
@@ -68,12 +84,20 @@ def run_forked(action, stop=None):
         steps = []
         for name in CALLS:
             setattr(os, name, watched(name, steps, stop))
+        safefile.write_chunks = plain_write_chunks
         action()
         os.write(writer, json.dumps(steps).encode())
         os._exit(0)
     except BaseException:
         traceback.print_exc()
         os._exit(1)
+
+
+def plain_write_chunks(descriptor, address, data, checksums):
+    """The bytes that the kernel would write, through `os.pwrite`, where a kill can tear them."""
+    if checksums is not None:
+        data = np.hstack([data, checksums.view(np.uint8).reshape(-1, 4)])
+    write_all(descriptor, data.reshape(-1).data, address)
 
 
 def watched(name, steps, stop):
@@ -133,7 +157,7 @@ class Sweep:
             with h5py.File(OUT, "w") as file:
                 file.create_dataset("theirs", data=np.arange(5000), chunks=(100,))
         if before is not None:
-            convert(FIRST, **before)
+            convert(**{"sources": FIRST, **before})
         shutil.copytree("out", "before")
         self.old = contents()
         convert(ALL, **self.options)
@@ -172,7 +196,8 @@ class Sweep:
         self.kill("run", lambda: convert(ALL, **self.options), self.steps)
         if not self.is_finished():
             self.kill("resume", self.resume, self.steps[: self.random.randrange(10, len(self.steps) + 1)])
-        if not self.is_finished() or self.options.keys() & {"append", "overwrite"}:
+        repeatable = self.options.keys() & {"append", "overwrite", "sync"} and "fields" not in self.options
+        if not self.is_finished() or repeatable:
             run_forked(self.random.choice([self.resume] * 4 + [lambda: convert(ALL, **self.options)]))
             assert os.listdir("out") == ["s.h5"], os.listdir("out")
         recover()

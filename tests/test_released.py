@@ -1,5 +1,8 @@
 """Stores that h5pack 1.0 made still open, verify, take more rows, and equal what the same line makes now."""
 
+import contextlib
+import io
+import json
 import re
 import shutil
 from pathlib import Path
@@ -48,7 +51,7 @@ def test_an_old_store_verifies_and_equals_a_new_one(name):
     assert contents(name, group_of(name)) == contents("new.h5", group_of(name))
 
 
-@pytest.mark.parametrize("flag", ["--append"])
+@pytest.mark.parametrize("flag", ["--append", "--sync"])
 @pytest.mark.parametrize("name", GROWING)
 def test_an_old_store_takes_the_same_line_again(name, flag):
     for path in Path().glob("*/*1*"):
@@ -59,6 +62,17 @@ def test_an_old_store_takes_the_same_line_again(name, flag):
     assert contents(name, group_of(name)) == contents("new.h5", group_of(name))
     assert len(contents(name, group_of(name))[1][0]) == before * 3 // 2
     assert compare_sources(name, group_of(name)) == []
+
+
+@pytest.mark.parametrize("name", GROWING)
+def test_an_old_store_is_synced_without_reading_its_sources_again(name):
+    for path in Path().glob("*/*0*"):
+        path.unlink()
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        run(LINES[name], "--sync", "--json")
+    assert json.loads(printed.getvalue())["rows_added"] == 0 or name == "skipped.h5"  # for its messages
+    run(LINES[name], "-o", "new.h5")
+    assert contents(name, group_of(name)) == contents("new.h5", group_of(name))
 
 
 def test_old_parts_merge_into_the_whole():

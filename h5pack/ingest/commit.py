@@ -208,15 +208,15 @@ class Commit:
 
     def finish(self, attached: Sequence[Entry] = (), *, resumed: bool = False) -> Manifest:
         """Record the attached files, and publish. ``resumed`` says that all rows were there at the start."""
+        self._whole = False  # from here on there is nothing to save
         with self._writing():
             self.writer.add_sources(attached)
             self._record_rules()
-            self._whole = False
             if self._seed is None:
                 self.writer.commit()
+                self.keeps = False
             else:
                 self._checkpoint(None)
-        self._whole = False
         manifest = self.manifest if self._seed is None else self._shuffle(self._seed, resumed)
         self.keeps = False
         self._destination.sweep()

@@ -12,6 +12,7 @@ import numpy as np
 import plain
 import pytest
 from numpy.testing import assert_array_equal
+from shell import H5PACK, run, write
 
 import h5pack
 from h5pack import DataError, StoreError
@@ -182,3 +183,16 @@ def test_a_cluster_survives_a_lost_worker_and_resumes_after_bad_data(shards, clu
     assert "in/0.csv" not in Path("calls").read_text()
     assert_same_store("out.h5")
     assert [path.name for path in Path().glob("out.h5*")] == ["out.h5"]
+
+
+def test_an_unreachable_tls_scheduler_is_a_plain_error():
+    pytest.importorskip("distributed")
+    write("a.csv", "x,y\n1,2\n")
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))  # and it never listens
+        address = f"127.0.0.1:{reserved.getsockname()[1]}"
+        arguments = ["convert", "a.csv", "-o", "out.h5", "--scheduler", f"tls://{address}"]
+        code, log = run(*H5PACK, *arguments, timeout=45)
+    assert "Traceback" not in log, log
+    assert code == 1 and address in log
+    assert not list(Path().glob("out.h5*"))

@@ -25,12 +25,19 @@ class Attachment:
 
     def __init__(self, name: str, plan: Plan, scheduler: Scheduler, note: Callable[[Note], None]) -> None:
         self.name = name
-        self.entries: list[Entry] = []
+        self._listing = plan.listing
+        self._finished: list[Entry] = []
         self._label = f"--attach {name}"
         self._tasks = Tasks(plan, scheduler)
         self.blocks = self._read(scheduler, note)
         self._held = Rows()
         self._taken = 0
+
+    @property
+    def entries(self) -> list[Entry]:
+        """A record for each file. Those that ``--max-rows`` left unfinished have no CRC."""
+        rest = self._listing[len(self._finished) :]
+        return [*self._finished, *(Entry(s.path, s.size, s.mtime_ns, role=Role.ATTACHED) for s in rest)]
 
     def take(self, count: int) -> Rows:
         """The next rows."""
@@ -75,7 +82,7 @@ class Attachment:
                 if result.rules and rules and not rules.frozen and rules.outgrown_by(result.rules):
                     raise Outgrown(result.rules)
                 files = [entry for entry in result.entries if entry.role == Role.ROWS]
-                self.entries += [entry._replace(role=Role.ATTACHED) for entry in files]
+                self._finished += [entry._replace(role=Role.ATTACHED) for entry in files]
                 if result.rows:
                     values, heading = self._only_field(result.rows, result.rules or rules)
                     yield replace(result.rows, block={self.name: values}, headings={self.name: heading})
