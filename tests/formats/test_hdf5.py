@@ -152,6 +152,30 @@ def test_a_store_converts_to_itself():
     assert columns() == list("abcdefg") and "'added'" in said
 
 
+def test_what_is_missing_behind_a_dataset_is_an_error_and_no_crash(cli):
+    def write_virtual(path, source, dataset="x"):
+        layout = h5py.VirtualLayout((2,), "f8")
+        layout[:] = h5py.VirtualSource(source, dataset, (2,))
+        with h5py.File(path, "w") as file:
+            file.create_virtual_dataset("x", layout)
+        return path
+
+    write({"x": [1.0, 2.0]})
+    same(pack(write_virtual("a.h5", "in.h5")), x=np.array([1.0, 2]))
+    assert "lost" in refusal(write_virtual("a.h5", "in.h5", "lost"))
+    write_virtual("a.h5", write_virtual("inner.h5", "gone.h5"))
+    assert "gone.h5" in cli("convert", "a.h5", "-o", "never.h5", code=1).stderr
+
+    os.mkdir("run")
+    with h5py.File("run/a.h5", "w") as file:
+        file.create_dataset("x", (4,), "<f8", external=[("x.raw", 0, 32)])
+    np.zeros(4).tofile("x.raw")
+    np.ones(4).tofile("run/x.raw")
+    same(pack("run/a.h5"), x=np.ones(4))
+    np.ones(2).tofile("run/x.raw")
+    assert "32 bytes of x.raw" in refusal("run/a.h5")
+
+
 # Types
 
 
@@ -275,6 +299,9 @@ def test_sparse_matrices_give_dense_rows(kind):
     assert len(list(tables("in.h5"))) > 1
     same(pack("in.h5"), X=matrix.toarray())
     with h5py.File("in.h5", "a") as file:
+        file["y"] = np.arange(300)
+    same(pack("in.h5"), X=matrix.toarray(), y=np.arange(300))
+    with h5py.File("in.h5", "a") as file:
         file["X/ir" if kind == "matlab" else "X/indices"][3] = 5000
     assert "damaged" in refusal("in.h5")
 
@@ -337,8 +364,8 @@ def test_pandas_files_give_what_their_pickles_give(name, layout):
     expected, names = pack(dump(frame)), columns()
     same(pack("in.h5"), **expected)
     assert columns() == names
-    if name == "kinds":
-        same(pack("in.h5", from_group="**"), **expected)
+    for group in ("df", "**") if name == "kinds" else ():
+        same(pack("in.h5", from_group=group), **expected)
 
 
 def test_several_frames_must_be_named():

@@ -35,10 +35,13 @@ _MISALIGNED = f"the number of rows differs from that of the rest; {_APART}"
 # The parts of an AnnData object that do not have a row for each observation, whatever their length.
 _ANNDATA_OTHERS = ("var", "varm", "varp", "obsp", "uns", "raw.var", "raw.varm")
 
+# Each variable, with the names of its columns that are not dropped, by their position in the table.
+_Wanted = list[tuple[Variable, dict[int, str]]]
+
 
 @dataclass
 class _Group:
-    """What a group holds, on the way to its plan."""
+    """The parts of one group, sorted into those that will be stored and those that will not."""
 
     path: str
     variables: dict[str, Variable] = field(default_factory=dict)
@@ -229,8 +232,7 @@ def _plan(group: _Group, reading: Reading) -> Plan:
             spelled += group.variables[name].columns if name in group.variables else [name]
     names = tuple(unique_names(spelled))
     dropped = reading.dropped(names)
-    # For each variable, the position in the table of each of its columns that is wanted.
-    wanted: list[tuple[Variable, dict[int, str]]] = []
+    wanted: _Wanted = []
     position = 0
     for name in group.order:
         if name in group.variables:
@@ -244,45 +246,39 @@ def _plan(group: _Group, reading: Reading) -> Plan:
     sizes = [variable.row_bytes() for variable in variables]
     rows, size = max((variable.rows for variable in variables), default=0), max(sum(sizes), 1)
     chunk_rows = variables[sizes.index(max(sizes))].chunk_rows if variables else 1
-    read = partial(_read, names, group.labels, wanted)
-    if len({variable.rows for variable in variables}) > 1:
+    labels, one_row = group.labels, len({variable.rows for variable in variables}) > 1
+    if one_row:
         rows, size, chunk_rows = 1, rows * size, 1
-        read = partial(_read_as_one_row, names, group.labels, wanted)
+
+    def read(run: slice) -> Table:
+        columns = _read_as_one_row(wanted) if one_row else _read(wanted, run)
+        return Table(names, run.stop - run.start, columns, labels=labels, one_row=one_row)
+
     used = [part for variable in variables for part in variable.used]
     notes = [note for variable in variables for note in variable.notes]
     runs = partial(cut_rows, rows, size, chunk_rows)
     return Plan(group.path, rows, size, read, runs, group.contents, used, notes)
 
 
-def _read(
-    names: tuple[str, ...],
-    labels: dict[str, tuple[str, ...]],
-    wanted: list[tuple[Variable, dict[int, str]]],
-    rows: slice,
-) -> Table:
-    others: dict[int, Values] = {}
-    for variable, columns in wanted:
-        if columns and rows.stop:
+def _read(wanted: _Wanted, rows: slice) -> dict[int, Values]:
+    columns: dict[int, Values] = {}
+    for variable, names in wanted:
+        if names and rows.stop:
             stored = variable.read(rows)
-            others |= {position: variable.columns[name](stored) for position, name in columns.items()}
-    return Table(names, rows.stop - rows.start, others, labels=labels)
+            columns |= {position: variable.columns[name](stored) for position, name in names.items()}
+    return columns
 
 
-def _read_as_one_row(
-    names: tuple[str, ...],
-    labels: dict[str, tuple[str, ...]],
-    wanted: list[tuple[Variable, dict[int, str]]],
-    rows: slice,
-) -> Table:
-    others: dict[int, Values] = {}
-    for variable, columns in wanted:
+def _read_as_one_row(wanted: _Wanted) -> dict[int, Values]:
+    columns: dict[int, Values] = {}
+    for variable, names in wanted:
         stored = variable.read(slice(0, variable.rows))
-        for position, name in columns.items():
+        for position, name in names.items():
             values = variable.columns[name](stored)
             if not isinstance(values, np.ndarray):
                 raise _unreadable(name, name, "strings and sequences of many rows make no single row")
-            others[position] = values[None]
-    return Table(names, 1, others, labels=labels, one_row=True)
+            columns[position] = values[None]
+    return columns
 
 
 def plan_store(node: Node, reading: Reading, matches: Collection[str]) -> Plan:

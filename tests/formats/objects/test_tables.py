@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import plain
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -242,3 +243,34 @@ def test_arrow_buffers_agree_with_python_objects(cells, kind):
 def test_arrow_codes_text_as_python_does(words):
     fast, slow = code_text(Text.of(words)), Coded.of(words)
     assert (fast.codes.tolist(), fast.names) == (slow.codes.tolist(), slow.names)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        pd.DataFrame({"u": [0.5, 1.5], "s": ["a", "b"], "c": pd.Categorical(["x", None])}, index=[5, 9]),
+        {"y": np.arange(2), "obs": {"state": np.eye(2), "speed": [0.5, 1.5]}, "name": "run"},
+        [{"n": 1, "s": "a"}, {"n": 2, "s": "b"}],
+        (np.eye(3, 2), np.arange(3)),
+        np.ones(2, [("a", "f4"), ("b", "i2")]),
+        {f"k{n}": {"n": n} for n in range(150)},
+    ],
+    ids=["frame", "nested", "records", "pair", "structured", "keyed"],
+)
+def test_a_writer_stores_what_convert_stores_of_the_pickle(rows):
+    with h5pack.Writer("written.h5") as writer:
+        writer.extend(rows)
+    same(plain.read("written.h5"), **pack(dump(rows)))
+    assert plain.manifest("written.h5")["fields"] == plain.manifest("out.h5")["fields"]
+
+
+def reverse_columns(fields, path):
+    return {**fields, "data": fields["data"][:, ::-1]}
+
+
+def test_a_transform_keeps_categories_and_leaves_no_wrong_column_names():
+    frame = pd.DataFrame({"u": [1.0, 2], "v": [3.0, 4], "bird": pd.Categorical(["owl", None])})
+    same(pack(dump(frame), transform=reverse_columns), data=np.array([[3.0, 1], [4, 2]]), bird=["owl", ""])
+    with h5pack.open("out.h5") as store:
+        assert list(store["data"].columns or []) in ([], ["v", "u"])
+        assert list(store["bird"].categories) == ["owl"]
