@@ -13,7 +13,7 @@ import time
 import traceback
 from pathlib import Path
 
-from benchmarks import arrays, chart, remote, safety, scale, text, views
+from benchmarks import arrays, chart, remote, safety, scale, text, updating, views
 from benchmarks.harness import HEADER, ROOT, Bench, describe_machine, results_folder
 
 
@@ -28,9 +28,11 @@ BENCHMARKS = {
     function.__name__.replace("_", "-"): function
     for function in (
         *(text.shards, text.one_file, text.gzipped, text.savetxt, text.small_files, text.wide, text.mixed),
-        *(arrays.pickles, arrays.memory, arrays.startup),
+        *(arrays.pickles, arrays.small_pickles, arrays.large_pickles, arrays.frames),
+        *(arrays.memory, arrays.startup),
         *(text.disk, safety.checkpoints, safety.append),
-        *(scale.workers, scale.shuffle, scale.remote, scale.planning),
+        *(scale.workers, scale.many_workers, scale.shuffle, scale.remote, scale.planning),
+        *(updating.sync_idle, updating.sync, updating.attach),
         *(views.views, views.padding, views.view_setup),
         remote.streaming,
         read,

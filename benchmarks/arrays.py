@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import json
-import pickle
 import sys
-from math import prod
 from pathlib import Path
 
 import h5py
@@ -13,7 +11,7 @@ import numpy as np
 
 from benchmarks import data
 from benchmarks.harness import Bench, Contender, converter, h5pack, script
-from h5pack.parallel import DEFAULT_MEMORY
+from h5pack.scheduler import DEFAULT_MEMORY
 from h5pack.units import parse_size
 
 MEMORY_BYTES = parse_size(DEFAULT_MEMORY, "--memory")
@@ -62,16 +60,14 @@ def pickles(bench: Bench) -> None:
 
 def small_pickles(bench: Bench) -> None:
     """60,000 pickles of 8 KB, against tuned h5py."""
-    count = bench.size(60_000, 600)
-    _race_shards(bench, "small-pickles", f"{count:,} pickles of 8 KB", count, (1024,), 1.5)
+    source = data.PickledShards(bench.inputs / "small-pickles", bench.size(60_000, 600), (1024,))
+    _race_shards(bench, f"{source.count:,} pickles of 8 KB", source, 1.5)
 
 
 def large_pickles(bench: Bench) -> None:
     """24 pickles of 74 MB, against tuned h5py."""
-    count, rows = bench.size(24, 2), bench.size(9250, 1250)
-    _race_shards(
-        bench, "large-pickles", f"{count} pickles of {rows * 8 // 1000} MB", count, (rows, 1000), 1.4
-    )
+    source = data.large_pickles(bench)
+    _race_shards(bench, f"{source.count} pickles of {source.shape[0] * 8 // 1000} MB", source, 1.4)
 
 
 def frames(bench: Bench) -> None:
@@ -81,43 +77,24 @@ def frames(bench: Bench) -> None:
     def as_frame(values: np.ndarray) -> pd.DataFrame:
         return pd.DataFrame({f"f{number}": column for number, column in enumerate(values.T)})
 
-    count = bench.size(300, 4)
-    _race_shards(bench, "frames", f"{count} pickled DataFrames", count, (10_000, 40), 1.4, as_frame)
+    source = data.PickledShards(bench.inputs / "frames", bench.size(300, 4), (10_000, 40), as_frame)
+    _race_shards(bench, f"{source.count} pickled DataFrames", source, 1.4)
 
 
-def _race_shards(
-    bench: Bench, name: str, work: str, count: int, shape: tuple[int, ...], target: float, wrap=np.asarray
-) -> None:
-    """Convert ``count`` pickles of float64, against the faster of a script with one thread and with two."""
-    tile = np.random.default_rng(0).normal(size=prod(shape) + count)
-
-    def shard(number: int) -> np.ndarray:
-        return tile[number : number + prod(shape)].reshape(shape)
-
-    def fill(folder: Path) -> None:
-        for number in range(count):
-            (folder / f"{number:05}.pkl").write_bytes(pickle.dumps(wrap(shard(number)), 4))
-
-    folder = data.cached(bench.inputs / name, fill)
+def _race_shards(bench: Bench, work: str, source: data.PickledShards, target: float) -> None:
+    """Convert pickles, against the faster of a script with one thread and with two."""
     ours_path, peer_path = bench.outputs / "ours.h5", bench.outputs / "peer.h5"
     peers = [
-        Contender([script("shard_peer", folder, peer_path, *how)], [peer_path]) for how in ([], ["ahead"])
+        Contender([script("shard_peer", source.folder, peer_path, *how)], [peer_path])
+        for how in ([], ["ahead"])
     ]
-    ours, *theirs = bench.race(converter(folder, ours_path), *peers)
-    rows, step = prod(shape[:-1]), max(1, 1_000_000 // prod(shape))
-    for path in (ours_path, peer_path):
-        with h5py.File(path) as file:
-            stored = file["data"]
-            assert stored.shape == (count * rows, shape[-1]), f"{path} has the shape {stored.shape}"
-            for first in range(0, count, step):
-                wanted = np.vstack([shard(number) for number in range(first, min(first + step, count))])
-                assert np.array_equal(stored[first * rows : (first + step) * rows], wanted), (
-                    f"{path}: {first}"
-                )
+    ours, *theirs = bench.race(converter(source.folder, ours_path), *peers)
+    source.check(ours_path)
+    source.check(peer_path)
     bench.speed(work, ours.seconds, min(run.seconds for run in theirs), "h5py", target, chart=work)
     sizes = ours_path.stat().st_size, peer_path.stat().st_size
     bench.cost(f"{work}: file size", *sizes, "h5py", "bytes", at_most=1.1)
-    _check_peak(bench, work, ours.peak_bytes, 8 * shape[-1])
+    _check_peak(bench, work, ours.peak_bytes, 8 * source.shape[-1])
 
 
 def _check_peak(bench: Bench, work: str, peak_bytes: int, largest_bytes: int) -> None:

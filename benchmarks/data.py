@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from pathlib import Path
 
 import h5py
@@ -175,6 +176,46 @@ class Pickles:
             assert data.shape == (rows, WIDE), f"{path} has the shape {data.shape}"
             for number in range(rows - 1, -1, -step):
                 assert np.array_equal(data[number], self.row(number % self.count)), f"{path}: row {number}"
+
+
+@dataclass
+class PickledShards:
+    """``count`` pickles of random float64 of one shape, each as ``wrap`` makes it."""
+
+    path: Path
+    count: int
+    shape: tuple[int, ...]
+    wrap: Callable[[np.ndarray], object] = np.asarray
+
+    @cached_property
+    def _tile(self) -> np.ndarray:
+        return np.random.default_rng(0).normal(size=prod(self.shape) + self.count)
+
+    def shard(self, number: int) -> np.ndarray:
+        return self._tile[number : number + prod(self.shape)].reshape(self.shape)
+
+    @cached_property
+    def folder(self) -> Path:
+        def fill(folder: Path) -> None:
+            for number in range(self.count):
+                (folder / f"{number:05}.pkl").write_bytes(pickle.dumps(self.wrap(self.shard(number)), 4))
+
+        return cached(self.path, fill)
+
+    def check(self, path: Path) -> None:
+        rows, step = prod(self.shape[:-1]), max(1, 1_000_000 // prod(self.shape))
+        with h5py.File(path) as file:
+            stored = file["data"]
+            assert stored.shape == (self.count * rows, self.shape[-1]), f"{path} has the shape {stored.shape}"
+            for first in range(0, self.count, step):
+                wanted = np.vstack([self.shard(n) for n in range(first, min(first + step, self.count))])
+                found = stored[first * rows : (first + step) * rows]
+                assert np.array_equal(found, wanted), f"{path} has wrong values from shard {first}"
+
+
+def large_pickles(bench: Bench) -> PickledShards:
+    """1.8 GB in 24 pickles."""
+    return PickledShards(bench.inputs / "large-pickles", bench.size(24, 2), (bench.size(9250, 1250), 1000))
 
 
 def pickles(bench: Bench) -> Pickles:

@@ -12,7 +12,7 @@ import sys
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from h5pack.parallel import usable_cores
+from h5pack.scheduler import usable_cores
 from h5pack.units import MIB, format_size
 
 ROOT = Path(__file__).parent.parent
@@ -47,9 +47,11 @@ class Contender:
     #: The share of the data that it is given. Below 1, the command prints how long it worked after its
     #: imports, and only that part of the time is scaled up.
     fraction: float = 1.0
+    #: What it writes besides ``outputs``, which are removed before each run.
+    touch_bytes: int = 0
 
     def run(self, limit_seconds: float = 1800) -> Run:
-        nbytes = sum(path.stat().st_size for path in self.outputs if path.exists())
+        nbytes = self.touch_bytes + sum(path.stat().st_size for path in self.outputs if path.exists())
         for path in self.outputs:
             path.unlink(missing_ok=True)
         _claim_memory(2 * nbytes + 256 * MIB)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import h5py
@@ -16,6 +17,7 @@ from benchmarks.harness import Bench, Contender, converter, h5pack, script
 from h5pack.units import MIB, format_size
 
 _DELAY_SECONDS = 0.02
+_SAMPLES_A_SECOND = 500
 
 
 def workers(bench: Bench) -> None:
@@ -29,7 +31,7 @@ def workers(bench: Bench) -> None:
         Contender([half.commands[0] for half in halves], parts),
     )
     grid.check(out)
-    bench.speed("CSV shards, two workers", two.seconds, one.seconds, "one worker", 1.6)
+    bench.speed("CSV shards, two workers", two.seconds, one.seconds, "one worker", 1.7)
     bench.speed("CSV shards, two parts side by side", side_by_side.seconds, one.seconds, "one worker", 1.6)
 
     copy_path = bench.outputs / "copy"
@@ -39,7 +41,29 @@ def workers(bench: Bench) -> None:
     )
     grid.check(out)
     work = f"Merging {format_size(out.stat().st_size)} of parts"
-    bench.speed(work, merge.seconds, copy.seconds, "copying them", 0.5)
+    bench.speed(work, merge.seconds, copy.seconds, "copying them", 0.7)
+
+
+def many_workers(bench: Bench) -> None:
+    """With 16 workers: the busiest thread's share of the CPU time, and the share spent under the GIL."""
+    out, profile = bench.outputs / "ours.h5", bench.outputs / "profile.txt"
+    for work, folder, *flags in (
+        ("CSV shards", data.shards(bench, "shards-2gb", pieces=bench.size(200, 10)).folder),
+        ("blosc pickles", data.pickles(bench).folder, "--compression", "blosc"),
+        ("large pickles", data.large_pickles(bench).folder),
+    ):
+        (command,) = converter(folder, out, *flags, "--memory", "4G", "--workers", 16).commands
+        runs = [Contender([script("thread_times", *command)], [out]).run() for _ in range(bench.rounds)]
+        busiest, total = np.median([list(map(float, run.stdout.split())) for run in runs], axis=0)
+        bench.cost(f"16 workers, {work}: the busiest thread", busiest, total, "all", "seconds", at_most=0.2)
+
+        # With fewer cores than workers, a thread can lose its core while it holds the GIL. One worker cannot.
+        spy = [Path(sys.executable).with_name("py-spy"), "record", "-r", _SAMPLES_A_SECOND, "-f", "raw"]
+        spy = [*map(str, spy), "-o", str(profile), "--gil", "--nonblocking", "--", *command[:-1], "1"]
+        whole = Contender([spy], [out]).run().seconds
+        held = sum(int(line.rpartition(" ")[2]) for line in profile.read_text().splitlines())
+        work = f"One worker, {work}: under the GIL"
+        bench.cost(work, held / _SAMPLES_A_SECOND, whole, "the run", "seconds", at_most=0.2)
 
 
 def shuffle(bench: Bench) -> None:
@@ -57,7 +81,7 @@ def shuffle(bench: Bench) -> None:
         )
         _check_shuffled(plain_path, shuffled_path)
         work = f"Shuffling {format_size(nbytes)} from {name} in {format_size(memory)} of memory"
-        bench.cost(work, shuffled.seconds, plain.seconds, "a plain run", "seconds", at_most=3)
+        bench.speed(work, shuffled.seconds, plain.seconds, "a plain run", 0.33)
 
 
 def _check_shuffled(plain: Path, shuffled: Path) -> None:

@@ -1,0 +1,83 @@
+"""What it costs to keep a store up to date: --sync and attach."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import statistics
+from dataclasses import replace
+
+import h5py
+import numpy as np
+
+from benchmarks import data
+from benchmarks.harness import Bench, Contender, converter, h5pack, script
+from h5pack.units import format_size
+
+
+def sync_idle(bench: Bench) -> None:
+    """--sync with nothing changed among 100,000 files (2 GB), against listing them."""
+    grid = data.shards(bench, "sync-idle", pieces=bench.size(100_000, 200), rows=66, header=False)
+    out, tiny = bench.outputs / "ours.h5", bench.outputs / "tiny.csv"
+    tiny.write_text("1,2\n")
+    syncs = [
+        Contender(converter(*job, "--sync").commands) for job in ((grid.folder, out), (tiny, f"{tiny}.h5"))
+    ]
+    for each in syncs:
+        each.run()
+    sync, start, listing = bench.race(*syncs, Contender([script("stat_all", grid.folder)]))
+    grid.check(out)
+    allowed, against = 1.5 * listing.seconds + start.seconds, "1.5 times listing them, plus start-up"
+    bench.cost(
+        f"`--sync`, {grid.pieces:,} files unchanged", sync.seconds, allowed, against, "seconds", at_most=1
+    )
+
+
+def sync(bench: Bench) -> None:
+    """--sync with 1% of 2 GB of CSV shards changed, against merging as many rows and converting afresh."""
+    grid = data.shards(bench, "shards-2gb", pieces=bench.size(200, 10))
+    folder = shutil.copytree(grid.folder, bench.outputs / "shards", copy_function=os.link)
+    out, other = bench.outputs / "ours.h5", bench.outputs / "other.h5"
+    parts = [bench.outputs / f"part{index}.h5" for index in range(2)]
+    for codec in ("none", "gzip"):
+        flags = "--compression", codec
+        for index, part in enumerate(parts):
+            converter(folder, part, "--part", f"{index}/2", *flags).run()
+        converter(folder, out, *flags).run()
+        contenders = (
+            replace(converter(folder, out, "--sync", *flags), outputs=[], touch_bytes=out.stat().st_size),
+            Contender([h5pack("merge", *parts, "-o", other, "--quiet")], [other]),
+            converter(folder, other, *flags),
+        )
+        rounds = []
+        for _ in range(bench.rounds):
+            for path in sorted(folder.iterdir())[grid.pieces // 4 :: 100]:
+                text = path.read_bytes()
+                path.unlink()
+                path.write_bytes(text + b"\n")  # another file, with the same rows
+            rounds.append([each.run().seconds for each in contenders])
+        grid.check(out)
+        ours, merge, afresh = map(statistics.median, zip(*rounds, strict=True))
+        work = f"`--sync`, 1% of {grid.pieces} shards changed, {codec}"
+        bench.cost(work, ours, merge, "`merge`", "seconds", at_most=1.2)
+        bench.speed(work, ours, afresh, "converting afresh", 1)
+
+
+def attach(bench: Bench) -> None:
+    """Attaching a small field to a 2 GB store, and to one with as many rows but a hundredth of the bytes."""
+    source, rows, labels = data.pickles(bench), data.pickles(bench).count, bench.outputs / "y.npy"
+    large, small = bench.outputs / "large.h5", bench.outputs / "small.h5"
+    np.save(labels, np.arange(rows))
+    np.save(bench.outputs / "narrow.npy", np.ones((rows, data.WIDE // 100)))
+    converter(source.folder, large).run()
+    converter(bench.outputs / "narrow.npy", small).run()
+    runs = bench.race(
+        *(
+            Contender([h5pack("attach", path, f"y={labels}", "--overwrite", "--quiet")])
+            for path in (large, small)
+        )
+    )
+    with h5py.File(large) as file:
+        assert file["y"][:].tolist() == list(range(rows))
+    work, against = (f"a store of {format_size(path.stat().st_size)}" for path in (large, small))
+    bench.cost(f"`attach` to {work}", *(run.seconds for run in runs), f"to {against}", "seconds", at_most=1.2)
