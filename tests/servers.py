@@ -2,8 +2,11 @@
 
 import os
 import re
+import socket
+import subprocess
 import threading
-from contextlib import contextmanager
+import time
+from contextlib import ExitStack, contextmanager
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -25,6 +28,31 @@ def stay_on_this_machine(monkeypatch):
     }.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(retries, "RETRY_SECONDS", (0, 0, 0))
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
+        ]
+
+
+@contextmanager
+def run_server(command, port, **variables):
+    """Run a program until the block ends. Gives its URL, once it listens on that port of loopback."""
+    environment = os.environ | {"AWS_EC2_METADATA_DISABLED": "true", **variables}
+    quiet, deadline = subprocess.DEVNULL, time.monotonic() + 120
+    with subprocess.Popen(command, env=environment, stdout=quiet, stderr=quiet) as server:
+        try:
+            while True:
+                assert server.poll() is None and time.monotonic() < deadline, "the server did not start"
+                with socket.socket() as probe:
+                    if probe.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.kill()
 
 
 class Handler(SimpleHTTPRequestHandler):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
@@ -296,7 +297,10 @@ def with_rules(plan: Plan, *, frozen: bool = False) -> Plan:
 def _read_model(like: str) -> Existing:
     """``--like FILE`` or, for a store in a group, ``--like FILE:GROUP``."""
     path, _, group = like.rpartition(":")
-    if os.path.exists(like) or not path or (is_url(like) and not os.path.splitext(path)[1][1:].isalnum()):
+    if is_url(like):  # a colon in its login, port or query starts no group
+        found = re.fullmatch(r"(.+?://[^/]*/[^?]*\.\w+):([^?:@]*)(\?.*)?", like)
+        path, group = (found[1] + (found[3] or ""), found[2]) if found else (like, "")
+    elif os.path.exists(like) or not path:
         path, group = like, ""
     model = inspect(path, group_path(group))
     if not model.schema:

@@ -74,9 +74,17 @@ class Files(View):
                 raise StoreError(
                     f"{member.place} has no field {quote_some(absent)}"
                     + (f", only {quote_some(there, 20)}" if there else "")
-                    + "; choose fields that every match has with fields=, or narrow group="
+                    + f"; {self._advise_fields(member, absent[0])}"
                 )
         return names
+
+    def _advise_fields(self, member: Member, absent: str) -> str:
+        for name, stored in member.fields.items():
+            if absent in (stored.field.columns or ()):
+                return f"{quote(absent)} is a column of the field {quote(name)}"
+        if len(self._filled) == 1:
+            return "choose among those with fields= (--fields)"
+        return "choose fields that every match has with fields= (--fields), or narrow group= (--group)"
 
     def _unite(self, name: str) -> Field:
         united = self._filled[0].fields[name].field

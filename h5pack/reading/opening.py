@@ -91,16 +91,9 @@ def expand(paths: Path | Iterable[Path]) -> list[str]:
 
 
 def _expand_path(path: str) -> list[str]:
-    if os.path.isdir(path):
-        raise StoreError(f"{path} is a folder; name the files in it, as in {os.path.join(path, '*.h5')!r}")
-    if os.path.exists(path):
+    if os.path.exists(path) or not is_glob(path):
         return [path]
-    if is_glob(path):
-        return sorted(glob.glob(path, recursive=True), key=natural_key)
-    problem = f"{path}: No such file or directory"
-    if os.path.exists(f"{path}.partial"):
-        problem += "; its conversion is unfinished: wait for it, or run it again with --resume"
-    raise StoreError(problem)
+    return sorted(glob.glob(path, recursive=True), key=natural_key)
 
 
 def _expand_url(url: str) -> list[str]:

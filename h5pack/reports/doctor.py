@@ -33,7 +33,7 @@ def examine(path: str, group: str | None, axis: int) -> Record:
         path = file.path
         datasets, stores, complete = list_datasets(handle, group, LISTING_SECONDS)
         if group is not None and not datasets:
-            raise StoreError(f"{path} has no dataset in {quote(group)}")
+            raise StoreError(f"{path} has no dataset in {quote(group)}; without --group, all are listed")
         if axis < 0 or (axis and not any(len(dataset.shape) > axis for dataset in datasets)):
             raise UsageError(f"no dataset has an axis {axis}; --axis counts from 0")
         remedies = Remedies(path, axis, datasets, stores, complete=complete)

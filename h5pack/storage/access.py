@@ -18,7 +18,7 @@ def open_shared(path: str) -> int:
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except OSError as error:
-        raise StoreError(f"{path}: {error.strerror}") from error
+        raise _cannot_open(path, error) from error
     try:
         if not any(read_superblock(descriptor)[1]):
             raise not_hdf5(path)
@@ -29,9 +29,30 @@ def open_shared(path: str) -> int:
     except BaseException as error:
         os.close(descriptor)
         if isinstance(error, OSError):
-            raise StoreError(f"{path}: {error.strerror}") from error
+            raise _cannot_open(path, error) from error
         raise
     return descriptor
+
+
+def _cannot_open(path: str, error: OSError) -> StoreError:
+    if os.path.isdir(path):
+        return is_folder(path)
+    if isinstance(error, FileNotFoundError) and os.path.exists(f"{path}.partial"):
+        advice = "its conversion is unfinished: wait for it, or run it again with --resume"
+        return StoreError(f"{path}: {error.strerror}; {advice}")
+    if isinstance(error, FileNotFoundError) and "*" in path:
+        return is_pattern(path)
+    return StoreError(f"{path}: {error.strerror}")
+
+
+def is_folder(path: str) -> StoreError:
+    example = os.path.join(path, "*.h5")
+    advice = f"name a file in it (h5pack.open, cat and merge also take {example!r})"
+    return StoreError(f"{path} is a folder; {advice}")
+
+
+def is_pattern(path: str) -> StoreError:
+    return StoreError(f"{path}: no file has that name, and a glob cannot be used here; name one file")
 
 
 def not_hdf5(path: str) -> StoreError:

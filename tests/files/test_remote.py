@@ -7,7 +7,6 @@ import os
 import pickle
 import re
 import socket
-import subprocess
 import sys
 import threading
 import time
@@ -20,13 +19,14 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from servers import Handler, serve, stay_on_this_machine
+from servers import Handler, free_ports, run_server, serve, stay_on_this_machine
 
 import h5pack
 from h5pack.errors import DataError, StoreError, UsageError
 from h5pack.files import remote
 from h5pack.files.fetching import fetch_ahead
 from h5pack.files.remote import clients, download
+from h5pack.files.urls import split_url
 from h5pack.ingest.search import find_readable
 
 pytest.importorskip("fsspec")
@@ -50,24 +50,10 @@ def web():
 def s3_server():
     pytest.importorskip("s3fs")
     pytest.importorskip("moto")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    [port] = free_ports(1)
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    environment = os.environ | {"MOTO_S3_DEFAULT_MAX_KEYS": "7", "AWS_EC2_METADATA_DISABLED": "true"}
-    with subprocess.Popen(
-        command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as server:
-        try:
-            while True:
-                assert server.poll() is None, "the S3 server did not start"
-                with socket.socket() as probe:
-                    if probe.connect_ex(("127.0.0.1", port)) == 0:
-                        break
-                time.sleep(0.1)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.kill()
+    with run_server(command, port, MOTO_S3_DEFAULT_MAX_KEYS="7") as url:
+        yield url
 
 
 @pytest.fixture
@@ -371,6 +357,26 @@ def test_stores_on_s3(s3):
     }.items():
         with pytest.raises(StoreError, match=problem):
             h5pack.open(f"s3://bucket/{name}")
+
+
+def test_one_signature_serves_many_ranges_until_it_is_refused(monkeypatch, web):
+    os.mkdir("bucket")
+    Path("bucket/a").write_bytes(BIG)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", web.url)
+    client = clients.connect(*split_url("s3://bucket/a"))
+    file = client.describe("s3://bucket/a")
+
+    def signs_anew(start, *faults):
+        web.faults[:] = faults
+        before = web.requests[-1][2]["amz-sdk-invocation-id"]
+        assert client.read_range(file, range(start, start + 99)) == BIG[start : start + 99] and not web.faults
+        return web.requests[-1][2]["amz-sdk-invocation-id"] != before
+
+    assert signs_anew(0) and "range" not in web.requests[-1][2]["Authorization"]
+    assert not any([signs_anew(1), signs_anew(2, 503), signs_anew(3, "cut"), signs_anew(4, "shifted")])
+    assert signs_anew(5, 403) and not signs_anew(6)
+    monkeypatch.setattr(clients, "_SIGNATURE_SECONDS", 0)
+    assert signs_anew(7)
 
 
 def test_a_failed_part_of_an_upload_is_sent_again_alone(s3, s3_server, monkeypatch):

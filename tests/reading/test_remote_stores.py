@@ -271,6 +271,30 @@ def test_lasting_faults_name_the_url_without_its_secrets(web, cache, fault, prob
     assert not any(b"topsecret" in path.read_bytes() for path in entries())
 
 
+@BOTH
+@pytest.mark.parametrize("shuffle", [False, True, "blocks"])
+def test_faults_in_the_course_of_an_epoch(web, cache, shuffle):
+    with h5pack.open(web.store, cache=cache) as store:
+        rows = store if cache or shuffle is not True else store.select(slice(300))  # a request for each row
+        web.faults[:] = [None] * 3 + [503, None, "cut", None, "short"]
+        assert run_epoch(rows, shuffle=shuffle) == len(rows) and not web.faults
+    shutil.rmtree("cache", ignore_errors=True)
+    with h5pack.open(web.store, cache=cache) as store, pytest.raises(StoreError, match="has been replaced"):
+        web.faults[:] = [None] * 5 + [lambda: os.utime("large.h5", ns=(1, 1))]
+        run_epoch(store, shuffle=shuffle)
+
+
+def test_a_failure_in_a_loader_worker_is_a_store_error(web):
+    pytest.importorskip("torch")
+    from h5pack.torch import loader
+
+    with h5pack.open(f"{web.store}?sig=topsecret") as store:
+        web.faults[:] = [403] * 10_000
+        with pytest.raises(StoreError, match=r"large\.h5: access is denied") as caught:
+            list(loader(store, 500, shuffle=True, num_workers=1, multiprocessing_context="fork"))
+    assert "topsecret" not in str(caught.value)
+
+
 def test_a_failure_within_hdf5_is_not_taken_for_damage(web):
     with h5py.File("other.h5", "w") as file:
         for number in range(4):
@@ -457,3 +481,49 @@ def test_verify_reads_the_object_and_not_the_cache(web):
     web.faults[:] = [None] * (len(web.requests) - 20) + [403] * 1000
     result = verify(web.store, None, 2, int)
     assert "access is denied" in result.error and not result.stores[0].faults
+
+
+def write_parts(count):
+    for number in range(count):
+        Path(f"{number}.csv").write_text(f"x,kind\n{number},a\n{number}.5,kind {number}\n")
+    for number in range(count):
+        h5pack.convert("*.csv", f"part{number}.h5", part=f"{number}/{count}", dtype={"kind": "category"})
+
+
+def test_merge_takes_urls_and_keeps_neither_their_secrets_nor_a_cache(web, cli):
+    write_parts(3)
+    done = cli("merge", f"{web.url}/part*.h5?sig=topsecret", "-o", f"{web.url}/all.h5", "--json")
+    h5pack.merge("part*.h5", "local.h5")
+    with h5pack.open("all.h5") as store, h5pack.open("local.h5") as local:
+        assert_same(store[:], local[:])
+        assert store["kind"].categories == local["kind"].categories and store.sources == local.sources
+    assert "topsecret" not in done.stdout + done.stderr + Path("all.h5").read_text("latin-1")
+    assert not os.path.exists("cache")
+    failed = cli("merge", f"{web.url}/part0.h5?sig=topsecret", "part2.h5", "-o", "some.h5", code=1)
+    assert "part 1/3 is missing" in failed.stderr
+
+
+def test_merge_fetches_a_part_once_and_in_large_ranges(web):
+    h5pack.merge([web.store], "copy.h5")
+    assert web.take_bytes() < 1.05 * web.size and len(web.requests) < 200
+    with h5pack.open("copy.h5") as store:
+        assert run_epoch(store) == ROWS
+
+
+@pytest.mark.parametrize("group", ["", "train"])
+@pytest.mark.parametrize("query", ["", "?sig=topsecret&se=12:00"])
+def test_like_takes_a_url(web, group, query):
+    Path("a.csv").write_text("x,kind\n1,p\n2,q\n")
+    Path("b.csv").write_text("x,kind\n3,q\n")
+    h5pack.convert("a.csv", "model.h5", dtype={"kind": "category"}, to_group=group or None)
+    h5pack.convert("b.csv", "b.h5", like=f"{web.url}/model.h5{group and ':'}{group}{query}")
+    with h5pack.open("b.h5") as store:
+        assert store["kind"][:].tolist() == [1]
+    assert all(path == f"/model.h5{query}" for _, path, _ in web.requests)
+    assert b"topsecret" not in Path("b.h5").read_bytes()
+
+
+def test_like_fetches_no_rows(web):
+    np.savez("a.npz", x=X[:2], y=np.arange(2))
+    h5pack.convert("a.npz", "a.h5", like=web.store)
+    assert web.take_bytes() < 0.01 * web.size

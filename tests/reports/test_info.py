@@ -108,3 +108,22 @@ def test_stats_of_awkward_columns():
     assert (found["one"]["histogram"][0], found["huge"]["histogram"][::11]) == (3, [1, 1])
     assert (found["gaps (all values)"]["missing"], found["gaps (all values)"]["mean"]) == (900, None)
     assert found["t (all values)"]["max"] == str(times.max())
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("folder", "is a folder; name a file in it"),
+        ("unfinished.h5", "run it again with --resume"),
+        ("cut.h5", "cut.h5 is cut short: it has 3,000 of its"),
+    ],
+)
+def test_a_wrong_file_is_explained_as_it_is_by_open(name, advice):
+    Path("folder").mkdir()
+    Path("unfinished.h5.partial").touch()
+    with h5pack.Writer("a.h5") as writer:
+        writer.append(np.ones(3))
+    Path("cut.h5").write_bytes(Path("a.h5").read_bytes()[:3000])
+    for look in (h5pack.open, lambda path: describe(path, None, stats=False, complete=False)):
+        with pytest.raises(h5pack.StoreError, match=advice):
+            look(name)

@@ -17,8 +17,9 @@ import numpy as np
 from h5pack.errors import DataError, StoreError, UsageError
 from h5pack.files.urls import is_url, split_url
 from h5pack.schema import Array
-from h5pack.storage.access import not_hdf5, open_h5py, open_shared
+from h5pack.storage.access import is_folder, is_pattern, not_hdf5, open_h5py, open_shared
 from h5pack.storage.chunking import Cache
+from h5pack.storage.journal import published_end
 from h5pack.units import KIB, MIB
 
 if TYPE_CHECKING:
@@ -157,6 +158,9 @@ class OpenFile:
         """A new h5py handle on the same file, for the caller to close."""
         self.check()
         self._check_identity(self._stat_path())
+        if self.size < (end := published_end(self.descriptor)):
+            problem = f"it has {self.size:,} of its {end:,} bytes"
+            raise StoreError(f"{self.path} is cut short: {problem}; copy it again")
         file = open_h5py(self._full_path, self.cache)
         try:
             self._check_identity(self._stat_path())
@@ -207,6 +211,7 @@ class RemoteFile(OpenFile):
     def __init__(self, url: str, cache: CacheChoice, cache_size: str | int | None) -> None:
         from h5pack.files.remote.cache import DiskCache
         from h5pack.files.remote.clients import connect
+        from h5pack.files.remote.retries import Missing
 
         self.path, self._access = split_url(url)
         self.cache = None
@@ -214,10 +219,10 @@ class RemoteFile(OpenFile):
         try:
             found, has_ranges = connect(self.path, self._access).probe(self.path)
         except DataError as error:
-            raise StoreError(str(error)) from None
+            is_glob = isinstance(error, Missing) and "*" in self.path
+            raise (is_pattern(self.path) if is_glob else StoreError(str(error))) from None
         if found is None:
-            example = f"{self.path.rstrip('/')}/*.h5"
-            raise StoreError(f"{self.path} is a folder; name the files in it, as in {example!r}")
+            raise is_folder(self.path)
         if found.size and not has_ranges:
             raise StoreError(f"{self.path}: the server does not send ranges of a file; download it first")
         self._object, self.size = found, found.size

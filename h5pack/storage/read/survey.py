@@ -17,7 +17,6 @@ from h5pack.files.names import glob_matcher
 from h5pack.schema import Array, DType, Text
 from h5pack.storage import format as layout
 from h5pack.storage.codecs import FLETCHER32
-from h5pack.storage.journal import published_end
 from h5pack.storage.read.datasets import Describer
 from h5pack.storage.read.handle import OpenFile, open_file
 from h5pack.storage.read.memory import Memory
@@ -135,21 +134,12 @@ def surveyed(path: str) -> Iterator[tuple[OpenFile, h5py.File]]:
     """A path or URL, and h5py's handle on it. Damage that is met while it is open is a `StoreError`."""
     with closing(open_file(path)) as file:
         try:
-            if not file.is_remote and file.size < (end := published_end(file.descriptor)):
-                problem = f"it has {file.size:,} of its {end:,} bytes"
-                raise StoreError(f"{path} is cut short: {problem}; copy it again")
             with file.open_h5py() as handle:
                 yield file, handle
         except H5packError:
             raise
         except HDF5_ERRORS as error:
             raise StoreError(f"{file.path} is damaged: {error}") from error
-
-
-@contextmanager
-def opened(path: str) -> Iterator[h5py.File]:
-    with surveyed(path) as (_, handle):
-        yield handle
 
 
 def walk(top: h5py.Group, *, datasets: bool) -> Iterator[tuple[str, h5py.HLObject]]:
