@@ -35,7 +35,7 @@ from h5pack.ingest.joins.paths import DROPPED, capture, find_partitions, group_s
 from h5pack.ingest.options import Options, choose_tuning
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.search import find_readable
-from h5pack.ingest.stores import KeptRows, list_views
+from h5pack.ingest.stores import KeptRows, list_views, view_categories
 from h5pack.schema import Array, Schema
 from h5pack.storage.chunking import Tuning
 from h5pack.storage.existing import Existing, inspect
@@ -73,6 +73,8 @@ class Plan:
     attachments: Mapping[str, Plan] = field(default_factory=dict)
     #: The files whose rows ``--sync`` copies from the old store.
     kept: KeptRows | None = None
+    #: The `Manifest.moves` of the store that ``--sync`` writes anew.
+    moves: dict[str, str] = field(default_factory=dict)
     part: dict[str, Any] | None = None
     passed_over: int = 0
     notes: Sequence[Note] = ()
@@ -245,7 +247,7 @@ def list_plan(options: Options, destination: Destination) -> Plan:
         recipe,
         listing,
         schema=old.schema if old else None,
-        categories=_first_categories(recipe, model),
+        categories=view_categories(options.views) | _first_categories(recipe, model),
         tuning=choose_tuning(old.tuning if old else None, fixed=appended is not None, **options.tuning),
         model=model,
         reading_version=last_run.get("reading", 1),

@@ -61,6 +61,15 @@ def list_views(views: Sequence[Store]) -> Listing:
     return found.finish([])
 
 
+def view_categories(views: Sequence[Store]) -> dict[str, Sequence[str]]:
+    """The categories of the first store, so that its codes keep their meaning whichever rows were chosen."""
+    if not views:
+        return {}
+    from h5pack.reading.blocks import categories_of
+
+    return dict(categories_of(views[0]))
+
+
 def open_whole(path: str, group: str) -> Store:
     """The store in that very group."""
     from h5pack.reading.opening import open as open_store

@@ -30,6 +30,7 @@ from h5pack.scheduler import Scheduler
 from h5pack.schema import Array, first_difference
 from h5pack.storage.format import Manifest
 from h5pack.storage.ledger import Role
+from h5pack.storage.moves import follow_moves
 
 # These choose the files, or give fields that are joined anew. They do not change the rows of a source.
 _APART_FROM_ROWS = {"include", "exclude", "labels", "attach"}
@@ -140,7 +141,8 @@ class Sync:
             return self._manifest
         same_options = not _changed_flags(Recipe.parse(self._manifest.runs[-1]["recipe"]), plan.recipe)
         floor = self._manifest.schema if same_options else ()
-        plan = replace(plan, floor=floor, categories={**self._old.categories, **plan.categories})
+        categories = {**self._old.categories, **plan.categories}
+        plan = replace(plan, floor=floor, categories=categories, moves=self._moves())
         if self._reason is None and kept.any():
             try:
                 return self._update(replace(plan, rules=rules), kept, known, attached, scheduler)
@@ -153,6 +155,16 @@ class Sync:
             plan = replace(plan, rules=plan.rules.with_traits(old_rules.traits & np.uint32(_KINDS)))
         self._rows_kept = 0
         return write_plan(plan, self._destination, scheduler, self._observer)
+
+    def _moves(self) -> dict[str, str]:
+        """What the new store needs to tell the path that each source had at first."""
+        entries, numbers = self._old.entries, dict(zip(self.plan.listing.paths(), self._numbers, strict=True))
+        return follow_moves(
+            self._manifest.moves,
+            {path: entries[number].path for path, number in numbers.items() if number >= 0},
+            added=[path for path, number in numbers.items() if number < 0],
+            dropped=[entries[number].path for number in np.setdiff1d(self._old_files, self._numbers)],
+        )
 
     def _known_beginning(self) -> tuple[int | None, Mapping[str, Plan]]:
         """If the store is just right for the first files, how many, and the attached files that it lacks."""

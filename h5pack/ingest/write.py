@@ -74,7 +74,8 @@ class _Attempt:
 
     def start(self, onto: Existing | None) -> None:
         plan = self._plan
-        manifest = copy.deepcopy(onto and onto.manifest) or Manifest(tuning=plan.tuning, part=plan.part)
+        fresh = Manifest(tuning=plan.tuning, part=plan.part, moves=plan.moves)
+        manifest = copy.deepcopy(onto and onto.manifest) or fresh
         manifest.runs.append(plan.run_record(len(onto.entries) if onto else 0, manifest.rows))
         manifest.added = manifest.added or (plan.kept.added if plan.kept else [])
         self._commit.start(manifest)

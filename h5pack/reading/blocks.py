@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from math import prod
-from operator import itemgetter
 from typing import Any
 
 from h5pack.errors import StoreError, quote
@@ -21,9 +20,17 @@ from h5pack.storage.read.memory import Memory
 
 
 def schema_of(store: Store) -> Schema:
-    """The fields. Rows that are records, or several strings, give one for each member or string."""
+    """The fields. Records give one for each member, and windows of what is no array one for each step."""
     view = store._view
     return tuple(part for name in view.fields for part, _ in _parts(view, name))
+
+
+def categories_of(store: Store) -> dict[str, tuple[str, ...]]:
+    """The names, by code, of each category among the fields of `schema_of`."""
+    view = store._view
+    return {
+        part.name: names for name, names in view.files.categories.items() for part, _ in _parts(view, name)
+    }
 
 
 def read_block(store: Store, rows: slice | Array, fields: Iterable[str] | None = None) -> Block:
@@ -69,9 +76,11 @@ def _parts(view: View, name: str) -> Iterator[tuple[Field, Callable[[Any], Value
     """The fields that one gives, each with the function that takes its values from what the view reads."""
     field, frame = view.fields[name], view.frame(name)
     shape = (*frame, *field.shape)
-    if field.kind == "text" and frame:
+    take = partial(_with_names, view.files.categories[name]) if field.kind == "category" else _as_is
+    if frame and (field.varies or field.kind == "category"):  # a stored row holds only one of these
         for position, own in enumerate(text_names(name, frame)):
-            yield replace(field, name=own, shape=()), itemgetter(slice(position, None, prod(frame)))
+            step = replace(field, name=own, original=None, shape=() if field.kind == "text" else field.shape)
+            yield step, partial(_take_every, slice(position, None, prod(frame)), take)
     elif field.dtype.kind not in "biufcMm":
         for part in plain_parts(name, field.dtype, shape, "" if len(view.fields) == 1 else f"{name}_"):
             if not part.is_storable:
@@ -79,8 +88,11 @@ def _parts(view: View, name: str) -> Iterator[tuple[Field, Callable[[Any], Value
                 raise StoreError(f"{view.describe()}: {problem}")
             yield part.field, partial(_take_framed, shape, part.take)
     else:
-        take = partial(_with_names, view.files.categories[name]) if field.kind == "category" else _as_is
         yield (replace(field, shape=shape), partial(_take_framed, shape, take)) if frame else (field, take)
+
+
+def _take_every(rows: slice, take: Callable[[Any], Values], values: Any) -> Values:
+    return take(values[rows])
 
 
 def _take_framed(shape: tuple[int, ...], take: Callable[[Any], Values], values: Any) -> Values:

@@ -14,6 +14,7 @@ from h5pack.reading.columns import Column, Varying, open_dataset, read_all
 from h5pack.schema import Array, Text
 from h5pack.storage import format as layout
 from h5pack.storage.ledger import Segments
+from h5pack.storage.moves import first_path
 from h5pack.storage.read.catalog import Member
 from h5pack.storage.read.datasets import DatasetInfo
 from h5pack.storage.read.lazy import lazy
@@ -118,25 +119,33 @@ class Origins:
 
     def lasting_names(self) -> list[str]:
         """For each source, a name that depends neither on how its file was opened nor on the other files."""
-        return [path or _base_name(member) for member, paths in self._recorded() for path in paths]
+        return [_first_path(member, path) or _base_name(member) for _, member, path in self._recorded()]
 
     def identities(self) -> Iterator[str]:
         """For each source, a text that neither an append nor a sync changes.
 
-        Each piece of a source that was written in several counts its rows from 0, so each gets its own.
+        Each piece of a source that was written in several counts its rows from 0, so each gets its own. A
+        record without rows, as of a file that was skipped, is no piece: a sync would remove it.
         """
-        for member, paths in self._recorded():
-            seen: Counter[str] = Counter()
-            for path in paths:
-                yield f"{seen[path]} {path if member.manifest else _base_name(member)}"
-                seen[path] += 1
+        with_rows, pieces = set(self._segments.table[:, 1].tolist()), Counter[tuple[int, str]]()
+        for source, (number, member, path) in enumerate(self._recorded()):
+            name = _first_path(member, path) if member.manifest else _base_name(member)
+            yield f"{pieces[number, path]} {name}"
+            if source in with_rows or number in self._shuffled:
+                pieces[number, path] += 1
 
-    def _recorded(self) -> Iterator[tuple[Member, list[str]]]:
+    def _recorded(self) -> Iterator[tuple[int, Member, str]]:
+        """For each source: its member's number, that member, and its path, which is empty if it has none."""
         for number, member in enumerate(self._members):
-            yield member, read_all(self._paths[number]).tolist() if number in self._paths else [""]
+            for path in read_all(self._paths[number]).tolist() if number in self._paths else [""]:
+                yield number, member, path
 
     def _name(self, member: Member) -> str:
         return member.path[1:] if self._one_file and member.path != "/" else member.place
+
+
+def _first_path(member: Member, path: str) -> str:
+    return first_path(path, member.manifest.moves) if member.manifest and path else path
 
 
 def _base_name(member: Member) -> str:

@@ -71,12 +71,15 @@ class Manifest:
     cursor: dict[str, Any] | None = None
     #: The fields that `h5pack attach` added, which no source gives.
     added: list[str] = field(default_factory=list)
+    #: Where ``--sync`` has seen sources move from. See `h5pack.storage.moves`.
+    moves: dict[str, str] = field(default_factory=dict)
     #: In the scratch store of ``--shuffle``, where its rows are.
     sorted_runs: list[list[Any]] = field(default_factory=list)
 
     def to_json(self) -> bytes:
         record = {**vars(self), "tuning": asdict(self.tuning), "cache": asdict(self.cache)}
-        record = {key: value for key, value in record.items() if value or key not in ("added", "sorted_runs")}
+        optional = ("added", "moves", "sorted_runs")
+        record = {key: value for key, value in record.items() if value or key not in optional}
         fields = [{**vars(each), "dtype": each.dtype.str} for each in record.pop("schema")]
         return json.dumps({"fields": fields, **record}, separators=(",", ":")).encode()
 
@@ -99,6 +102,7 @@ class Manifest:
                 runs=[_typed(run, dict) for run in record["runs"]],
                 cursor=_typed(record["cursor"], dict | None),
                 added=[_typed(name, str) for name in record.get("added", [])],
+                moves={now: _typed(first, str) for now, first in record.get("moves", {}).items()},
                 sorted_runs=_typed(record.get("sorted_runs", []), list),
             )
         except (AttributeError, KeyError, OverflowError, RecursionError, TypeError) as error:
