@@ -100,6 +100,8 @@ def test_groups_that_are_alike_are_never_taken_for_fields():
 def test_groups_that_differ_are_not_offered_as_a_glob():
     write({"columns/a": GRID, "detector/b": GRID[:5]})
     assert refusal("in.h5").endswith("--from-group columns")
+    write({"data/demo_0/a": GRID, "data/demo_1/a": GRID, "mask/train": ["demo_0"]})
+    assert refusal("in.h5").endswith("--from-group 'data/demo_*'")
 
 
 def test_an_axis_is_offered_only_if_the_datasets_line_up_along_it():

@@ -30,7 +30,7 @@ from h5pack.storage.read.catalog import describe_store
 from h5pack.storage.read.memory import Memory
 from h5pack.storage.read.nodes import Node
 
-_APART = "--from-group reads such a part by itself"
+_APART = "--from-group reads such a part by itself, given its path with slashes"
 _MISALIGNED = f"the number of rows differs from that of the rest; {_APART}"
 # The parts of an AnnData object that do not have a row for each observation, whatever their length.
 _ANNDATA_OTHERS = ("var", "varm", "varp", "obsp", "uns", "raw.var", "raw.varm")

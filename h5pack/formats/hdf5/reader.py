@@ -14,6 +14,7 @@ from functools import partial
 from itertools import islice
 
 from h5pack.errors import DataError, StoreError, UsageError, quote, quote_some
+from h5pack.files.names import glob_matcher
 from h5pack.files.seeking import is_member
 from h5pack.files.source import Source, Stream
 from h5pack.formats.hdf5.frames import plan_frame
@@ -147,9 +148,11 @@ def _nothing_found(root: Node, pattern: str | None, reading: Reading) -> DataErr
     if not found:
         return DataError("it holds no datasets with rows")
     where = "at its root" if pattern is None else f"in {quote(pattern)}"
-    kinds = {(path.rpartition("/")[0], *root[path].names()) for path in found}
-    several = f"{os.path.commonprefix(found).rstrip('0123456789')}*"  # noqa: RUF071
-    example = several if len(found) > 1 and len(kinds) == 1 else found[0]
+    kinds = [(root[path].parent, root[path].names()) for path in found]
+    alike = [path for path, kind in zip(found, kinds, strict=True) if kind == kinds[0]]
+    several = f"{os.path.commonprefix(alike).rstrip('0123456789')}*"  # noqa: RUF071
+    takes_others = any(map(glob_matcher(several), set(found).difference(alike)))
+    example = several if len(alike) > 1 and not takes_others else found[0]
     return DataError(
         f"it has no datasets {where}; there are some in {quote_some(found)}. "
         f"Name one, or a glob of several, as in --from-group {shlex.quote(example)}"
