@@ -88,7 +88,8 @@ class Recipe:
             given[name] = tuple(map(str, _several(given[name])))
         if "names" in given:
             names = given["names"]
-            given["names"] = tuple(names.split(",") if isinstance(names, str) else map(str, names))
+            names = names.split(",") if isinstance(names, str) else names
+            given["names"] = tuple(str(name).strip() for name in names)
         if "labels" in given:
             given["labels"] = os.fspath(given["labels"])
         if "delimiter" in given:

@@ -168,7 +168,9 @@ class RowReader {
             stop_ = next_stop(at_);
             if (!(trailing || runs_) || !find_cell(cell, more) || cell.from != stop_) return false;
         }
-        if (quoted_lines_ && quoted_delimiters_ >= quoted_lines_ * (ways.size() - 1)) {
+        // Trailing delimiters and runs of blanks make whole rows hold more delimiters than they need.
+        const size_t needed = quoted_lines_ * (ways.size() - 1);
+        if (quoted_lines_ && (SIMPLE && !trailing ? quoted_delimiters_ == needed : quoted_delimiters_ >= needed)) {
             out.suspects.push_back({static_cast<size_t>(start - data_), static_cast<size_t>(at_ - data_), line_});
         }
         out.lines[out.rows++] = line_;

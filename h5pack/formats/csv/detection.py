@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice, product
+from itertools import islice, product, takewhile
 from typing import NamedTuple
 
 from h5pack.errors import DataError, Note, quote
@@ -213,8 +213,8 @@ def count_swallowed(text: bytes, grammar: Grammar, width: int) -> int:
     lines = text.splitlines()
     if len(lines) < 2 or width < 2:
         return 0
-    rows = [grammar.split_plainly(line) for line in lines]
-    if any(len(row) != width for row in rows):
+    rows = list(takewhile(lambda row: len(row) == width, map(grammar.split_plainly, lines)))
+    if len(rows) < len(lines):
         return 0
     kinds = ({kind_of(cell) for cell in column[:_TRIAL_ROWS]} - {GAP} for column in zip(*rows, strict=True))
     if any(len(found) == 1 and WORD not in found for found in kinds):
@@ -295,11 +295,22 @@ def detect(head: bytes, encoding: str, options: ReadOptions, reference: Rules | 
 def review_quoting(text: bytes, dialect: Dialect, options: ReadOptions) -> tuple[Dialect, list[Note]]:
     """The dialect for a file from these whole lines on, where quotes first show in some way."""
     options = replace(options, delimiter=dialect.delimiter)
-    if Reading(text, dialect, options).is_flawless:
+    if _has_tidy_quotes(text, dialect) or Reading(text, dialect, options).is_flawless:
         return dialect, []
     best = _best_reading(text, options, dialect.quoting)
     reviewed = replace(dialect, quote=best.dialect.quote, backslash=best.dialect.backslash)
     return reviewed, _doubts_of_quoting(best, options)
+
+
+def _has_tidy_quotes(text: bytes, dialect: Dialect) -> bool:
+    """A quick test that implies `Reading.is_flawless`: quotes enclose cells, and each line is a whole row."""
+    grammar = dialect.grammar
+    quotes = grammar.find_regular_quotes(text)
+    if quotes is None or len(quotes) % 2 or grammar.runs or dialect.width == 1:
+        return False
+    lines = grammar.mask_quoted(text).splitlines()
+    widths = {line.count(grammar.delimiter) + 1 for line in lines}
+    return len(lines) == len(text.splitlines()) and widths == {dialect.width + dialect.trailing}
 
 
 def _doubts_of_quoting(best: Reading, options: ReadOptions) -> list[Note]:

@@ -128,7 +128,7 @@ def check_flags(options: ReadOptions) -> None:
     if rows is not None and options.header not in (None, rows > 0):
         raise UsageError(f"--header-rows {rows} contradicts --{'header' if options.header else 'no-header'}")
     for name, count in Counter(options.names).items():
-        if not name.strip():
+        if not name:
             raise UsageError("--names has an empty name; give every column one, as in --names a,b,c")
         if count > 1:
             raise UsageError(f"--names has {quote(name)} more than once")

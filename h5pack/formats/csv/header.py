@@ -170,9 +170,9 @@ def count_subheaders(header: Row, below: list[Row], na: tuple[str, ...]) -> int:
         if len(row) != len(header):
             return False
         cells = [(cell.strip(), is_typed) for cell, is_typed in zip(ends(row), typed, strict=True)]
-        words = [
-            (cell, is_typed) for cell, is_typed in cells if kind_of(cell, na) == WORD and cell.strip(b"-")
-        ]
+        words = [(cell, is_typed) for cell, is_typed in cells if kind_of(cell, na) == WORD]
+        # A dash stands for no unit, and counts only in a row that has nothing else.
+        words = [(cell, is_typed) for cell, is_typed in words if cell.strip(b"-")] or words
         units = [cell for cell, is_typed in words if is_typed]
         if has_groups(header):
             return bool(units) or filled_width(row) == 1  # pandas gives the index's name a row of its own

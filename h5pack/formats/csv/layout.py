@@ -153,11 +153,11 @@ class _Top:
         if any(
             min(len(run), filled_width(run[0])) > 1 and len(run) * filled_width(run[0]) > 4 for run in runs
         ):
-            advice = "to store that table too, give it a file of its own"
+            advice = "to store it too, give it a file of its own (later files like this are not named)"
             self.notes.append(Note("two tables", f"{lines} not read, and may be another table; {advice}"))
         else:
             text = f"{lines} passed over as a title; --skip-rows and --delimiter can say otherwise"
-            self.notes.append(Note("title", text, warning=not sure))
+            self.notes.append(Note("title" if sure else "unsure title", text, warning=not sure))
 
     def _read_header(self, records: list[Record]) -> tuple[Row, int]:
         """The names in the header that starts these records, and its number of rows."""
@@ -176,7 +176,10 @@ class _Top:
         text = f"{shown} {'was' if count == 2 else 'were'} {fate}"
         if not self.header_rows:
             text += f"; --header-rows {count} confirms that, and --header-rows 1 reads data there"
-        self.notes.append(Note("header rows", text, warning=not self.header_rows))
+        # A shard that starts otherwise than the first file may have other units, so it is worth a second note.
+        top = digest(self.head[: self.start + records[count - 1].stop])
+        differs = self.known is not None and (self.known.dialect or {}).get("top_digest") != top
+        self.notes.append(Note("other header rows" if differs else "header rows", text, not self.header_rows))
         return join_header(rows[:count]) if joined else rows[0], count
 
     def _check_quotes(self) -> None:
@@ -279,7 +282,8 @@ class _Top:
         verdict = self._judge_alone(rows)
         known = self.known
         if known is None or known.dialect is None:
-            return verdict
+            # Who gives names most likely has none, and taking a row for data loses nothing.
+            return Verdict(False, False) if self.options.names and not verdict.sure else verdict
         if not known.dialect["header"]:
             has_words = WORD in map(kind_of, ends(rows[0]))
             return verdict if verdict == SURE_HEADER and has_words and rows[1:] else Verdict(False, True)

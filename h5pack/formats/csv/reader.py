@@ -63,7 +63,7 @@ def learn_rules(
             if file.layout is None:
                 continue
             if sample is None:
-                sample, notes = Sample(file, options), list(file.layout.notes)
+                sample, notes = Sample(file, options), file.take_notes()
                 sample.read(file)
                 sample.rules = replace(sample.rules, dialect=file.dialect.to_json())
             elif sample.rules.dialect and file.dialect.delimiter == sample.rules.dialect["delimiter"]:
@@ -122,6 +122,8 @@ class Sample:
         dialect = dict(self.rules.dialect or {})
         if self._plan.options.decimal == "," or self._spread_comma(traits, notes):
             dialect["decimal"] = ","
+        elif dialect["delimiter"] == ";" and not self._plan.options.decimal:
+            notes += self._doubts_of_points(traits)
         return replace(self.rules, traits=traits, dialect=dialect), notes
 
     def _traits_of_numbers(self) -> Array | None:
@@ -158,6 +160,16 @@ class Sample:
                 rows += [[row[place] for place in places] for row in found] if places else found
         return Cells.from_rows(rows)
 
+    def _doubts_of_points(self, traits: Array) -> list[Note]:
+        """A warning if all fractions are like ``1.234``. Who writes semicolons often means 1234 by that."""
+        pointed = traits & (Trait.TEXT | Trait.TIME | Trait.FLOAT) == Trait.FLOAT
+        pointed &= self._plan.kept
+        if not pointed.any() or (traits & Mark.POINT).any():
+            return []
+        names = quote_some(self.rules.names[position] for position in np.flatnonzero(pointed))
+        text = f"points in {names} were read as decimal points; if they mark thousands, use --decimal ,"
+        return [Note("decimal", text)]
+
     def _spread_comma(self, traits: Array, notes: list[Note]) -> bool:
         """Where some columns have decimal commas and none has points, ``1.234`` and ``1,234`` follow suit."""
         numbers = traits & (Trait.TEXT | Trait.TIME) == 0
@@ -188,11 +200,12 @@ def read_text(
         return
     names, dialect = file.layout.names, file.dialect
     foreign = rules is not None and (rules.dialect or {}).get("delimiter") != dialect.delimiter
-    own = None
+    own, notes = None, list[Note]()
     ahead: list[_Cut] = []
-    if rules is None or foreign:
+    if rules is None:
         own, notes = _learn(file, options, ahead)
-        file.notes += notes if rules is None else []
+    elif foreign:
+        own, _ = _learn(file, options, ahead)
     rules = rules or own
     assert rules is not None
     order = rules.match(names)
@@ -208,7 +221,7 @@ def read_text(
     pending = bookmark is None
     while pending or ahead or not file.at_end:
         block, mark = ahead.pop(0) if ahead else _next_cut(file)
-        notes, file.notes = file.notes, []
+        notes = file.take_notes() + notes
         if isinstance(block, Block) and block.dialect.quoting != parser.dialect.quoting:
             parser = replace(parser, dialect=block.dialect)
         yield Job(
@@ -216,7 +229,7 @@ def read_text(
         )
         if isinstance(block, DataError):
             return
-        pending, top_lines = False, 0
+        pending, top_lines, notes = False, 0, []
 
 
 def _next_cut(file: TextFile) -> _Cut:

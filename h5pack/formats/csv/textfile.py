@@ -192,8 +192,8 @@ class TextFile:
 
     def __init__(self, source: Source, stream: Stream, options: ReadOptions, reference: Rules | None) -> None:
         check_flags(options)
-        self._stream, self._options = stream, options
-        self.notes: list[Note] = []
+        self._path, self._stream, self._options = source.path, stream, options
+        self._notes: list[Note] = []
         self._encoding = self._encoding_at_start(stream.peek(4096))
         self._recoded = self._encoding not in (None, UTF8)
         self._size = -1 if stream.compressed or self._recoded else source.size
@@ -209,7 +209,7 @@ class TextFile:
         if self.layout is not None:
             self.top = bytes(self._label(self._splitter.buffer[: self.dialect.top_bytes]).as_utf8())
             self._splitter.drop(self.dialect.top_bytes)
-            self.notes += self.layout.notes
+            self._notes += self.layout.notes
             if self.dialect.quoting == USUAL_QUOTING and not options.like_version_1:
                 self._untried = [mark for mark in (b'"', b'\\"') if mark not in self.layout.tried]
 
@@ -254,7 +254,7 @@ class TextFile:
                 f"it was read like the store's earlier rows, as h5pack 1.0 did ({old.describe()}); "
                 f"converting all sources afresh would read it as {better.describe()}"
             )
-            self.notes.append(Note("version 1", text))
+            self._notes.append(Note("version 1", text))
 
     def _read_head(self) -> bytes:
         """The first whole lines."""
@@ -297,7 +297,7 @@ class TextFile:
         found = UTF8 if is_utf8(data) else _detect_encoding(data[start : start + 4096])
         if self._encoding is None and found != UTF8:
             text = "the text is not UTF-8, and was read as Windows-1252; --encoding names another encoding"
-            self.notes.append(Note("encoding", text))
+            self._notes.append(Note("encoding", text))
         elif self._encoding and found == UTF8:
             problem = f"this is UTF-8, but earlier lines are in another encoding; {_ENCODING_ADVICE}"
             raise DataError(problem, line=count_line_ends(data[:start]) + 1)
@@ -328,11 +328,16 @@ class TextFile:
             # Cells that were read as quoted cannot turn out to be plain text.
             options = self._options if mark == b'"' else replace(self._options, quote='"')
             self.dialect, notes = review_quoting(rows, self.dialect, options)
-            self.notes += notes
+            self._notes += notes
             self._untried.remove(mark)
             if self.dialect.quoting != USUAL_QUOTING:
                 self._untried = []
                 return
+
+    def take_notes(self) -> list[Note]:
+        """The notes made since the last call, each with the file's name."""
+        notes, self._notes = self._notes, []
+        return [note._replace(text=f"{self._path}: {note.text}") for note in notes]
 
     @property
     def at_end(self) -> bool:

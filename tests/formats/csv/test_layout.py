@@ -155,14 +155,25 @@ def test_headers(content, expected):
 
 
 @pytest.mark.parametrize("rows", [2, 200])
-@pytest.mark.parametrize("units", ["s,mV", "m,m", ",mV", "-,[V]"])
+@pytest.mark.parametrize("units", ["s,mV", "m,m", ",mV", "-,[V]", ",-"])
 def test_a_row_of_units_is_passed_over(units, rows):
     content, expected = f"t,v\n{units}\n" + "1.5,2\n" * rows, {"t": [1.5] * rows, "v": [2] * rows}
     assert convert(content, warns=f"line 2, '{units}'") == expected
     assert convert(content, header_rows=2) == expected
 
 
+def test_a_shard_with_other_units_is_named():
+    first, second = "t,v\ns,mV\n1,2\n3,4\n", "t,v\ns,V\n5,6\n7,8\n"
+    assert convert(first, first, second, warns="2.csv: line 2, 's,V'")["v"] == [2, 4, 2, 4, 6, 8]
+
+
+def test_a_sure_title_in_one_shard_hides_no_doubt_in_the_next():
+    got = convert("Survey\n\na,b\n1.5,2\n", "lost\n3,4.5\n", warns="1.csv: line 1, 'lost'")
+    assert got == NUMBERS
+
+
 def test_bad_values_in_the_first_row_are_not_units():
+    assert convert("a,b\n-,-\n1,2\n3,4\n", na="-")["a"] == [None, 1, 3]
     assert convert("s,a,b\nAda,ill,ill\nBo,1,2\nCy,3,4\n", warns="kept as text")["a"] == ["ill", "1", "3"]
     assert convert("t,v\ns,mV\n1,2\n3,4\n", header_rows=1, warns="kept as text")["v"] == ["mV", "2", "4"]
 
@@ -189,7 +200,9 @@ def test_header_rows_by_flag():
 
 
 def test_names_by_flag():
-    assert convert("1.5,2\n3,4.5\n", names="a,b") == NUMBERS
+    assert convert("1.5,2\n3,4.5\n", names="a, b") == NUMBERS
+    assert convert("ham,hi\nspam,buy\n", names="a,b", warns="use --header")["a"] == ["ham", "spam"]
+    assert convert("x,y\nspam,buy\n", names="a,b", header=True) == {"a": ["spam"], "b": ["buy"]}
     assert convert("x,y\n1.5,2\n", "y,x\n4.5,3\n", names="a,b") == NUMBERS
     assert convert("x,y\n1.5,2\n", "u,v\n3,4.5\n", names="a,b") == NUMBERS
     assert convert("1.5\n3\n", names="a,b", pad_rows=True) == {"a": [1.5, 3], "b": [None, None]}

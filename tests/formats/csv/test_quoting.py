@@ -3,12 +3,17 @@
 import csv
 import io
 import random
+import tracemalloc
 
 import pytest
-from texts import convert, jobs_of, joined, refusal, write
+from texts import OPTIONS, convert, jobs_of, joined, needs_extension, refusal, write
 
 import h5pack
+from h5pack.files.source import Source
 from h5pack.formats import table
+from h5pack.formats.csv import detection
+from h5pack.formats.csv.dialect import Dialect
+from h5pack.formats.csv.reader import read_text
 
 LATE = "".join(f"{n}\tplain\n" for n in range(20_000))
 
@@ -108,6 +113,23 @@ def test_shards_are_quoted_each_in_its_own_way():
     assert convert(*shards[::-1])["s"] == ["e", "f", "c\td", '"a', "b"]
 
 
+@needs_extension
+@pytest.mark.parametrize("cell", ['"a,\nb, ""c"""', '"a, \\"b\\""', "'a,b'", '5" disk'])
+def test_memory_does_not_grow_with_the_file(cell, monkeypatch):
+    monkeypatch.setattr(table, "BLOCK_BYTES", 1 << 17)
+
+    def peak(rows):
+        source = Source.local(*write("n,s\n" + f"1234567.25,{cell}\n" * rows))
+        tracemalloc.start()
+        with source.open() as stream:
+            assert sum(job.run().rows for job in read_text(source, stream, OPTIONS, None)) == rows
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return most
+
+    assert peak(50_000) + (1 << 20) > peak(500_000)
+
+
 def random_text(rng, pieces):
     return "".join(rng.choices(pieces, k=rng.randint(1, 5)))
 
@@ -130,6 +152,19 @@ def test_what_any_csv_writer_wrote_comes_back(monkeypatch):
         (path,) = write(file.getvalue())
         got = joined([job.run() for job in jobs_of(path, None)])
         assert got == {"n": list(range(len(texts))), "s": texts}, file.getvalue()
+
+
+def test_the_quick_test_of_quotes_passes_nothing_that_the_full_one_doubts():
+    rng, passed = random.Random(0), 0
+    for _ in range(3000):
+        dialect = Dialect(rng.choice(",\t"), width=2)
+        cells = ["1", "a", '"a"', '"a"', '"', '""', '"a,b"', '"a\tb"', '"a\n', 'b"', '\\"', " "]
+        rows = [dialect.delimiter.join(rng.choices(cells, k=2)) + "\n" for _ in range(rng.randint(0, 3))]
+        text = "".join([f"1{dialect.delimiter}a\n", *rows]).encode()
+        if detection._has_tidy_quotes(text, dialect):
+            passed += 1
+            assert detection.Reading(text, dialect, OPTIONS).is_flawless, text
+    assert passed > 1000
 
 
 def test_unquoted_tabs_keep_one_row_a_line():

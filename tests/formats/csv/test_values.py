@@ -77,6 +77,14 @@ def test_an_unsettled_decimal_mark():
     assert "--decimal" in refusal(column(["1,234"]), dtype={"x": "float32"})
 
 
+def test_points_between_semicolons_may_mark_thousands():
+    content = "n;a\n1;10.844\n2;8.127\n"
+    assert convert(content, warns="use --decimal ,")["a"] == [10.844, 8.127]
+    assert convert(content, decimal=",")["a"] == [10844, 8127]
+    assert convert(content, decimal=".")["a"] == [10.844, 8.127]
+    assert convert(content + "3;0.5\n")["a"] == [10.844, 8.127, 0.5]
+
+
 def test_columns_follow_a_file_of_decimal_commas():
     got = convert("a;b;c\n3,14;1.234;1,234\n", warns="points in 'b' mark thousands")
     assert got == {"a": [3.14], "b": [1234], "c": [1.234]}
