@@ -1,6 +1,11 @@
-"""Delimited text: detecting how a file is written, cutting it into blocks, and parsing each into a table.
+"""CSV and other delimited text. ``reader`` is the way in, and a file passes through the others in this order.
 
-``reader`` is the way in. ``textfile`` opens a file, has ``detection``, ``layout`` and ``header`` find its
-``dialect``, and cuts blocks. ``parser`` splits a block into cells, and ``converter`` gives them their types.
+| Module | Job |
+|---|---|
+| ``textfile``, ``encoding`` | Open the file, and cut it into blocks of whole rows in UTF-8 |
+| ``detection``, ``layout``, ``header`` | Find its ``dialect``: delimiter and quotes, titles, header |
+| ``sample``, ``plan`` | Find the type of each column, and so the way to read it |
+| ``parser``, ``converter`` | Split a block into cells, and make a table of them |
+
 ``grammar``, ``cells`` and ``columns`` define in plain Python what ``kernels`` and ``arrow`` do faster.
 """

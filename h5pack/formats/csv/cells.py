@@ -53,10 +53,12 @@ _RIVALS = ((Mark.COMMA, Mark.POINT), (Mark.DAY_FIRST, Mark.MONTH_FIRST), (Mark.M
 
 
 def decimal_unsure(traits: int) -> bool:
+    """Whether a column has cells like ``1,234``, and none that settles the decimal mark."""
     return traits & (Mark.COMMA_UNSURE | Mark.COMMA | Mark.POINT) == Mark.COMMA_UNSURE
 
 
 def order_unsure(traits: int) -> bool:
+    """Whether a column has dates like ``01/02/2024``, and none that settles which is the day."""
     return traits & (Mark.SWAPPABLE | Mark.DAY_FIRST | Mark.MONTH_FIRST) == Mark.SWAPPABLE
 
 
@@ -95,6 +97,8 @@ _SWAP_MARKS = str.maketrans(",.", ".,")
 
 
 class Number(NamedTuple):
+    """A cell that was read as a number."""
+
     value: float
     traits: int
     #: The cell as Python spells numbers, from which an integer can be had exactly.
@@ -239,6 +243,7 @@ def _read_clock(match: re.Match[str]) -> tuple[int, int]:
 
 
 def read_formatted(cell: str, date_format: str) -> Moment | None:
+    """A cell as ``strptime`` reads it, or None if it is not spelled that way."""
     try:
         parsed = datetime.strptime(cell, date_format)
     except (ValueError, re.error):

@@ -49,8 +49,8 @@ _SHORT_YEAR = re.compile(r"\d\d?/\d\d?/\d\d(?: .*)?")
 
 
 @dataclass
-class Reading:
-    """What a column's distinct cells hold."""
+class ColumnValues:
+    """The values of a column's distinct cells, and the traits that they show."""
 
     #: A value for each cell, or None if the column is text.
     values: Array | Ragged | None
@@ -62,7 +62,7 @@ class Reading:
     hint: str | None = None
 
 
-_Reader: TypeAlias = Callable[[list[str], Counter[str]], Reading]
+_Reader: TypeAlias = Callable[[list[str], Counter[str]], ColumnValues]
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Column:
     def is_unsure(self) -> bool:
         return not self.kind and is_unsure(self.known)
 
-    def read(self, cells: list[str], counts: Iterable[int]) -> Reading:
+    def read(self, cells: list[str], counts: Iterable[int]) -> ColumnValues:
         """Read distinct cells, each of which occurs ``counts`` times."""
         cells = [cell.strip() for cell in cells]
         missing = missing_values(self.options.na).words
@@ -108,9 +108,9 @@ class Column:
         if not self.known & (_TIME | _NUMBER | Trait.BOOL):
             return self._choose(cells, present)
         reading = (self._read_times if self.known & _TIME else self._read_numbers)(cells, present)
-        return Reading(None, Trait.TEXT) if reading.faults and self.is_unsure else reading
+        return ColumnValues(None, Trait.TEXT) if reading.faults and self.is_unsure else reading
 
-    def _choose(self, cells: list[str], present: Counter[str]) -> Reading:
+    def _choose(self, cells: list[str], present: Counter[str]) -> ColumnValues:
         """Find the type of a column that has shown none so far."""
         total = sum(present.values())
         readers = [self._read_numbers, self._read_times]
@@ -143,28 +143,30 @@ class Column:
         if all(map(_VECTOR.fullmatch, early)):
             flag = quote(f"{self.name}=float32")
             hint = f"column {quote(self.name)} holds vectors, as text; --dtype {flag} stores them as arrays"
-            return Reading(None, Trait.TEXT, hint=hint)
-        return Reading(None, Trait.TEXT)
+            return ColumnValues(None, Trait.TEXT, hint=hint)
+        return ColumnValues(None, Trait.TEXT)
 
     def _none_fit(self, reader: _Reader, cells: list[str], present: Counter[str], total: int) -> bool:
         """Whether these few cells rule a type out, which spares trying it on every cell of a text column."""
         some = Counter({cell: present[cell] for cell in cells})
         return some.total() > (1 - TYPED_SHARE) * total and len(reader(cells, some).faults) == len(cells)
 
-    def _demote(self, reason: str) -> Reading:
-        return Reading(None, Trait.TEXT | Mark.DEMOTED, warning=self._kept_as_text(reason))
+    def _demote(self, reason: str) -> ColumnValues:
+        """Keep the column as text, with a warning that gives the reason."""
+        return ColumnValues(None, Trait.TEXT | Mark.DEMOTED, warning=self._kept_as_text(reason))
 
     def _kept_as_text(self, reason: str) -> str:
         return f"column {quote(self.name)} is kept as text: {reason}"
 
-    def _unsure(self, traits: int, doubts: dict[int, str], faults: dict[int, str]) -> Reading:
+    def _unsure(self, traits: int, doubts: dict[int, str], faults: dict[int, str]) -> ColumnValues:
         """Text, but without `Trait.TEXT`: a later cell may yet settle the reading."""
         if self.kind:
-            return Reading(None, 0, faults | doubts)
+            return ColumnValues(None, 0, faults | doubts)
         warning = self._kept_as_text(next(iter(doubts.values()))) if doubts else None
-        return Reading(None, traits, faults, warning)
+        return ColumnValues(None, traits, faults, warning)
 
     def _stray(self, cell: str, noun: str, flag: str = "") -> str:
+        """The message for a cell that is not of its column's type."""
         return (
             f"{quote(cell)} is not {noun}, as this column's other cells are; {flag}"
             f"--na {quote(cell, 30)} reads it as missing, --dtype {quote(self.name + '=text')} keeps the "
@@ -195,7 +197,7 @@ class Column:
             return point, Mark.POINT | (Mark.POINT_SETTLES if unsure else 0)
         return point, Mark.COMMA_UNSURE if unsure or any("," in cell for cell in point) else 0
 
-    def _read_numbers(self, cells: list[str], present: Counter[str]) -> Reading:
+    def _read_numbers(self, cells: list[str], present: Counter[str]) -> ColumnValues:
         numbers, traits = self._spell_numbers(present)
         truths = {cell: BOOLEANS[cell.lower()] for cell in present if cell.lower() in BOOLEANS}
         if not self.kind and not (self.known & Trait.BOOL and self.known & _NUMBER):
@@ -222,7 +224,7 @@ class Column:
 
         if not self.kind and (code := next((n for n in found if n and n.leading_zero), None)):
             if not traits & Trait.FLOAT or faults:
-                return Reading(None, Trait.TEXT)
+                return ColumnValues(None, Trait.TEXT)
             return self._demote(f"{quote(code.digits)} has a leading zero; --dtype makes it a number")
         warning = None
         for position, number in enumerate(found):
@@ -244,10 +246,11 @@ class Column:
         if self.kind in ("i", "u") and (np.abs(values) >= EXACT_LIMIT).any():
             return self._declared_integers(cells, found, traits & ~Trait.BIG, faults)
         if self.kind or not (self.known | traits) & Trait.BIG:
-            return Reading(values, traits & ~Trait.BIG, faults, warning)
+            return ColumnValues(values, traits & ~Trait.BIG, faults, warning)
         return self._big_integers(found, traits, faults)
 
-    def _big_integers(self, found: list[Number | None], traits: int, faults: dict[int, str]) -> Reading:
+    def _big_integers(self, found: list[Number | None], traits: int, faults: dict[int, str]) -> ColumnValues:
+        """A column with integers beyond 2**53: int64 or uint64 if that is exact, or else text."""
         advice = "--dtype with a float type would round them"
         if (self.known | traits) & (Trait.GAP | Trait.FLOAT | Trait.BOOL):
             reading = self._demote(f"it has integers beyond 2**53 beside gaps or fractions; {advice}")
@@ -257,7 +260,7 @@ class Column:
             unsigned = bool(self.known & Mark.UNSIGNED) or most >= 2**63
             limits = np.iinfo(np.uint64) if unsigned else np.iinfo(np.int64)
             if limits.min <= least and most <= limits.max:
-                return Reading(
+                return ColumnValues(
                     np.array(exact, limits.dtype), traits | (Mark.UNSIGNED if unsigned else 0), faults
                 )
             reading = self._demote(f"its integers do not fit 64 bits; {advice}")
@@ -265,7 +268,7 @@ class Column:
 
     def _declared_integers(
         self, cells: list[str], found: list[Number | None], traits: int, faults: dict[int, str]
-    ) -> Reading:
+    ) -> ColumnValues:
         """Integers that would not come through float64 unchanged."""
         limits = np.iinfo(np.uint64) if self.kind == "u" else np.iinfo(np.int64)
         values = np.zeros(len(cells), limits.dtype)
@@ -276,9 +279,9 @@ class Column:
             elif number is None or number.value != 0:
                 shown = quote(cells[position]) if number else "a missing value"
                 faults.setdefault(position, f"{shown} does not fit {self.target}; choose another --dtype")
-        return Reading(values, traits, faults)
+        return ColumnValues(values, traits, faults)
 
-    def _read_vectors(self, cells: list[str], present: Counter[str]) -> Reading:
+    def _read_vectors(self, cells: list[str], present: Counter[str]) -> ColumnValues:
         """Cells such as ``[1, 2]`` and ``[1 2]``: a 2-D array, or ragged rows. A missing one has no items."""
         dtype = np.dtype({"i": np.int64, "u": np.uint64}.get(self.kind, np.float64))
         vectors, faults = [], {}
@@ -291,12 +294,12 @@ class Column:
         lengths = {len(vector) for position, vector in enumerate(vectors) if position not in faults}
         if faults or len(lengths) != 1 or 0 in lengths or self.known & Mark.UNEVEN:
             rows = Ragged.from_lengths(np.concatenate([np.empty(0, dtype), *vectors]), map(len, vectors))
-            return Reading(
+            return ColumnValues(
                 rows, Trait.NESTED | (Mark.UNEVEN if len(lengths) > 1 or 0 in lengths else 0), faults
             )
-        return Reading(np.array(vectors), Trait.NESTED)
+        return ColumnValues(np.array(vectors), Trait.NESTED)
 
-    def _read_times(self, cells: list[str], present: Counter[str]) -> Reading:
+    def _read_times(self, cells: list[str], present: Counter[str]) -> ColumnValues:
         moments = {cell: moment for cell in present if (moment := read_time(cell, self.options.date_format))}
         traits = Trait.GAP if any(cell not in present for cell in cells) else 0
         for moment in moments.values():
@@ -342,7 +345,7 @@ class Column:
             warning = (
                 f"column {quote(self.name)} has times with and without an offset; those without count as UTC"
             )
-        return Reading(values.view(f"datetime64[{unit}]"), traits | Trait.TIME, faults, warning)
+        return ColumnValues(values.view(f"datetime64[{unit}]"), traits | Trait.TIME, faults, warning)
 
 
 def _starts_vector(cells: Iterable[str]) -> bool:
@@ -384,7 +387,7 @@ def parse_strings(strings: list[str], name: str, *, times: bool) -> Array | Ragg
     cells, codes = find_distinct(strings)
     counts = np.bincount(codes).tolist()
 
-    def read(target: Target) -> Reading:
+    def read(target: Target) -> ColumnValues:
         return Column(name, 0, target, ReadOptions()).read(cells, counts)
 
     reading = read("datetime" if times else np.dtype(np.float64))

@@ -1,156 +1,26 @@
-"""Turning a block's cells into a table: a plan for each column, and the quickest way that is sure."""
+"""Turning a block's cells into a table, each column by the quickest way that can read it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 
 from h5pack.errors import DataError, Note, quote
-from h5pack.formats.csv.cells import EXACT_LIMIT, Mark, Missing, missing_values
-from h5pack.formats.csv.columns import Column, Reading, find_distinct
-from h5pack.formats.csv.kernels import Cells, Split, Way, fast_path
-from h5pack.formats.options import ReadOptions, Target
-from h5pack.formats.rules import Rules, Trait
+from h5pack.formats.csv.cells import Mark
+from h5pack.formats.csv.columns import Column, ColumnValues, find_distinct
+from h5pack.formats.csv.kernels import Cells, Split, fast_path
+from h5pack.formats.csv.plan import MAX_COLUMN_NOTES, ColumnPlan
+from h5pack.formats.rules import Trait
 from h5pack.formats.table import Table
 from h5pack.schema import Array, Ragged, Text, Values
 
-#: Columns with none of these traits hold ordinary numbers, or nothing so far.
-_SPECIAL = Trait.BOOL | Trait.STRUCTURAL & ~(Trait.INDEX | Mark.COMMA)
-MAX_COLUMN_NOTES = 5
-
-
-@dataclass(frozen=True, eq=False)
-class Plan:
-    """Everything here is in the order of the file's own columns."""
-
-    names: tuple[str, ...]
-    traits: Array
-    options: ReadOptions
-    #: Declared types; None for a dropped column.
-    targets: dict[int, Target | None] = field(default_factory=dict)
-    frozen: bool = False
-    #: Set for a file that settles its decimal mark for itself, and cannot make other files be read again.
-    own_decimal: bool = False
-    delimiter: str | None = None
-
-    @classmethod
-    def of(cls, rules: Rules, options: ReadOptions) -> Plan:
-        """The plan for a file whose columns are in order. Shards share it, as they come by the thousand."""
-        for known, plan in _latest[:]:
-            if known is rules and plan.options is options:
-                return plan
-        targets, delimiter = options.declared(rules.names), (rules.dialect or {}).get("delimiter")
-        plan = cls(rules.names, rules.traits, options, targets, rules.frozen, delimiter=delimiter)
-        _latest[:] = [(rules, plan)]
-        return plan
-
-    def reordered(self, order: Array) -> Plan:
-        """The plan for a file whose column ``i`` is column ``order[i]`` here."""
-        places = order.tolist()
-        targets = {own: self.targets[place] for own, place in enumerate(places) if place in self.targets}
-        names = tuple(self.names[place] for place in places)
-        return replace(self, names=names, traits=self.traits[order], targets=targets)
-
-    def column(self, position: int) -> Column:
-        known, target = int(self.traits[position]), self.targets.get(position)
-        return Column(self.names[position], known, target, self.options, self.delimiter)
-
-    @cached_property
-    def missing(self) -> Missing:
-        return missing_values(self.options.na)
-
-    @cached_property
-    def kept(self) -> Array:
-        kept = np.ones(len(self.names), bool)
-        kept[[position for position, target in self.targets.items() if target is None]] = False
-        return kept
-
-    def _declared_as(self, kinds: str) -> list[int]:
-        return [
-            p for p, target in self.targets.items() if isinstance(target, np.dtype) and target.kind in kinds
-        ]
-
-    @cached_property
-    def ordinary(self) -> Array:
-        """Which columns a converter of plain numbers may try."""
-        ordinary: Array = self.traits & _SPECIAL == 0
-        if self.options.date_format:
-            ordinary &= self.traits & (Trait.INT | Trait.FLOAT) != 0
-        ordinary[list(self.targets)] = False
-        numbers = self._declared_as("biufc")
-        ordinary[numbers] = self.traits[numbers] & Trait.NESTED == 0
-        return ordinary
-
-    @cached_property
-    def integers(self) -> Array:
-        """The columns declared as integers, whose large values must not pass through float64."""
-        return np.array(self._declared_as("iu"), np.int64)
-
-    @cached_property
-    def comma(self) -> Array:
-        """Which columns have a decimal comma."""
-        if self.options.decimal:
-            return np.full(len(self.names), self.options.decimal == ",")
-        return np.asarray(self.traits & (Mark.COMMA | Mark.POINT) == Mark.COMMA)
-
-    @cached_property
-    def as_cells(self) -> Array:
-        """The `Way` of each column, if all are to be cut into cells."""
-        return np.where(self.kept, Way.CUT, Way.DROP).astype(np.uint8)
-
-    @cached_property
-    def as_numbers(self) -> Array:
-        """The `Way` of each column, if the ordinary ones are to be read as numbers at once."""
-        numbers = np.where(self.comma, Way.COMMA_NUMBER, Way.POINT_NUMBER)
-        return np.where(self.ordinary, numbers, self.as_cells).astype(np.uint8)
-
-    @cached_property
-    def ordinary_columns(self) -> Array:
-        return np.flatnonzero(self.ordinary)
-
-    @cached_property
-    def other_columns(self) -> list[int]:
-        return list(np.flatnonzero(self.kept & ~self.ordinary).tolist())
-
-    def needs_exact(self, values: Array, positions: Array) -> bool:
-        """Whether rows of these columns hold a declared integer that float64 may have rounded."""
-        if not len(self.integers):
-            return False
-        return bool((np.abs(values[:, np.isin(positions, self.integers)]) >= EXACT_LIMIT).any())
-
-    @cached_property
-    def notes(self) -> list[Note]:
-        """Warnings about columns that are text for good, whose cells are no longer looked at."""
-        doubts = Mark.COMMA_UNSURE | Mark.SWAPPABLE if self.frozen else 0
-        notes: list[Note] = []
-        for position in np.flatnonzero(self.traits & (Mark.DEMOTED | doubts)).tolist():
-            column = self.column(position)
-            if position in self.targets or len(notes) == MAX_COLUMN_NOTES:
-                continue
-            if column.known & Mark.DEMOTED:
-                reason = "not all of its cells fit one type exactly; see --dtype and --na"
-            elif column.is_unsure:
-                flag = "--date-format" if column.known & Mark.SWAPPABLE else "--decimal"
-                reason = f"its first cells can be read in two ways; say which with {flag}"
-            else:
-                continue
-            notes.append(
-                Note(f"column {column.name}", f"column {quote(column.name)} is kept as text: {reason}")
-            )
-        return notes
-
-
-_latest: list[tuple[Rules, Plan]] = []
-
 
 class Converter:
-    """Makes ``table``, which is of use only if there are no ``faults``. Its traits hold either way."""
+    """Gives a block's cells their types. `table` is of use only if there are no ``faults``."""
 
-    def __init__(self, cells: Cells, plan: Plan, split: Split | None = None) -> None:
+    def __init__(self, cells: Cells, plan: ColumnPlan, split: Split | None = None) -> None:
         """``split`` has the ordinary columns, if they were read as numbers already."""
         self._cells, self._plan = cells, plan
         self._fast = fast_path(cells.rows * len(plan.names))
@@ -197,6 +67,7 @@ class Converter:
             self._read_ordinary((start + stop) // 2, stop)
 
     def _read_column(self, position: int) -> None:
+        """Convert one column: as text, by a kernel, or else cell by cell."""
         column, cells = self._plan.column(position), self._cells.take(position, position + 1)
         values: Array | Ragged | None = None
         if column.is_text or (column.is_unsure and self._plan.frozen):
@@ -234,6 +105,7 @@ class Converter:
         return None
 
     def _read_plainly(self, position: int, column: Column, cells: Text) -> tuple[Array | Ragged | None, int]:
+        """Read each distinct cell once, and note the rows of those that do not fit."""
         distinct, codes = self._fast.find_distinct(cells) if self._fast else find_distinct(cells.tolist())
         counts = np.bincount(codes).tolist()
         reading = column.read(distinct, counts)
@@ -248,7 +120,7 @@ class Converter:
         traits = reading.traits & ~Trait.STRUCTURAL if declared_unit else reading.traits
         return None if reading.values is None else reading.values[codes], traits
 
-    def _fixed_traits(self, column: Column, reading: Reading) -> int:
+    def _fixed_traits(self, column: Column, reading: ColumnValues) -> int:
         """The new traits that would need earlier rows to be read again, where they cannot be."""
         new = reading.traits & ~column.known & Trait.STRUCTURAL
         if isinstance(column.target, np.dtype) and column.kind == "M":
@@ -260,6 +132,7 @@ class Converter:
         return new & Mark.COMMA_UNSURE if self._plan.own_decimal else 0
 
     def table(self) -> Table:
+        """The converted columns, with all float64 ones in one array."""
         rows, others = self._cells.rows, dict(sorted(self._others.items()))
         grid, columns = None, np.empty(0, np.int64)
         if len(self._numbers) == 1:
@@ -275,8 +148,8 @@ class Converter:
         )
 
 
-def _blame(column: Column, cells: list[str], fixed: int, reading: Reading) -> dict[int, str]:
-    """The cells that bring traits which cannot be taken on."""
+def _blame(column: Column, cells: list[str], fixed: int, reading: ColumnValues) -> dict[int, str]:
+    """A message for each cell that needs a wider type, in a column whose type can no longer change."""
     alone = [column.read([cell], [1]).traits & ~column.known & Trait.STRUCTURAL for cell in cells]
     guilty = [position for position, traits in enumerate(alone) if traits] or list(range(len(cells)))
     if fixed & Trait.TEXT or not isinstance(reading.values, np.ndarray):

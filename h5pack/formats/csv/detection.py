@@ -18,7 +18,7 @@ from h5pack.formats.csv.header import (
     SURE_HEADER,
     WORD,
     has_typed_cell,
-    judge,
+    judge_header,
     kind_of,
     typed_share,
     usual_width,
@@ -72,6 +72,7 @@ class Reading:
         self._full = [row for row in self.rows if len(row) == self._width]
 
     def score(self) -> Score:
+        """How well this reading explains the rows. A greater score is a better one."""
         delimiter, steadiness = self.dialect.delimiter, self._steadiness
         guessed, quote_is_given = self._options.delimiter is None, self._options.quote is not None
         plausible = self._quoting_is_plausible()
@@ -83,7 +84,7 @@ class Reading:
             return Score(False, 0, 0, 0, False)
         if delimiter == BLANKS and guessed and self._typed < 1 and self._has_other_marks():
             steadiness = min(steadiness, 0.5)  # blanks are in all prose, so they beat no steady mark
-        sure_header = bool(self._full) and judge(self._full[0], self._full[1:]) == SURE_HEADER
+        sure_header = bool(self._full) and judge_header(self._full[0], self._full[1:]) == SURE_HEADER
         return Score(True, steadiness, self._quotes, self._typed, sure_header)
 
     @property
@@ -204,7 +205,9 @@ class Reading:
             return False
         lined_up = len(rows[0]) == self._width or 1 < len(rows[0]) == self._width - 1
         return (
-            lined_up or judge(self._full[0], self._full[1:]) == SURE_HEADER or typed_share(self._full) > 0.7
+            lined_up
+            or judge_header(self._full[0], self._full[1:]) == SURE_HEADER
+            or typed_share(self._full) > 0.7
         )
 
 
@@ -293,7 +296,7 @@ def detect(head: bytes, encoding: str, options: ReadOptions, reference: Rules | 
 
 
 def review_quoting(text: bytes, dialect: Dialect, options: ReadOptions) -> tuple[Dialect, list[Note]]:
-    """The dialect for a file from these whole lines on, where quotes first show in some way."""
+    """Detect the quoting anew on these whole lines, which hold the file's first quotes of some kind."""
     options = replace(options, delimiter=dialect.delimiter)
     if _has_tidy_quotes(text, dialect) or Reading(text, dialect, options).is_flawless:
         return dialect, []
@@ -314,6 +317,7 @@ def _has_tidy_quotes(text: bytes, dialect: Dialect) -> bool:
 
 
 def _doubts_of_quoting(best: Reading, options: ReadOptions) -> list[Note]:
+    """A warning if quotes are taken for plain text because one of them does not close."""
     if best.dialect.quote or best.dialect.delimiter == "\t" or options.quote is not None:
         return []
     lines = (line for line in best.seen.splitlines() if line.count(b'"') % 2)

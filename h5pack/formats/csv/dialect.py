@@ -104,6 +104,7 @@ USUAL_QUOTING = Dialect().quoting
 
 
 def describe_dialect(record: dict[str, Any]) -> str:
+    """A stored dialect in words, as the summary prints it."""
     return Dialect.from_json(record).describe()
 
 

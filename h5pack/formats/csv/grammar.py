@@ -39,6 +39,7 @@ class Record(NamedTuple):
 
 
 def count_line_ends(data: Bytes | memoryview) -> int:
+    """The number of LF, CRLF and CR."""
     if kernels := extension():
         return int(kernels.count_line_ends(data))
     data = bytes(data)
@@ -69,7 +70,10 @@ def unclosed_quote(line: int) -> DataError:
 
 
 class Grammar:
-    """``quote`` is empty if quotes are plain text. Inside quotes, one is doubled or follows a backslash."""
+    """Splits text into rows and cells, under one delimiter and one way of quoting.
+
+    ``quote`` is empty if quotes are plain text. Inside quotes, one is doubled or follows a backslash.
+    """
 
     def __init__(self, delimiter: str, padded: bool, quote: str, backslash: bool) -> None:
         self.delimiter, self.quote = delimiter.encode(), quote.encode()
@@ -89,6 +93,7 @@ class Grammar:
         self._escaped = re.compile(rb"\\([\\" + re.escape(self.quote) + b"])")
 
     def records(self, data: bytes, start: int = 0) -> Iterator[Record]:
+        """Every row from ``start`` on. A quote that never closes raises `DataError`."""
         line = 1
         for end, stop in lines_of(data, start):
             if stop <= start:

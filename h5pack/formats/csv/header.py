@@ -23,6 +23,8 @@ _INTEGER = re.compile(rb"[+-]?\d{1,100}")
 
 
 class Verdict(NamedTuple):
+    """Whether a row is a header. If that is not sure, the user is warned."""
+
     header: bool
     sure: bool
 
@@ -43,10 +45,11 @@ def _kind_of_short(cell: bytes, na: tuple[str, ...]) -> str:
 
 
 def kind_of(cell: bytes, na: tuple[str, ...] = ()) -> str:
+    """Which of `GAP`, `WORD`, `NUMBER`, `BOOL` and `TIME` a cell is."""
     return _kind_of_short(cell, na) if len(cell) < 200 else WORD
 
 
-def ends(row: Row) -> Row:
+def outer_cells(row: Row) -> Row:
     """The first and last cells of a wide row, where labels are found."""
     return row if len(row) <= _COLUMNS else row[: _COLUMNS - 10] + row[-10:]
 
@@ -58,26 +61,27 @@ def usual_width(rows: list[Row]) -> int:
 
 
 def has_typed_cell(row: Row, na: tuple[str, ...] = ()) -> bool:
-    return any(kind_of(cell, na) not in (WORD, GAP) for cell in ends(row))
+    return any(kind_of(cell, na) not in (WORD, GAP) for cell in outer_cells(row))
 
 
 def typed_share(rows: list[Row]) -> float:
     """The share of the filled cells that are numbers, booleans or dates."""
-    kinds = Counter(kind_of(cell) for row in rows[:_ROWS] for cell in ends(row))
+    kinds = Counter(kind_of(cell) for row in rows[:_ROWS] for cell in outer_cells(row))
     filled = sum(kinds.values()) - kinds[GAP]
     return (filled - kinds[WORD]) / filled if filled else 0.0
 
 
 def counts_up(cells: Row, first: int) -> bool:
+    """Whether the cells are ``first``, ``first + 1`` and so on."""
     return all(cell.strip() == b"%d" % number for number, cell in enumerate(cells, first))
 
 
-def judge(first: Row, below: list[Row], na: tuple[str, ...] = ()) -> Verdict:
+def judge_header(first: Row, below: list[Row], na: tuple[str, ...] = ()) -> Verdict:
     """Whether ``first`` is a header. The rows are lined up at the left."""
     width = len(first)
     others = [(row + [b""] * width)[:width] if len(row) != width else row for row in below[:_ROWS]]
-    body = [[cell.strip() for cell in ends(row)] for row in others if row != first]
-    names = [cell.strip() for cell in ends(first)]
+    body = [[cell.strip() for cell in outer_cells(row)] for row in others if row != first]
+    names = [cell.strip() for cell in outer_cells(first)]
     columns = [[row[position] for row in body] for position in range(len(names))]
     tops = [kind_of(name, na) for name in names]
     kinds = [_column_kind(column, na) for column in columns]
@@ -160,7 +164,7 @@ def count_subheaders(header: Row, below: list[Row], na: tuple[str, ...]) -> int:
     count = 0
     while count < min(_MAX_SUBHEADERS, len(below) - 2) and not has_typed_cell(below[count], na):
         count += 1
-    body = [ends(row) for row in below[count : count + _ROWS] if len(row) == len(header)]
+    body = [outer_cells(row) for row in below[count : count + _ROWS] if len(row) == len(header)]
     if not count or len(body) < 2:
         return 0
     kinds = [{kind_of(cell, na) for cell in column} - {GAP} for column in zip(*body, strict=True)]
@@ -169,7 +173,7 @@ def count_subheaders(header: Row, below: list[Row], na: tuple[str, ...]) -> int:
     def describes_columns(row: Row) -> bool:
         if len(row) != len(header):
             return False
-        cells = [(cell.strip(), is_typed) for cell, is_typed in zip(ends(row), typed, strict=True)]
+        cells = [(cell.strip(), is_typed) for cell, is_typed in zip(outer_cells(row), typed, strict=True)]
         words = [(cell, is_typed) for cell, is_typed in cells if kind_of(cell, na) == WORD]
         # A dash stands for no unit, and counts only in a row that has nothing else.
         words = [(cell, is_typed) for cell, is_typed in words if cell.strip(b"-")] or words

@@ -27,7 +27,7 @@ _kernels: Any = BUILT
 
 
 class Way:
-    """What `split_rows` does with a column's cells."""
+    """What `split_rows` does with a column: drop it, read numbers with either mark, or cut it into cells."""
 
     DROP, POINT_NUMBER, COMMA_NUMBER, CUT = range(4)
 
@@ -54,7 +54,7 @@ class Cells(NamedTuple):
 
 
 class Split(NamedTuple):
-    """The rows in some parts of the data."""
+    """What `split_rows` gives: the rows of some parts of the data, as numbers and as cut cells."""
 
     #: The columns that were cut.
     cells: Cells
@@ -71,6 +71,7 @@ class Split(NamedTuple):
 
 
 def describe_parser() -> str:
+    """Which parser is in use, for ``--version``."""
     if extension():
         return "C++ number parser"
     return f"Python number parser (the C++ one is {'turned off' if BUILT else 'not built'})"

@@ -15,15 +15,15 @@ from h5pack.formats.csv.header import (
     Verdict,
     count_subheaders,
     counts_up,
-    ends,
     filled_width,
     has_groups,
     has_typed_cell,
     join_header,
-    judge,
+    judge_header,
     kind_of,
     lacks_label_name,
     name_columns,
+    outer_cells,
     typed_share,
     usual_width,
 )
@@ -49,6 +49,7 @@ class Layout:
 
 
 def past_comments(head: bytes) -> int:
+    """The size of the blank lines and ``#`` lines at the start."""
     match = _COMMENTS.match(head)
     return match.end() if match else 0
 
@@ -73,7 +74,7 @@ def find_layout(
 
 
 class _Top:
-    """The first lines of a file. ``known`` is the rules of the files before it."""
+    """Sorts a file's first lines into comments, titles, header and data. ``known`` is of earlier files."""
 
     def __init__(
         self,
@@ -176,7 +177,7 @@ class _Top:
         text = f"{shown} {'was' if count == 2 else 'were'} {fate}"
         if not self.header_rows:
             text += f"; --header-rows {count} confirms that, and --header-rows 1 reads data there"
-        # A shard that starts otherwise than the first file may have other units, so it is worth a second note.
+        # A shard that starts otherwise than the first file may have other units, so it gets a note too.
         top = digest(self.head[: self.start + records[count - 1].stop])
         differs = self.known is not None and (self.known.dialect or {}).get("top_digest") != top
         self.notes.append(Note("other header rows" if differs else "header rows", text, not self.header_rows))
@@ -191,6 +192,7 @@ class _Top:
             raise error.within("", lines=count_line_ends(self.head[: self.start])) from None
 
     def _count_titles(self, records: list[Record]) -> int:
+        """The number of rows above the header, or above the data if there is no header."""
         rows = [record.cells for record in records[: _MAX_TITLES + 60]]
         if len(rows) < 2 or self._is_known_header(rows[0]):
             return 0
@@ -204,7 +206,7 @@ class _Top:
             could_be = count and (filled > fullest or apart) and len(row) >= width - 1
             if could_be and (len(rows) > count + 1 or fullest == 1) and self._is_sure_header(rows[count:]):
                 return self._leave_header_rows(rows, count)
-            if WORD not in map(kind_of, ends(row)) or (filled >= width > 1):
+            if WORD not in map(kind_of, outer_cells(row)) or (filled >= width > 1):
                 break
             fullest = max(fullest, filled)
 
@@ -245,11 +247,12 @@ class _Top:
                 continue
             if len(names) == 1 and (mostly_words or b" " in text):
                 continue
-            if len(names) in (len(rows[0]), filled_width(rows[0])) and judge(names, rows).header:
+            if len(names) in (len(rows[0]), filled_width(rows[0])) and judge_header(names, rows).header:
                 return names
         return None
 
     def _is_known_header(self, row: Row) -> bool:
+        """Whether a row has the names of ``--names`` or of the earlier files."""
         known = self.known
         if self.options.names and tuple(map(self._decode, row)) == self.options.names:
             return True
@@ -272,9 +275,10 @@ class _Top:
         first, below = rows[0], rows[1:]
         if self._lacks_label_name(first, below):
             below = [row[1:] for row in below]
-        return judge(first, below, self.options.na)
+        return judge_header(first, below, self.options.na)
 
     def _judge(self, rows: list[Row]) -> Verdict:
+        """Whether the first row is a header, by the flags, the earlier files and the rows below it."""
         if self.options.header is not None or self.header_rows is not None:
             return Verdict(self.header_rows != 0, True)
         if self._is_known_header(rows[0]):
@@ -285,11 +289,12 @@ class _Top:
             # Who gives names most likely has none, and taking a row for data loses nothing.
             return Verdict(False, False) if self.options.names and not verdict.sure else verdict
         if not known.dialect["header"]:
-            has_words = WORD in map(kind_of, ends(rows[0]))
+            has_words = WORD in map(kind_of, outer_cells(rows[0]))
             return verdict if verdict == SURE_HEADER and has_words and rows[1:] else Verdict(False, True)
         return Verdict(verdict.header, verdict.header)
 
     def _with_columns(self, header: Row | None, rows: list[Row], top: int) -> Layout:
+        """The layout, with the columns counted and named. The rows of data start at the byte ``top``."""
         if header is not None and self._lacks_label_name(header, rows):
             header = [b"", *header]
             text = (

@@ -10,12 +10,13 @@ import numpy as np
 
 from h5pack.errors import DataError, Note, quote
 from h5pack.formats.csv.cells import read_number
-from h5pack.formats.csv.converter import Converter, Plan
+from h5pack.formats.csv.converter import Converter
 from h5pack.formats.csv.detection import LINES_BY_CHANCE, count_swallowed
 from h5pack.formats.csv.dialect import MAX_PADDED_CELLS, Dialect
 from h5pack.formats.csv.grammar import Bytes, Record, Row, count_line_ends, end_of_rows
 from h5pack.formats.csv.header import has_typed_cell
 from h5pack.formats.csv.kernels import Cells, Split, fast_path
+from h5pack.formats.csv.plan import ColumnPlan
 from h5pack.formats.table import Table
 from h5pack.schema import Array
 
@@ -38,16 +39,17 @@ class Parser:
     """Parses blocks of one file, in any thread. Tables have the file's own order of columns."""
 
     dialect: Dialect
-    plan: Plan
+    plan: ColumnPlan
     #: The lines above the first row of data, in UTF-8.
     top: bytes = b""
 
     def parse(self, block: Bytes) -> Table:
+        """The table of a block of whole rows in UTF-8."""
         return self.parse_quickly(block) or self.parse_plainly(block)
 
     def parse_quickly(self, block: Bytes) -> Table | None:
         """The table, if every line is part of a good row."""
-        split = self.split_quickly(memoryview(block), whole(block))
+        split = self.split_quickly(memoryview(block), one_part(block))
         table = None if split is None else self.convert(split)
         if split is None or table is None:
             return None
@@ -62,7 +64,10 @@ class Parser:
     def split_quickly(
         self, data: memoryview, parts: Array, *ways: Array, limit: int | None = None
     ) -> Split | None:
-        """The rows in some parts of the data, by the first of the ``ways`` that takes them all."""
+        """Split parts of the data without plain Python, or return None if they are not regular.
+
+        Each of ``ways`` has a `Way` for every column, and they are tried in turn.
+        """
         plan, fast = self.plan, fast_path(len(data) // 8)
         for each in ways or (plan.as_numbers, plan.as_cells) if fast else ():
             split = fast.split_rows(data, parts, self.dialect, each, plan.missing, limit)
@@ -73,11 +78,12 @@ class Parser:
         return None
 
     def convert(self, split: Split) -> Table | None:
+        """The table of these cells, or None if some cell does not fit its column."""
         converter = Converter(split.cells, self.plan, split)
         return None if converter.faults else converter.table()
 
     def parse_plainly(self, block: Bytes) -> Table:
-        """The table of any block. This is what words every error."""
+        """The table of any block, in plain Python. Every error message comes from this path."""
         rows = self.split(block)
         while True:
             converter = Converter(Cells.from_rows(rows.cells), self.plan)
@@ -199,7 +205,7 @@ class Parser:
         return True
 
     def _check_quotes(self, text: bytes, line: int, notes: dict[str, Note]) -> DataError | None:
-        """The fault of a row whose quotes hold what look like other rows. A doubt goes into ``notes``."""
+        """An error if a row's quotes hold what look like other rows. If that may be chance, a note."""
         dialect, options = self.dialect, self.plan.options
         if options.quote is not None:
             return None
@@ -223,6 +229,6 @@ def _with_lines(table: Table, line_ends: int, lines: Array, notes: dict[str, Not
     return replace(table, lines=line_ends, line_numbers=numbers, notes=[*table.notes, *notes.values()])
 
 
-def whole(block: Bytes) -> Array:
+def one_part(block: Bytes) -> Array:
     """A block as one part, without the blank lines at its end."""
     return np.array([[0, end_of_rows(block)]], np.int64)

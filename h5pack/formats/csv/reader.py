@@ -1,4 +1,4 @@
-"""Delimited text as tables: the rules that the first rows give, and jobs that each parse one block."""
+"""Reading delimited text: learning its rules, parsing a file block by block, or many small files at once."""
 
 from __future__ import annotations
 
@@ -12,29 +12,26 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from h5pack.errors import DataError, Note, quote_some
+from h5pack.errors import DataError, Note
 from h5pack.files.fetching import fetch_ahead
-from h5pack.formats.csv.cells import Mark, decimal_unsure, is_unsure
-from h5pack.formats.csv.converter import Converter, Plan
+from h5pack.formats.csv.cells import Mark, decimal_unsure
 from h5pack.formats.csv.detection import known_dialect, starts_like
 from h5pack.formats.csv.dialect import Dialect, check_flags
-from h5pack.formats.csv.grammar import Bytes, Row, count_line_ends, end_of_rows
-from h5pack.formats.csv.kernels import Cells
-from h5pack.formats.csv.parser import Parser, whole
-from h5pack.formats.csv.textfile import UTF8, Block, TextFile, is_utf8
+from h5pack.formats.csv.encoding import UTF8, is_utf8
+from h5pack.formats.csv.grammar import count_line_ends
+from h5pack.formats.csv.parser import Parser
+from h5pack.formats.csv.plan import ColumnPlan
+from h5pack.formats.csv.sample import SAMPLE_BYTES, SAMPLE_FILES, Sample
+from h5pack.formats.csv.textfile import Block, TextFile
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.registry import detect_format
-from h5pack.formats.rules import Rules, Trait
+from h5pack.formats.rules import Rules
 from h5pack.formats.table import Job, Table
 from h5pack.schema import Array, Text
 
 if TYPE_CHECKING:
     from h5pack.files.bundle import Bundle
     from h5pack.files.source import Source, Stream
-
-SAMPLE_ROWS = 10_000
-SAMPLE_BYTES = 8 << 20
-SAMPLE_FILES = 256
 
 _TOTALS = re.compile(r"^(?:grand )?(?:totals?|sum):?$", re.IGNORECASE | re.MULTILINE)
 
@@ -76,117 +73,6 @@ def learn_rules(
     return rules, notes + found
 
 
-class Sample:
-    """Blocks from the start of the input. Whatever is wrong in them is reported later, in its turn."""
-
-    def __init__(self, first: TextFile, options: ReadOptions) -> None:
-        assert first.layout is not None
-        names, traits = first.layout.names, np.zeros(len(first.layout.names), np.uint32)
-        traits[0] = Trait.INDEX if first.dialect.index else 0
-        self.rules = Rules(names, traits, first.layout.originals, first.dialect.to_json())
-        self._plan = Plan.of(self.rules, options)
-        self._blocks: list[tuple[Parser, Array | None, Bytes]] = []
-        self._rows = self._bytes = 0
-
-    @property
-    def is_full(self) -> bool:
-        return self._rows >= SAMPLE_ROWS or self._bytes >= SAMPLE_BYTES
-
-    def read(self, file: TextFile) -> None:
-        """Take in as much of a file as is wanted."""
-        assert file.layout is not None
-        order = self.rules.match(file.layout.names)
-        while not self.is_full and not file.at_end:
-            self.add(file.next_block(), file.top, order)
-
-    def add(self, block: Block, top: bytes, order: Array | None = None) -> None:
-        try:
-            data = block.as_utf8()
-        except DataError:
-            data = block.data.decode(errors="replace").encode()
-        plan = self._plan if order is None else self._plan.reordered(order)
-        self._blocks.append((Parser(block.dialect, plan, top), order, data))
-        self._bytes += len(data)
-        # With quotes, lines need not be rows, and it does no harm to read more.
-        self._rows += count_line_ends(data) // (4 if b'"' in data else 1)
-
-    def settle(self) -> tuple[Rules, list[Note]]:
-        traits, notes = self._traits_of_numbers(), list[Note]()
-        if traits is None:
-            converter = Converter(self._split_quickly() or self._split_plainly(), self._plan)
-            traits = converter.traits
-            # Later rows may settle an unsure column, so its warning is left to the tables.
-            notes = [
-                note for position, note in converter.notes.items() if not is_unsure(int(traits[position]))
-            ]
-        dialect = dict(self.rules.dialect or {})
-        if self._plan.options.decimal == "," or self._spread_comma(traits, notes):
-            dialect["decimal"] = ","
-        elif dialect["delimiter"] == ";" and not self._plan.options.decimal:
-            notes += self._doubts_of_points(traits)
-        return replace(self.rules, traits=traits, dialect=dialect), notes
-
-    def _traits_of_numbers(self) -> Array | None:
-        """The traits, if all blocks hold nothing but plain numbers."""
-        traits = self.rules.traits.copy()
-        for parser, order, data in self._blocks:
-            if split := parser.split_quickly(memoryview(data), whole(data), parser.plan.as_numbers):
-                traits[slice(None) if order is None else order] |= split.traits
-            elif data.strip():
-                return None
-        return None if self._plan.other_columns else traits
-
-    def _split_quickly(self) -> Cells | None:
-        """The first rows, if all blocks are regular and written alike."""
-        grammars = {
-            (parser.dialect.grammar, parser.dialect.trailing, parser.top) for parser, _, _ in self._blocks
-        }
-        if len(grammars) != 1 or any(order is not None for _, order, _ in self._blocks):
-            return None
-        data = b"\n".join(
-            memoryview(data)[: end_of_rows(data)] for _, _, data in self._blocks if end_of_rows(data)
-        )
-        split = self._blocks[0][0].split_quickly(
-            memoryview(data), whole(data), self._plan.as_cells, limit=SAMPLE_ROWS
-        )
-        return split.cells if split else None
-
-    def _split_plainly(self) -> Cells:
-        rows: list[Row] = []
-        for parser, order, data in self._blocks:
-            if len(rows) < SAMPLE_ROWS:
-                found = parser.split(data, SAMPLE_ROWS - len(rows)).cells
-                places = [] if order is None else np.argsort(order).tolist()
-                rows += [[row[place] for place in places] for row in found] if places else found
-        return Cells.from_rows(rows)
-
-    def _doubts_of_points(self, traits: Array) -> list[Note]:
-        """A warning if all fractions are like ``1.234``. Who writes semicolons often means 1234 by that."""
-        pointed = traits & (Trait.TEXT | Trait.TIME | Trait.FLOAT) == Trait.FLOAT
-        pointed &= self._plan.kept
-        if not pointed.any() or (traits & Mark.POINT).any():
-            return []
-        names = quote_some(self.rules.names[position] for position in np.flatnonzero(pointed))
-        text = f"points in {names} were read as decimal points; if they mark thousands, use --decimal ,"
-        return [Note("decimal", text)]
-
-    def _spread_comma(self, traits: Array, notes: list[Note]) -> bool:
-        """Where some columns have decimal commas and none has points, ``1.234`` and ``1,234`` follow suit."""
-        numbers = traits & (Trait.TEXT | Trait.TIME) == 0
-        seen = int(np.bitwise_or.reduce(traits[numbers]))
-        if seen & (Mark.COMMA | Mark.POINT) != Mark.COMMA:
-            return False
-        pointed = np.flatnonzero(numbers & (traits & (Trait.FLOAT | Mark.COMMA) == Trait.FLOAT))
-        if len(pointed):
-            names = quote_some(self.rules.names[position] for position in pointed)
-            text = f"other columns have decimal commas, so points in {names} mark thousands; see --decimal"
-            notes.append(Note("decimal", text))
-        traits[pointed] ^= Trait.FLOAT | Trait.INT & ~traits[pointed]
-        traits[numbers & (traits & Mark.COMMA_UNSURE != 0)] |= Trait.FLOAT
-        traits[numbers] = traits[numbers] & ~np.uint32(Mark.COMMA_UNSURE) | Mark.COMMA
-        return True
-
-
 def read_text(
     source: Source,
     stream: Stream,
@@ -194,7 +80,7 @@ def read_text(
     rules: Rules | None,
     bookmark: dict[str, Any] | None = None,
 ) -> Iterator[Job]:
-    """Jobs whose tables have the columns of ``rules``, or without rules those of the file itself."""
+    """A job for each block of a file. Its table has the columns of ``rules``, or else the file's own."""
     file = TextFile(source, stream, options, rules)
     if file.layout is None:
         return
@@ -209,7 +95,7 @@ def read_text(
     rules = rules or own
     assert rules is not None
     order = rules.match(names)
-    plan = Plan.of(rules, options) if order is None else Plan.of(rules, options).reordered(order)
+    plan = ColumnPlan.of(rules, options) if order is None else ColumnPlan.of(rules, options).reordered(order)
     if foreign and own is not None:
         plan = _with_own_decimal(plan, own)
     parser = Parser(dialect, plan, file.top)
@@ -233,7 +119,7 @@ def read_text(
 
 
 def _next_cut(file: TextFile) -> _Cut:
-    """An error waits in its job, so that it is reported in order and with the lines before it counted."""
+    """The next block and its bookmark. An error is returned, so that its job can raise it in order."""
     try:
         return file.next_block(), file.bookmark()
     except DataError as error:
@@ -252,8 +138,8 @@ def _learn(file: TextFile, options: ReadOptions, ahead: list[_Cut]) -> tuple[Rul
     return sample.settle()
 
 
-def _memory_of(block: Block | DataError, plan: Plan) -> int:
-    """About what a block, its table and what is made on the way take together."""
+def _memory_of(block: Block | DataError, plan: ColumnPlan) -> int:
+    """About how many bytes it takes to parse a block, its table included."""
     if isinstance(block, DataError):
         return 0
     size, start = len(block.data), block.data[: 1 << 16]
@@ -263,8 +149,8 @@ def _memory_of(block: Block | DataError, plan: Plan) -> int:
     return 2 * size + 16 * cells if plan.other_columns else size + 8 * cells
 
 
-def _with_own_decimal(plan: Plan, own: Rules) -> Plan:
-    """A file with another delimiter comes from another program or country, and may have another mark."""
+def _with_own_decimal(plan: ColumnPlan, own: Rules) -> ColumnPlan:
+    """The plan with a file's own decimal marks, for one whose delimiter is not the first file's."""
     keep = np.array([decimal_unsure(traits) for traits in plan.traits.tolist()])
     settled = own.traits & np.uint32(Mark.POINT | Mark.COMMA)
     traits = np.where(keep, plan.traits, plan.traits & ~np.uint32(Mark.DECIMAL_MARK) | settled)
@@ -279,6 +165,7 @@ def _make_table(
     top_lines: int,
     notes: list[Note],
 ) -> Table:
+    """Parse a block into the columns of ``rules``. ``top_lines`` are added to its line numbers."""
     try:
         if isinstance(block, DataError):
             raise block
@@ -344,7 +231,7 @@ def read_many(files: Bundle, options: ReadOptions, rules: Rules | None) -> tuple
     ):
         return None
 
-    parser = Parser(dialect, Plan.of(rules, options), first[:size])
+    parser = Parser(dialect, ColumnPlan.of(rules, options), first[:size])
     parts = np.column_stack([starts + size, stops]).astype(np.int64)
     split = parser.split_quickly(files.data.data, parts)
     if split is None or split.line_count > split.cells.rows or not is_utf8(files.data.data):

@@ -1,17 +1,25 @@
-"""An open text file: its encoding, its layout, and its blocks of whole rows."""
+"""An open text file: its layout, and its blocks of whole rows."""
 
 from __future__ import annotations
 
-import codecs
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
-
-import numpy as np
 
 from h5pack.errors import DataError, Note
 from h5pack.formats import table
 from h5pack.formats.csv.detection import detect, known_dialect, review_quoting, starts_like
 from h5pack.formats.csv.dialect import MAX_ROW_BYTES, USUAL_QUOTING, Dialect, check_flags
+from h5pack.formats.csv.encoding import (
+    ENCODING_ADVICE,
+    UTF8,
+    WESTERN,
+    Recoder,
+    count_ascii,
+    detect_encoding,
+    encoding_at_start,
+    is_utf8,
+    to_utf8,
+)
 from h5pack.formats.csv.grammar import Bytes, Grammar, count_line_ends, lines_of, unclosed_quote
 from h5pack.formats.csv.layout import Layout
 from h5pack.formats.options import ReadOptions
@@ -21,58 +29,8 @@ from h5pack.native import extension
 if TYPE_CHECKING:
     from h5pack.files.source import Source, Stream
 
-UTF8, WESTERN = "utf-8", "cp1252"
-#: What may be detected. With more code pages, chardet takes short Western files for Cyrillic or Chinese.
-_ENCODINGS = (
-    UTF8,
-    "utf-8-sig",
-    "utf-16",
-    "utf-16-le",
-    "utf-16-be",
-    "utf-32",
-    "utf-32-le",
-    "utf-32-be",
-    WESTERN,
-)
-_WIDE_BOMS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
-_ENCODING_ADVICE = "mend the file, or name its encoding with --encoding"
-
 #: Detection sees at least this much, and at least so many lines that are neither blank nor comments.
 _HEAD_BYTES, _HEAD_LINES = 64 << 10, 3
-
-
-def _detect_encoding(sample: Bytes) -> str:
-    import chardet
-
-    found = chardet.detect(bytes(sample), include_encodings=_ENCODINGS, compat_names=False)["encoding"]
-    if found is None:
-        raise DataError(f"this is not text in any usual encoding; {_ENCODING_ADVICE}")
-    return found.removesuffix("-sig")
-
-
-def _count_ascii(data: Bytes) -> int:
-    """The number of bytes before the first that is not ASCII."""
-    if kernels := extension():
-        return int(kernels.count_ascii(data))
-    return len(data) if data.isascii() else int(np.argmax(np.frombuffer(data, np.uint8) > 127))
-
-
-def is_utf8(data: Bytes | memoryview) -> bool:
-    if kernels := extension():
-        return bool(kernels.is_utf8(data))
-    return str(data, UTF8, "replace").encode() == data
-
-
-def _to_utf8(data: Bytes, encoding: str | None, shown: str | None) -> Bytes:
-    """Whole lines as valid UTF-8. An error names the encoding ``shown``."""
-    if encoding is None or (encoding == UTF8 and is_utf8(data)):
-        return data
-    try:
-        return data.decode(encoding).encode()
-    except UnicodeDecodeError as error:
-        name = Dialect(encoding=shown).encoding_name
-        line = count_line_ends(data[: error.start]) + 1
-        raise DataError(f"this is not valid {name} text; {_ENCODING_ADVICE}", line=line) from None
 
 
 class Block(NamedTuple):
@@ -86,35 +44,7 @@ class Block(NamedTuple):
 
     def as_utf8(self) -> Bytes:
         encoding = self.dialect.encoding
-        return _to_utf8(self.data, UTF8 if self.recoded else encoding, encoding)
-
-
-class _Recoder:
-    """Reads a stream of any encoding as UTF-8.
-
-    It ends at bytes that it cannot decode, with one that is never UTF-8, so that the error gets its line.
-    """
-
-    def __init__(self, stream: Stream, encoding: str) -> None:
-        self._stream = stream
-        self._decoder = codecs.getincrementaldecoder(encoding)()
-        self._ready = bytearray()
-        self._ended = False
-
-    def readinto(self, buffer: memoryview, /) -> int:
-        while len(self._ready) < len(buffer) and not self._ended:
-            raw, state = self._stream.read(len(buffer)), self._decoder.getstate()
-            self._ended = not raw
-            try:
-                self._ready += self._decoder.decode(raw, self._ended).encode(UTF8, "surrogatepass")
-            except UnicodeDecodeError:
-                self._decoder.setstate(state)
-                self._decoder.errors, self._ended = "replace", True
-                self._ready += self._decoder.decode(raw, True).partition("\ufffd")[0].encode() + b"\xff"
-        size = min(len(buffer), len(self._ready))
-        buffer[:size] = self._ready[:size]
-        del self._ready[:size]
-        return size
+        return to_utf8(self.data, UTF8 if self.recoded else encoding, encoding)
 
 
 class Splitter:
@@ -123,7 +53,7 @@ class Splitter:
     ``buffer`` holds what has been read and not handed out. It starts ``offset`` bytes into the stream.
     """
 
-    def __init__(self, stream: Stream | _Recoder, *, offset: int = 0, size: int = -1) -> None:
+    def __init__(self, stream: Stream | Recoder, *, offset: int = 0, size: int = -1) -> None:
         self.buffer = bytearray()
         self.offset = offset
         self.at_end = False
@@ -188,16 +118,20 @@ def _block_bytes(width: int) -> int:
 
 
 class TextFile:
-    """``layout`` is None for a file without any cells. ``dialect`` holds as far as it has been read."""
+    """Detects a file's layout on opening, and then hands out its blocks.
+
+    ``layout`` is None for a file without cells. ``dialect`` can change as the file is read, when the first
+    quote or the first byte beyond ASCII comes.
+    """
 
     def __init__(self, source: Source, stream: Stream, options: ReadOptions, reference: Rules | None) -> None:
         check_flags(options)
         self._path, self._stream, self._options = source.path, stream, options
         self._notes: list[Note] = []
-        self._encoding = self._encoding_at_start(stream.peek(4096))
+        self._encoding = encoding_at_start(stream.peek(4096), options.encoding)
         self._recoded = self._encoding not in (None, UTF8)
         self._size = -1 if stream.compressed or self._recoded else source.size
-        readable = _Recoder(stream, self._encoding) if self._encoding and self._recoded else stream
+        readable = Recoder(stream, self._encoding) if self._encoding and self._recoded else stream
         self._splitter = Splitter(readable, size=self._size)
         self._splitter.fill(max(_block_bytes(1), _HEAD_BYTES))
 
@@ -213,22 +147,8 @@ class TextFile:
             if self.dialect.quoting == USUAL_QUOTING and not options.like_version_1:
                 self._untried = [mark for mark in (b'"', b'\\"') if mark not in self.layout.tried]
 
-    def _encoding_at_start(self, head: bytes) -> str | None:
-        """The encoding, if it is given or the first bytes show it. A byte-order mark wins over the flag."""
-        given = (
-            codecs.lookup(self._options.encoding).name.removesuffix("-sig")
-            if self._options.encoding
-            else None
-        )
-        if head.startswith(codecs.BOM_UTF8):
-            return UTF8
-        if head.startswith(_WIDE_BOMS):
-            return _detect_encoding(head[:4])
-        if b"\0" in head[:256] and given in (None, "utf-16", "utf-32"):
-            return _detect_encoding(head)
-        return f"{given}-le" if given in ("utf-16", "utf-32") else given
-
     def _find_layout(self, reference: Rules | None) -> Layout | None:
+        """The layout of the earlier files if this one starts as they do, or else a detected one."""
         options, layout = self._options, None
         if reference is not None and (dialect := known_dialect(reference, options)):
             self._splitter.fill(dialect.top_bytes + 32 * dialect.width)  # enough for a row of any numbers
@@ -257,7 +177,7 @@ class TextFile:
             self._notes.append(Note("version 1", text))
 
     def _read_head(self) -> bytes:
-        """The first whole lines."""
+        """The first whole lines: enough for detection, however many comments come first."""
         splitter, size, skipped = self._splitter, _HEAD_BYTES, self._options.skip_rows
         while True:
             splitter.fill(size + 1)
@@ -291,19 +211,20 @@ class TextFile:
 
     def _note_encoding(self, data: Bytes) -> None:
         """Settle the encoding at the first bytes that are not ASCII, and hold a guess to the later ones."""
-        if self._recoded or self._encoding == UTF8 or (start := _count_ascii(data)) == len(data):
+        if self._recoded or self._encoding == UTF8 or (start := count_ascii(data)) == len(data):
             return
         # Clean text is spared chardet, which takes a tenth of a second to start.
-        found = UTF8 if is_utf8(data) else _detect_encoding(data[start : start + 4096])
+        found = UTF8 if is_utf8(data) else detect_encoding(data[start : start + 4096])
         if self._encoding is None and found != UTF8:
             text = "the text is not UTF-8, and was read as Windows-1252; --encoding names another encoding"
             self._notes.append(Note("encoding", text))
         elif self._encoding and found == UTF8:
-            problem = f"this is UTF-8, but earlier lines are in another encoding; {_ENCODING_ADVICE}"
+            problem = f"this is UTF-8, but earlier lines are in another encoding; {ENCODING_ADVICE}"
             raise DataError(problem, line=count_line_ends(data[:start]) + 1)
         self._encoding = UTF8 if found == UTF8 else WESTERN
 
     def _label(self, data: Bytes) -> Block:
+        """These whole lines as a block, with the encoding brought up to date."""
         self._note_encoding(data)
         if self.dialect.encoding != self._encoding:
             self.dialect = replace(self.dialect, encoding=self._encoding)
@@ -349,6 +270,7 @@ class TextFile:
         return self._label(self._splitter.take_rows(self.dialect))
 
     def bookmark(self) -> dict[str, Any] | None:
+        """What `go_to` needs to go on from here in a later run, or None if the stream cannot seek."""
         if self._recoded or not self._stream.seekable():
             return None
         return {

@@ -64,7 +64,8 @@ def test_resume_after_a_bad_row_is_mended(case, monkeypatch):
     with pytest.raises(h5pack.DataError, match="expected 2 cells"):
         h5pack.convert(paths, "out.h5", **flags)
     last.write_text(good)
-    assert "resuming after 1" in str(h5pack.convert(paths, "out.h5", resume=True, **flags))
+    summary = h5pack.convert(paths, "out.h5", resume=True, **flags)
+    assert any(note.startswith("resuming after") for note in summary["notes"])
     assert columns_of("out.h5") == expected
 
 

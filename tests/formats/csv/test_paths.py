@@ -15,9 +15,9 @@ from h5pack.files.bundle import Bundle
 from h5pack.files.source import Source
 from h5pack.formats import table
 from h5pack.formats.csv import kernels, textfile
-from h5pack.formats.csv.converter import Plan
 from h5pack.formats.csv.dialect import Dialect
 from h5pack.formats.csv.parser import Parser
+from h5pack.formats.csv.plan import ColumnPlan
 from h5pack.formats.csv.reader import learn_rules, read_many
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
@@ -161,8 +161,10 @@ def test_every_path_that_takes_a_block_agrees_with_the_plain_one(monkeypatch):
         monkeypatch.setattr(kernels, "ARROW_CELLS", 10**9)
         rules = Rules(names, np.zeros(len(names), np.uint32))
         if rng.random() < 0.8:
-            rules = rules.with_traits(Parser(dialect, Plan.of(rules, chosen)).parse_plainly(usual).traits)
-        parser = Parser(dialect, Plan.of(rules, chosen), ";".join(names).encode())
+            rules = rules.with_traits(
+                Parser(dialect, ColumnPlan.of(rules, chosen)).parse_plainly(usual).traits
+            )
+        parser = Parser(dialect, ColumnPlan.of(rules, chosen), ";".join(names).encode())
         expected = outcome(parser.parse_plainly, block)
         monkeypatch.setattr(kernels, "ARROW_CELLS", 0)
         for choice in ("python", ""):

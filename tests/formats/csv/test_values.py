@@ -10,7 +10,7 @@ from texts import columns_of, convert, refusal, write
 
 import h5pack
 from h5pack.formats import table
-from h5pack.formats.csv import reader
+from h5pack.formats.csv import sample
 from h5pack.formats.csv.columns import parse_strings
 
 
@@ -26,7 +26,7 @@ def values(*cells, **flags):
 def small_blocks(monkeypatch):
     """So that a value after `LATE` rows is beyond both the sample and the first blocks."""
     monkeypatch.setattr(table, "BLOCK_BYTES", 16_384)
-    monkeypatch.setattr(reader, "SAMPLE_ROWS", 500)
+    monkeypatch.setattr(sample, "SAMPLE_ROWS", 500)
 
 
 LATE = 30_000
