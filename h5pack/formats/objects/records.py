@@ -194,7 +194,7 @@ def _add_dates(columns: Columns, position: int, cells: list[Any], options: ReadO
         columns.notes.append(Note(f"dates:{column.name}", reading.warning))
     if reading.faults:
         columns.warn_as_text(position, f"{quote(distinct[min(reading.faults)])} among dates (see --na)")
-    if reading.faults or reading.values is None or reading.values.dtype.kind != "M":
+    if reading.faults or not isinstance(reading.values, np.ndarray) or reading.values.dtype.kind != "M":
         return False
     columns.add(position, reading.values[codes], reading.traits & ~Trait.GAP)
     return True
