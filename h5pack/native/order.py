@@ -77,7 +77,7 @@ class Pieces:
         """The number of the piece that holds each value."""
         if self._guide is None or not (kernels := extension()):
             return self.ends.searchsorted(values, side="right")
-        values = np.require(values, np.int64, "CA")
+        values = np.require(values, np.int64, ["C", "A"])
         pieces = np.empty(values.shape, np.int64)
         kernels.find_pieces(pieces, values, self.ends, self._guide, self._shift, threads)
         return pieces
