@@ -207,7 +207,8 @@ class Epoch:
                 entries = self._collate(read_fields(view, choice), choice.shape)
                 yield after, (entries, choice.rows.reshape(choice.shape))
             return
-        held, stored, rows, order = -1, {}, np.empty(0), np.empty(0)
+        stored: dict[str, Any] = {}
+        held, rows, order = -1, np.empty(0, np.int64), np.empty(0, np.int64)
         for after, pool, starts, size in self._tasks(first, step):
             if pool != held:
                 stored.clear()  # or two buffers would be alive at once

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import chain, pairwise
 from math import prod
 from typing import Any
 
@@ -60,23 +61,27 @@ def _as_fill(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
     )
 
 
-def pad_batches(rows: Ragged, fill: Array, shape: tuple[int, ...]) -> tuple[list[Array], Array]:
-    """Rows that make ``shape[0]`` batches: each as ``shape[1:] + (its longest, ...)``, and their lengths."""
+def pad_batches(rows: Ragged, fill: Array, shape: tuple[int, ...]) -> tuple[Iterator[Array], Array]:
+    """Rows that make ``shape[0]`` batches: each as ``shape[1:] + (its longest, ...)``, and their lengths.
+
+    The first, which is the only one if batches are large, is padded now. The others are padded as they are
+    taken: together they can be many times the size of the rows, and fresh memory costs more than copying.
+    """
     lengths, inner = rows.lengths.reshape(shape[0], -1), rows.values.shape[1:]
     longest = lengths.max(axis=1)
-    # One gather copies each row, and after it a run of the fill that has been put behind the values.
+    # A gather copies each row, and after it a run of the fill that has been put behind the values.
     values = np.concatenate([rows.values, np.full((longest.max(), *inner), fill)])
-    starts = np.column_stack([rows.offsets[:-1], np.full(len(rows), len(rows.values))]).reshape(-1)
-    sizes = np.stack([lengths, longest[:, None] - lengths], axis=-1).reshape(-1)
-    unit = fill.itemsize * prod(inner)
-    starts, sizes = starts * unit, sizes * unit
-    padded = gather(values.reshape(-1).view(np.uint8).data, starts[sizes > 0], sizes[sizes > 0])
-    firsts = (np.cumsum(longest) - longest) * (lengths.shape[1] * unit)
-    batches: list[Array] = [
-        np.ndarray((*shape[1:], width, *inner), fill.dtype, padded, first)
-        for width, first in zip(longest.tolist(), firsts.tolist(), strict=True)
-    ]
-    return batches, lengths.reshape(shape)
+    source, unit = values.reshape(-1).view(np.uint8).data, fill.itemsize * prod(inner)
+    starts = np.column_stack([rows.offsets[:-1], np.full(len(rows), len(rows.values))]) * unit
+    sizes = np.stack([lengths, longest[:, None] - lengths], axis=-1).reshape(shape[0], -1) * unit
+    used = sizes > 0
+    edges = [0, *np.cumsum(used.sum(axis=1)).tolist()]
+    starts, sizes = starts.reshape(used.shape)[used], sizes[used]
+    batches: Iterator[Array] = (
+        np.ndarray((*shape[1:], width, *inner), fill.dtype, gather(source, starts[a:b], sizes[a:b]))
+        for width, (a, b) in zip(longest.tolist(), pairwise(edges), strict=True)
+    )
+    return chain([next(batches)], batches), lengths.reshape(shape)
 
 
 def read_lengths(view: View, name: str, dtype: type[np.integer[Any]] = np.int64) -> Array:
