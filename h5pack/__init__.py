@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from h5pack.reading.opening import open
     from h5pack.reading.store import Store
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"
 
 __all__ = [
     "DataError",

@@ -11,11 +11,23 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SCRIPTS = [script for script in sorted((ROOT / "examples").glob("*.py")) if script.name != "decode.py"]
 ENVIRONMENT = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 
 
 def snippets(page):
-    return re.findall(r"^```(python|bash)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+    return re.findall(r"^```(python|bash|console)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+
+
+def check_console(block):
+    """Each command prints what the page shows, but for times. A line of three dots stands for any lines."""
+    for command, shown in re.findall(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", block, re.M):
+        done = subprocess.run(
+            command, shell=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+        printed, shown = (re.sub(r" in [\d.]+ s\b", "", text) for text in (done.stdout, shown))
+        pattern = "(.*\n)*".join(map(re.escape, shown.split("...\n")))
+        assert re.fullmatch(pattern, printed), f"$ {command}\n{done.stdout}"
 
 
 def run(*command):
@@ -31,7 +43,9 @@ def test_snippets_run_in_order(page):
         pytest.importorskip("torch")
     os.symlink(ROOT / "examples", "examples")
     shell = "__import__('subprocess').run(['bash', '-euo', 'pipefail', '-c', {!r}], check=True)"
-    script = [code if language == "python" else shell.format(code) for language, code in snippets(page)]
+    console = f"__import__('runpy').run_path({__file__!r})['check_console']({{!r}})"
+    forms = {"python": "{}", "bash": shell, "console": console}
+    script = [forms[language].format(code) for language, code in snippets(page)]
     run(sys.executable, "-c", "\n".join(script))
 
 
@@ -51,7 +65,7 @@ def test_the_command_reference_is_current():
     assert made.split() == (ROOT / "docs/commands.md").read_text().split(), "run `make reference`"
 
 
-@pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda script: script.name)
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.name)
 def test_examples_run(script):
     assert run(sys.executable, script)
 

@@ -4,25 +4,27 @@ from typing import Any
 
 import click
 
-from h5pack.cli.flags import OUTPUT, Sectioned, as_keywords, flag, message_flags, section, tuning_flags
+from h5pack.cli.flags import (
+    COMPRESSION,
+    OUTPUT,
+    OVERWRITE,
+    PLACEMENT,
+    Sectioned,
+    as_keywords,
+    flag,
+    message_flags,
+    section,
+    tuning_flags,
+)
 
 
 @click.command(cls=Sectioned, short_help="Convert CSV, pickle and NumPy shards into a store.")
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True, type=click.Path(readable=False))
 @section(
-    "Output",
-    *OUTPUT,
-    flag("--append", None, "Add the sources that the store lacks, all or nothing. Creates it if absent."),
-    flag("--sync", None, "Make the store match the sources, reading only new and changed ones."),
-    flag("--resume", None, "Go on from the checkpoint beside OUT, if there is a good one."),
-    flag("--like", "STORE", "Take fields, types, rules, category codes and tuning from STORE[:GROUP]."),
-    flag("--dry-run", None, "Show the plan and a forecast, and write nothing."),
-)
-@section(
-    "Fields",
+    "Most used",
+    OUTPUT,
     flag("--field", "NAME=COLS", "A field from columns or keys: names, globs or a..b ranges.", multiple=True),
     flag("--drop", "COLS", "Leave columns or keys out.", multiple=True),
-    flag("--shape", "NAME=DIMS", "Reshape each row: data=28,28 or data=-1.", multiple=True),
     flag(
         "--dtype",
         "[NAMES=]TYPE",
@@ -30,6 +32,21 @@ from h5pack.cli.flags import OUTPUT, Sectioned, as_keywords, flag, message_flags
         "Without NAMES: data, and every number field with several values a row.",
         multiple=True,
     ),
+    COMPRESSION,
+    flag("--sync", None, "Make the store match the sources, reading only new and changed ones."),
+    OVERWRITE,
+    flag("--dry-run", None, "Show the plan and a forecast, and write nothing."),
+)
+@section(
+    "Output",
+    flag("--append", None, "Add the sources that the store lacks, all or nothing. Creates it if absent."),
+    flag("--resume", None, "Go on from the checkpoint beside OUT, if there is a good one."),
+    flag("--like", "STORE", "Take fields, types, rules, category codes and tuning from STORE[:GROUP]."),
+    *PLACEMENT,
+)
+@section(
+    "Fields",
+    flag("--shape", "NAME=DIMS", "Reshape each row: data=28,28 or data=-1.", multiple=True),
     flag("--categorize", None, "Make a category of every text field that has no --dtype."),
     flag(
         "--categories",
@@ -85,8 +102,8 @@ from h5pack.cli.flags import OUTPUT, Sectioned, as_keywords, flag, message_flags
 @tuning_flags
 @section(
     "Many machines",
-    flag("--part", "I/N", "Convert share I (from 0) of N, for `h5pack merge`."),
-    flag("--scheduler", "ADDRESS", "Convert the shares on a Dask cluster, and merge them."),
+    flag("--part", "I/N", "Convert part I (from 0) of N, for `h5pack merge`."),
+    flag("--scheduler", "ADDRESS", "Convert the parts on a Dask cluster, and merge them."),
 )
 @message_flags
 def convert(sources: tuple[str, ...], output: str, as_json: bool, quiet: bool, **flags: Any) -> None:
@@ -96,7 +113,6 @@ def convert(sources: tuple[str, ...], output: str, as_json: bool, quiet: bool, *
       h5pack convert shards/ -o train.h5
       h5pack convert 'data/*.csv' -o train.h5 --field y=label --dtype float32
       h5pack convert X.npy --attach y=y.npy -o train.h5 --compression blosc
-      zcat log.csv.gz | h5pack convert - -o log.h5 --append
 
     A SOURCE is a file, a folder, a quoted glob, @list.txt, a URL, or - for stdin.
     """

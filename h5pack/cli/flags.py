@@ -1,4 +1,4 @@
-"""Flags that `convert` and `merge` share, and help that is grouped by purpose."""
+"""Flags that commands share, and help that is grouped by purpose."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -15,6 +15,8 @@ class Flag(click.Option):
 
 
 class Sectioned(click.Command):
+    """A command whose help lists its flags under headings."""
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {}
         for parameter in self.get_params(ctx):
@@ -40,10 +42,13 @@ def section(title: str, *flags: tuple[list[str], dict[str, Any]]) -> Callable[[C
     return decorate
 
 
-OUTPUT = (
-    flag("-o --output", "OUT.h5", "The store to write: a file or a URL.", required=True, type=click.Path()),
+OUTPUT = flag(
+    "-o --output", "OUT.h5", "The store to write: a file or a URL.", required=True, type=click.Path()
+)
+OVERWRITE = flag("--overwrite", None, "Replace an existing store (with --to-group, that group only).")
+COMPRESSION = flag("--compression", "SPEC", "none (the default), blosc[:CODEC[:LEVEL]] or gzip[:LEVEL].")
+PLACEMENT = (
     flag("--to-group", "PATH", "Write to this group, and keep all else in the file."),
-    flag("--overwrite", None, "Replace an existing store (with --to-group, that group only)."),
     flag("--shuffle", None, "Shuffle the rows on disk."),
     flag("--seed", "N", "The seed for --shuffle and --sample-files. Default: 0.", type=int),
 )
@@ -54,7 +59,6 @@ WORKERS = (
 )
 tuning_flags = section(
     "Tuning",
-    flag("--compression", "SPEC", "none (the default), blosc[:CODEC[:LEVEL]] or gzip[:LEVEL]."),
     flag(
         "--access",
         "random|sequential",

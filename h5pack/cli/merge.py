@@ -4,13 +4,24 @@ from typing import Any
 
 import click
 
-from h5pack.cli.flags import OUTPUT, Sectioned, as_keywords, flag, message_flags, section, tuning_flags
+from h5pack.cli.flags import (
+    COMPRESSION,
+    OUTPUT,
+    OVERWRITE,
+    PLACEMENT,
+    Sectioned,
+    as_keywords,
+    flag,
+    message_flags,
+    section,
+    tuning_flags,
+)
 
 
 @click.command(cls=Sectioned, short_help="Join the parts of a job array into one store.")
 @click.argument("parts", metavar="PART...", nargs=-1, required=True, type=click.Path(readable=False))
 @section("Parts", flag("--group", "PATH", "The group that holds the store in each part."))
-@section("Output", *OUTPUT)
+@section("Output", OUTPUT, OVERWRITE, COMPRESSION, *PLACEMENT)
 @tuning_flags
 @message_flags
 def merge(

@@ -108,8 +108,8 @@ def _why_chunks(field: dict[str, Any], summary: dict[str, Any]) -> str:
     if summary["access"] == "sequential":
         return "whole rows, as many as fit, for reading in order"
     if summary["compression"] == "none":
-        return "whole rows, and few, since a chunk is checked when a random read first touches it"
-    return "whole rows, and few, since a random read decompresses a whole chunk"
+        return "few rows, as a first read checks a whole chunk"
+    return "few rows, as each read decodes a whole chunk"
 
 
 def _decisions(summary: dict[str, Any]) -> Iterator[str]:

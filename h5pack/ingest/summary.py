@@ -37,7 +37,7 @@ class Observer:
 
 
 def summarize(output: str, manifest: Manifest, observer: Observer, **facts: Any) -> dict[str, Any]:
-    """The summary that `convert` and `merge` return and ``--json`` prints. docs/recipes.md lists its keys."""
+    """The summary that `convert` and `merge` return and ``--json`` prints."""
     dialect = (manifest.rules or {}).get("dialect")
     detected = None
     if dialect is not None:
