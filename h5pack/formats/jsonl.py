@@ -148,9 +148,9 @@ def _parse_lines(block: bytes, first: bool, last: bool, options: ReadOptions, ru
                 records.add(decoder.decode_line(text), options, rules, is_whole_file=is_whole_file)
                 numbers += [number] * (len(records.flat) - len(numbers))
         except (ValueError, RecursionError) as fault:
-            error = _explain(fault, number, "; --on-error skip-row leaves such lines out")
             if not options.skip_bad_rows:
-                raise error from None
+                raise _explain(fault, number, "; --on-error skip-row leaves such lines out") from None
+            error = _explain(fault, number, "")
             error.row = len(numbers) + len(skipped)
             skipped.append(error)
     table = records.table(last, options, rules)

@@ -127,10 +127,15 @@ class _Attempt:
         plan, commit = self._plan, self._commit
         space = _SpaceCheck(plan, commit, run.done_bytes, self._observer)
         keeps_rules = plan.options.append and len(commit.manifest.runs) > 1 and commit.manifest.rules
+        # A later value may yet change a column's type, and make a note on that column untrue.
+        held: dict[str, Note] = {}
 
         def take(result: Result) -> None:
             for note in result.notes:
-                self._observer.note(note)
+                if note.topic.startswith("column "):
+                    held.setdefault(note.topic, note)
+                else:
+                    self._observer.note(note)
             if result.error is not None and plan.options.on_error != "skip-file":
                 raise result.error
             if len(result.rows) and not self._defined:
@@ -146,6 +151,8 @@ class _Attempt:
             commit.checkpoint_if_due()
 
         run.each(take, after_step)
+        for note in held.values():
+            self._observer.note(note)
 
     def _note_new_categories(self) -> None:
         model, manifest = self._plan.model, self._commit.manifest

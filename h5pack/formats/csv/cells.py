@@ -162,7 +162,7 @@ _MONTHS = {name[:end]: n for n, name in enumerate(_NAMES.split(), 1) for end in 
 _CLOCK = (
     r"(?:(?:T|,? +)(?P<hour>\d\d|\d(?=:))"
     r"(?::(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d{1,9}))?)?)?"
-    r"(?: ?(?P<half>[AP])M)?"
+    r"(?: ?(?P<half>[AP]M))?"
     r"(?: ?(?P<zone>Z|UTC|GMT|(?P<sign>[+-])(?P<hours>[01]\d|2[0-3])(?::?(?P<minutes>[0-5]\d))?))?)?"
 )
 _DATES = (
@@ -231,7 +231,7 @@ def _read_clock(match: re.Match[str]) -> tuple[int, int]:
     if hour > (12 if match["half"] else 23) or minute > 59 or second > 59:
         raise ValueError("no such time")
     if match["half"]:
-        hour = hour % 12 + 12 * (match["half"] in "Pp")
+        hour = hour % 12 + 12 * (match["half"][0] in "Pp")
     if match["sign"]:
         offset = int(match["hours"]) * 60 + int(match["minutes"] or 0)
         minute += offset if match["sign"] == "-" else -offset
@@ -240,6 +240,20 @@ def _read_clock(match: re.Match[str]) -> tuple[int, int]:
     if fraction:
         traits |= Mark.NANOSECONDS if len(fraction) > 6 else Mark.MICROSECONDS
     return ((hour * 60 + minute) * 60 + second) * 10**9 + int(fraction.ljust(9, "0")), traits
+
+
+def suggest_format(cell: str) -> str:
+    """The ``strptime`` format of a date like ``01/02/2024 10:30``, with the day first."""
+    match = _EITHER_ORDER.fullmatch(cell)
+    if match is None:
+        return "%d/%m/%Y"
+    codes = {"day": "%d", "month": "%m", "year": "%Y", "hour": "%I" if match["half"] else "%H"}
+    codes |= {"minute": "%M", "second": "%S", "fraction": "%f", "half": "%p"}
+    codes["zone"] = "%z" if match["sign"] else match["zone"]
+    for part, code in reversed(codes.items()):
+        if match[part]:
+            cell = cell[: match.start(part)] + code + cell[match.end(part) :]
+    return cell
 
 
 def read_formatted(cell: str, date_format: str) -> Moment | None:

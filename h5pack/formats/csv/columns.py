@@ -26,6 +26,7 @@ from h5pack.formats.csv.cells import (
     read_formatted,
     read_number,
     read_time,
+    suggest_format,
     time_unit,
 )
 from h5pack.formats.options import ReadOptions, Target
@@ -167,11 +168,13 @@ class Column:
 
     def _stray(self, cell: str, noun: str, flag: str = "") -> str:
         """The message for a cell that is not of its column's type."""
-        return (
-            f"{quote(cell)} is not {noun}, as this column's other cells are; {flag}"
-            f"--na {quote(cell, 30)} reads it as missing, --dtype {quote(self.name + '=text')} keeps the "
-            "column as text, and --on-error skip-row leaves the row out"
+        advice = (
+            f"{flag}--na {quote(cell, 30)} reads it as missing, "
+            f"--dtype {quote(self.name + '=text')} keeps the column as text"
         )
+        if not self.options.skip_bad_rows:
+            advice += ", and --on-error skip-row leaves the row out"
+        return f"{quote(cell)} is not {noun}, as this column's other cells are; {advice}"
 
     def _spell_numbers(self, present: Counter[str]) -> tuple[dict[str, Number], int]:
         """The cells that are numbers under the decimal mark that fits best, and the evidence for it."""
@@ -315,7 +318,8 @@ class Column:
         both = self.known | traits
         mixed = both & Mark.DAY_FIRST and both & Mark.MONTH_FIRST
         if mixed or order_unsure(both):
-            advice = "say which comes first with --date-format, such as '%d/%m/%Y'"
+            example = suggest_format(next(iter(moments), ""))
+            advice = f"say which comes first with --date-format, such as {quote(example)}"
             doubts = {
                 position: f"{quote(cell)} could have day and month swapped; {advice}"
                 for position, cell in enumerate(cells)

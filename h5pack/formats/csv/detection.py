@@ -85,7 +85,8 @@ class Reading:
         if delimiter == BLANKS and guessed and self._typed < 1 and self._has_other_marks():
             steadiness = min(steadiness, 0.5)  # blanks are in all prose, so they beat no steady mark
         sure_header = bool(self._full) and judge_header(self._full[0], self._full[1:]) == SURE_HEADER
-        return Score(True, steadiness, self._quotes, self._typed, sure_header)
+        quotes = 0 if self._options.like_version_1 else self._quotes
+        return Score(True, steadiness, quotes, self._typed, sure_header)
 
     @property
     def is_flawless(self) -> bool:

@@ -157,7 +157,9 @@ class _Top:
             advice = "to store it too, give it a file of its own (later files like this are not named)"
             self.notes.append(Note("two tables", f"{lines} not read, and may be another table; {advice}"))
         else:
-            text = f"{lines} passed over as a title; --skip-rows and --delimiter can say otherwise"
+            text = f"{lines} passed over as a title"
+            if not sure:
+                text += f"; --skip-rows {last} confirms that, and --no-header --pad-rows reads data there"
             self.notes.append(Note("title" if sure else "unsure title", text, warning=not sure))
 
     def _read_header(self, records: list[Record]) -> tuple[Row, int]:
@@ -344,9 +346,8 @@ class _Top:
         """The names of ``--names``. A shard whose header is in another order is matched by it."""
         given = self.options.names
         if len(given) != len(own):
-            raise DataError(
-                f"it has {len(own)} columns, but --names gives {len(given)}; see also --delimiter"
-            )
+            columns = "1 column" if len(own) == 1 else f"{len(own)} columns"
+            raise DataError(f"it has {columns}, but --names gives {len(given)}; see also --delimiter")
         if not from_header:
             return given, {}
         earlier = self.known.originals if self.known else {}

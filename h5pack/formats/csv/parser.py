@@ -42,6 +42,8 @@ class Parser:
     plan: ColumnPlan
     #: The lines above the first row of data, in UTF-8.
     top: bytes = b""
+    #: The file's name, for notes.
+    path: str = ""
 
     def parse(self, block: Bytes) -> Table:
         """The table of a block of whole rows in UTF-8."""
@@ -59,7 +61,7 @@ class Parser:
         ):
             return None
         line_ends = split.line_count - 1 + count_line_ends(block[end_of_rows(block) :])
-        return _with_lines(table, line_ends, split.lines, notes)
+        return self._with_lines(table, line_ends, split.lines, notes)
 
     def split_quickly(
         self, data: memoryview, parts: Array, *ways: Array, limit: int | None = None
@@ -103,7 +105,8 @@ class Parser:
         if rows.faults and not self.plan.options.skip_bad_rows:
             raise rows.faults[0]
         return replace(
-            _with_lines(converter.table(), count_line_ends(block), lines, rows.notes), skipped=rows.faults
+            self._with_lines(converter.table(), count_line_ends(block), lines, rows.notes),
+            skipped=rows.faults,
         )
 
     def _records(self, data: bytes, *, lenient: bool) -> Iterator[Record]:
@@ -158,9 +161,9 @@ class Parser:
         if data.endswith((b"\n\n", b"\n\r\n"), 0, record.start) and not has_typed_cell(cells):
             remedy = "if another table starts here, give it a file of its own"
         problem = f"expected {width} {'cell' if width == 1 else 'cells'}, found {len(cells)}"
-        rows.faults.append(
-            DataError(f"{problem}; {remedy}, and --on-error skip-row leaves it out", line=record.line)
-        )
+        if not self.plan.options.skip_bad_rows:
+            remedy += ", and --on-error skip-row leaves it out"
+        rows.faults.append(DataError(f"{problem}; {remedy}", line=record.line))
         return []
 
     @cached_property
@@ -223,10 +226,11 @@ class Parser:
             notes.setdefault("quotes", Note("quotes", f"{problem}; {advice}"))
         return None
 
-
-def _with_lines(table: Table, line_ends: int, lines: Array, notes: dict[str, Note]) -> Table:
-    numbers = lines if len(lines) and lines[-1] != len(lines) else None
-    return replace(table, lines=line_ends, line_numbers=numbers, notes=[*table.notes, *notes.values()])
+    def _with_lines(self, table: Table, line_ends: int, lines: Array, notes: dict[str, Note]) -> Table:
+        """The table with the line of each row, and with the notes on lines."""
+        numbers = lines if len(lines) and lines[-1] != len(lines) else None
+        named = [note._replace(text=f"{self.path}: {note.text}") for note in notes.values()]
+        return replace(table, lines=line_ends, line_numbers=numbers, notes=[*table.notes, *named])
 
 
 def one_part(block: Bytes) -> Array:

@@ -98,7 +98,7 @@ def read_text(
     plan = ColumnPlan.of(rules, options) if order is None else ColumnPlan.of(rules, options).reordered(order)
     if foreign and own is not None:
         plan = _with_own_decimal(plan, own)
-    parser = Parser(dialect, plan, file.top)
+    parser = Parser(dialect, plan, file.top, source.path)
 
     top_lines = dialect.top_lines
     if bookmark is not None:
@@ -179,10 +179,8 @@ def _make_table(
         for fault in table.skipped:
             fault.line = fault.line and fault.line + top_lines
     if block.is_last and table.rows and _has_totals(table, np.array([table.rows - 1])):
-        notes = [
-            *notes,
-            Note("totals", "the last row looks like a row of totals, and was stored like the others"),
-        ]
+        text = f"{parser.path}: the last row looks like a row of totals, and was stored like the others"
+        notes = [*notes, Note("totals", text)]
     if order is not None:
         table = _reordered(table, order)
     if parser.plan.own_decimal and table.traits is not None:

@@ -172,6 +172,12 @@ def test_a_sure_title_in_one_shard_hides_no_doubt_in_the_next():
     assert got == NUMBERS
 
 
+def test_the_advice_on_a_doubtful_title_works():
+    content = "# note\nlost\n1.5,2\n3,4.5\n"
+    assert convert(content, warns="--skip-rows 2 confirms") == convert(content, skip_rows=2)
+    assert convert(content, header=False, pad_rows=True, warns="as text")["c0"] == ["lost", "1.5", "3"]
+
+
 def test_bad_values_in_the_first_row_are_not_units():
     assert convert("a,b\n-,-\n1,2\n3,4\n", na="-")["a"] == [None, 1, 3]
     assert convert("s,a,b\nAda,ill,ill\nBo,1,2\nCy,3,4\n", warns="kept as text")["a"] == ["ill", "1", "3"]
@@ -238,6 +244,7 @@ def test_doubled_marks_that_are_no_delimiter():
         ("n,s\n1,'a'\n2,'b'\n", ["'a'", "'b'"]),
         ("n,s\nkg,mV\n1,2\n3,4\n", ["mV", "2", "4"]),
         ("n,s\n1,1e999\n", [np.inf]),
+        ('n,"a;s;c"\nx,"d;e;f"\n', ["e"]),
     ],
 )
 def test_rows_that_join_a_store_of_version_1_are_read_like_its_own(content, column):
@@ -312,6 +319,15 @@ def test_rows_of_the_wrong_width():
     assert "line 1, row 0: expected 3 cells, found 2" in refusal("1,2\n3,4,5\n6,7,8\n")
     assert convert("a,b,s\n1,2,x\n3\n", pad_rows=True) == {"a": [1, 3], "b": [2, None], "s": ["x", ""]}
     assert convert("1\n2,3\n4,5,6\n", pad_rows=True)["c2"] == [None, None, 6]
+
+
+@pytest.mark.parametrize("bad", ["3", "3,x"])
+def test_a_skipped_row_gets_no_advice_to_skip_it(bad):
+    content = "a,b\n" + "1,2\n" * 200 + bad
+    assert "--on-error skip-row" in refusal(content)
+    with pytest.warns(h5pack.H5packWarning, match="line 202") as caught:
+        h5pack.convert(write(content), "out.h5", on_error="skip-row")
+    assert "--on-error" not in str(caught[0].message)
 
 
 def test_a_row_of_totals_is_kept_and_reported():

@@ -86,7 +86,10 @@ def test_a_stray_quote_among_good_ones_is_an_error(before, choice, monkeypatch):
 
 
 def test_two_lines_of_prose_that_look_like_rows_stay_one_cell():
-    assert convert('n,s\n1,"about\n5,000 people"\n', warns="--quote none")["s"] == ["about\n5,000 people"]
+    content = 'n,s\n1,"about\n5,000 people"\n'
+    assert convert(content, warns="0.csv: quotes join 2 lines")["s"] == ["about\n5,000 people"]
+    assert convert(content, quote='"')["s"] == ["about\n5,000 people"]
+    assert convert(content, quote="none")["n"] == [1, 5]
 
 
 @pytest.mark.parametrize("rest", ["", "3,c\n", '3,"c"\n', "3,c\n" * 600_000], ids=len)

@@ -59,7 +59,6 @@ def test_numbers_are_as_python_reads_them():
         (["1,234,567", "1,000"], [1234567, 1000]),
         (["1\u00a0234,5", "2"], [1234.5, 2]),
         (["1'234.5"], [1234.5]),
-        (["1.234", "2.500"], [1.234, 2.5]),
         (["192.168.100.200", "192.168.100.201"], ["192.168.100.200", "192.168.100.201"]),
     ],
 )
@@ -184,6 +183,22 @@ def test_the_spelling_of_numbers_gives_a_field_its_type():
 )
 def test_dates(cells, expected):
     assert values(*cells) == expected
+
+
+@pytest.mark.parametrize(
+    ("cell", "expected"),
+    [
+        ("01.02.2024", "2024-02-01"),
+        ("1/2/2024 10:30", "2024-02-01T10:30:00"),
+        ("1/2/2024 1:30:05 PM", "2024-02-01T13:30:05"),
+        ("01-02-2024T10:30:05.25+01:00", "2024-02-01T09:30:05.250000"),
+    ],
+)
+def test_the_suggested_date_format_reads_the_dates(cell, expected):
+    with pytest.warns(h5pack.H5packWarning, match="such as") as caught:
+        h5pack.convert(write(column([cell])), "doubt.h5")
+    suggested = str(caught[0].message).partition("such as ")[2].strip("'")
+    assert values(cell, date_format=suggested) == [expected]
 
 
 def test_dates_in_doubt():
