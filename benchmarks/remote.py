@@ -23,6 +23,7 @@ WIDTH = 3000  # float32 values, so 12 KB a row
 BLOCK_ROWS = 1024
 RANKS = 4
 MOST_ROUNDS = 3
+DOWNLOAD = "downloading with 16 connections, then reading"
 
 
 def blocks(rows: int) -> Iterator[np.ndarray]:
@@ -78,7 +79,7 @@ class Trainer:
         reader, *rest = *arguments, "--folder", folder if cache else ""
         try:
             commands = [script("remote_epochs", reader, self.server, *rest, "--rank", n) for n in ranks]
-            run = Contender(commands).run(limit_seconds=120)
+            run = Contender(commands).run(limit_seconds=300)
         finally:
             shutil.rmtree(folder)
         return [json.loads(line) for line in run.stdout.splitlines() if line[:1] == "{"], run.peak_bytes
@@ -120,7 +121,9 @@ def streaming(bench: Bench) -> None:
         trainer = Trainer(bench, server, rows)
         count_bytes(trainer, size)
         time_epochs(trainer, "HTTP", f"{trainer.web}/train.h5")
-        time_peers(trainer, bucket, time_epochs(trainer, "S3", f"{trainer.s3}/train.h5"))
+        ours, copy = time_epochs(trainer, "S3", f"{trainer.s3}/train.h5")
+        time_with_steps(trainer, copy[0]["opening_seconds"])
+        time_peers(trainer, bucket, ours)
         measure_memory(trainer, bucket)
 
 
@@ -142,23 +145,26 @@ def count_bytes(trainer: Trainer, size: int) -> None:
     bench.cost("S3, four ranks on one cache: fetched", fetched, size, "the store", "bytes", at_most=1.05)
 
 
-def time_epochs(trainer: Trainer, kind: str, url: str) -> list[dict]:
-    """Gives h5pack's two epochs with a true shuffle."""
-    bench, against = trainer.bench, "downloading with 16 connections, then reading"
+def time_epochs(trainer: Trainer, kind: str, url: str) -> tuple[list[dict], list[dict]]:
+    """Gives two epochs with a true shuffle, from the URL and from a download."""
+    bench = trainer.bench
     ours, copy = trainer.race(("h5pack", url), ("download", url), epochs=2)
-    bench.speed(f"{kind}, the first epoch", ours[0]["seconds"], copy[0]["seconds"], against, 0.8)
+    bench.speed(f"{kind}, the first epoch", ours[0]["seconds"], copy[0]["seconds"], DOWNLOAD, 0.8)
     bench.speed(f"{kind}, the second epoch", ours[1]["seconds"], copy[1]["seconds"], "a local file", 0.9)
     work = f"{kind}, the second epoch: fetched"
     bench.cost(work, ours[1]["bytes"], ours[0]["bytes"], "the first", "bytes", at_most=0)
+    return ours, copy
 
-    step = "--step", copy[0]["opening_seconds"] * BATCH_ROWS / trainer.rows
+
+def time_with_steps(trainer: Trainer, download_seconds: float) -> None:
+    url = f"{trainer.s3}/train.h5"
+    step = "--step", download_seconds * BATCH_ROWS / trainer.rows
     [shuffled], [in_blocks], [slowed] = trainer.race(
         ("h5pack", url, *step), ("h5pack", url, "--blocks", *step), ("download", url, *step)
     )
     for shuffle, epoch in {"True": shuffled, '"blocks"': in_blocks}.items():
-        work = f"{kind}, the first epoch with steps as long as the download, `shuffle={shuffle}`"
-        bench.speed(work, epoch["seconds"], slowed["seconds"], against, 1.5)
-    return ours
+        work = f"S3, the first epoch with steps as long as the download, `shuffle={shuffle}`"
+        trainer.bench.speed(work, epoch["seconds"], slowed["seconds"], DOWNLOAD, 1.5)
 
 
 def time_peers(trainer: Trainer, bucket: Path, ours: list[dict]) -> None:

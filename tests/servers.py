@@ -101,7 +101,8 @@ class Handler(SimpleHTTPRequestHandler):
             if value is not None:
                 self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(body)
+        if self.command != "HEAD":
+            self.wfile.write(body)
 
     def do_PUT(self):
         data = self.rfile.read(int(self.headers["Content-Length"]))

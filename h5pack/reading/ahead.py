@@ -23,7 +23,7 @@ from h5pack.storage.read.remote import RemoteReader
 from h5pack.units import KIB, MIB
 
 if TYPE_CHECKING:
-    from h5pack.files.remote.ranges import Lane, Piece
+    from h5pack.files.remote.ranges import Fetch, Lane
 
 #: The starts and lengths of runs of rows, or single rows if the lengths are None.
 Runs = tuple[Array, Array | None]
@@ -36,14 +36,14 @@ _WINDOW_BYTES = 48 * MIB
 _STEP_BYTES = 16 * MIB
 
 
-def request(requests: Sequence[Request], lane: Lane = "ahead") -> list[Piece]:
+def request(requests: Sequence[Request], lane: Lane = "ahead") -> list[Fetch]:
     """Start fetching runs of columns. Their chunk indexes are read side by side."""
     requests = [each for each in requests if not all(reader.is_cached for reader in _readers(each))]
     if not requests:
         return []
     if len(requests) > 1:
         found = concurrently(((partial(request, [each], lane), 0) for each in requests), 0)
-        return [piece for pieces in found for piece in pieces]
+        return [fetch for fetches in found for fetch in fetches]
     [(column, starts, lengths)] = requests
     with suppress(StoreError):  # the read itself will raise it, in its turn
         if isinstance(column, RemoteReader):
@@ -70,14 +70,16 @@ def _readers(request: Request) -> Iterator[RemoteReader]:
 
 
 class _Step(NamedTuple):
+    """Runs of rows that were requested together."""
+
     starts: Array
     stops: Array
-    pieces: list[Piece]
+    fetches: list[Fetch]
     nbytes: int
 
 
 class Plan:
-    """Keeps a window of the announced runs on their way. The reads move it on, so it needs no thread."""
+    """Fetches announced runs of rows a little ahead of their use. Reads move it on, so it needs no thread."""
 
     def __init__(
         self, columns: dict[str, Column], firsts: Array, runs: Iterable[Runs], row_bytes: int, lane: Lane
@@ -114,9 +116,9 @@ class Plan:
             return
         starts = np.concatenate([starts for starts, _ in items])
         lengths = np.concatenate([np.ones_like(starts) if each is None else each for starts, each in items])
-        pieces = request([(column, starts, lengths) for column in self._columns.values()], self._lane)
-        nbytes = max(sum(len(piece.span) for piece in pieces), int(lengths.sum()) * self._row_bytes, 1)
-        self._steps.append(_Step(starts, starts + lengths, pieces, nbytes))
+        fetches = request([(column, starts, lengths) for column in self._columns.values()], self._lane)
+        nbytes = max(sum(len(fetch.span) for fetch in fetches), int(lengths.sum()) * self._row_bytes, 1)
+        self._steps.append(_Step(starts, starts + lengths, fetches, nbytes))
         self._items_per_step = min(max(len(items) * _STEP_BYTES // nbytes, 1), 2 * len(items))
 
 

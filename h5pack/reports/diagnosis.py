@@ -52,7 +52,7 @@ def without(sides: tuple[int, ...], axis: int) -> tuple[int, ...]:
 
 
 def find_faults(dataset: Dataset, axis: int, *, planned: bool) -> list[Finding]:
-    """``planned`` chunks are as h5pack wrote them, and so as large as their owner asked for."""
+    """What makes random rows slow. ``planned`` chunks are as h5pack wrote them, and are not judged."""
     findings = [
         Finding("missing-plugin", f"no plugin here has its filter {each.name} (number {each.number})")
         for each in dataset.filters

@@ -37,7 +37,7 @@ class Verdict:
 
 @dataclass
 class Verification:
-    """``error`` says why the file could not be looked into at all."""
+    """What was found in one file. ``error`` says why it could not be looked into at all."""
 
     path: str
     stores: list[Verdict] = field(default_factory=list)

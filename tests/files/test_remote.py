@@ -224,6 +224,29 @@ def test_the_settings_of_fsspec_are_kept(web, place, monkeypatch):
     assert sent == {("Bearer dummy", "identity")}
 
 
+def test_a_proxy_is_used_when_the_settings_of_fsspec_ask_for_it(web, monkeypatch):
+    class Proxy(Handler):
+        def do_GET(self):
+            self.reply(200, {}, b"by proxy")
+
+    Path("a.csv").write_bytes(b"directly")
+    monkeypatch.setattr("fsspec.config.conf", {"http": {"client_kwargs": {"trust_env": True}}})
+    monkeypatch.setattr(clients, "_SYSTEMS", {})
+    with serve(Proxy) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        assert [read(source) for source in find(f"{web.url}/a.csv")] == [b"by proxy"]
+
+
+def test_a_false_length_in_a_head_answer_drops_no_rows():
+    class Careless(Handler):
+        def do_HEAD(self):
+            self.reply(200, {}, b"")
+
+    Path("a.csv").write_bytes(b"1,2\n")
+    with serve(Careless) as server:
+        assert [read(source) for source in find(f"{server.url}/a.csv")] == [b"1,2\n"]
+
+
 def test_files_are_fetched_at_once_in_order_and_within_the_budget(web):
     for i in range(16):
         Path(f"{i}.csv").write_bytes(b"%3d\n" % i)
@@ -357,6 +380,34 @@ def test_stores_on_s3(s3):
     }.items():
         with pytest.raises(StoreError, match=problem):
             h5pack.open(f"s3://bucket/{name}")
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+def test_forked_loader_workers_make_their_own_way_to_s3(s3):
+    pytest.importorskip("torch")
+    from h5pack.torch import loader
+
+    values = np.arange(200_000.0).reshape(-1, 100)
+    with h5pack.Writer("a.h5") as writer:
+        writer.extend(values)
+    s3.put_file("a.h5", "bucket/forked.h5")
+    with h5pack.open("s3://bucket/forked.h5", cache=False) as store:
+        batches = loader(store, 500, shuffle=False, num_workers=2, multiprocessing_context="fork")
+        assert np.array_equal(np.concatenate([batch["data"] for batch in batches]), values)
+
+
+def test_a_store_on_another_back_end():
+    import fsspec
+
+    values = np.arange(200_000.0).reshape(-1, 100)
+    with h5pack.Writer("a.h5") as writer:
+        writer.extend(values)
+    remote.upload("a.h5", "memory://stores/a.h5")
+    with h5pack.open("memory://stores/*.h5") as store:
+        assert np.array_equal(store["data"][:900:7], values[:900:7])
+        fsspec.filesystem("memory").pipe("stores/a.h5", b"short")
+        with pytest.raises(StoreError, match="has been replaced"):
+            store[1500]
 
 
 def test_one_signature_serves_many_ranges_until_it_is_refused(monkeypatch, web):

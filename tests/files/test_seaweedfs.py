@@ -45,6 +45,8 @@ def s3(monkeypatch, tmp_path):
         system = s3fs.S3FileSystem(endpoint_url=url, use_listings_cache=False)
         system.mkdir("bucket")
         yield system
+    for name in names:  # it has no flag for the place of these
+        Path(f"/tmp/seaweedfs-{name.partition('.')[0]}-grpc-{flags[name]}.sock").unlink(missing_ok=True)
 
 
 def test_converting_merging_and_training(s3, cli):

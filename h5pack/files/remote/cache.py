@@ -40,7 +40,7 @@ _SIGNING = re.compile(r"x-amz-.*|x-goog-.*|\w*access(key)?id|signature|expires|p
 
 @dataclass(frozen=True)
 class DiskCache:
-    """A folder of entries. Without ``limit_bytes`` they may take half of the room on its disk."""
+    """A folder of cached objects. Without ``limit_bytes`` they may fill half of its disk's room."""
 
     folder: str
     limit_bytes: int | None
@@ -53,9 +53,12 @@ class DiskCache:
         limit_bytes = None if size is None else parse_size(size, "cache_size=")
         if cache is False:
             return None
-        if not isinstance(cache, str | os.PathLike | bool | None):
+        if cache is None or cache is True:
+            named = os.environ.get("H5PACK_CACHE")
+        elif isinstance(cache, str | os.PathLike):
+            named = os.fspath(cache)
+        else:
             raise UsageError(f"cache= takes a folder or False, not {cache!r}")
-        named = os.environ.get("H5PACK_CACHE") if cache is None or cache is True else os.fspath(cache)
         folder = named or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "h5pack")
         return cls(os.path.abspath(os.path.expanduser(folder)), limit_bytes, bool(named))
 
@@ -230,9 +233,8 @@ def _pages_under(starts: Array, stops: Array) -> Array:
 
 
 def _checksums(pages: memoryview) -> Array:
-    return fletcher32_rows(np.frombuffer(pages, np.uint8).reshape(-1, PAGE_BYTES)).astype("<u8") + np.uint64(
-        1
-    )
+    sums = fletcher32_rows(np.frombuffer(pages, np.uint8).reshape(-1, PAGE_BYTES))
+    return np.asarray(sums.astype("<u8") + np.uint64(1))
 
 
 def _open_private(path: str) -> int:

@@ -7,6 +7,7 @@ of what they return, so HTTP and S3 are asked through the sessions that it has o
 from __future__ import annotations
 
 import copy
+import hashlib
 import os
 import re
 import time
@@ -42,7 +43,7 @@ _AFTER_SIGNING: ContextVar[Callable[[Any], None] | None] = ContextVar("after_sig
 
 
 class File(NamedTuple):
-    """``version`` changes with the content. It and ``size`` are -1 if the server does not tell them."""
+    """A remote file. ``version`` changes with its content. That and ``size`` are -1 where unknown."""
 
     path: str
     size: int
@@ -50,8 +51,6 @@ class File(NamedTuple):
 
     @classmethod
     def of(cls, path: str, size: int | None, details: Mapping[str, Any]) -> File:
-        import hashlib
-
         key = next((key for key in _VERSION_KEYS if details.get(key)), None)
         version = -1
         if key is not None:
@@ -253,7 +252,7 @@ class _S3(Client):
     """
 
     #: The file, the request for it, and when that was signed.
-    _signed: tuple[File, Any, float] | None = None
+    _signed: tuple[File | None, Any, float] = None, None, 0.0
 
     def _new_system(self, path: str, **changes: Any) -> Any:
         system = super()._new_system(path, **changes)
@@ -306,6 +305,7 @@ class _S3(Client):
 
     def _get_range(self, file: File, span: range, out: memoryview) -> None:
         async def request() -> None:
+            await self._system.set_session()
             client = await self._system.get_s3(self._system.split_path(file.path)[0])
             if not await self._send_signed(client, file, span, out):
                 await self._sign_and_send(client, file, span, out)
@@ -314,7 +314,7 @@ class _S3(Client):
 
     async def _send_signed(self, client: Any, file: File, span: range, out: memoryview) -> bool:
         """Send the last request again, for this range. False unless the answer is the range."""
-        signed_file, signed, when = self._signed or (None, None, 0.0)
+        signed_file, signed, when = self._signed
         if signed_file != file or time.monotonic() > when + _SIGNATURE_SECONDS:
             return False
         request = copy.copy(signed)

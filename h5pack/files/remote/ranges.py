@@ -23,7 +23,8 @@ from h5pack.files.remote.retries import Changed
 from h5pack.schema import Array, spans
 from h5pack.units import MIB
 
-#: Each has threads of its own, so that what is needed now does not queue behind what is needed later.
+#: Queues of requests. Each has threads of its own,
+#: so that what is needed now does not queue behind what is needed later.
 #: "wide" is "ahead" for a file that will be read whole: it takes the surrounding bytes too.
 Lane = Literal["now", "ahead", "wide", "sweep"]
 
@@ -40,8 +41,8 @@ _CLAIM_SECONDS = 20
 _SWEEP_END_SECONDS = 3
 
 
-class Piece:
-    """One request. Whoever wants it keeps it: if nobody does, it is not made, or its bytes are let go."""
+class Fetch:
+    """The request for one range. Callers keep it until they have read it, or else it is dropped."""
 
     __slots__ = ("__weakref__", "data", "done", "error", "ranges", "span")
 
@@ -60,7 +61,7 @@ class Piece:
 
 
 class Ranges:
-    """Any thread of one process may use it. What is in the cache or on its way is not asked for again."""
+    """Fetches ranges of one object for the threads of one process, unless they are cached or on their way."""
 
     def __init__(self, client: Client, file: File, entry: Entry | None) -> None:
         self.process = os.getpid()
@@ -69,8 +70,8 @@ class Ranges:
         self._client = client
         self._file = file
         self._lock = threading.Lock()
-        # The start and stop of each piece, in order and without overlap.
-        self._pieces: list[tuple[int, int, weakref.ref[Piece]]] = []
+        # The start and stop of each fetch, in order and without overlap.
+        self._fetches: list[tuple[int, int, weakref.ref[Fetch]]] = []
         self._tidy_length = 0
         self._closed = False
         # Writes to one file take turns anyway, and in the kernel they spin while they wait.
@@ -78,8 +79,8 @@ class Ranges:
         # When a sweep of this process is expected to end, and what it sets then.
         self._sweep_end: tuple[float, threading.Event] | None = None
 
-    def request(self, starts: Array, stops: Array, lane: Lane = "now") -> list[Piece]:
-        """Start fetching these ranges. Gives the pieces to wait for, and to keep until they are read."""
+    def request(self, starts: Array, stops: Array, lane: Lane = "now") -> list[Fetch]:
+        """Start fetching these ranges. Gives the fetches to wait for, and to keep until they are read."""
         if lane == "wide" and self.entry is not None:
             starts = np.unique(spans(starts // MIB, -(-stops // MIB) - starts // MIB)) * MIB
             stops = starts + MIB
@@ -91,40 +92,40 @@ class Ranges:
         if not len(starts):
             return []
         with self._lock:
-            if len(self._pieces) > 2 * self._tidy_length + 1024:
-                self._pieces = [each for each in self._pieces if _alive(each[2])]
-                self._tidy_length = len(self._pieces)
-            return [piece for span in join_ranges(starts, stops) for piece in self._cover(span, lane)]
+            if len(self._fetches) > 2 * self._tidy_length + 1024:
+                self._fetches = [each for each in self._fetches if _alive(each[2])]
+                self._tidy_length = len(self._fetches)
+            return [fetch for span in join_ranges(starts, stops) for fetch in self._cover(span, lane)]
 
-    def _cover(self, span: range, lane: Lane) -> list[Piece]:
-        """The pieces that hold a range, with new ones for what none holds."""
+    def _cover(self, span: range, lane: Lane) -> list[Fetch]:
+        """The fetches that hold a range, with new ones for what none holds."""
         found, start = [], span.start
-        position = bisect_right(self._pieces, start, key=itemgetter(1))
+        position = bisect_right(self._fetches, start, key=itemgetter(1))
         while start < span.stop:
-            following = self._pieces[position] if position < len(self._pieces) else None
+            following = self._fetches[position] if position < len(self._fetches) else None
             if following is None or following[0] >= span.stop:
-                piece, stop = None, span.stop
-            elif (piece := _alive(following[2])) is None:
-                del self._pieces[position]
+                fetch, stop = None, span.stop
+            elif (fetch := _alive(following[2])) is None:
+                del self._fetches[position]
                 continue
             else:
                 stop = following[0]
-            if piece is None or stop > start:
-                piece = Piece(self, range(start, min(stop, start + _REQUEST_BYTES[lane])))
-                self._pieces.insert(position, (start, piece.span.stop, weakref.ref(piece)))
-                _threads(self.process, lane).submit(piece)
-            found.append(piece)
-            start, position = piece.span.stop, position + 1
+            if fetch is None or stop > start:
+                fetch = Fetch(self, range(start, min(stop, start + _REQUEST_BYTES[lane])))
+                self._fetches.insert(position, (start, fetch.span.stop, weakref.ref(fetch)))
+                _threads(self.process, lane).submit(fetch)
+            found.append(fetch)
+            start, position = fetch.span.stop, position + 1
         return found
 
-    def keep(self, pieces: Iterable[Piece]) -> None:
-        """Keep pieces for a while, as what was read last may be read again."""
-        _recent(self.process).add(pieces)
+    def keep(self, fetches: Iterable[Fetch]) -> None:
+        """Keep fetches for a while, as what was read last may be read again."""
+        _recent(self.process).add(fetches)
 
-    def wait(self, pieces: Collection[Piece]) -> None:
-        for piece in pieces:
-            piece.wait()
-        self.keep(piece for piece in pieces if piece.data is not None)
+    def wait(self, fetches: Collection[Fetch]) -> None:
+        for fetch in fetches:
+            fetch.wait()
+        self.keep(fetch for fetch in fetches if fetch.data is not None)
 
     def copy(self, address: int, out: memoryview) -> bool:
         """Fill ``out`` from what has been requested, waiting for it. False if that does not cover it."""
@@ -135,22 +136,22 @@ class Ranges:
                     self._await(page)
             return entry.trusts(span) and os.preadv(entry.descriptor, [out], address) == len(out)
         while len(out):
-            if (piece := self._await(address)) is None or piece.data is None:
+            if (fetch := self._await(address)) is None or fetch.data is None:
                 return False
-            part = piece.data[address - piece.span.start :][: len(out)]
+            part = fetch.data[address - fetch.span.start :][: len(out)]
             out[: len(part)] = part
             address, out = address + len(part), out[len(part) :]
         return True
 
-    def _await(self, address: int) -> Piece | None:
-        """The piece that holds an address, if there is one, once it has come."""
+    def _await(self, address: int) -> Fetch | None:
+        """The fetch that holds an address, if there is one, once it has come."""
         with self._lock:
-            position = bisect_right(self._pieces, address, key=itemgetter(1))
-            piece = _alive(self._pieces[position][2]) if position < len(self._pieces) else None
-        if piece is None or address not in piece.span:
+            position = bisect_right(self._fetches, address, key=itemgetter(1))
+            fetch = _alive(self._fetches[position][2]) if position < len(self._fetches) else None
+        if fetch is None or address not in fetch.span:
             return None
-        piece.wait()
-        return piece
+        fetch.wait()
+        return fetch
 
     def sweep(self, wanted: Iterable[tuple[Array, Array]], give_up: Callable[[], bool]) -> None:
         """Fill the cache with these starts and stops, in large requests. One process at a time does so."""
@@ -160,25 +161,25 @@ class Ranges:
         with entry.claim(range(beyond, beyond + 1), give_up):
             began = time.monotonic()
             try:
-                for piece in self._request_in_turn(wanted):
+                for fetch in self._request_in_turn(wanted):
                     if give_up() or self._closed or self.entry is None:
                         return
-                    piece.wait()
-                    seconds = (time.monotonic() - began) * self._file.size / piece.span.stop
+                    fetch.wait()
+                    seconds = (time.monotonic() - began) * self._file.size / fetch.span.stop
                     self._sweep_end = began + seconds, ended
             finally:
                 self._sweep_end = None
                 ended.set()
 
-    def _request_in_turn(self, wanted: Iterable[tuple[Array, Array]]) -> Iterator[Piece]:
-        """The pieces of a sweep. Enough of them are requested ahead to keep its threads busy."""
-        step, pieces = _REQUEST_BYTES["sweep"], deque[Piece]()
+    def _request_in_turn(self, wanted: Iterable[tuple[Array, Array]]) -> Iterator[Fetch]:
+        """The fetches of a sweep. Enough of them are requested ahead to keep its threads busy."""
+        step, fetches = _REQUEST_BYTES["sweep"], deque[Fetch]()
         for span in (span for starts, stops in wanted for span in join_ranges(starts, stops)):
             for start in span[::step]:
-                pieces += self.request(np.array([start]), np.array([min(start + step, span.stop)]), "sweep")
-                while len(pieces) > 2 * _THREADS["sweep"]:
-                    yield pieces.popleft()
-        yield from pieces
+                fetches += self.request(np.array([start]), np.array([min(start + step, span.stop)]), "sweep")
+                while len(fetches) > 2 * _THREADS["sweep"]:
+                    yield fetches.popleft()
+        yield from fetches
 
     def await_sweep(self) -> None:
         """Wait for the end of a sweep, if that is near."""
@@ -190,23 +191,23 @@ class Ranges:
         if entry is not None:
             entry.release()
         with self._lock:
-            pieces = [piece for _, _, reference in self._pieces if (piece := reference())]
-        _recent(os.getpid()).remove(pieces)
+            fetches = [fetch for _, _, reference in self._fetches if (fetch := reference())]
+        _recent(os.getpid()).remove(fetches)
 
-    def load(self, piece: Piece, buffer: memoryview) -> None:
-        """Make the request of a piece, or note why it failed."""
+    def load(self, fetch: Fetch, buffer: memoryview) -> None:
+        """Make the request of a fetch, or note why it failed."""
         path = self._file.path
         try:
             if self._closed:
-                piece.error = f"{path} has been closed"
+                fetch.error = f"{path} has been closed"
             elif (entry := self.entry) is None:
-                piece.data = self._client.read_range(self._file, piece.span)
+                fetch.data = self._client.read_range(self._file, fetch.span)
             else:
-                self._fill(entry, piece.span, buffer)
+                self._fill(entry, fetch.span, buffer)
         except Changed:
-            piece.error = f"{path} has been replaced since it was opened; open it again"
+            fetch.error = f"{path} has been replaced since it was opened; open it again"
         except Exception as error:
-            piece.error = str(error) if isinstance(error, H5packError) else f"{path}: {error!r}"
+            fetch.error = str(error) if isinstance(error, H5packError) else f"{path}: {error!r}"
 
     def _fill(self, entry: Entry, span: range, buffer: memoryview) -> None:
         deadline = time.monotonic() + _CLAIM_SECONDS
@@ -234,30 +235,30 @@ def join_ranges(starts: Array, stops: Array) -> list[range]:
     return list(map(range, starts[np.append(0, cuts + 1)].tolist(), stops[np.append(cuts, -1)].tolist()))
 
 
-def _alive(reference: weakref.ref[Piece]) -> Piece | None:
-    """The piece, if it is on its way or has its bytes."""
-    piece = reference()
-    return piece if piece is not None and (not piece.done.is_set() or piece.data is not None) else None
+def _alive(reference: weakref.ref[Fetch]) -> Fetch | None:
+    """The fetch, if it is on its way or has its bytes."""
+    fetch = reference()
+    return fetch if fetch is not None and (not fetch.done.is_set() or fetch.data is not None) else None
 
 
 class _Threads:
-    """Threads that load pieces in order. Unlike an executor's, they never delay the end of the process."""
+    """Threads that load fetches in order. Unlike an executor's, they never delay the end of the process."""
 
     def __init__(self, lane: Lane) -> None:
         self._lane = lane
-        self._queue: SimpleQueue[weakref.ref[Piece]] = SimpleQueue()
+        self._queue: SimpleQueue[weakref.ref[Fetch]] = SimpleQueue()
         self._lock = threading.Lock()
         self._unstarted = _THREADS[lane]
-        # Threads that wait, less the pieces that do.
+        # Threads that wait, less the fetches that do.
         self._spare = 0
 
-    def submit(self, piece: Piece) -> None:
+    def submit(self, fetch: Fetch) -> None:
         with self._lock:
             if self._spare <= 0 and self._unstarted:
                 threading.Thread(target=self._work, name="h5pack-fetch", daemon=True).start()
                 self._unstarted, self._spare = self._unstarted - 1, self._spare + 1
             self._spare -= 1
-            self._queue.put(weakref.ref(piece))
+            self._queue.put(weakref.ref(fetch))
 
     def _work(self) -> None:
         buffer = np.zeros(_REQUEST_BYTES[self._lane], np.uint8).data  # it takes memory only once it is used
@@ -274,33 +275,33 @@ class _Threads:
                     self._spare += 1
 
     @staticmethod
-    def _load(piece: Piece | None, buffer: memoryview) -> None:
-        if piece is not None and piece.ranges is not None:
-            piece.ranges.load(piece, buffer)
-            piece.ranges = None  # or a piece that is kept would keep the cache entry open
-            piece.done.set()
+    def _load(fetch: Fetch | None, buffer: memoryview) -> None:
+        if fetch is not None and fetch.ranges is not None:
+            fetch.ranges.load(fetch, buffer)
+            fetch.ranges = None  # or a fetch that is kept would keep the cache entry open
+            fetch.done.set()
 
 
 class _Recent:
-    """The pieces that were read last, of all objects together."""
+    """The fetches that were read last, of all objects together."""
 
     def __init__(self) -> None:
-        self._pieces: OrderedDict[Piece, int] = OrderedDict()
+        self._fetches: OrderedDict[Fetch, int] = OrderedDict()
         self._nbytes = 0
         self._lock = threading.Lock()
 
-    def add(self, pieces: Iterable[Piece]) -> None:
+    def add(self, fetches: Iterable[Fetch]) -> None:
         with self._lock:
-            for piece in pieces:
-                self._nbytes -= self._pieces.pop(piece, 0)
-                self._pieces[piece] = len(piece.span) + 2048  # and about what the objects take
-                self._nbytes += self._pieces[piece]
+            for fetch in fetches:
+                self._nbytes -= self._fetches.pop(fetch, 0)
+                self._fetches[fetch] = len(fetch.span) + 2048  # and about what the objects take
+                self._nbytes += self._fetches[fetch]
             while self._nbytes > _RECENT_BYTES:
-                self._nbytes -= self._pieces.popitem(last=False)[1]
+                self._nbytes -= self._fetches.popitem(last=False)[1]
 
-    def remove(self, pieces: Iterable[Piece]) -> None:
+    def remove(self, fetches: Iterable[Fetch]) -> None:
         with self._lock:
-            self._nbytes -= sum(self._pieces.pop(piece, 0) for piece in pieces)
+            self._nbytes -= sum(self._fetches.pop(fetch, 0) for fetch in fetches)
 
 
 @cache
@@ -323,12 +324,12 @@ class ReadAhead:
     def __init__(self, most: int, slack: int) -> None:
         self._most, self._slack = most, slack
         self._begin = self._end = self._asked = -1 - slack
-        self._held: list[tuple[int, list[Piece]]] = []
+        self._held: list[tuple[int, list[Fetch]]] = []
 
     def follows(self, start: int) -> bool:
         return max(self._begin, self._end - self._most) <= start <= self._end + self._slack
 
-    def note(self, start: int, stop: int, request: Callable[[int, int], list[Piece]]) -> None:
+    def note(self, start: int, stop: int, request: Callable[[int, int], list[Fetch]]) -> None:
         if not self.follows(start):
             self._begin, self._end, self._asked, self._held = start, stop, stop, []
             return

@@ -46,7 +46,7 @@ class Fault:
 
 
 class Audit:
-    """`run` fills ``faults``, and counts the chunks and stored bytes that it has checked."""
+    """The check of one store. `run` gives its faults, and counts the chunks and stored bytes checked."""
 
     def __init__(
         self, file: OpenFile, group: h5py.Group, manifest: layout.Manifest, scheduler: Scheduler

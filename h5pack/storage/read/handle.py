@@ -23,7 +23,7 @@ from h5pack.storage.journal import published_end
 from h5pack.units import KIB, MIB
 
 if TYPE_CHECKING:
-    from h5pack.files.remote.ranges import Piece, Ranges
+    from h5pack.files.remote.ranges import Fetch, Ranges
 
 # Linux cuts one piece of advice down to the device's readahead window, which is at least this.
 _ADVICE_BYTES = 128 * KIB
@@ -241,7 +241,7 @@ class RemoteFile(OpenFile):
 
         super()._start()
         self._ranges: Ranges | None = None
-        self._requested: list[Piece] = []
+        self._requested: list[Fetch] = []
         self._ahead = ReadAhead(_AHEAD_BYTES, _LEAST_REQUEST_BYTES)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -298,10 +298,10 @@ class RemoteFile(OpenFile):
         while len(out) and not ranges.copy(address, out):
             self.check()
             stop = max(stop, address + _LEAST_REQUEST_BYTES)
-            pieces = ranges.request(np.array([address]), np.array([stop]))  # kept until they are copied
-            ranges.wait(pieces)
+            fetches = ranges.request(np.array([address]), np.array([stop]))  # kept until they are copied
+            ranges.wait(fetches)
 
-    def _request_range(self, start: int, stop: int) -> list[Piece]:
+    def _request_range(self, start: int, stop: int) -> list[Fetch]:
         return self.ranges.request(np.array([start]), np.array([stop]), "ahead")
 
     def request(self, addresses: Array, sizes: Array) -> None:

@@ -18,7 +18,7 @@ from h5pack.storage.read.memory import Memory
 from h5pack.units import MIB
 
 if TYPE_CHECKING:
-    from h5pack.files.remote.ranges import Lane, Piece, ReadAhead
+    from h5pack.files.remote.ranges import Fetch, Lane, ReadAhead
 
 _AHEAD_BYTES = 32 * MIB
 # How much is looked up at a time, to learn whether all of a reader's rows are in the cache.
@@ -34,7 +34,7 @@ def open_reader(
 
 
 class RemoteReader(DirectReader):
-    """Once it has seen that all its rows are in the cache, it costs no more than a local reader."""
+    """Fetches the chunks of each read first. Once all are in the cache, it is as quick as a local reader."""
 
     def __init__(
         self, datasets: Sequence[DatasetInfo], name: str, axis: int, memory: Memory, *, verify: bool
@@ -66,7 +66,7 @@ class RemoteReader(DirectReader):
         start = min(start, self.rows)
         return self.locate(np.array([start]), np.array([min(stop, self.rows) - start]))
 
-    def request(self, starts: Array, lengths: Array | None, lane: Lane) -> list[Piece]:
+    def request(self, starts: Array, lengths: Array | None, lane: Lane) -> list[Fetch]:
         return [] if self.is_cached else self.file.ranges.request(*self.locate(starts, lengths), lane)
 
     def read(self, starts: Array, lengths: Array | None, stream: bool) -> Array:
@@ -86,11 +86,11 @@ class RemoteReader(DirectReader):
     def _fetch_and_read(self, starts: Array, lengths: Array | None, stream: bool) -> Array:
         self.file.ranges.await_sweep()
         self.file.check()
-        pieces = self.request(starts, lengths, "now")
+        fetches = self.request(starts, lengths, "now")
         if lengths is not None and len(starts) == 1:
             self._ahead.note(int(starts[0]), int(starts[0] + lengths[0]), self.request_run)
-        self.file.ranges.wait(pieces)
-        if not pieces:
+        self.file.ranges.wait(fetches)
+        if not fetches:
             self._survey()
         return super().read(starts, lengths, stream)
 
@@ -100,7 +100,7 @@ class RemoteReader(DirectReader):
 
         return ReadAhead(self.rows_in(_AHEAD_BYTES), 0)
 
-    def request_run(self, start: int, stop: int) -> list[Piece]:
+    def request_run(self, start: int, stop: int) -> list[Fetch]:
         """Start fetching rows that will be read later."""
         try:
             return self.file.ranges.request(*self.locate_run(start, stop), "ahead")
