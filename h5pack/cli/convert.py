@@ -79,11 +79,7 @@ from h5pack.cli.flags import (
     "Reading (detected unless given)",
     flag("--include", "GLOB", "In folders and archives, take only these files.", multiple=True),
     flag("--exclude", "GLOB", "Pass these files over.", multiple=True),
-    flag(
-        "--format",
-        "NAME",
-        "csv, jsonl, pickle, npy, npz, parquet, hdf5, arff, libsvm, or bytes: a row a file.",
-    ),
+    flag("--format", "NAME", "Such as csv, pickle or libsvm. With bytes, each file is one row as it is."),
     flag("--delimiter", "CHARS", "Such as ; or ::, or tab or space."),
     flag("--decimal", "CHAR", "The decimal mark: . or ,"),
     flag("--encoding", "NAME", "Such as utf-8, utf-16 or cp1252."),
