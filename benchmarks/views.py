@@ -7,6 +7,7 @@ import time
 import tracemalloc
 from collections.abc import Callable, Iterable
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -20,11 +21,11 @@ SERIES, WINDOW = 1000, 120
 Epoch = Callable[[int], Iterable[dict]]
 
 
-def write(bench: Bench, name: str, blocks: Iterable[dict], **options) -> h5pack.Store:
-    with h5pack.Writer(bench.outputs / name, compression="none", **options) as writer:
+def write(path: Path, blocks: Iterable[dict], **options) -> h5pack.Store:
+    with h5pack.Writer(path, compression="none", **options) as writer:
         for block in blocks:
             writer.extend(block)
-    return h5pack.open(bench.outputs / name)
+    return h5pack.open(path)
 
 
 def race(bench: Bench, field: str, *epochs: Epoch) -> list[float]:
@@ -52,7 +53,7 @@ def views(bench: Bench) -> None:
     for label, (width, size) in SIZES.items():
         rows = bench.size(256 * MIB, 16 * MIB) // (4 * width)
         x, y = random.random((rows, width), np.float32), (random.random(rows) < 0.05).astype(np.int64)
-        with write(bench, f"{width}.h5", [{"x": x, "y": y}]) as store:
+        with write(bench.outputs / f"{width}.h5", [{"x": x, "y": y}]) as store:
             mask, weights = random.random(rows) < 0.8, random.lognormal(size=rows)
             chosen = store.select(mask)
             assert np.array_equal(chosen["x"][:1000], x[mask][:1000])
@@ -70,7 +71,7 @@ def views(bench: Bench) -> None:
     rows = bench.size(2000, 250) * SERIES
     number = np.arange(rows)
     table = {"x": random.random((rows, 32), np.float32), "shop": number % SERIES, "day": number // SERIES}
-    with write(bench, "series.h5", [table]) as store:
+    with write(bench.outputs / "series.h5", [table]) as store:
         windows = store.series("shop", sort="day").windows(WINDOW, stride=WINDOW // 4)
         assert np.array_equal(windows["x"][0], table["x"][: WINDOW * SERIES : SERIES])
         ours, plain = race(bench, "x", shuffled(windows, 32), shuffled(store, 32 * WINDOW))
@@ -103,7 +104,9 @@ def padding(bench: Bench) -> None:
     def by_peer(number: int) -> Iterable[dict]:
         return map(collated, np.random.default_rng(number).permutation(rows).reshape(-1, 32))
 
-    with write(bench, "tokens.h5", [{"tokens": np.split(values, offsets[1:-1])}], ragged=["tokens"]) as store:
+    with write(
+        bench.outputs / "tokens.h5", [{"tokens": np.split(values, offsets[1:-1])}], ragged=["tokens"]
+    ) as store:
         batch, numbers = next(store.batches(32, shuffle=True, epoch=0, pad=0, with_index=True))
         assert all(np.array_equal(batch[name], each) for name, each in collated(numbers).items())
         ours, theirs = race(bench, "tokens", shuffled(store, 32, pad=0), by_peer)
@@ -128,7 +131,7 @@ def view_setup(bench: Bench) -> None:
             "tokens": random.integers(9, size=(len(number), 1), dtype=np.int8),
         }
 
-    with write(bench, "large.h5", map(block, range(0, rows, rows // 100)), ragged=["tokens"]) as store:
+    with write(bench.disk / "large.h5", map(block, range(0, rows, rows // 100)), ragged=["tokens"]) as store:
 
         def first_batch(**options) -> dict:
             return next(store.batches(256, shuffle=True, epoch=0, **options))
