@@ -188,8 +188,8 @@ def time_peers(trainer: Trainer, bucket: Path, ours: list[dict]) -> None:
 
 def measure_memory(trainer: Trainer, bucket: Path) -> None:
     _, small = trainer.run("h5pack", f"{trainer.web}/train.h5", "--blocks", cache=False)
-    (bucket / "train.h5").unlink()
-    size = write_store(bucket / "large.h5", 10 * trainer.rows)
+    size = write_store(trainer.bench.disk / "large.h5", 10 * trainer.rows)
+    (bucket / "large.h5").symlink_to(trainer.bench.disk / "large.h5")
     [epoch], large = trainer.run("h5pack", f"{trainer.web}/large.h5", "--blocks", cache=False)
     assert epoch["rows"] == 10 * trainer.rows
     work = f'HTTP, {format_size(size)}, `shuffle="blocks"`, no cache: peak memory'
