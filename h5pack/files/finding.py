@@ -14,7 +14,6 @@ from itertools import groupby
 import numpy as np
 
 from h5pack.errors import DataError, Note, UsageError, quote_some
-from h5pack.files import remote
 from h5pack.files.archives import ARCHIVE_SUFFIXES, archive_kind, list_archive, read_held
 from h5pack.files.filters import Filters, PathGlobs
 from h5pack.files.listing import Home, Listing, ListingBuilder
@@ -30,6 +29,7 @@ from h5pack.files.names import (
     table_log,
 )
 from h5pack.files.source import STDIN, Pipe, Source
+from h5pack.files.urls import is_url, redact
 from h5pack.native.files import stat_files
 from h5pack.schema import Array
 
@@ -75,14 +75,14 @@ def find_sources(arguments: Sequence[str], search: Search, *, ignore: Collection
     if sum(argument in (STDIN, "@" + STDIN) for argument in arguments) > 1:
         raise UsageError("stdin can be read only once, but - or @- is given twice")
     finder = _Finder(search, ignore)
-    for is_url, group in groupby(_expand_lists(arguments), remote.is_url):
-        if is_url:
+    for are_urls, group in groupby(_expand_lists(arguments), is_url):
+        if are_urls:
             finder.add_urls(group)
         else:
             for batch in batched(group, _BATCH):
                 finder.add_local(batch)
     if not finder.found:
-        named = quote_some(map(remote.redact, arguments))
+        named = quote_some(map(redact, arguments))
         raise DataError(f"no files to read in {named}{finder.filters.why_none()}")
     return finder.finish()
 
@@ -98,7 +98,7 @@ def _expand_lists(arguments: Sequence[str]) -> Iterator[str]:
 
 def _read_list(path: str) -> Iterator[str]:
     if path != STDIN and not os.path.exists(path):
-        raise DataError("no such list of files", path=remote.redact(path))
+        raise DataError("no such list of files", path=redact(path))
     is_pipe = path == STDIN or not os.path.isfile(path)
     with Source(path, -1, -1, origin=Pipe() if is_pipe else None).open() as stream:
         if stream.peek(3) == b"\xef\xbb\xbf":
@@ -134,7 +134,7 @@ class _Finder:
         )
         ignored = stat_files("", list(ignore))
         self._ignored = set(ignored[ignored["type"] != 0][["device", "inode"]].tolist())
-        self._ignored_urls = set(filter(remote.is_url, ignore))
+        self._ignored_urls = set(filter(is_url, ignore))
         #: Files with spare endings, which wait until their argument is known to give nothing else.
         self._spares: list[tuple[Home, str, int, int, int]] = []
         self._table_logs: set[str] = set()
@@ -167,7 +167,9 @@ class _Finder:
 
     def add_urls(self, urls: Iterable[str]) -> None:
         home = _NAMED
-        for found in remote.look_up(urls):
+        from h5pack.files.remote import look_up
+
+        for found in look_up(urls):
             before = self._counts()
             named = found.is_file or _spells_extension(found.pattern)
             if home.origin is not found.origin or home.named != named:

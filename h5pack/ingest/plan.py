@@ -23,7 +23,7 @@ from h5pack.files.source import Source
 from h5pack.files.urls import is_url, redact
 from h5pack.formats.columns import wants_index
 from h5pack.formats.options import Layout, ReadOptions
-from h5pack.formats.registry import omits_columns
+from h5pack.formats.registry import SUFFIXES, omits_columns
 from h5pack.formats.rules import Rules
 from h5pack.hashing import hash_rows
 from h5pack.ingest.destination import SIDE_SUFFIXES, Destination, group_path
@@ -120,6 +120,10 @@ class Plan:
         while first < last:
             start, first = first, self.unit_end(first)
             yield [self.listing[number] for number in range(start, first)]
+
+    def likely_format(self, source: Source) -> str:
+        """The format that a source's name suggests. Only its content can confirm it."""
+        return self.recipe.format or SUFFIXES.get(source.suffix, "csv")
 
     def adopt(self, rules: Rules) -> Rules:
         """The rules for this conversion, given those that its first rows suggest."""
@@ -289,6 +293,8 @@ def with_rules(plan: Plan, *, frozen: bool = False) -> Plan:
     """The plan with the rules that the first rows of its text files suggest, if it begins with text."""
     if plan.options.views:
         return plan
+    if len(plan.listing) and plan.likely_format(plan.listing[0]) != "csv" and not plan.reading.describes_text:
+        return plan  # without the time that importing the text reader takes
     from h5pack.formats.csv.reader import learn_rules
 
     rules, notes = learn_rules(plan.listing, plan.reading, plan.model_rules)

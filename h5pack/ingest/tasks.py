@@ -19,7 +19,7 @@ from h5pack.files.fetching import fetch_ahead
 from h5pack.files.listing import Listing
 from h5pack.files.names import COMPRESSION_SUFFIXES
 from h5pack.files.source import Source
-from h5pack.formats.registry import SUFFIXES, detect_format, loads_whole, read_jobs, read_many
+from h5pack.formats.registry import detect_format, loads_whole, read_jobs, read_many
 from h5pack.formats.table import BLOCK_BYTES, Job, Table
 from h5pack.ingest.build import Builder
 from h5pack.ingest.fields.transform import pickle_with_transform
@@ -253,7 +253,7 @@ class Tasks:
 
     def _task(self, sources: Listing | list[Source], sizes: Array, nbytes: int) -> Task[list[Result]]:
         plan, first = self._plan, sources[0]
-        format = plan.reading.format or SUFFIXES.get(first.suffix, "csv")
+        format = plan.likely_format(first)
         packed = "." + first.path.rpartition(".")[2].lower() in COMPRESSION_SUFFIXES
         decoded = int(nbytes * self._expansion)
         whole = plan.transform is not None or plan.recipe.stacks or loads_whole(format)
