@@ -76,10 +76,10 @@ class Splitter:
             del grown[held + count :]
             self.buffer = grown
 
-    def top_up(self, block_bytes: int) -> None:
+    def top_up(self) -> None:
         """Read another block, unless the buffer has most of one."""
-        if 8 * len(self.buffer) < 7 * block_bytes:
-            self.fill(len(self.buffer) + block_bytes)
+        if 8 * len(self.buffer) < 7 * table.BLOCK_BYTES:
+            self.fill(len(self.buffer) + table.BLOCK_BYTES)
 
     def take(self, size: int) -> bytearray:
         taken, self.buffer = self.buffer, self.buffer[size:]
@@ -112,11 +112,6 @@ def _row_too_long(data: Bytes, grammar: Grammar) -> DataError:
     )
 
 
-def _block_bytes(width: int) -> int:
-    """The size of a block. Small ones stay in the cache, but each costs Python time for every column."""
-    return min(max(table.BLOCK_BYTES // 2, 256 * width), table.BLOCK_BYTES)
-
-
 class TextFile:
     """Detects a file's layout on opening, and then hands out its blocks.
 
@@ -133,7 +128,7 @@ class TextFile:
         self._size = -1 if stream.compressed or self._recoded else source.size
         readable = Recoder(stream, self._encoding) if self._encoding and self._recoded else stream
         self._splitter = Splitter(readable, size=self._size)
-        self._splitter.fill(max(_block_bytes(1), _HEAD_BYTES))
+        self._splitter.fill(max(table.BLOCK_BYTES, _HEAD_BYTES))
 
         self.top = b""
         self.layout = self._find_layout(reference)
@@ -265,7 +260,7 @@ class TextFile:
         return self._splitter.at_end and not self._splitter.buffer
 
     def next_block(self) -> Block:
-        self._splitter.top_up(_block_bytes(self.dialect.width))
+        self._splitter.top_up()
         self._review_quoting()
         return self._label(self._splitter.take_rows(self.dialect))
 
