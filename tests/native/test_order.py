@@ -46,7 +46,9 @@ def test_pieces(agree, count, largest):
     sizes = (random.random(count) ** 8 * largest).astype(np.int64)  # many are empty, and a few are large
     sizes[count // 2] += 1
     ends = np.cumsum(sizes)
-    values = np.concatenate([random.integers(ends[-1], size=20_000), ends, ends - 1, [0]]).clip(0, ends[-1] - 1)
+    values = np.concatenate([random.integers(ends[-1], size=20_000), ends, ends - 1, [0]]).clip(
+        0, ends[-1] - 1
+    )
     for threads in (1, 3):
         agree(lambda threads=threads: Pieces(ends).find(values, threads))
     for length in range(100 if count == 50 else 0):
