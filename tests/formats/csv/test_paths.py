@@ -206,9 +206,10 @@ def test_the_splitter_cuts_only_between_rows(choice, monkeypatch):
     for _ in range(3000):
         data = "".join(rng.choices(pieces, k=rng.randrange(30))).encode()
         dialect, size = random_dialect(rng, rng.choice([1, 2])), rng.randint(1, 20)
+        monkeypatch.setattr(table, "BLOCK_BYTES", size)
         splitter, blocks = textfile.Splitter(io.BytesIO(data), size=rng.choice([-1, 3, len(data)])), []
         while not blocks or blocks[-1]:
-            splitter.top_up(size)
+            splitter.top_up()
             blocks.append(splitter.take_rows(dialect))
         assert b"".join(blocks) == data
         assert records_of(blocks, dialect) == records_of([data], dialect), (data, dialect)
