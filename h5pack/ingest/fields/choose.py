@@ -73,6 +73,8 @@ class FieldChoice:
         single = np.flatnonzero(free)
         names = field_names((self._names[n] for n in single), [part.name for part in parts])
         originals = self._rules.originals if self._rules else table.originals
+        if self._recipe.names:  # the header that they replace serves only to match shards
+            originals = {}
         for name, position in zip(names, single.tolist(), strict=True):
             original = originals.get(self._names[position], self._names[position])
             parts.append(

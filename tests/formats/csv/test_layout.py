@@ -205,6 +205,12 @@ def test_header_rows_by_flag():
             convert(CLEAN, **flags)
 
 
+def test_names_replace_the_header_for_every_reader():
+    convert("x,y\n1.5,word\n", names="a,b")
+    with h5pack.open("out.h5") as store:
+        assert list(store.to_pandas().columns) == ["a", "b"]
+
+
 def test_names_by_flag():
     assert convert("1.5,2\n3,4.5\n", names="a, b") == NUMBERS
     assert convert("ham,hi\nspam,buy\n", names="a,b", warns="use --header")["a"] == ["ham", "spam"]
