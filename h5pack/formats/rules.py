@@ -32,9 +32,10 @@ class Trait:
     #: Row labels, which are never part of ``data``.
     INDEX = 1 << 8
 
-    # Bits 9 to 19 are for text's finer evidence, and bits from 20 for how its cells are spelled.
+    #: How text cells are spelled. Bits 9 to 19 are for text's finer evidence.
+    SPELLING = 0xFFF00000
     #: A new one of these changes how earlier rows should have been read, so the conversion starts again.
-    STRUCTURAL = BIG | TIME | TEXT | NESTED | INDEX | 0xFFF00000
+    STRUCTURAL = BIG | TIME | TEXT | NESTED | INDEX | SPELLING
 
 
 @dataclass(frozen=True, eq=False)

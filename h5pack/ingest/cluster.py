@@ -15,7 +15,6 @@ from typing import Any
 from h5pack.errors import H5packError, Note, UsageError, add_note
 from h5pack.formats.rules import Rules
 from h5pack.ingest.destination import Destination, open_destination
-from h5pack.ingest.fields.transform import pickle_with_transform
 from h5pack.ingest.merge import common_rules, merge_stores, read_part
 from h5pack.ingest.parts import part_of, plan_digest, with_common_rules
 from h5pack.ingest.plan import Plan
@@ -24,6 +23,7 @@ from h5pack.ingest.summary import Observer
 from h5pack.ingest.write import write_plan
 from h5pack.processes import Process, Unsendable
 from h5pack.scheduler import Scheduler
+from h5pack.sending import pickle_with_code
 from h5pack.storage.existing import inspect
 from h5pack.storage.format import Manifest
 from h5pack.units import count
@@ -117,9 +117,7 @@ def _run_parts(
         options = replace(
             options, output=path, overwrite=True, to_group=None, scheduler=None, shuffle=False, seed=None
         )
-        task = pickle_with_transform(
-            partial(_convert_part, replace(parts[path], options=options)), parts[path].transform
-        )
+        task = pickle_with_code(partial(_convert_part, replace(parts[path], options=options)))
         if task is None:
             raise UsageError("the transform cannot be sent to other machines; name it as FILE:FUNC")
         futures[client.submit(_run_part, task, os.getcwd(), pure=False, priority=-order)] = path

@@ -9,6 +9,8 @@ import os
 import re
 from collections.abc import Iterator
 from functools import cache
+from itertools import islice, product
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -64,6 +66,16 @@ def recorded_files(store: Existing) -> Iterator[tuple[int, str, Entry]]:
         yield from (
             (n, folder, entry) for n, entry in enumerate(store.entries[start:stop], start) if is_file(entry)
         )
+
+
+def attached_files(store: Existing) -> dict[str, list[Entry]]:
+    """The files that ``--attach`` read for each field, over all of a store's runs."""
+    files: dict[str, list[Entry]] = {}
+    for run in store.manifest.runs if store.manifest else ():
+        rest = (entry for entry in store.entries[run["first_source"] :] if entry.role == Role.ATTACHED)
+        for name, count in run["attached"].items():
+            files.setdefault(name, []).extend(islice(rest, count))
+    return files
 
 
 def find_known(listing: Listing, store: Existing) -> Known:
@@ -132,16 +144,30 @@ class _Search:
                     self._numbers[file], self._doubted[file] = number, not copied
 
     def _from_renamed_folders(self, lost: dict[int, Source]) -> None:
-        """A file has moved if it keeps its name, time and content, and is no longer where it was."""
+        """A file has moved if it keeps its name, time and content, and is no longer where it was.
+
+        Its neighbours have then moved with it, whether or not they have changed.
+        """
         by_facts = {
             (os.path.basename(source.path), source.size, source.mtime_ns): file
             for file, source in lost.items()
             if self._numbers[file] < 0
         }
+        moves: dict[str, str] = {}
         for number, folder, entry in self._recorded if by_facts else ():
             file = by_facts.get((os.path.basename(entry.path), entry.size, entry.mtime_ns))
             gone = file is not None and not os.path.exists(os.path.join(folder, entry.path))
             if file is not None and gone and lost[file].is_local and has_crc32(lost[file], entry.crc32):
+                self._numbers[file] = number
+                old, new = Path(folder, entry.path), Path(lost[file].path).absolute()
+                while old.name == new.name and old.name:
+                    old, new = old.parent, new.parent
+                if not old.exists():
+                    moves[f"{old}/"] = f"{new}/"
+        by_place = {str(Path(source.path).absolute()): file for file, source in lost.items()} if moves else {}
+        for (start, moved), (number, folder, entry) in product(moves.items(), self._recorded):
+            file = by_place.get(moved + str(Path(folder, entry.path)).removeprefix(start))
+            if file is not None and self._numbers[file] < 0:
                 self._numbers[file] = number
 
 

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-from contextlib import closing, suppress
 from dataclasses import replace
 
 import numpy as np
 from isal import isal_zlib
 
-from h5pack.errors import DataError, UsageError
-from h5pack.ingest.build import Builder
-from h5pack.ingest.fields.align import Outgrown
+from h5pack.errors import UsageError
 from h5pack.ingest.plan import Plan
-from h5pack.ingest.tasks import first_tables
+from h5pack.ingest.tasks import first_rules
 
 
 def with_common_rules(plan: Plan) -> Plan:
@@ -21,17 +18,7 @@ def with_common_rules(plan: Plan) -> Plan:
     if plan.has_pipe:
         raise UsageError("a pipe cannot be shared out between machines; save it to files first")
     plan.check_attached_one_to_one("to be shared out")
-    builder = Builder(plan)
-    for source in plan.listing:
-        if builder.aligner.settled:
-            break
-        with closing(first_tables(plan, builder, source)) as tables:
-            for table in tables:
-                with suppress(DataError, Outgrown):  # the file's own part reports errors
-                    builder.aligner.choose_fields([table], source.path)
-                if builder.aligner.settled:
-                    break
-    return replace(plan, rules=builder.aligner.rules)
+    return replace(plan, rules=first_rules(plan))
 
 
 def plan_digest(plan: Plan) -> str:

@@ -15,7 +15,6 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-from isal import isal_zlib
 
 from h5pack.errors import Note, StoreError, UsageError
 from h5pack.files.listing import Listing
@@ -147,21 +146,22 @@ class Plan:
         ]
         return model.without(whole) if format == "jsonl" else model if wants_index(model) else None
 
-    @cached_property
-    def code_crc32(self) -> int | None:
-        """Stands for the file that defines the transform."""
-        if self.transform is None or self.transform.code_file is None:
-            return None
-        with open(self.transform.code_file, "rb") as file:
-            return isal_zlib.crc32(file.read())
+    @property
+    def transform_crc32s(self) -> list[int | None] | None:
+        """Stands for the transform's code and the values that it holds."""
+        return [self.transform.code_crc32, self.transform.settings_crc32] if self.transform else None
+
+    @property
+    def skipping(self) -> str:
+        """What decides whether a row or file is skipped, besides its content."""
+        return f"{self.options.on_error}, with fixed types" if self.frozen else self.options.on_error
 
     def digest(self) -> str:
         """Stands for every option and side input that changes the store. Workers and --on-error do not."""
         options, attached = self.options, [plan.listing for plan in self.attachments.values()]
         stamps: list[object] = [[each.sizes.tolist(), each.mtimes.tolist()] for each in attached]
-        stamps += [
-            crc32 for crc32 in (self.code_crc32, self.labels and self.labels.crc32) if crc32 is not None
-        ]
+        crc32s = self.transform and self.transform.code_crc32, self.labels and self.labels.crc32
+        stamps += [crc32 for crc32 in crc32s if crc32 is not None]
         part = self.part and (self.part["index"], self.part["count"])
         settings = [self.recipe.to_json(), vars(self.tuning), digest_of(*stamps), part]
         return digest_of(*settings, options.to_group, options.like, options.shuffle, options.seed or 0)
@@ -175,7 +175,8 @@ class Plan:
             "recipe": self.recipe.to_json(),
             "reading": self.reading_version,
             "partitions": dict(self.partitions),
-            "code": self.code_crc32,
+            "code": self.transform_crc32s,
+            "skipping": self.skipping,
             "labels": self.labels and {"crc32": self.labels.crc32, "fields": list(self.labels.block)},
             "attached": {name: len(plan.listing) for name, plan in self.attachments.items()},
             "attached_as": {name: plan.recipe.layout for name, plan in self.attachments.items()},
@@ -353,7 +354,7 @@ def check_added_fields(recipe: Recipe, store: Existing) -> None:
             raise UsageError(
                 f"the store's field {name!r} was added by `h5pack attach`, so these rows need it too; "
                 f"give --attach {name}=SOURCE, with rows for the new sources under --append, "
-                "or for all sources under --sync"
+                "or for all sources under --sync; --overwrite converts afresh without it"
             )
 
 

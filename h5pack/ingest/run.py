@@ -147,7 +147,9 @@ class Run:
             raise self._restart()
 
     def _restart(self) -> Restart:
-        return Restart(replace(self._plan, rules=self.rules, schema=None if self._outgrown else self.schema))
+        if self._outgrown:
+            return Restart(replace(self._plan, rules=self.rules, schema=None))
+        return Restart(replace(self._plan, rules=self.rules, schema=self.schema, floor=()))
 
     def _limit(self, result: Result) -> Iterator[Result]:
         """``--max-rows``: the result that reaches the limit is cut there, and finishes its files."""
@@ -196,7 +198,9 @@ class Run:
         for attachment in self._attachments if wanted else ():
             name = attachment.name
             if name in rows.block:
-                raise UsageError(f"--attach {name}: the sources have a field of that name already")
+                raise UsageError(
+                    f"--attach {name}: the sources have that field too; --drop {name} omits theirs"
+                )
             try:
                 added = attachment.take(wanted)
             except Outgrown as outgrown:

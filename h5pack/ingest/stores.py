@@ -147,7 +147,8 @@ class KeptRows:
             if labels is None:
                 return rows
             keys = [key_of(files[number], recipe.sample_key) for number in rows.segments.table[:, 1].tolist()]
-            return add_fields(rows, [labels.of(keys)], recipe)
+            joined = {name: values for name, values in labels.of(keys).items() if name not in self.added}
+            return add_fields(rows, [joined], recipe)
 
         sources = range(self.firsts[start], self.numbers[stop - 1] + 1)
         yield from self.copier.steps(sources, [entry.path for entry in entries], label)

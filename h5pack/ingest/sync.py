@@ -17,14 +17,14 @@ from h5pack.formats.rules import Rules, Trait
 from h5pack.ingest.build import Builder
 from h5pack.ingest.commit import Commit
 from h5pack.ingest.destination import Destination
-from h5pack.ingest.identity import find_known, is_file
+from h5pack.ingest.identity import attached_files, find_known, is_file
 from h5pack.ingest.options import Options, choose_tuning
 from h5pack.ingest.plan import Plan, check_added_fields, list_plan, with_joins, with_rules
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.run import Restart
 from h5pack.ingest.stores import Copier, KeptRows, open_whole
 from h5pack.ingest.summary import Observer
-from h5pack.ingest.tasks import first_tables
+from h5pack.ingest.tasks import first_rules, first_tables
 from h5pack.ingest.write import write_plan
 from h5pack.scheduler import Scheduler
 from h5pack.schema import Array, first_difference
@@ -91,7 +91,7 @@ class Sync:
             if "reading" not in run:  # h5pack 1.0 kept one digest for all side inputs
                 if (plan.transform or "labels" in run["recipe"]) and run["digest"] != plan.digest():
                     return "the labels or the transform may have changed"
-            elif run["code"] != plan.code_crc32:
+            elif run["code"] != plan.transform_crc32s:
                 return "the transform has changed"
             if run.get("partitions", {}) != plan.partitions:
                 return "the partition folders give other fields"
@@ -127,16 +127,18 @@ class Sync:
         if self.plan.options.shuffle:
             self._reason = self._reason or "a shuffled store keeps no source's rows together"
         kept = self._kept_files()
-        if not kept.all():
-            check_added_fields(self.plan.recipe, self._old)
         plan = with_rules(self.plan)
         for note in plan.notes:
             self._observer.note(note)
         rules = old_rules = Rules.from_json(self._manifest.rules) if self._manifest.rules else None
         if old_rules and plan.rules and kept.any():
             rules = replace(old_rules.joined(plan.rules), frozen=plan.frozen)
-            if plan.rules.names != old_rules.names or old_rules.outgrown_by(rules):
-                self._reason = "the columns or their types have changed"
+        if old_rules and rules and kept.any():
+            self._reason = _why_rules_differ(
+                old_rules, rules, first_rules(plan), only_added=known is not None
+            )
+        if self._reason or not kept.all():
+            check_added_fields(plan.recipe, self._old)
         if self.plan.options.dry_run:
             return self._manifest
         same_options = not _changed_flags(Recipe.parse(self._manifest.runs[-1]["recipe"]), plan.recipe)
@@ -148,6 +150,7 @@ class Sync:
                 return self._update(replace(plan, rules=rules), kept, known, attached, scheduler)
             except Restart as restart:
                 self._reason = "a type has to widen"
+                check_added_fields(plan.recipe, self._old)
                 plan = replace(plan, rules=restart.plan.rules, options=replace(plan.options, resume=False))
         if self._reason is not None:
             self._observer.note(Note("afresh", f"all sources were read again: {self._reason}", warning=False))
@@ -172,25 +175,30 @@ class Sync:
         same = np.array_equal(self._numbers[:known], self._old_files) and self._unchanged[:known].all()
         if self._reason or not same or known not in plan.unit_starts or plan.tuning != self._manifest.tuning:
             return None, {}
-        labels = plan.labels and plan.labels.crc32
-        for run in self._manifest.runs:
+        labels, manifest = plan.labels and plan.labels.crc32, self._manifest
+        for run in manifest.runs:
+            if (manifest.skipped_rows or manifest.skipped_files) and run.get("skipping") != plan.skipping:
+                return None, {}
             if "reading" in run and (run["labels"] and run["labels"]["crc32"]) != labels:
                 return None, {}
             if ("labels" in run["recipe"]) != bool(plan.labels):
                 return None, {}
-        if {*self._manifest.runs[-1]["attached"]} - {*plan.attachments}:
-            return None, {}
-        attached, used = {}, []
-        for name, each in plan.attachments.items():
-            numbers, unchanged = find_known(each.listing, self._old)
-            first = int(np.argmin(np.append(unchanged, False)))
-            if not first or (numbers[first:] >= 0).any() or (np.diff(numbers[:first]) <= 0).any():
-                return None, {}
-            attached[name] = replace(each, listing=each.listing.take(np.arange(first, len(each.listing))))
-            used += numbers[:first].tolist()
-        expected = sum(sum(run["attached"].values()) for run in self._manifest.runs)
-        fields_known = {*plan.attachments} <= {field.name for field in self._manifest.schema}
-        return (known, attached) if len(used) >= expected and fields_known else (None, {})
+        attached = self._new_attached_files()
+        return (None, {}) if attached is None else (known, attached)
+
+    def _new_attached_files(self) -> dict[str, Plan] | None:
+        """If each field's attached files begin with just those that the store has, the rest of them."""
+        stored, new = attached_files(self._old), {}
+        if stored.keys() - {*self._manifest.added} != self.plan.attachments.keys():
+            return None
+        for name, each in self.plan.attachments.items():
+            (numbers, unchanged), known = find_known(each.listing, self._old), len(stored[name])
+            layout = self._manifest.runs[-1].get("attached_as", {}).get(name, each.recipe.layout)
+            found = [self._old.entries[number] for number in numbers[numbers >= 0].tolist()]
+            if found != stored[name] or not unchanged[:known].all() or layout != each.recipe.layout:
+                return None
+            new[name] = replace(each, listing=each.listing[known:])
+        return new
 
     def _kept_files(self) -> Array:
         """The files whose rows can be copied. One that had bad rows is read again, for their messages."""
@@ -226,7 +234,8 @@ class Sync:
         labelled = last["labels"]["fields"] if last.get("labels") else []
         if "reading" not in last and "labels" in last["recipe"] and plan.labels:
             labelled = list(plan.labels.block)
-        joined = {*labelled, *last["attached"], *(set(self._manifest.added) & {*plan.attachments})}
+        added = [name for name in self._manifest.added if name not in plan.attachments]
+        joined = {*labelled, *last["attached"], *self._manifest.added} - {*added}
         numbers = np.where(kept, self._numbers, -1)
         not_groups = np.flatnonzero(np.append(True, self._roles[:-1] != Role.GROUP))
         firsts = not_groups[np.searchsorted(not_groups, numbers + 1) - 1]
@@ -235,7 +244,6 @@ class Sync:
         owners = not_groups[np.searchsorted(not_groups, old.segments.table[:, 1] + 1)] - 1
         self._rows_kept = int(lengths[np.isin(owners, numbers)].sum())
         with open_whole(destination.path, destination.group) as store:
-            added = [name for name in self._manifest.added if name not in joined]
             rows = KeptRows(Copier(store, old, joined), old.entries, numbers, firsts, added)
             return write_plan(replace(plan, kept=rows), destination, scheduler, self._observer)
 
@@ -260,6 +268,17 @@ class Sync:
         self._destination.sweep()
         self._destination.touch()
         return self._manifest
+
+
+def _why_rules_differ(old: Rules, joined: Rules, first: Rules | None, *, only_added: bool) -> str | None:
+    """Why a fresh conversion, which begins with the rules ``first``, might read the kept rows otherwise."""
+    if first is None or old.outgrown_by(joined) or not (only_added or first.names == old.names):
+        return "the columns or their types have changed"
+    if (old.dialect or {}).get("decimal") != (first.dialect or {}).get("decimal"):
+        return "the decimal mark has changed"
+    if not only_added and (old.traits & ~first.traits & np.uint32(Trait.SPELLING)).any():
+        return "a file that is gone may have decided how numbers or dates are spelled"
+    return None
 
 
 def _reads_as_before(plan: Plan, source: Source) -> bool:

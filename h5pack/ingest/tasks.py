@@ -20,9 +20,10 @@ from h5pack.files.listing import Listing
 from h5pack.files.names import COMPRESSION_SUFFIXES
 from h5pack.files.source import Source
 from h5pack.formats.registry import detect_format, loads_whole, read_jobs, read_many
+from h5pack.formats.rules import Rules
 from h5pack.formats.table import BLOCK_BYTES, Job, Table
 from h5pack.ingest.build import Builder
-from h5pack.ingest.fields.transform import pickle_with_transform
+from h5pack.ingest.fields.align import Outgrown
 from h5pack.ingest.plan import Plan
 from h5pack.ingest.rows import Position, Result, Steps
 from h5pack.ingest.stores import ViewOrigin
@@ -318,8 +319,9 @@ class Tasks:
         with self._lock:
             if self._sendable and self._processes is None:
                 from h5pack.processes import Processes
+                from h5pack.sending import pickle_with_code
 
-                pickled = pickle_with_transform(self.reader.some_results, self._plan.transform)
+                pickled = pickle_with_code(self.reader.some_results)
                 self._sendable = pickled is not None
                 self._processes = None if pickled is None else Processes(pickled)
         return self._processes if self._sendable else None
@@ -369,6 +371,21 @@ def first_tables(plan: Plan, builder: Builder, source: Source) -> Generator[Tabl
     with closing(_File(source, plan, builder).jobs()) as jobs, suppress(DataError):
         for job, _ in jobs:
             yield job.run()
+
+
+def first_rules(plan: Plan) -> Rules | None:
+    """The rules that a run begins with: the plan's own, or else those of its first table with rows."""
+    aligner = (builder := Builder(plan)).aligner
+    for source in plan.listing:
+        if aligner.settled:
+            break
+        with closing(first_tables(plan, builder, source)) as tables:
+            for table in tables:
+                with suppress(DataError, Outgrown):  # the run reports errors
+                    aligner.choose_fields([table], source.path)
+                if aligner.settled:
+                    break
+    return aligner.rules
 
 
 def _member_entry(source: Entry, member: str) -> Entry:

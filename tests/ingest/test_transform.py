@@ -1,6 +1,9 @@
 """Transforms in worker processes, and what a conversion leaves in the program that called it."""
 
+import importlib
+import os
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -119,3 +122,48 @@ def test_a_transform_file_is_run_once(cli):
     )
     cli("convert", "shards", "-o", "out.h5", "--transform", "prep.py:same", "--workers", 1)
     assert Path("runs.txt").read_text().split() == ["run"]
+
+
+PREP = """
+import functools, user_settings
+K = 1
+def own(fields, path): return {"data": fields["data"] * K}
+def other(fields, path): return {"data": fields["data"] * user_settings.K}
+def by_name(fields, path): return {"data": fields["data"] * globals()["K"]}
+def lazy(fields, path):
+    import user_settings as settings
+    return {"data": fields["data"] * settings.K}
+@functools.cache
+def k(): return K
+def cached(fields, path): return {"data": fields["data"] * k()}
+"""
+
+
+@pytest.mark.parametrize("kind", ["spec", "lambda", "own", "other", "lazy", "cached", "by_name"])
+def test_a_transform_sees_the_globals_that_the_caller_set(tmp_path, monkeypatch, request, kind):
+    make_shards(4)
+    write("user_settings.py", "K = 1")
+    write("user_prep.py", PREP)
+    monkeypatch.syspath_prepend(tmp_path)
+    request.addfinalizer(lambda: [sys.modules.pop(name) for name in ("user_settings", "user_prep")])
+    prep = importlib.import_module("user_prep")
+    prep.K = prep.user_settings.K = 10
+    given = {"spec": "user_prep:own", "lambda": lambda *both: prep.own(*both)}.get(kind) or getattr(
+        prep, kind
+    )
+    h5pack.convert("shards", "out.h5", transform=given, workers=2)
+    assert values("out.h5")[:, 0].tolist() == [0, 10, 20, 30]
+
+
+def test_a_transform_keeps_the_callers_numpy_error_state():
+    make_shards(4)
+    with np.errstate(all="raise"), pytest.raises(h5pack.DataError, match="divide"):
+        h5pack.convert("shards", "out.h5", transform=lambda row, _: {"x": 1 / (row["data"] - 3)}, workers=2)
+
+
+@pytest.mark.parametrize("sendable", [True, False])
+def test_a_closure_runs_in_other_processes_if_it_can_be_sent(sendable):
+    make_shards()
+    held = 1 if sendable else threading.Lock()
+    h5pack.convert("shards", "out.h5", transform=lambda *_: {"pid": held and os.getpid()}, workers=2)
+    assert (values("out.h5", "pid")[-1] != os.getpid()) == sendable

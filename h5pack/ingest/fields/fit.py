@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from h5pack.casting import as_rectangle, conform, widen
+from h5pack.casting import CastError, as_rectangle, conform, widen
 from h5pack.errors import DataError, describe_difference, quote
 from h5pack.ingest.fields.cast import change_field
 from h5pack.ingest.rows import Rows
@@ -27,6 +27,8 @@ class Fitter:
         #: The schema has widened, so the rows that were written before must be written again.
         self.widened = False
         self._floor = {field.name: field for field in floor}
+        #: The fields that the rows so far would give without the floor.
+        self._own: dict[str, Field] = {}
         self._frozen = frozen
         self._skip_bad_rows = skip
 
@@ -36,6 +38,8 @@ class Fitter:
         found = tuple(map(rows.describe, rows.block))
         if self.schema is None:
             self.schema = tuple(map(self._at_least_floor, found))
+        if self._floor:
+            self._drop_floor_if_it_hurts(rows, found)
         if found == self.schema:
             return rows
         names = [field.name for field in self.schema]
@@ -58,6 +62,19 @@ class Fitter:
         with suppress(DataError):
             return widen(field, self._floor.get(field.name, field))
         return field
+
+    def _drop_floor_if_it_hurts(self, rows: Rows, found: Schema) -> None:
+        """A floor of float64 cannot hold the large integers that have replaced the floats."""
+        assert self.schema is not None
+        for field, other in zip(self.schema, found, strict=False):
+            with suppress(DataError):  # `fit` reports fields that do not agree
+                own = self._own[field.name] = widen(self._own.get(field.name, other), other)
+                if field.name == own.name and own.dtype.kind in "iu" and field.dtype.kind in "fc":
+                    try:
+                        conform(rows.block[field.name], field, remedy="")
+                    except CastError:
+                        self.schema = tuple(own if each is field else each for each in self.schema)
+                        self.widened = True
 
 
 def square(rows: Rows, schema: Schema) -> Rows:

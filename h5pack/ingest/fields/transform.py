@@ -1,9 +1,10 @@
-"""``--transform``: finding the user's function, calling it, and sending it to other processes."""
+"""``--transform``: finding the user's function, calling it, and telling when it has changed."""
 
 from __future__ import annotations
 
 import importlib
 import importlib.util
+import inspect
 import os
 import sys
 import threading
@@ -11,9 +12,14 @@ import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property, partial
+from numbers import Number
+from pathlib import Path, PurePath
+from types import ModuleType
 from typing import Any
 
 import numpy as np
+from isal import isal_zlib
 
 from h5pack.errors import DataError, UsageError, quote
 from h5pack.formats.objects.values import as_array, as_values
@@ -23,19 +29,22 @@ from h5pack.schema import Array, Block, Coded, Ragged, Text, Values, field_names
 
 # The values of a field that are looked at to see whether its columns have been reordered.
 _SAMPLE_VALUES = 4096
+_MAX_DEPTH = 8
 
 
 class Transform:
     """The user's function, given as itself or as MODULE_OR_FILE:FUNC. One thread at a time calls it."""
 
-    def __init__(self, given: str | Function) -> None:
+    def __init__(self, given: str | Function, float_errors: Mapping[str, Any] | None = None) -> None:
         self._given = given
+        self._float_errors = float_errors or np.geterr()
         self._lock = threading.Lock()
         self._folder: str | None = None
+        self._module: ModuleType | None = None
         self.function = given if callable(given) else self._load(given)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Transform, (self._given,)
+        return Transform, (self._given, self._float_errors)
 
     def _load(self, spec: str) -> Function:
         where, _, name = spec.rpartition(":")
@@ -45,9 +54,10 @@ class Transform:
         if is_file and not os.path.isfile(where):
             raise UsageError(f"--transform: there is no file {where}")
         self._folder = os.path.dirname(os.path.abspath(where)) if is_file else os.getcwd()
+        imported_before = not is_file and where in sys.modules
         try:
             with self._finding_neighbours():
-                module = _run_file(where) if is_file else importlib.import_module(where)
+                module = self._module = _run_file(where) if is_file else importlib.import_module(where)
         except Exception as error:
             raise UsageError(
                 f"--transform: {where} could not be loaded:\n{_users_traceback(error)}"
@@ -55,6 +65,8 @@ class Transform:
         function: Function | None = getattr(module, name, None)
         if not callable(function):
             raise UsageError(f"--transform: {where} has no function {name}")
+        if imported_before:  # the caller may have changed its globals, which another import would not see
+            self._given = function
         return function
 
     @contextmanager
@@ -67,18 +79,36 @@ class Transform:
         finally:
             sys.path[:] = [folder for folder in sys.path if folder not in added]
 
-    @property
-    def code_file(self) -> str | None:
-        """The file that defines the function, whose change makes stored rows stale."""
-        path = getattr(getattr(self.function, "__code__", None), "co_filename", "")
-        return path if os.path.isfile(path) else None
+    @cached_property
+    def code_crc32(self) -> int | None:
+        """The CRC of the files that name and define the function. A change makes stored rows stale."""
+        paths = [getattr(self._module, "__file__", None)]
+        paths += [each.__code__.co_filename for each in _layers(self.function) if inspect.isfunction(each)]
+        codes = [Path(path).read_bytes() for path in dict.fromkeys(paths) if path and os.path.isfile(path)]
+        return isal_zlib.crc32(b"".join(codes)) if codes else None
+
+    @cached_property
+    def settings_crc32(self) -> int:
+        """The CRC of the plain values that the function holds: arguments, attributes, closure and globals."""
+        held: list[Any] = []
+        for each in _layers(self.function):
+            if inspect.isfunction(each):
+                variables = inspect.getclosurevars(each)
+                held += [each.__defaults__, dict(variables.nonlocals), dict(variables.globals)]
+            else:
+                held += (
+                    [each.args, each.keywords]
+                    if isinstance(each, partial)
+                    else [getattr(each, "__dict__", 0)]
+                )
+        return isal_zlib.crc32(_spell(held).encode(errors="replace"))
 
     def __call__(self, rows: Rows, path: str, *, one_row: bool) -> Rows:
         """With ``one_row`` the function takes and returns a single row, without its first axis."""
         samples = {
             name: _sample(rows.block[name]) for name, heading in rows.headings.items() if heading.columns
         }
-        with self._lock, self._finding_neighbours():
+        with self._lock, self._finding_neighbours(), np.errstate(**self._float_errors):
             block = _call(self.function, rows.block, path, one_row)
         for name, values in block.items():
             if isinstance(values, Text) and isinstance(rows.block.get(name), Coded):
@@ -90,26 +120,27 @@ class Transform:
         return replace(rows, block=block, headings=headings)
 
 
-def pickle_with_transform(value: object, transform: Transform | None) -> bytes | None:
-    """A value that may hold the transform, for another process. None if the function cannot be sent.
+def _layers(function: Any) -> Iterator[Any]:
+    """A callable, and in turn what it calls: through partials, decorators, methods and ``__call__``."""
+    yield function
+    if isinstance(function, partial):
+        yield from _layers(function.func)
+    elif inspect.ismethod(function):
+        yield from (function.__self__, *_layers(function.__func__))
+    elif hasattr(function, "__wrapped__"):
+        yield from _layers(function.__wrapped__)
+    elif inspect.isfunction(call := type(function).__call__):
+        yield from _layers(call)
 
-    Its module goes by value, so that it has the caller's globals and not those of a new import.
-    """
-    import cloudpickle
 
-    function = getattr(transform and transform.function, "func", transform and transform.function)
-    module = sys.modules.get(getattr(function, "__module__", None) or "")
-    if module and module.__name__ in cloudpickle.list_registry_pickle_by_value():
-        module = None
-    if module:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        return bytes(cloudpickle.dumps(value))
-    except Exception:  # whatever an object raises that holds a lock, a file or a connection
-        return None
-    finally:
-        if module:
-            cloudpickle.unregister_pickle_by_value(module)
+def _spell(value: Any, depth: int = 0) -> str:
+    """Text that is the same in every run for equal numbers, strings and arrays. Other objects give none."""
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return f"{value.dtype}{value.shape}{isal_zlib.crc32(value.tobytes())}"
+    if isinstance(value, list | tuple | dict) and depth < _MAX_DEPTH:
+        items = sorted(value.items(), key=lambda item: _spell(item[0])) if isinstance(value, dict) else value
+        return f"[{','.join(_spell(each, depth + 1) for each in items)}]"
+    return repr(value) if isinstance(value, Number | str | bytes | np.generic | PurePath | None) else ""
 
 
 def _sample(values: Values) -> Array:
@@ -143,6 +174,7 @@ def _run_file(path: str) -> Any:
     spec = importlib.util.spec_from_loader(loader.name, loader)
     assert spec is not None
     module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
+    module.__file__ = path
     # Compiled from source each time: a cached copy misses an edit made within the same second.
     exec(loader.source_to_code(loader.get_data(path), path), vars(module))
     return module
