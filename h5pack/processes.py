@@ -98,7 +98,7 @@ class Processes:
 
 def serve(descriptor: int) -> None:
     """The child's side: take the function, and then answer calls."""
-    threading.Thread(target=_follow_parent, daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     connection = Connection(descriptor)
     try:
         function = _load(connection.recv_bytes())
@@ -108,13 +108,14 @@ def serve(descriptor: int) -> None:
                 answer = None, function(*arguments)
             except Exception as error:
                 answer = error, None  # type: ignore[assignment]
-            sys.stdout.flush()  # what a transform printed, as this process will be killed
+            sys.stdout.flush()  # this process ends by SIGKILL, which would lose what a transform printed
             connection.send_bytes(pickle.dumps(answer, pickle.HIGHEST_PROTOCOL))
     except (EOFError, OSError):
         os._exit(1)
 
 
 def _load(pickled_function: bytes) -> Any:
+    """Unpickle the function, and reseed random numbers. If it cannot load, each call raises `Unsendable`."""
     try:
         function = pickle.loads(pickled_function)
     except Exception as error:
@@ -131,6 +132,6 @@ def _load(pickled_function: bytes) -> Any:
     return function
 
 
-def _follow_parent() -> None:
+def _exit_with_parent() -> None:
     os.read(0, 1)  # returns when the parent's end of the pipe closes
     os._exit(1)

@@ -1,8 +1,9 @@
 """The one scheduler: it runs tasks on worker threads, and commits their results in order.
 
-A task is a generator of steps, such as the blocks of one file. Workers take turns to draw its next step, and
-then run the steps side by side. Whoever finishes the step that is next in order commits it, and goes on to
-the chores that the commit leaves behind. So a block usually stays with one worker from start to end.
+A task is a generator of steps, such as the blocks of one file. Workers take turns to call `next` on it
+("drawing" a step), and then run the steps in parallel. Whoever finishes the step that is next in order
+commits it, and goes on to the "chores" that the commit defers, such as encoding and writing its rows.
+So a block usually stays with one worker from start to end.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ Work: TypeAlias = Callable[[], None]
 
 DEFAULT_MEMORY = "512M"
 
-_STEPS_A_WORKER = 4
+_STEPS_PER_WORKER = 4
 # How long a run that has failed, or was interrupted, waits for steps that are still running.
 _PATIENCE_AFTER_ERROR_SECONDS = 5.0
 _PATIENCE_AFTER_SIGNAL_SECONDS = 0.3
@@ -55,13 +56,13 @@ class Step(Generic[T]):
 
     @classmethod
     def done(cls, result: T, nbytes: int = 0) -> Step[T]:
-        """A step whose work was done in drawing it."""
+        """A step that only returns a result which is already computed."""
         return cls(lambda: result, nbytes)
 
 
 @dataclass(frozen=True, slots=True)
 class Task(Generic[T]):
-    """Steps in order, and the bytes that drawing them holds, such as an object that is loaded whole."""
+    """A generator of steps, and the bytes that the generator itself holds, such as a loaded pickle."""
 
     steps: Generator[Step[T]]
     nbytes: int = 0
@@ -84,7 +85,7 @@ class Scheduler:
         self._work_ended = threading.Condition(self._lock)
         self._threads = 0
         self._closed = False
-        self._shared: list[_Queue] = []
+        self._offered: list[_Queue] = []
         self._chores: deque[Work] = deque()
         self._running_chores = 0
         self._chore_error: BaseException | None = None
@@ -102,7 +103,7 @@ class Scheduler:
     ) -> None:
         """Call ``commit`` with the result of every step: in order, one at a time, from any thread.
 
-        The calling thread works by itself at first, and for as long as ``alone`` says so.
+        The calling thread does the first step itself, and every further one while ``alone()`` is true.
         The first error in that order ends the run, and is raised here.
         """
         with self._queue(tasks) as queue:
@@ -115,28 +116,28 @@ class Scheduler:
             with self._lock:
                 queue.release()
                 queue.commit = commit
-                self._share(queue)
+                self._offer_to_workers(queue)
             queue.finished.wait()
             if queue.error is not None:
                 raise queue.error
 
     def results(self, tasks: Iterable[Task[T]], alone: Callable[[], bool] = bool) -> Generator[T]:
-        """The result of every step, in order. Workers run ahead unless ``alone`` says otherwise."""
+        """The result of every step, in order. Workers start to run ahead once ``alone()`` is false."""
         with self._queue(tasks) as queue:
             for result in self._results(queue):
-                if queue not in self._shared and not alone():
+                if queue not in self._offered and not alone():
                     with self._lock:
-                        self._share(queue)
+                        self._offer_to_workers(queue)
                 yield result
 
     def in_order(self, jobs: Iterable[tuple[Callable[[], T], int]]) -> Generator[T]:
-        """The results of calls, each given with the bytes that it will hold."""
+        """Run (function, bytes that its result holds) pairs in parallel, and yield the results in order."""
         return self.results([Task(Step(*job) for job in jobs)])
 
     # Chores: work that a commit leaves behind, such as encoding. They start in order, before any step.
 
     def defer(self, chore: Work) -> None:
-        """Have a worker call this soon."""
+        """Queue a chore. The next free worker runs it before any step."""
         with self._lock:
             self._chores.append(chore)
 
@@ -191,8 +192,8 @@ class Scheduler:
 
     # Threads. Each one that finds work wakes the next, so only as many start as there is work for.
 
-    def _share(self, queue: _Queue) -> None:
-        self._shared.insert(0, queue)  # an inner run holds up the one around it
+    def _offer_to_workers(self, queue: _Queue) -> None:
+        self._offered.insert(0, queue)  # a nested run goes first, as the outer run is waiting for it
         queue.tidy()
         self._wake()
 
@@ -216,10 +217,10 @@ class Scheduler:
     def _claim(self) -> Work | None:
         if chore := self._claim_chore():
             return chore
-        return next(filter(None, (queue.claim() for queue in self._shared)), None)
+        return next(filter(None, (queue.claim() for queue in self._offered)), None)
 
     def _results(self, queue: _Queue) -> Iterator[Any]:
-        """The queue's results, which this thread helps to make."""
+        """Yield the queue's results in order. While the next is not ready, this thread runs steps too."""
         while True:
             with self._lock:
                 queue.release()
@@ -236,7 +237,7 @@ class Scheduler:
 
     @contextmanager
     def _queue(self, tasks: Iterable[Task[Any]]) -> Iterator[_Queue]:
-        depth = _STEPS_A_WORKER * self.workers
+        depth = _STEPS_PER_WORKER * self.workers
         queue = _Queue(iter(tasks), depth, self.memory_bytes // 2, self._work_ended, self._work_waits)
         patience = _PATIENCE_AFTER_ERROR_SECONDS
         try:
@@ -247,7 +248,7 @@ class Scheduler:
             raise
         finally:
             with self._lock:
-                self._shared = [other for other in self._shared if other is not queue]
+                self._offered = [other for other in self._offered if other is not queue]
                 queue.finished.set()
                 self._work_ended.wait_for(lambda: queue.busy <= {threading.get_ident()}, patience)
             queue.close()
@@ -313,19 +314,21 @@ class _Queue:
         return self._taken
 
     def release(self) -> None:
+        """Free the place and the bytes of the result that `take` gave."""
         if self._taken:
             self._held_bytes -= self._open[0].slots.popleft().nbytes
             self._taken = None
             self.tidy()
 
     def tidy(self) -> None:
+        """Forget the tasks that are finished, and set `finished` if none is left."""
         while self._open and self._open[0].ended and not self._open[0].slots:
             self._open.popleft()
         if not self._open and self._tasks is None:
             self.finished.set()
 
     def claim(self) -> Work | None:
-        """The most urgent work that memory allows."""
+        """The next work that memory allows: a commit, else a step, else opening another task."""
         work = None if self.finished.is_set() else self._choose()
         if work is None:
             return None
@@ -350,7 +353,7 @@ class _Queue:
         return partial(self._open_task, self._tasks)
 
     def _has_room(self, each: _OpenTask) -> bool:
-        """The oldest task has room of its own, as all the others wait for it."""
+        """Whether memory allows another step. The oldest task has its own budget, as all others wait."""
         if each is self._open[0]:
             own_bytes = sum(slot.nbytes for slot in each.slots)
             return len(each.slots) < self._depth and own_bytes < self._budget_bytes // 2

@@ -83,7 +83,7 @@ class Coded:
 
     @classmethod
     def of(cls, strings: Iterable[str]) -> Coded:
-        """Code in first-seen order. The empty string is missing."""
+        """Give strings codes in first-seen order. The empty string is missing."""
         known = {"": -1}
         codes = np.fromiter((known.setdefault(string, len(known) - 1) for string in strings), np.int64)
         return cls(codes, list(known)[1:])
@@ -111,7 +111,7 @@ class Field:
     """What one field holds.
 
     ``dtype`` and ``shape`` describe a row or, for text and ragged fields, one element of a row.
-    ``columns`` names the last axis. ``original`` is the name in the source, where HDF5 cannot hold it.
+    ``columns`` names the last axis. ``original`` is the name in the source, if it had to be changed.
     """
 
     name: str
@@ -147,8 +147,12 @@ class Field:
         """``float32 (28, 28)``, ``int64``, ``float64 (*, 3)``, ``text``."""
         if self.kind in ("text", "category"):
             return self.kind
-        sides = ["*"] * (self.kind == "ragged") + [str(side) for side in self.shape]
-        return f"{self.dtype} ({', '.join(sides)}{',' * (len(sides) == 1)})" if sides else str(self.dtype)
+        sides = [str(side) for side in self.shape]
+        if self.kind == "ragged":
+            sides.insert(0, "*")
+        if len(sides) == 1:
+            return f"{self.dtype} ({sides[0]},)"
+        return f"{self.dtype} ({', '.join(sides)})" if sides else str(self.dtype)
 
 
 Schema: TypeAlias = "tuple[Field, ...]"
@@ -171,7 +175,7 @@ def count_bytes(block: Block) -> int:
 
 
 def take_rows(block: Block, rows: Array) -> Block:
-    """Rows by their numbers."""
+    """The rows of a block that have these numbers, in this order."""
     from h5pack.native.chunks import take_rows as gather
 
     return {
@@ -181,7 +185,7 @@ def take_rows(block: Block, rows: Array) -> Block:
 
 
 def join_values(parts: Sequence[Any]) -> Values:
-    """Runs of one field, end to end. Categories are renumbered where their names differ."""
+    """Concatenate values of one field. Categories are renumbered where their names differ."""
     first: Values = parts[0]
     if len(parts) == 1:
         return first
@@ -209,7 +213,7 @@ def join_blocks(blocks: Sequence[Block]) -> Block:
 
 
 def first_difference(ours: Values, theirs: Values) -> int | None:
-    """The first row in which two runs of as many rows differ. Missing equals missing."""
+    """The first row in which two equally long values differ, or None. Missing equals missing."""
     if isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray):
         if ours.shape != theirs.shape or (ours.dtype.kind in "Mm") != (theirs.dtype.kind in "Mm"):
             return 0

@@ -13,7 +13,7 @@ STOPPING = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 
 
 class _Relay(threading.local):
-    """Stands in for the program's own handlers. Only the main thread's is ever called."""
+    """A signal handler that calls the program's own handlers or, inside `uninterrupted`, queues signals."""
 
     def __init__(self) -> None:
         self.handlers: dict[int, Any] | None = None
@@ -32,7 +32,10 @@ _relay = _Relay()
 
 @contextmanager
 def relaying_signals() -> Iterator[None]:
-    """Changes nothing, but makes `uninterrupted` cheap: swapping handlers costs as much as a chunk."""
+    """Install `_Relay` once for a whole run, so that each `uninterrupted` need not swap handlers.
+
+    Signals are handled as before. A swap takes about as long as writing a chunk.
+    """
     if _relay.handlers is not None or threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -50,7 +53,7 @@ def relaying_signals() -> Iterator[None]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A signal that comes in here is handled at the end. Only the main thread ever gets one."""
+    """Delay SIGHUP, SIGINT and SIGTERM until the block ends. It has no effect outside the main thread."""
     with relaying_signals():
         _relay.depth += 1
         try:

@@ -8,7 +8,7 @@ _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
 
 
 def reuse_freed_blocks() -> None:
-    """By default each freed block of a few megabytes goes back to the kernel, and is faulted in again."""
+    """Have malloc keep freed blocks of a few megabytes, which it would unmap and then fault in again."""
     if sys.platform == "linux":
         with suppress(AttributeError, OSError):
             mallopt = ctypes.CDLL(None).mallopt

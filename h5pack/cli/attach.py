@@ -34,7 +34,10 @@ def attach(
 
     sources = {name: source for name, _, source in (each.partition("=") for each in fields) if source}
     if len(sources) < len(fields):
-        raise click.UsageError("give each new field once, as NAME=SOURCE, such as emb=emb.npy")
+        raise click.UsageError(
+            "after the store, give each new field once, as NAME=SOURCE, such as emb=emb.npy; "
+            "quote a glob, as in 'emb=emb/*.npy'"
+        )
     with Progress(quiet=quiet) as progress:
         summary = run_attach(store, sources, as_keywords(flags), progress, overwrite=bool(overwrite))
     print_summary(summary, as_json=as_json, quiet=quiet)

@@ -40,7 +40,7 @@ def cat(files: tuple[str, ...], group: str | None, fields: str | None, rows: str
                 )
             output.flush()
         except BrokenPipeError as error:
-            # Without its errno it passes click, which would exit with 1, and ends the process quietly.
+            # click exits with 1 on errno EPIPE. An error without one reaches `process.run`, which gives 0.
             raise BrokenPipeError from error
         finally:
             pieces.close()

@@ -13,7 +13,7 @@ from h5pack.signals import STOPPING
 
 
 class Stopped(BaseException):
-    """A signal arrived. It is no KeyboardInterrupt, which click would turn into exit code 1."""
+    """A signal arrived. It is not a KeyboardInterrupt, which click would turn into exit code 1."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -34,6 +34,7 @@ def _open_closed_streams() -> None:
 
 
 def run(command: click.Command) -> int:
+    """Run the command, print any error or signal as one message, and return the exit code."""
     _open_closed_streams()
     for number in STOPPING:
         if signal.getsignal(number) != signal.SIG_IGN:

@@ -91,9 +91,9 @@ def _fields(summary: dict[str, Any], *, explain: bool) -> Iterator[str]:
     widths = [max((len(field[key]) for field in fields), default=0) for key in ("name", "description")]
     for field in fields:
         columns = field["columns"] or []
-        names = ", ".join(columns[:_SHOWN_COLUMNS] + ["..."] * (len(columns) > _SHOWN_COLUMNS)).replace(
-            "\n", " "
-        )
+        names = ", ".join(columns[:_SHOWN_COLUMNS]).replace("\n", " ")
+        if len(columns) > _SHOWN_COLUMNS:
+            names += ", ..."
         yield f"  {field['name']:<{widths[0]}}  {field['description']:<{widths[1]}}  {names}".rstrip()
         if explain:
             chunks = f"chunks {tuple(field['chunks'])}, {format_size(field['chunk_bytes'])}"

@@ -1,4 +1,4 @@
-"""Text for people, in which a user's names cannot drive the terminal."""
+"""Printing text with control characters escaped, so that names in the data cannot drive the terminal."""
 
 import re
 

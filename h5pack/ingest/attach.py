@@ -10,7 +10,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from h5pack.errors import DataError, StoreError, UsageError, quote
+from h5pack.errors import DataError, StoreError, UsageError, quote, quote_some
 from h5pack.formats.objects.values import as_values
 from h5pack.formats.table import BLOCK_BYTES
 from h5pack.ingest.commit import Commit
@@ -87,11 +87,11 @@ def _check(
             raise StoreError(f"{destination.place} has {quote(name)} already; {remedy}")
     for name, _ in recipe.targets:
         if name and name not in fields:
-            raise UsageError(f"--dtype: {quote(name)} is none of the new fields")
+            raise UsageError(f"--dtype: {quote(name)} is not one of the new fields, {quote_some(fields)}")
     return store.manifest
 
 
-class _Wider(Exception):
+class _NeedsWiderType(Exception):
     """A late value of a source needs a wider type, so all new fields are written again."""
 
 
@@ -131,7 +131,7 @@ class _NewFields:
             try:
                 for name in self._fields:
                     self._write_field(name, manifest.rows)
-            except _Wider:
+            except _NeedsWiderType:
                 continue
             return self._commit.finish()
 
@@ -146,7 +146,7 @@ class _NewFields:
                 rows = fitter.fit(cast_fields(rows, self._recipe))
                 if fitter.widened:
                     self._schemas[name] = fitter.schema
-                    raise _Wider
+                    raise _NeedsWiderType
                 if not done:
                     writer.add_field(*fitter.schema or ())
                 if (done := done + len(rows)) <= wanted:
@@ -174,12 +174,12 @@ class _NewFields:
                     replace(self._plans[name], rules=outgrown.rules),
                     None,
                 )
-                raise _Wider from None
+                raise _NeedsWiderType from None
             self._commit.writer.add_sources(source.entries)
 
 
 def _python_blocks(name: str, given: Any) -> Iterator[Rows]:
-    """Copies of a few megabytes each, as the caller may reuse its arrays, or map them from a large file."""
+    """Rows given in Python, copied a few megabytes at a time: the arrays may be reused, or be memmaps."""
     done = 0
     for block in given if isinstance(given, Iterator) else [given]:
         values = as_values(block, name)

@@ -11,7 +11,7 @@ from h5pack.errors import DataError
 from h5pack.formats.table import Table
 from h5pack.ingest.fields.align import Aligner, Outgrown
 from h5pack.ingest.fields.cast import cast_fields
-from h5pack.ingest.fields.stack import join_rows, loosen, reshape_fields, stack
+from h5pack.ingest.fields.stack import join_rows, make_ragged, reshape_fields, stack
 from h5pack.ingest.joins.paths import add_fields, fields_of_paths
 from h5pack.ingest.plan import Plan
 from h5pack.ingest.rows import Result, Rows
@@ -20,7 +20,7 @@ from h5pack.storage.ledger import Segments, member_path
 
 
 class Builder:
-    """Makes results under one plan, in any thread. Lines and rows count from the first table it is given.
+    """Turns tables into `Result`s, in any thread. Lines and rows count from the first table it is given.
 
     Bad data comes back as a result's error, so that the first in the sources' order is the one reported.
     """
@@ -34,7 +34,7 @@ class Builder:
         self._recipe = plan.recipe
 
     def table(self, table: Table, path: str) -> Result:
-        """One table of a file whose tables need not be seen together."""
+        """The result of one table, where a file is not stacked or transformed and so can be streamed."""
         try:
             result = self._fields([table], path)
             return replace(result, rows=self._finish(result.rows, [path]))
@@ -44,7 +44,7 @@ class Builder:
             return Result(rules=outgrown.rules, lines=table.lines, member=table.member)
 
     def files(self, files: Sequence[tuple[str, list[Table]]]) -> Result:
-        """All tables of one file or HDF5 group, or of the files of one sample, each with its path."""
+        """The result of a whole file, HDF5 group or sample, given as (path, tables) for each file."""
         path, member = files[0][0], files[0][1][0].member if files[0][1] else None
         try:
             results = []
@@ -62,7 +62,7 @@ class Builder:
             return Result(rules=outgrown.rules, member=member)
 
     def bundle(self, table: Table, counts: Array, paths: list[str], files_a_row: int) -> Result | None:
-        """Many files that were read as one table, with ``counts`` rows each. None if any has a fault."""
+        """The result of small files read as one table, with ``counts`` rows each. None on bad data."""
         recipe = self._recipe
         try:
             (rows,), rules = self.aligner.choose_fields([table], paths[0])
@@ -134,17 +134,17 @@ class Builder:
             block = join_rows([rows for _, rows in run])
             block = block if table.one_row else stack(block)
             if self._recipe.layout == "ragged" and not self._recipe.sample_key and len(filled) > len(run):
-                block = loosen(block)
+                block = make_ragged(block)
             stacked.append(replace(first, block=block))
         return join_rows(stacked)
 
     def _finish(self, rows: Rows, files: list[str]) -> Rows:
-        """``files`` are the paths of the rows' sources without their HDF5 groups."""
+        """Apply --ragged and --shape, and add fields from labels and ``files`` (paths without groups)."""
         if not len(rows):
             return rows
         plan = self._plan
         if self._recipe.layout == "ragged":
-            rows = replace(rows, block=loosen(rows.block))
+            rows = replace(rows, block=make_ragged(rows.block))
         added = fields_of_paths(rows, files, self._recipe, plan.partitions, plan.labels)
         return reshape_fields(add_fields(rows, added, self._recipe), self._recipe)
 

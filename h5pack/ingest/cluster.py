@@ -29,7 +29,7 @@ from h5pack.storage.format import Manifest
 from h5pack.units import count
 
 # Enough that the last parts leave few threads idle, and that a lost one is little work.
-_PARTS_A_THREAD = 4
+_PARTS_PER_THREAD = 4
 _WAIT_SECONDS = 60
 
 
@@ -48,7 +48,7 @@ def write_on_cluster(
         ]
         total = max(
             earlier,
-            default=min(len(plan.unit_starts) - 1, _PARTS_A_THREAD * sum(client.nthreads().values())),
+            default=min(len(plan.unit_starts) - 1, _PARTS_PER_THREAD * sum(client.nthreads().values())),
         )
         digest = plan_digest(plan)
         parts = {
@@ -112,7 +112,7 @@ def _run_parts(
 
     futures = {}
     for order, path in enumerate(pending):
-        # A Dask thread stands for one core.
+        # One worker by default, as Dask gives each task one core.
         options = replace(parts[path].options, workers=parts[path].options.workers or 1, resume=resume)
         options = replace(
             options, output=path, overwrite=True, to_group=None, scheduler=None, shuffle=False, seed=None
@@ -162,7 +162,7 @@ def _run_part(task: bytes, folder: str) -> list[Note] | BaseException:
 
 class _Collector(Observer):
     def announce(self, note: Note) -> None:
-        """The client does that."""
+        """Only collect the note: the process that started the conversion prints it."""
 
 
 def _convert_part(plan: Plan) -> list[Note]:
@@ -173,7 +173,7 @@ def _convert_part(plan: Plan) -> list[Note]:
 
 
 def _outgrown(parts: dict[str, Plan]) -> list[str]:
-    """Give the rules that any part came to need to those that lacked them, and list those."""
+    """The parts that must be converted again because another needed wider rules. Their plans get those."""
     manifests = {path: inspect(path, "/").manifest or Manifest() for path in parts}
     wider = common_rules(list(manifests.values()))
     again = []

@@ -1,7 +1,7 @@
-"""The one commit: it owns the store, and adds rows and their records to it in order.
+"""Adding rows and their records to the store, in order. Every command that writes does so through `Commit`.
 
-Skipping a file, a checkpoint, an append and a resume are all one move: the store is closed and opened again
-at a mark.
+Skipping a file, a checkpoint, an append and a resume all work alike: the store is closed, and opened again
+at a `Mark`.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ _SHOWN_SKIPS = 10
 
 @dataclass(frozen=True)
 class Cursor:
-    """Where a conversion stands."""
+    """How far a conversion has got. A checkpoint saves it, and ``--resume`` goes on from it."""
 
     #: The files that are finished, the store as it was then, and the attached rows that they used.
     files: int
@@ -53,8 +53,9 @@ class Cursor:
 
 
 class Commit:
-    """Unless `finish` is reached, closing leaves the output as it was, and the last checkpoint if it `keeps`.
+    """One all-or-nothing write to a store: `start` or `reopen`, `take` each result, then `finish`.
 
+    Closing before `finish` leaves the output as it was, and also the last checkpoint if `keeps` is set.
     With a ``seed``, rows go to sorted runs beside the output, and `finish` shuffles them into it.
     """
 
@@ -70,11 +71,11 @@ class Commit:
         in_place: bool = False,
         seed: int | None = None,
     ) -> None:
-        #: Whether there is a checkpoint that is worth more than the space it takes.
+        #: Whether `close` leaves the last checkpoint on disk for ``--resume``.
         self.keeps = False
         #: Whether a later run could go on from a checkpoint.
         self.resumable = False
-        #: What checkpoints and the finished store record of how columns are read.
+        #: The rules to record in checkpoints and in the finished store.
         self.rules: Rules | None = None
         self._destination = destination
         self._scheduler = scheduler
@@ -82,7 +83,7 @@ class Commit:
         self._seed = seed
         self._output = destination.open(in_place=in_place) if seed is None else destination.open_scratch()
         self._lock = threading.RLock()
-        self._whole = self._open = True
+        self._consistent = self._open = True
         self._failure: DataError | None = None
         self._last_checkpoint = time.monotonic()
 
@@ -174,14 +175,14 @@ class Commit:
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        """Signals wait for the end of this. After an error in it, the store is unfit for a checkpoint."""
+        """Lock the store and delay signals. After an error in this block, `save_work` saves nothing."""
         with uninterrupted(), self._lock:
             if not self._open:
                 raise StoreError("the store has been closed")  # a worker that outlived its run
             self._scheduler.check_chores()
-            whole, self._whole = self._whole, False
+            whole, self._consistent = self._consistent, False
             yield
-            self._whole = whole
+            self._consistent = whole
 
     def checkpoint_if_due(self) -> None:
         due = self.resumable and time.monotonic() - self._last_checkpoint >= CHECKPOINT_SECONDS
@@ -191,7 +192,7 @@ class Commit:
     def save_work(self) -> None:
         """Something has stopped the run: make a last checkpoint, if the store is fit for one."""
         with self._lock, suppress(OSError):
-            if self._whole and self.resumable:
+            if self._consistent and self.resumable:
                 self._checkpoint(asdict(self.cursor))
 
     def _checkpoint(self, cursor: dict[str, Any] | None) -> None:
@@ -207,8 +208,8 @@ class Commit:
             self.manifest.rules = self.rules.to_json()
 
     def finish(self, attached: Sequence[Entry] = (), *, resumed: bool = False) -> Manifest:
-        """Record the attached files, and publish. ``resumed`` says that all rows were there at the start."""
-        self._whole = False  # from here on there is nothing to save
+        """Record the attached files, and publish. ``resumed``: the checkpoint had every row already."""
+        self._consistent = False  # from here on there is nothing to save
         with self._writing():
             self.writer.add_sources(attached)
             self._record_rules()

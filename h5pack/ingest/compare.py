@@ -74,7 +74,7 @@ def compare_sources(
             entries = existing.entries[run["first_source"] : end["first_source"]]
             rows = range(run["first_row"], end["first_row"])
             if not rows and all(entry.role != Role.ROWS for entry in entries):
-                continue  # an empty share, or an append that skipped every file
+                continue  # an empty part, or an append that skipped every file
             try:
                 with _inside(run["folder"]):
                     plan = _plan_again(options, recipe, run, entries, existing)

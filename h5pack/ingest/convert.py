@@ -22,7 +22,7 @@ def convert(sources: Sources, output: Path, **flags: Any) -> dict[str, Any]:
 
     Keywords are the flags of ``h5pack convert``, with ``_`` for ``-``. A flag that may be repeated takes a
     list or, for NAME=VALUE, a dict: ``field={"y": "label"}``. ``--no-checksum`` is ``checksum=False``,
-    and ``transform`` may be the function itself. Doubtful guesses are issued as `H5packWarning`.
+    and ``transform`` may be the function itself. Warnings are issued as `H5packWarning`.
     """
     return run_conversion(Options.parse(sources, output, flags), Observer())
 

@@ -33,7 +33,7 @@ def group_path(group: str | None) -> str:
 
 
 class Destination:
-    """The sole right to write a group of an output file, until it is closed.
+    """The file and group that a store is written to. It holds ``OUT.lock`` until it is closed.
 
     A store that is there already is refused, unless it is to be overwritten, appended to or synced.
     """
@@ -59,9 +59,10 @@ class Destination:
         try:
             self._lock = OutputLock(self.path)
         except OSError as error:
-            raise StoreError(f"{path} cannot be written: {error.strerror}") from error
+            reason = "its folder does not exist" if isinstance(error, FileNotFoundError) else error.strerror
+            raise StoreError(f"{path} cannot be written: {reason}") from error
         try:
-            #: What is in the group, if anything in the file must be kept.
+            #: What the group holds now. None if there is no file, or all of it is to be replaced.
             self.existing = self._inspect(update=append or sync)
         except BaseException:
             self.close()
@@ -108,7 +109,7 @@ class Destination:
 
     @property
     def replaces_foreign_file(self) -> bool:
-        """Whether all of a file would be lost that may hold someone's data."""
+        """Whether ``--overwrite`` would replace an HDF5 file that holds data but no store."""
         if self.existing is not None or not os.path.exists(self.path):
             return False
         with suppress(StoreError):  # a damaged store
@@ -117,7 +118,7 @@ class Destination:
         return False
 
     def refuse_inputs(self, listing: Listing, others: Iterable[str] = ()) -> None:
-        """The output must be none of these sources, nor of the other paths."""
+        """Raise if the output is one of these sources or other input files."""
         if os.path.exists(self.path):
             alike = np.flatnonzero(listing.sizes == os.path.getsize(self.path))
             for path in (*listing.take(alike).paths(), *others):
@@ -147,7 +148,7 @@ class Destination:
         return False
 
     def touch(self) -> None:
-        """Show `make` that the store is up to date, unless a reader would take that for a change."""
+        """Update the file's time for `make`, unless a reader has it open and would see that as a change."""
         if self.is_free():
             os.utime(self.path)
 

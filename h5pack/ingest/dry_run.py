@@ -1,4 +1,4 @@
-"""``--dry-run``: the plan, and a forecast measured on the first of the user's own data."""
+"""``--dry-run``: the plan, and a forecast measured on the first rows of the sources."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ _BASE_MEMORY_BYTES = 120 * MIB
 
 
 @dataclass
-class _Sample:
+class _FirstRows:
     schema: Schema = ()
     rules: dict[str, Any] | None = None
     blocks: list[Block] = field(default_factory=list)
@@ -58,13 +58,13 @@ class _Sample:
 
 
 def dry_run(plan: Plan, scheduler: Scheduler, observer: Observer) -> dict[str, Any]:
-    """The trial stores are written to the system's temporary folder, and removed."""
+    """The summary of a dry run. Trial stores are written to the system's temporary folder, and removed."""
     facts = {
         "files": len(plan.listing),
         "files_passed_over": plan.passed_over,
         "source_bytes": plan.total_bytes,
     }
-    sample = _take_sample(plan, scheduler, observer) if len(plan.listing) else _Sample()
+    sample = _read_first_rows(plan, scheduler, observer) if len(plan.listing) else _FirstRows()
     manifest = Manifest(tuning=plan.tuning, rules=sample.rules).with_schema(sample.schema)
     forecast = _forecast(plan, sample, scheduler) if sample.rows else None
     return summarize(
@@ -78,7 +78,7 @@ def dry_run(plan: Plan, scheduler: Scheduler, observer: Observer) -> dict[str, A
     )
 
 
-def _take_sample(plan: Plan, scheduler: Scheduler, observer: Observer) -> _Sample:
+def _read_first_rows(plan: Plan, scheduler: Scheduler, observer: Observer) -> _FirstRows:
     while True:
         try:
             sample = _read_start(plan, scheduler, observer)
@@ -92,14 +92,14 @@ def _take_sample(plan: Plan, scheduler: Scheduler, observer: Observer) -> _Sampl
         return sample
 
 
-def _read_start(plan: Plan, scheduler: Scheduler, observer: Observer) -> _Sample:
-    run, sample, began, sources = Run(plan, scheduler), _Sample(), time.monotonic(), 0
+def _read_start(plan: Plan, scheduler: Scheduler, observer: Observer) -> _FirstRows:
+    run, sample, began, sources = Run(plan, scheduler), _FirstRows(), time.monotonic(), 0
     limit = min(_SAMPLE_BYTES, scheduler.memory_bytes // 4)
 
     def take(result: Result) -> None:
         nonlocal sources
         enough = sample.raw_bytes >= limit or (sample.rows and sample.seconds >= _SAMPLE_SECONDS)
-        # A large pickle is read at once and handed over in slices, all of which its bytes stand for.
+        # Stop only once more input has been read: all slices of a large pickle belong to the same bytes.
         if enough and run.done_bytes > sample.source_bytes > 0:
             sample.complete = False
             raise Enough
@@ -124,8 +124,8 @@ def _read_start(plan: Plan, scheduler: Scheduler, observer: Observer) -> _Sample
     return sample
 
 
-def _hints(plan: Plan, sample: _Sample) -> Iterator[Note]:
-    """Defaults that the user may want otherwise."""
+def _hints(plan: Plan, sample: _FirstRows) -> Iterator[Note]:
+    """Notes that suggest ``--stack`` or a narrower ``--dtype``."""
     values, recipe = sample.blocks[0].get("data"), plan.recipe
     if not isinstance(values, np.ndarray):
         return
@@ -146,7 +146,7 @@ def _hints(plan: Plan, sample: _Sample) -> Iterator[Note]:
             break
 
 
-def _forecast(plan: Plan, sample: _Sample, scheduler: Scheduler) -> dict[str, Any]:
+def _forecast(plan: Plan, sample: _FirstRows, scheduler: Scheduler) -> dict[str, Any]:
     """Totals are None for a pipe, whose length is unknown."""
     scale = 1.0 if sample.complete else plan.total_bytes / sample.source_bytes
     if plan.recipe.max_rows:
@@ -180,7 +180,7 @@ def _forecast(plan: Plan, sample: _Sample, scheduler: Scheduler) -> dict[str, An
     }
 
 
-def _try_tuning(sample: _Sample, tuning: Tuning, scheduler: Scheduler) -> tuple[int, int, float, float]:
+def _try_tuning(sample: _FirstRows, tuning: Tuning, scheduler: Scheduler) -> tuple[int, int, float, float]:
     """The bytes of an empty store, the bytes and seconds that the sample adds, and random rows a second."""
     with tempfile.TemporaryDirectory(prefix="h5pack-") as folder:
         path = os.path.join(folder, "trial.h5")

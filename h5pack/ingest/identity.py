@@ -53,7 +53,7 @@ def has_crc32(source: Source, crc32: int, nbytes: int = 1 << 62) -> bool:
 
 
 def is_file(entry: Entry) -> bool:
-    """Whether an entry stands for something that can be read again, unlike a pipe or rows from Python."""
+    """Whether an entry is a source that can be read again, unlike a pipe or rows from Python."""
     return entry.role != Role.GROUP and (entry.size != UNKNOWN or is_url(entry.path))
 
 
@@ -172,7 +172,7 @@ class _Search:
 
 
 def _same_content(source: Source, entry: Entry) -> bool:
-    """Another file may share size and time, so those count only where there is no CRC."""
+    """Compare by CRC. Size and time, which another file may share, count only if none was recorded."""
     return is_unchanged(source, entry if entry.crc32 == UNKNOWN else entry._replace(mtime_ns=UNKNOWN))
 
 

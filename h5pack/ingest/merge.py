@@ -92,7 +92,9 @@ def _find_parts(options: Options, destination: Destination) -> list[str]:
 def read_part(path: str, group: str) -> Part:
     records = inspect(path, group, with_ledger=True)
     if records.manifest is None or records.manifest.cursor is not None:
-        raise StoreError(f"{redact(path)} is not a finished h5pack store; --group names one in a group")
+        raise StoreError(
+            f"{redact(path)} has no finished h5pack store in group {group}; --group names another"
+        )
     if records.manifest.shuffle_seed is not None:
         raise StoreError(
             f"{redact(path)} is shuffled, so it has no segments to merge; `h5pack convert` joins such stores"
@@ -101,7 +103,7 @@ def read_part(path: str, group: str) -> Part:
 
 
 def _refuse_stale(parts: list[Part]) -> None:
-    """If the parts saw different times on the sources, each one's own must still be as it read them."""
+    """Refuse a part whose sources have changed since. Skipped if all parts saw the same file times."""
     if len({part.manifest.part and part.manifest.part.get("times") for part in parts}) == 1:
         return
     for part in parts:
@@ -202,7 +204,7 @@ def common_rules(manifests: list[Manifest]) -> Rules | None:
 
 
 def _check_spellings(parts: list[Part], rules: Rules) -> None:
-    """Parts that each settled a column's spelling their own way hold what one machine would not."""
+    """Refuse parts that guessed different decimal marks, or orders of day and month, for one column."""
     from h5pack.formats.csv.cells import contradicted
 
     for path, manifest, _ in parts:
@@ -239,7 +241,7 @@ def _common_schema(parts: list[Part], rules: Rules | None) -> Schema:
 
 
 def _widen(field: Field, other: Field, rules: Rules | None, recipe: Recipe) -> Field:
-    """List cells of one length in each part, but not in all, are ragged as they are on one machine."""
+    """A field that holds both. List cells whose length differs from part to part become ragged."""
     position = rules.find(recipe.column_of(field)) if rules else None
     lists = rules is not None and position is not None and rules.traits[position] & Trait.NESTED
     if lists and not (field.varies or other.varies) and field.shape and field.shape != other.shape:

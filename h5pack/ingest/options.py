@@ -1,4 +1,4 @@
-"""Everything that a conversion was asked, checked before any work starts."""
+"""All the options of a conversion, checked before any work starts."""
 
 from __future__ import annotations
 
@@ -113,7 +113,7 @@ class Options:
 
 
 def choose_tuning(model: Tuning | None, *, fixed: bool = False, **asked: Any) -> Tuning:
-    """The model's tuning, or the default, with what was asked for. A ``fixed`` model allows no change."""
+    """The ``model`` store's tuning, or the default, changed by the flags. ``fixed`` refuses a change."""
     tuning = replace(model or Tuning(), **{name: value for name, value in asked.items() if value is not None})
     if fixed and model is not None:
         for name, value in vars(model).items():

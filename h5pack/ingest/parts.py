@@ -1,4 +1,4 @@
-"""``--part``: cutting a plan into parts that machines convert apart."""
+"""``--part``: cutting a plan into parts that machines convert independently."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from h5pack.ingest.tasks import first_rules
 def with_common_rules(plan: Plan) -> Plan:
     """The plan with the rules of its first table, so that every part orders its columns alike."""
     if plan.has_pipe:
-        raise UsageError("a pipe cannot be shared out between machines; save it to files first")
-    plan.check_attached_one_to_one("to be shared out")
+        raise UsageError("a pipe cannot be cut into parts for --part or --scheduler; save it to files first")
+    plan.check_attached_one_to_one("with --part or --scheduler")
     return replace(plan, rules=first_rules(plan))
 
 
 def plan_digest(plan: Plan) -> str:
-    """The same on every machine that was given the same files and options."""
+    """A hash of the options and of the files' paths and sizes, which all parts of one conversion share."""
     digest = hashlib.sha256(
         plan.digest().encode() + np.ascontiguousarray(plan.listing.sizes, "<i8").tobytes()
     )

@@ -39,7 +39,7 @@ from h5pack.schema import Array, Schema
 from h5pack.storage.chunking import Tuning
 from h5pack.storage.existing import Existing, inspect
 
-#: How sources are read. Runs of h5pack 1.0 have no number, and rows that join theirs are read as it did.
+#: The version of the readers. Stores of h5pack 1.0 record none, and rows added to them are read as in 1.0.
 READING_VERSION = 2
 
 # Keeps the choice of --sample-files apart from the order of --shuffle under the same seed.
@@ -48,22 +48,23 @@ _SAMPLING_SALT = 0x5A3F
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """What a run needs to know. `make_plan` finds it out."""
+    """The files, recipe, rules and tuning of one conversion. `make_plan` builds it."""
 
     options: Options
-    #: The options' recipe, with what it inherits from the model.
+    #: The options' recipe, with what it inherits from ``model``.
     recipe: Recipe
     listing: Listing
     #: Where each sample starts in the listing, and where the last ends. None if each file stands alone.
     samples: Array | None = None
     rules: Rules | None = None
-    #: The fields, if they are known before the first row, and types that they must be no narrower than.
+    #: The fields, if they are known before the first row.
     schema: Schema | None = None
+    #: Under ``--sync``, the old fields: a type may be wider than these, but not narrower.
     floor: Schema = ()
     #: The names that categories begin with, by code.
     categories: Mapping[str, Sequence[str]] = field(default_factory=dict)
     tuning: Tuning = field(default_factory=Tuning)
-    #: The store that is appended to or imitated, whose types are fixed.
+    #: The store that ``--append`` adds to or ``--like`` names. Its types are fixed.
     model: Existing | None = None
     reading_version: int = READING_VERSION
     transform: Transform | None = None
@@ -75,6 +76,7 @@ class Plan:
     #: The `Manifest.moves` of the store that ``--sync`` writes anew.
     moves: dict[str, str] = field(default_factory=dict)
     part: dict[str, Any] | None = None
+    #: How many files ``--append`` leaves out because the store has them.
     passed_over: int = 0
     notes: Sequence[Note] = ()
 
@@ -102,7 +104,7 @@ class Plan:
 
     @cached_property
     def total_bytes(self) -> int:
-        """0 if it cannot be known."""
+        """The size of all sources, or 0 if it cannot be known."""
         return 0 if (self.listing.sizes < 0).any() else int(self.listing.sizes.sum())
 
     @cached_property
@@ -157,7 +159,7 @@ class Plan:
         return f"{self.options.on_error}, with fixed types" if self.frozen else self.options.on_error
 
     def digest(self) -> str:
-        """Stands for every option and side input that changes the store. Workers and --on-error do not."""
+        """A hash of the options and side files that affect the store; not of --workers or --on-error."""
         options, attached = self.options, [plan.listing for plan in self.attachments.values()]
         stamps: list[object] = [[each.sizes.tolist(), each.mtimes.tolist()] for each in attached]
         crc32s = self.transform and self.transform.code_crc32, self.labels and self.labels.crc32
@@ -314,12 +316,14 @@ def _read_model(like: str) -> Existing:
     model = inspect(path, group_path(group))
     if not model.schema:
         shown = redact(path)
+        if group:
+            raise StoreError(f"--like: {shown} has no store in group {group}; `h5pack info` lists its stores")
         raise StoreError(f"--like: {shown} is not an h5pack store; for one in a group, write {shown}:GROUP")
     return model
 
 
 def _inherit(recipe: Recipe, model: Existing | None, *, appending: bool) -> tuple[Recipe, list[Note]]:
-    """The recipe with the model's choices, unless it lacks what the model's rows were made with."""
+    """Fill in the recipe from the model's. An append must repeat --transform, --labels and --attach."""
     if model is None or model.manifest is None:
         return recipe, []
     older = Recipe.parse(model.manifest.runs[-1]["recipe"] if model.manifest.runs else {})
@@ -343,7 +347,12 @@ def _inherit(recipe: Recipe, model: Existing | None, *, appending: bool) -> tupl
                 f"`h5pack attach STORE {name}={redact(source)}` adds a field"
             )
     if any("max_rows" in run.get("recipe", {}) for run in model.manifest.runs):
-        notes.append(Note("max-rows", "the store was cut by --max-rows, and the file that was cut stays so"))
+        notes.append(
+            Note(
+                "max-rows",
+                "the store was cut by --max-rows, and --append does not add the rest of the cut file",
+            )
+        )
     return recipe.inheriting(older), notes
 
 
@@ -392,7 +401,7 @@ def _with_partitions(plan: Plan, last_run: Mapping[str, Any]) -> Plan:
 
 
 def _sampled(plan: Plan) -> Plan:
-    """``--sample-files``."""
+    """The plan for only the files or samples that ``--sample-files`` picks."""
     wanted, units = plan.recipe.sample_files, len(plan.unit_starts) - 1
     if wanted is None or wanted == units:
         return plan

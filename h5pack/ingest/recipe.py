@@ -33,7 +33,7 @@ _TIME_UNITS = ("D", "h", "m", "s", "ms", "us", "ns")
 _LISTS = ("drop", "na", "include", "exclude")
 _DELIMITER_NAMES = {"\\t": "\t", "tab": "\t", "space": " "}
 
-# What holds for a store's later sources too. The rest names files, or describes how some were saved.
+# The flags that --append and --like take from the store. The others name or choose files.
 _INHERITED = (
     *("field", "drop", "shape", "dtype", "layout", "sample_key", "path_field"),
     *("delimiter", "decimal", "encoding", "header", "skip_rows", "na", "date_format", "pad_rows"),
@@ -114,7 +114,7 @@ class Recipe:
             if number is not None and number < 1:
                 raise UsageError(f"{flag} must be at least 1, not {number}")
         self._check_reading()
-        _ = self.targets, self.shapes
+        _ = self.targets, self.shapes  # parsing them checks --dtype and --shape
 
     def _check_reading(self) -> None:
         if self.format not in (None, *FORMATS):
@@ -140,7 +140,7 @@ class Recipe:
         targets = [(names, parse_target(target)) for names, target in self.dtype]
         for names, target in targets:
             if not names and (isinstance(target, str) or target.kind in "Mm"):
-                raise UsageError(f"--dtype {target} needs to know for what: write --dtype NAME={target}")
+                raise UsageError(f"--dtype {target} needs a field or column: write --dtype NAME={target}")
         return [*targets, *((name, "category") for name, _ in self.categories)]
 
     @cached_property
@@ -211,9 +211,8 @@ def _categories(value: Any) -> tuple[tuple[str, tuple[str, ...]], ...]:
                 with open(given[1:], encoding="utf-8-sig") as file:
                     given = [line for line in file.read().splitlines() if line]
             except (OSError, UnicodeError) as error:
-                raise UsageError(
-                    f"--categories {field}: {given[1:]} cannot be read as UTF-8 ({error})"
-                ) from None
+                reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
+                raise UsageError(f"--categories {field}: {given[1:]} cannot be read: {reason}") from None
         names = tuple(given.split(",") if isinstance(given, str) else map(str, given))
         if not names or "" in names or len(set(names)) < len(names):
             raise UsageError(f"--categories {field} needs names that differ and are not empty")

@@ -1,4 +1,4 @@
-"""``--resume``: whether a checkpoint can be gone on from."""
+"""``--resume``: checking that a checkpoint still matches the sources and options."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from h5pack.storage.ledger import Role
 
 
 class Stale(Exception):
-    """Why a checkpoint is of no use."""
+    """A checkpoint cannot be used. The message says why."""
 
 
 def check_checkpoint(plan: Plan, saved: Existing | None) -> Cursor | None:

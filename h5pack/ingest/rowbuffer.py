@@ -1,4 +1,4 @@
-"""Gathering rows that come one by one into blocks, which cost no more to write than a single row does."""
+"""Collecting the rows of `Writer.append` into blocks, as a block costs about as much to write as a row."""
 
 from __future__ import annotations
 

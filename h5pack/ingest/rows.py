@@ -95,7 +95,7 @@ class Rows:
         )
 
     def after(self, lines: int, rows: int) -> Rows:
-        """The same rows, as they are numbered after that many lines and rows of their file."""
+        """The same rows, renumbered as if that many lines and rows came before them in their file."""
         numbers = self.line_numbers
         if isinstance(numbers, range):
             numbers = range(numbers.start + lines, numbers.stop + lines)
@@ -113,7 +113,7 @@ class Position:
 
     source: Entry = Entry("")  # noqa: RUF009
     jobs: int = 0
-    #: The bytes of the file that were consumed, their CRC, and the reader's way back to that point.
+    #: The bytes of the file that were consumed, their CRC, and what the reader needs to seek there.
     raw_bytes: int = 0
     raw_crc32: int = UNKNOWN
     bookmark: dict[str, Any] | None = None
@@ -140,7 +140,7 @@ class Result:
     #: The records of the sources that this finishes, and how many files of the listing those are.
     entries: Sequence[Entry] = ()
     files: int = 0
-    #: Many files were read as one table, so a fault cannot be laid to one of them.
+    #: Many files were read as one table, so an error does not say which of them is bad.
     bundled: bool = False
     #: The rows come from a store, and have their numbers in their sources already.
     copied: bool = False

@@ -1,4 +1,4 @@
-"""One reading of the sources, and all that must be done to its results in order before they are stored."""
+"""One pass over the sources: the work on results that must be done in order, before they are stored."""
 
 from __future__ import annotations
 
@@ -140,7 +140,7 @@ class Run:
                 yield from self._prepare(result)
 
     def _search(self, result: Result) -> None:
-        """Read as much again for more such values. Many of them then cost a few restarts, not one each."""
+        """Before a restart, read as much again to find other types to widen, so that restarts stay few."""
         if self._search_end is None:
             self._search_end = 0 if self._plan.kept else 2 * self.done_bytes
         if self.done_bytes >= self._search_end or (result.error and self._plan.options.on_error == "stop"):
@@ -219,7 +219,7 @@ class Run:
         return replace(result, rows=rows, attached_rows=wanted, notes=notes)
 
     def _check_names(self, rows: Rows) -> list[Note]:
-        """With the first rows it is known which fields there are, and so whether flags name others."""
+        """Refuse flags that name a field which does not exist. The first rows show which fields do."""
         self._checked_names = True
         plan, schema = self._plan, self._fitter.schema or ()
         if plan.model is not None:
@@ -244,7 +244,7 @@ class Run:
         return []
 
     def _check_types(self, rows: Rows) -> None:
-        """Values that were rounded for one type must not be stored as another."""
+        """Refuse a ``--dtype`` that differs from the type in the store of ``--append`` or ``--like``."""
         kept = {field.name: field for field in self._fitter.schema or ()}
         for field, chosen in chosen_types(rows, self._plan.options.recipe):
             own = kept.get(field.name, field)

@@ -13,7 +13,7 @@ from h5pack.formats.registry import SPARE_SUFFIXES, SUFFIXES, sniff
 def find_readable(
     arguments: Sequence[str], options: ReadOptions | None = None, ignore: Collection[str] = ()
 ) -> Listing:
-    """The sources that the arguments stand for, but for the real paths in ``ignore``."""
+    """List the sources that the arguments name, except those whose real paths are in ``ignore``."""
     options = options or ReadOptions()
 
     def is_readable(head: bytes, suffix: str) -> bool:

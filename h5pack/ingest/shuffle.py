@@ -35,17 +35,17 @@ from h5pack.units import MIB
 # Shuffled rows with their origins or, after the last of a range, the least hash that is still to come.
 _Shuffled: TypeAlias = "tuple[Block, Segments] | int"
 
-_SORTING_BYTES_A_ROW = 32
+_SORTING_BYTES_PER_ROW = 32
 _SLICE_BYTES = 2 * MIB
 _HASHES = 1 << 64
 
 
-class _Run(NamedTuple):
+class _SortedRun(NamedTuple):
     """Sorted rows in the file: their numbers, and then each field's offsets (if it varies) and values."""
 
     address: int
     rows: int
-    #: Rows with this number or a higher one were taken back, with the file that they came from.
+    #: Rows with this number or a higher one are dropped, as the file that they came from was skipped.
     limit: int
     #: The values of each field: one a row, unless it varies.
     counts: list[int]
@@ -93,7 +93,7 @@ class RunWriter(StoreWriter):
         self._file = _RowsFile(output.path)
         self._held: list[Block] = []
         self._held_rows = self._held_bytes = 0
-        self._runs = [_Run(*run) for run in manifest.sorted_runs]
+        self._runs = [_SortedRun(*run) for run in manifest.sorted_runs]
         super().__init__(output, manifest, scheduler)
 
     def _open_fields(self, stored_rows: int) -> None:
@@ -103,7 +103,7 @@ class RunWriter(StoreWriter):
         # A view would keep all that it was cut from, such as the columns that were dropped.
         self._held.append({name: _compact(values) for name, values in block.items()})
         self._held_rows += count_rows(block)
-        self._held_bytes += count_bytes(block) + _SORTING_BYTES_A_ROW * count_rows(block)
+        self._held_bytes += count_bytes(block) + _SORTING_BYTES_PER_ROW * count_rows(block)
         if self._held_bytes > self._scheduler.memory_bytes // 5:
             self._end_run(self.manifest.rows + count_rows(block))
 
@@ -124,12 +124,12 @@ class RunWriter(StoreWriter):
         self._scheduler.finish_chores()  # one run is sorted while the next fills
         schema, blocks = self.manifest.schema, self._held
         counts = [sum(len(_values(block[field.name])) for block in blocks) for field in schema]
-        run = _Run(self._runs[-1].places(schema)[-1] if self._runs else 0, self._held_rows, end, counts)
+        run = _SortedRun(self._runs[-1].places(schema)[-1] if self._runs else 0, self._held_rows, end, counts)
         self._runs.append(run)
         self._held, self._held_rows, self._held_bytes = [], 0, 0
         self._scheduler.defer(partial(self._sort, blocks, run))
 
-    def _sort(self, blocks: list[Block], run: _Run) -> None:
+    def _sort(self, blocks: list[Block], run: _SortedRun) -> None:
         block, schema = join_blocks(blocks), self.manifest.schema
         blocks.clear()
         first = run.limit - run.rows
@@ -201,9 +201,9 @@ class _Ranges:
         self._seed = seed
         self._schema = records.schema
         self._segments = records.segments
-        self._runs = [_Run(*run) for run in records.manifest.sorted_runs]
+        self._runs = [_SortedRun(*run) for run in records.manifest.sorted_runs]
         self._places = [run.places(self._schema) for run in self._runs]
-        self.nbytes = self._places[-1][-1] + _SORTING_BYTES_A_ROW * sum(run.rows for run in self._runs)
+        self.nbytes = self._places[-1][-1] + _SORTING_BYTES_PER_ROW * sum(run.rows for run in self._runs)
 
     def tasks(self, low: int, range_bytes: int) -> Iterator[Task[_Shuffled]]:
         width = _HASHES // (1 + self.nbytes // range_bytes) + 1
@@ -217,9 +217,9 @@ class _Ranges:
             yield Task(self._steps(starts, numbers, low), range_bytes, slow=True)
             starts = [start + len(own) for start, own in zip(starts, numbers, strict=True)]
 
-    def _numbers_below(self, run: _Run, start: int, limit: int, share: float) -> Array:
+    def _numbers_below(self, run: _SortedRun, start: int, limit: int, fraction: float) -> Array:
         """The numbers of a run's rows from ``start`` on, for as long as their hashes are below ``limit``."""
-        found, step = [np.empty(0, np.int64)], int(1.1 * share * run.rows) + 64
+        found, step = [np.empty(0, np.int64)], int(1.1 * fraction * run.rows) + 64
         while limit and start < run.rows:
             numbers = self._file.read(
                 np.empty(min(step, run.rows - start), np.int64), run.address + 8 * start

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 class ViewOrigin(Origin):
-    """Where the rows are of a source that is an open store, or a view of one."""
+    """Reads a source that is an open store, or a view of one."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -71,7 +71,7 @@ def view_categories(views: Sequence[Store]) -> dict[str, Sequence[str]]:
 
 
 def open_whole(path: str, group: str) -> Store:
-    """The store in that very group."""
+    """Open the store in exactly that group, whose name is not taken as a glob."""
     from h5pack.reading.opening import open as open_store
 
     return open_store(path, group=None if group == "/" else glob.escape(group), cache=False)

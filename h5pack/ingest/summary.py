@@ -18,7 +18,7 @@ _MAX_NAMES_SEARCHED = 10_000
 
 
 class Observer:
-    """Warnings become `H5packWarning`. The command line prints them, and shows progress, in a subclass."""
+    """Collects notes, one for each topic, and issues warnings. The command line uses a subclass."""
 
     def __init__(self) -> None:
         self.notes: dict[str, Note] = {}
@@ -62,7 +62,7 @@ def summarize(output: str, manifest: Manifest, observer: Observer, **facts: Any)
 
 
 def _label_in_data(manifest: Manifest) -> list[Note]:
-    """A model that is trained on ``data`` would be given the answer."""
+    """A note if a column named like a label is in ``data``, where it would leak into training."""
     columns = next((field.columns for field in manifest.schema if field.name == "data"), None) or ()
     label = next(filter(_LABEL.fullmatch, columns if 1 < len(columns) <= _MAX_NAMES_SEARCHED else ()), None)
     if label is None or (label == "y" and "x" in columns):  # beside x, y is a coordinate

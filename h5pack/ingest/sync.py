@@ -34,7 +34,7 @@ from h5pack.storage.moves import follow_moves
 
 # These choose the files, or give fields that are joined anew. They do not change the rows of a source.
 _APART_FROM_ROWS = {"include", "exclude", "labels", "attach"}
-# What a column has been seen to hold, as against how it was spelled. It stays, so that types never narrow.
+# The traits that give a column's type, and not its spelling. A sync keeps them, so types never narrow.
 _KINDS = Trait.GAP | Trait.BOOL | Trait.INT | Trait.FLOAT | Trait.BIG | Trait.TEXT
 
 
@@ -65,7 +65,7 @@ class Sync:
             ]
         self._old_files = np.flatnonzero(np.isin(self._roles, [Role.ROWS, Role.SKIPPED]))
         self._rows_kept = self._manifest.rows
-        self._reason = self._why_rows_cannot_serve()
+        self._reason = self._why_convert_afresh()
 
     def _refuse_rows_without_files(self) -> None:
         runs = self._manifest.runs
@@ -79,7 +79,7 @@ class Sync:
                 "would drop; --overwrite replaces it, and --append adds to it"
             )
 
-    def _why_rows_cannot_serve(self) -> str | None:
+    def _why_convert_afresh(self) -> str | None:
         plan, manifest = self.plan, self._manifest
         if manifest.shuffle_seed != ((plan.options.seed or 0) if plan.options.shuffle else None):
             return "--shuffle or its seed has changed"
@@ -170,7 +170,10 @@ class Sync:
         )
 
     def _known_beginning(self) -> tuple[int | None, Mapping[str, Plan]]:
-        """If the store is just right for the first files, how many, and the attached files that it lacks."""
+        """How many of the first files the store holds unchanged, and the attached files that it lacks.
+
+        The count is None if the store cannot be brought up to date by appending.
+        """
         plan, known = self.plan, len(self._old_files)
         same = np.array_equal(self._numbers[:known], self._old_files) and self._unchanged[:known].all()
         if self._reason or not same or known not in plan.unit_starts or plan.tuning != self._manifest.tuning:
@@ -248,7 +251,7 @@ class Sync:
             return write_plan(replace(plan, kept=rows), destination, scheduler, self._observer)
 
     def _leave_as_it_is(self, scheduler: Scheduler) -> Manifest:
-        """Only note the new times of files that were touched, so that they need not be read again."""
+        """No rows change. Record the new times of touched files, so that they need not be read again."""
         self._observer.note(
             Note("nothing", "nothing has changed: the store matches its sources", warning=False)
         )

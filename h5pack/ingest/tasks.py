@@ -35,13 +35,13 @@ from h5pack.units import KIB
 if TYPE_CHECKING:
     from h5pack.processes import Processes
 
-_MAX_FILES_A_TASK = 512
+_MAX_FILES_PER_TASK = 512
 _MAX_BUNDLED_FILE_BYTES = 256 * KIB
 # Small sources make this many tasks, where they can, so that every worker gets some.
 _TASKS_WANTED = 128
 # A run of small files hands its results over once they hold this much.
 _HAND_OVER_BYTES = 2 * BLOCK_BYTES
-# Processes take about this long to start, so they do once threads have spent as long on work for them.
+# Processes take about this long to start, so they are started after this much work that holds the GIL.
 _PROCESS_START_SECONDS = 0.3
 
 
@@ -103,7 +103,7 @@ class Reader:
         return [*unfinished, replace(results[-1], entries=entries, files=len(entries))]
 
     def bundle(self, sources: Listing | list[Source], sizes: Array, format: str) -> list[Result] | None:
-        """Small files read and parsed in one call. None on any doubt: `steps` then words the error.
+        """Small files read and parsed in one call. None if that fails: `steps` then gives the error.
 
         ``sizes`` is the number of files in each unit.
         """
@@ -164,7 +164,7 @@ class _File:
         self._start = start or Position()
 
     def jobs(self) -> Generator[tuple[Job, Position]]:
-        """Each job, and where the file stands after it. An error in reading waits in a last job."""
+        """Each job, and where the file stands after it. A read error is raised by one last job."""
         source, start, options = self._source, self._start, self._plan.reading
         try:
             if isinstance(source.origin, ViewOrigin):
@@ -201,7 +201,7 @@ class Tasks:
         self._scheduler = scheduler
         self._first = first
         self._start = start
-        #: The most that a source has grown in being decoded.
+        #: The highest ratio of decoded bytes to source bytes so far.
         self._expansion = 1.0
         self._gil_seconds = float("inf") if plan.transform else 0.0
         self._processes: Processes | None = None
@@ -233,8 +233,8 @@ class Tasks:
         plan, listing = self._plan, self._plan.listing[first:last]
         starts = plan.unit_starts[slice(*np.searchsorted(plan.unit_starts, [first, last + 1]))] - first
         sizes = np.where(listing.sizes < 0, BLOCK_BYTES + 1, listing.sizes)
-        # Files take time as well as bytes, so each counts for at least its share of a task.
-        ends = np.concatenate([[0], np.cumsum(np.maximum(sizes, BLOCK_BYTES // _MAX_FILES_A_TASK))])[starts]
+        # Files take time as well as bytes, so each counts as at least a minimum size.
+        ends = np.concatenate([[0], np.cumsum(np.maximum(sizes, BLOCK_BYTES // _MAX_FILES_PER_TASK))])[starts]
         task_bytes = min(BLOCK_BYTES, max(ends[-1] // _TASKS_WANTED, 0 if plan.transform else 256 * KIB))
         local = listing.all_local
         fetched = fetch_ahead(

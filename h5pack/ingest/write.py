@@ -53,14 +53,14 @@ def write_plan(
                 if plan.kept or (onto and not plan.frozen):
                     raise
                 text = (
-                    "a later value needed a wider type, so the sources were read again; --dtype spares that"
+                    "a later value needed a wider type, so the sources were read again; --dtype avoids that"
                 )
                 observer.note(Note("restart", text, warning=False))
                 plan, resume = restart.plan, False
 
 
 class _Attempt:
-    """One run, and its way into the commit."""
+    """One try at writing the plan. If a type has to widen, `write_plan` makes another."""
 
     _run: Run | None
 

@@ -26,7 +26,7 @@ from h5pack.ingest.commit import Commit
 from h5pack.ingest.destination import Destination
 from h5pack.ingest.fields.align import Aligner
 from h5pack.ingest.fields.cast import retype
-from h5pack.ingest.fields.fit import square
+from h5pack.ingest.fields.fit import lists_to_arrays
 from h5pack.ingest.options import choose_tuning
 from h5pack.ingest.recipe import Recipe, parse_target
 from h5pack.ingest.rowbuffer import RowBuffer
@@ -183,7 +183,7 @@ class Writer:
             self._observer.note(note)
         (found,), _ = self._aligner.choose_fields([table], "")
         self._commit.rules = self._aligner.rules
-        found = square(found, tuple(self._fields.values()))
+        found = lists_to_arrays(found, tuple(self._fields.values()))
         keys = {name: found.headings[name].original or name for name in found.block}
         return Rows(
             {keys[name]: copy_values(values) for name, values in found.block.items()},

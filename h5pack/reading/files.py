@@ -42,7 +42,7 @@ class Files(View):
         self.is_remote = any(member.file.is_remote for member in members)
         self.verify = verify
         self.memory = memory
-        # An empty share of a conversion has no fields.
+        # An empty part of a conversion has no fields.
         self._filled = [member for member in members if not member.manifest or member.manifest.schema]
         self.bounds = np.cumsum([0, *(member.rows for member in self._filled)])
         self.rows = int(self.bounds[-1])

@@ -60,7 +60,7 @@ class Manifest:
     chunks: dict[str, list[int]] = field(default_factory=dict)
     cache: Cache = field(default_factory=lambda: plan_cache(0, 1 << 20))
     shuffle_seed: int | None = None
-    #: ``index``, ``count`` and ``plan`` (a digest) of a share made with ``--part``.
+    #: ``index``, ``count`` and ``plan`` (a digest) of a part made with ``--part``.
     part: dict[str, Any] | None = None
     skipped_rows: int = 0
     skipped_files: int = 0

@@ -1,4 +1,4 @@
-"""Holding every source's table to the same columns and rules, and choosing its fields."""
+"""Checking that every table has the same columns and rules, and choosing its fields."""
 
 from __future__ import annotations
 
@@ -26,9 +26,10 @@ class Outgrown(Exception):
 
 
 class Aligner:
-    """Until it is `settled`, only one thread may use it: the first table with rows gives the rules.
+    """Puts each table's columns in the order of the rules, and makes fields of them.
 
-    ``adopt`` makes those of what that table shows. With ``lenient``, flags may name columns that are absent.
+    Without ``rules``, the first table with rows suggests them, and ``adopt`` may adjust them. Until then it
+    is not `settled`, and only one thread may use it. With ``lenient``, flags may name absent columns.
     ``--drop`` may always name the ``folder_keys``, which become fields later.
     """
 
@@ -136,7 +137,7 @@ class Aligner:
 
 
 def _placed_rows(table: Table, path: str) -> Rows:
-    """Where the table's rows lie in it, with no fields yet."""
+    """`Rows` with the line and row numbers of the table, and no fields yet."""
     lines = range(1, table.rows + 1) if table.lines and table.line_numbers is None else table.line_numbers
     rows = Rows(paths=[path], line_numbers=lines, skipped=tuple(table.skipped))
     if table.skipped and table.rows:

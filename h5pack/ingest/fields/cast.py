@@ -74,7 +74,7 @@ def chosen_types(
 
 
 def retype(values: Values, field: Field, target: Target, allowed: Sequence[str] | None = None) -> Values:
-    """Floats may round. Any other change of a value is a `CastError`, as is a category not ``allowed``."""
+    """Cast to ``target``. Floats may round; any other change, or a name not ``allowed``, is a `CastError`."""
     if allowed is not None:
         return _among(retype(values, field, "category"), allowed, field.name)
     if isinstance(target, str) and target != "datetime":

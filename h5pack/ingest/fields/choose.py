@@ -21,8 +21,8 @@ _NUMBER_TRAITS = Trait.BOOL | Trait.INT | Trait.FLOAT | Trait.GAP
 
 
 @dataclass(frozen=True, eq=False)
-class _Part:
-    """One field to be. With ``columns`` in its heading, it is 2-D."""
+class _PlannedField:
+    """A field, and the positions of the columns that make it. With ``columns`` in its heading, it is 2-D."""
 
     name: str
     positions: Array
@@ -37,17 +37,17 @@ class FieldChoice:
         self._rules = rules
         self._names = table.names
         self._declared = declared_columns(recipe, table.names)
-        self._parts = self._plan(table, lenient)
-        self.headings = {part.name: part.heading for part in self._parts}
+        self._planned = self._plan(table, lenient)
+        self.headings = {planned.name: planned.heading for planned in self._planned}
 
-    def _plan(self, table: Table, lenient: bool) -> list[_Part]:
+    def _plan(self, table: Table, lenient: bool) -> list[_PlannedField]:
         selector = Selector(self._names)
         free = np.ones(len(self._names), bool)
         for spec in self._recipe.drop:
             free[selector.select(spec, None if lenient else "--drop")] = False
         kept = free.copy()
 
-        parts, pool_name = [], "data"
+        fields, pool_name = [], "data"
         for name, spec in self._recipe.field:
             if spec == "data" and self._rules is not None and spec not in selector:
                 pool_name = name
@@ -56,34 +56,37 @@ class FieldChoice:
             positions = positions[kept[positions]]
             free[positions] = False
             if len(positions):
-                parts.append(self._part(table, name, positions, wide=len(positions) > 1))
+                fields.append(self._plan_field(table, name, positions, wide=len(positions) > 1))
             elif not lenient:
                 raise UsageError(f"--field {name}: all of its columns are dropped")
 
         pooled = np.flatnonzero(free & self._poolable(table))
         if len(pooled):
-            if any(part.name == pool_name for part in parts):
+            if any(planned.name == pool_name for planned in fields):
                 raise UsageError(
                     f"the columns {quote_some(self._names[n] for n in pooled)} are left over for "
                     f"{pool_name!r}, which --field has taken; give them a --field, or --drop them"
                 )
-            parts.append(self._part(table, pool_name, pooled, wide=True))
+            fields.append(self._plan_field(table, pool_name, pooled, wide=True))
             free[pooled] = False
 
         single = np.flatnonzero(free)
-        names = field_names((self._names[n] for n in single), [part.name for part in parts])
+        names = field_names((self._names[n] for n in single), [planned.name for planned in fields])
         originals = self._rules.originals if self._rules else table.originals
         if self._recipe.names:  # the header that they replace serves only to match shards
             originals = {}
         for name, position in zip(names, single.tolist(), strict=True):
             original = originals.get(self._names[position], self._names[position])
-            parts.append(
-                self._part(table, name, np.array([position]), False, None if original == name else original)
+            fields.append(
+                self._plan_field(
+                    table, name, np.array([position]), False, None if original == name else original
+                )
             )
-        if not parts:
+        if not fields:
             raise UsageError("--drop leaves no column")
         return sorted(
-            parts, key=lambda part: (self._rules is None or part.name != pool_name, part.positions[0])
+            fields,
+            key=lambda planned: (self._rules is None or planned.name != pool_name, planned.positions[0]),
         )
 
     def _poolable(self, table: Table) -> Array:
@@ -113,30 +116,34 @@ class FieldChoice:
             )
         return poolable
 
-    def _part(
+    def _plan_field(
         self, table: Table, name: str, positions: Array, wide: bool, original: str | None = None
-    ) -> _Part:
+    ) -> _PlannedField:
         first = int(positions[0])
         targets = {self._declared.get(n) for n in positions.tolist()} if self._declared else {None}
         target = targets.pop() if len(targets) == 1 else None
         if not wide:
             columns = table.labels.get(self._names[first])
-            return _Part(name, positions, Heading(columns, original, target, loose=self._rules is not None))
+            return _PlannedField(
+                name, positions, Heading(columns, original, target, loose=self._rules is not None)
+            )
         everything = np.array_equal(positions, np.arange(len(self._names)))
         columns = self._names if everything else tuple(self._names[n] for n in positions.tolist())
-        return _Part(name, positions, Heading(columns, original, target))
+        return _PlannedField(name, positions, Heading(columns, original, target))
 
     def __call__(self, table: Table, traits: Array | None) -> Block:
-        """``traits`` are the rules' with the table's own."""
+        """The table's fields. ``traits`` are those of the rules, joined with the table's own."""
         block: Block = {}
-        for part in self._parts:
-            if traits is not None and part.heading.columns is not None:
-                block[part.name] = self._gather(table, part, traits)
-            elif len(part.positions) == 1:
-                block[part.name] = self._column(table, int(part.positions[0]), traits)
+        for planned in self._planned:
+            if traits is not None and planned.heading.columns is not None:
+                block[planned.name] = self._gather(table, planned, traits)
+            elif len(planned.positions) == 1:
+                block[planned.name] = self._column(table, int(planned.positions[0]), traits)
             else:
-                columns = [table.column(n) for n in part.positions.tolist()]
-                block[part.name] = _side_by_side(columns, part, [self._names[n] for n in part.positions])
+                columns = [table.column(n) for n in planned.positions.tolist()]
+                block[planned.name] = _side_by_side(
+                    columns, planned, [self._names[n] for n in planned.positions]
+                )
         return block
 
     def _column(self, table: Table, position: int, traits: Array | None) -> Values:
@@ -156,35 +163,35 @@ class FieldChoice:
                 return values.astype(np.int64 if seen == Trait.INT else bool)
         return values
 
-    def _gather(self, table: Table, part: _Part, traits: Array) -> Array:
-        if table.grid is not None and np.array_equal(table.grid_columns, part.positions):
+    def _gather(self, table: Table, planned: _PlannedField, traits: Array) -> Array:
+        if table.grid is not None and np.array_equal(table.grid_columns, planned.positions):
             return table.grid
-        slots = np.searchsorted(table.grid_columns, part.positions)
-        in_grid = np.append(table.grid_columns, -1)[slots] == part.positions
+        slots = np.searchsorted(table.grid_columns, planned.positions)
+        in_grid = np.append(table.grid_columns, -1)[slots] == planned.positions
         if table.grid is not None and in_grid.all():
             if slots[-1] - slots[0] == len(slots) - 1 and (np.diff(slots) == 1).all():
                 return table.grid[:, slots[0] : slots[-1] + 1]
             return table.grid.take(slots, axis=1)
         # Beside a large integer, whole numbers from text must be integers too, or float64 would win.
-        whole = (traits[part.positions] & Trait.BIG).any()
+        whole = (traits[planned.positions] & Trait.BIG).any()
         columns = [
-            self._column(table, n, traits) if whole else table.column(n) for n in part.positions.tolist()
+            self._column(table, n, traits) if whole else table.column(n) for n in planned.positions.tolist()
         ]
-        return _side_by_side(columns, part, [self._names[n] for n in part.positions])
+        return _side_by_side(columns, planned, [self._names[n] for n in planned.positions])
 
 
-def _side_by_side(columns: list[Any], part: _Part, names: list[str]) -> Array:
+def _side_by_side(columns: list[Any], planned: _PlannedField, names: list[str]) -> Array:
     """Columns, or 2-D arrays, as one 2-D array of a type that holds them all exactly."""
     for name, values in zip(names, columns, strict=True):
         if not isinstance(values, np.ndarray) or values.dtype.kind not in "biufc" or values.ndim > 2:
             raise DataError(
                 f"it holds {Field.of(name, values).describe()}, so it cannot be one of the number columns of "
-                f"{quote(part.name)}; --drop it, or give it a --field or --dtype of its own",
+                f"{quote(planned.name)}; --drop it, or give it a --field or --dtype of its own",
                 column=name,
             )
     dtype = np.result_type(*{values.dtype for values in columns})
-    rounding = isinstance(part.heading.target, np.dtype)
-    remedy = f"give it a --field of its own, or let it round with --dtype {part.name}=float64"
+    rounding = isinstance(planned.heading.target, np.dtype)
+    remedy = f"give it a --field of its own, or let it round with --dtype {planned.name}=float64"
     cast = [
         cast_values(values, Field(name, "array", dtype), rounding=rounding, remedy=remedy)
         for name, values in zip(names, columns, strict=True)

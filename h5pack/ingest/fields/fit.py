@@ -34,7 +34,7 @@ class Fitter:
 
     def fit(self, rows: Rows) -> Rows:
         """The rows with the schema's fields, in its order and types."""
-        rows = square(rows, self.schema or ())
+        rows = lists_to_arrays(rows, self.schema or ())
         found = tuple(map(rows.describe, rows.block))
         if self.schema is None:
             self.schema = tuple(map(self._at_least_floor, found))
@@ -77,8 +77,8 @@ class Fitter:
                         self.widened = True
 
 
-def square(rows: Rows, schema: Schema) -> Rows:
-    """List cells of one length make a plain array, for as long as all others have had that length."""
+def lists_to_arrays(rows: Rows, schema: Schema) -> Rows:
+    """Turn fields of list cells into plain arrays, if all their cells so far have had one length."""
     for name, heading in rows.headings.items():
         values = rows.block.get(name)
         if heading.loose and isinstance(values, Ragged) and (array := as_rectangle(values)) is not None:

@@ -29,8 +29,8 @@ def stack(block: Block, groups: int = 1) -> Block:
     return stacked
 
 
-def loosen(block: Block) -> Block:
-    """Let rows that are arrays vary in length."""
+def make_ragged(block: Block) -> Block:
+    """Turn each field whose rows are arrays into a ragged one."""
     return {
         name: as_ragged(values) if isinstance(values, np.ndarray) and values.ndim > 1 else values
         for name, values in block.items()

@@ -21,7 +21,7 @@ from h5pack.storage.ledger import Entry, Role
 
 
 class Attachment:
-    """Hands out the rows of the attached files in whatever runs the main sources need."""
+    """Hands out the rows of the attached files in pieces of whatever length the main sources need."""
 
     def __init__(self, name: str, plan: Plan, scheduler: Scheduler, note: Callable[[Note], None]) -> None:
         self.name = name

@@ -1,4 +1,4 @@
-"""What paths say of rows: ``--sample-key``, ``--path-field``, partition folders, and the keys of labels."""
+"""Values taken from paths: ``--sample-key``, ``--path-field``, partition folders, and the keys of labels."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ _MAX_LOOSE_PIECES = 256
 class Slabs:
     """Slabs on their way to the file. They are encoded and written side by side, as the scheduler's chores.
 
-    Only their places are given out in turn, so the file's bytes do not depend on who was faster.
+    Only their file addresses are assigned in order, so the file's bytes do not depend on who was faster.
     """
 
     def __init__(self, file: SafeFile, scheduler: Scheduler) -> None:
@@ -130,7 +130,7 @@ class ArrayWriter:
         self.length, self._sent = length, start
 
     def write(self, rows: Array) -> None:
-        """Send every whole chunk on, unless there are too few. Only a copy of the rest is kept."""
+        """Queue the whole chunks for writing once they fill a slab, and buffer a copy of the other rows."""
         chunk_rows, first, end = self.encoding.chunk_shape[0], self.length, self.length + len(rows)
         whole = end - end % chunk_rows
         nbytes = (whole - self._sent) * self.row_bytes
@@ -152,7 +152,7 @@ class ArrayWriter:
             self._loose = 0
 
     def flush(self) -> None:
-        """Send the buffered rows on. Unless they fill their last chunk, nothing more can be written."""
+        """Queue the buffered rows. Unless they fill their last chunk, nothing more can be written."""
         pieces, start = self._pieces, self._sent
         self._pieces, self._sent, self._loose = [], self.length, 0
         if start < self.length:

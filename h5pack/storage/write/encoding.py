@@ -26,11 +26,11 @@ class Encoded:
     offsets: Array
     #: The bytes of compressed chunks end to end, or a row of bytes for each uncompressed one.
     data: Array
-    #: What follows each row. It is kept apart, so that rows are written from where they lie.
+    #: The checksum of each uncompressed chunk. It is kept apart, so that the rows need not be copied.
     checksums: Array | None = None
 
-    def part(self, first: int, last: int) -> tuple[Array, Array | None]:
-        """The data and checksums of those chunks."""
+    def between(self, first: int, last: int) -> tuple[Array, Array | None]:
+        """The data and checksums of the chunks from ``first`` to before ``last``."""
         if self.data.ndim == 1:
             return self.data[self.offsets[first] : self.offsets[last]], None
         return self.data[first:last], None if self.checksums is None else self.checksums[first:last]
@@ -68,13 +68,10 @@ class Encoding:
         properties = dataset.id.get_create_plist()
         filters = [properties.get_filter(n)[0] for n in range(properties.get_nfilters())]
         wanted = [number for number, _ in self.codec.filters(self.dtype.itemsize, self.chunk_bytes)]
+        if self.checksum:
+            wanted.append(FLETCHER32)
         found = (dataset.dtype, dataset.maxshape, dataset.chunks, filters)
-        return found == (
-            self.dtype,
-            (None, *self.row_shape),
-            self.chunk_shape,
-            wanted + [FLETCHER32] * self.checksum,
-        )
+        return found == (self.dtype, (None, *self.row_shape), self.chunk_shape, wanted)
 
     def encode(self, pieces: list[Array], first_row: int) -> list[Encoded]:
         """The chunks of rows that begin at a chunk's edge, in the order of the rows."""
@@ -84,16 +81,16 @@ class Encoding:
         for rows in _regroup(pieces, chunk_rows):
             starts = range(first_row, first_row + len(rows), chunk_rows)
             if len(corners) == 1:
-                encoded.append(self._seal(rows, [(start, *corners[0]) for start in starts]))
+                encoded.append(self._pad_and_encode(rows, [(start, *corners[0]) for start in starts]))
             else:
                 for start, corner in product(starts, corners):
                     spans = zip((start - first_row, *corner), self.chunk_shape, strict=True)
                     part = rows[tuple(slice(at, at + side) for at, side in spans)]
-                    encoded.append(self._seal(part, [(start, *corner)]))
+                    encoded.append(self._pad_and_encode(part, [(start, *corner)]))
             first_row += len(rows)
         return encoded
 
-    def _seal(self, values: Array, positions: list[Position]) -> Encoded:
+    def _pad_and_encode(self, values: Array, positions: list[Position]) -> Encoded:
         shape = (len(positions) * self.chunk_shape[0], *self.chunk_shape[1:])
         if values.shape != shape:
             # HDF5 accepts a short chunk, then shows garbage once the dataset grows.

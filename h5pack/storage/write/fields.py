@@ -37,9 +37,9 @@ class FieldWriter:
         self._values, self._offsets, *_ = *self._arrays.values(), None
         self._records_blanks = checksum and not codec.compresses
         if new:
-            self._label()
+            self._initialize()
 
-    def _label(self) -> None:
+    def _initialize(self) -> None:
         attributes = self._values.dataset.attrs
         if self._field.columns:
             # HDF5's strings cannot hold these characters. The manifest has the exact names.
@@ -80,7 +80,7 @@ class FieldWriter:
             array.flush()
 
     def record_blanks(self) -> None:
-        """To be called once every slab is in the file."""
+        """Record which chunks are all zeros, for `verify`. Every slab must be in the file first."""
         for path, array in self._arrays.items():
             name = layout.BLANK_CHUNKS.format(path)
             if self._records_blanks and (array.blank_chunks or name in self._group):

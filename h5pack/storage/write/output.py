@@ -50,10 +50,10 @@ class Output:
         if self._in_place and try_lock(self._descriptor, exclusive=True) is False:
             os.close(self._descriptor)
             raise StoreError(
-                f"{path} is open in another program, which an append would disturb; "
-                "close it there, or write the new rows to another file and open both as one store"
+                f"{path} is open in another program or in this one, so it cannot be changed in place; "
+                "close it there, or write to another file"
             )
-        # What another program wrote to the file while its copy grows would be lost.
+        # Lock other writers out of the original: their changes would be lost when the copy replaces it.
         self._original = open_shared(path) if self._copy else -1
 
     @property
@@ -150,7 +150,7 @@ class Output:
         """Cut the file back to what is published, and return its size."""
         journal = load_journal(self._work, self._descriptor)
         if self._in_place and journal is not None and not journal.floor:
-            journal.apply(self._descriptor)  # a commit is past turning back
+            journal.apply(self._descriptor)  # a commit that has saved its journal must be completed
         remove_journal(self._work)
         end = published_end(self._descriptor) if self._in_place else 0
         if os.fstat(self._descriptor).st_size > end:

@@ -23,14 +23,14 @@ from h5pack.storage.journal import (
 from h5pack.storage.write.encoding import Encoded
 from h5pack.units import MIB
 
-# Dirty pages beyond twice this are never left to the kernel, whose own limit can freeze a small machine.
+# Start an fsync after this many bytes. The kernel's own limit on dirty pages can freeze a small machine.
 _FLUSH_BYTES = 64 * MIB
 # How a stand-in for a chunk begins. Nothing else that HDF5 writes does.
 _STAND_IN_MARK = b"\xe7h5pack\x9d"
 
 
 class SafeFile:
-    """Writes past the last checkpoint go to disk. Writes before it wait in memory for the next one.
+    """New bytes go to disk. Changes to bytes of the last checkpoint wait in memory for the next one.
 
     HDF5 cannot cope with an exception from its file, so a failed write is kept in memory too, and `check`
     raises the error later. ``state`` must have been applied to the file.
@@ -106,7 +106,7 @@ class SafeFile:
         """Write chunks to the places reserved for them, with one call for all that are neighbours."""
         gaps = np.flatnonzero(np.diff(addresses - chunks.offsets[:-1])) + 1
         for first, last in pairwise([0, *gaps.tolist(), len(addresses)]):
-            address, (data, checksums) = addresses.item(first), chunks.part(first, last)
+            address, (data, checksums) = addresses.item(first), chunks.between(first, last)
             if address >= self._held_end:
                 write_chunks(self._descriptor, address, data, checksums)
                 self._flush_behind(data.nbytes)
@@ -117,7 +117,7 @@ class SafeFile:
 
     @property
     def _held_end(self) -> int:
-        """The page that straddles the last checkpoint's end is held whole."""
+        """Writes below this offset are held: the last checkpoint's end, rounded up to a whole page."""
         return self._safe_end + -self._safe_end % PAGE_BYTES
 
     # What h5py calls.

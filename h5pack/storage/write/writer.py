@@ -28,7 +28,7 @@ from h5pack.units import MIB
 
 MAX_FIELDS = 10_000
 
-_ENTRIES_A_WRITE = 4096
+_ENTRIES_PER_WRITE = 4096
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class StoreWriter:
 
     @property
     def needs_checkpoint(self) -> bool:
-        """HDF5 reuses space that it has freed, and such writes wait in memory until a checkpoint."""
+        """Whether too many writes wait in memory, as they do when HDF5 reuses space that it has freed."""
         return self.output.file.held_bytes > max(self._scheduler.memory_bytes // 8, 4 * MIB)
 
     def define(self, schema: Schema) -> None:
@@ -133,7 +133,7 @@ class StoreWriter:
     def add_field(self, field: Field) -> None:
         """Begin a field for the rows that the store has. `write_field` must then give it a value for each.
 
-        One that it replaces is deleted last, or HDF5 would reuse its space, which has to wait in memory.
+        A field that it replaces is deleted last. Writes into that field's space would all wait in memory.
         """
         check_fields((field,))
         with uninterrupted():
@@ -189,7 +189,7 @@ class StoreWriter:
 
     def add_sources(self, entries: Sequence[Entry]) -> None:
         self._entries += entries
-        if len(self._entries) >= _ENTRIES_A_WRITE:
+        if len(self._entries) >= _ENTRIES_PER_WRITE:
             self._write_entries()
 
     def _write_entries(self) -> None:
