@@ -120,7 +120,7 @@ def widen(field: Field, other: Field) -> Field:
     if field.columns and other.columns and field.columns != other.columns:
         raise DataError(
             f"field {quote(field.name)} has the columns {quote_some(other.columns)} here, "
-            f"but {quote_some(field.columns)} before"
+            f"but {quote_some(field.columns)} before; rename them in the file, or leave it out"
         )
     kind = "ragged" if "ragged" in kinds else field.kind
     return replace(field, kind=kind, dtype=np.promote_types(field.dtype, other.dtype), shape=ours)
@@ -135,7 +135,7 @@ def _element_shape(field: Field) -> tuple[int, ...]:
 
 def _shape_remedy(field: Field, other: Field) -> str:
     if field.shape and other.shape and field.shape[1:] == other.shape[1:]:
-        return "; if lengths are meant to differ, --ragged keeps each as one row and --concat joins them"
+        return "; if each such row is a whole file, --ragged lets lengths differ and --concat joins them"
     return ""
 
 

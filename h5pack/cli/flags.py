@@ -50,7 +50,7 @@ COMPRESSION = flag("--compression", "SPEC", "none (the default), blosc[:CODEC[:L
 PLACEMENT = (
     flag("--to-group", "PATH", "Write to this group, and keep all else in the file."),
     flag("--shuffle", None, "Shuffle the rows on disk."),
-    flag("--seed", "N", "The seed for --shuffle and --sample-files. Default: 0.", type=int),
+    flag("--seed", "N", "The seed for random choices. Default: 0.", type=int),
 )
 
 WORKERS = (

@@ -24,6 +24,8 @@ def print_summary(summary: dict[str, Any], *, as_json: bool, quiet: bool) -> Non
         names, rows = ", ".join(summary["attached"]), count(summary["rows"], "row")
         head = f"{summary['output']}: attached {names} to {rows}"
         say("\n".join([f"{head} in {format_duration(summary['seconds'])}", *_fields(summary, explain=False)]))
+    elif "sync" in summary and not (quiet or any(summary["sync"].values()) or summary["rows_added"]):
+        say(f"{summary['output']}: {count(summary['rows'], 'row')}, in step with its sources")
     elif not quiet:
         say("\n".join(_outcome(summary)))
 

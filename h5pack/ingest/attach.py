@@ -11,23 +11,25 @@ from dataclasses import replace
 from typing import Any
 
 from h5pack.errors import DataError, StoreError, UsageError, quote, quote_some
+from h5pack.files.urls import redact
 from h5pack.formats.objects.values import as_values
 from h5pack.formats.table import BLOCK_BYTES
 from h5pack.ingest.commit import Commit
-from h5pack.ingest.destination import Destination, open_destination
+from h5pack.ingest.destination import Destination, group_path, open_destination
 from h5pack.ingest.fields.align import Outgrown
 from h5pack.ingest.fields.cast import cast_fields
 from h5pack.ingest.fields.fit import Fitter
 from h5pack.ingest.joins.attach import Attachment
 from h5pack.ingest.options import Options, Path
 from h5pack.ingest.plan import Plan, attached_plan
-from h5pack.ingest.recipe import Recipe
+from h5pack.ingest.recipe import Recipe, as_path, parse_pairs
 from h5pack.ingest.rows import Rows
 from h5pack.ingest.search import find_readable
 from h5pack.ingest.summary import Observer, summarize
 from h5pack.scheduler import DEFAULT_MEMORY, Scheduler
 from h5pack.schema import Schema, copy_values, field_names
 from h5pack.signals import relaying_signals
+from h5pack.storage.existing import inspect
 from h5pack.storage.format import Manifest
 from h5pack.storage.ledger import Segments
 
@@ -38,14 +40,14 @@ def attach(
     *,
     group: str | None = None,
     overwrite: bool = False,
-    dtype: Mapping[str, Any] | None = None,
+    dtype: Any = None,
     workers: int | None = None,
     memory: str | int = DEFAULT_MEMORY,
 ) -> dict[str, Any]:
     """Add fields to a store, row for row, in place, all or nothing. Returns the summary of ``--json``.
 
     For each name, a path is a source as `convert` takes it, an array or list is the rows, and an iterator
-    gives them block by block. ``overwrite`` lets a field be replaced, and ``dtype`` is as in `convert`.
+    gives them block by block. ``overwrite`` lets a field be replaced. ``dtype`` is a type, or a dict of them.
     """
     flags = {"to_group": group, "dtype": dtype, "workers": workers, "memory": memory}
     return run_attach(path, fields, flags, Observer(), overwrite=overwrite)
@@ -60,7 +62,11 @@ def run_attach(
     for name, safe in zip(fields, field_names(map(str, fields)), strict=True):
         if name != safe:
             raise UsageError(f"{name!r} cannot name a field, as HDF5 cannot hold it")
-    options = Options.parse(path, path, {**flags, "sync": True})
+    types = parse_pairs(flags.get("dtype") or (), "dtype")
+    types = tuple((name, to) for given, to in types for name in ([given] if given else fields))
+    options = Options.parse([as_path(path, "the store")], path, {**flags, "dtype": types, "sync": True})
+    if not os.path.isfile(options.output) or not inspect(options.output, group_path(options.to_group)).schema:
+        raise StoreError(f"there is no local store at {redact(options.output)}; --group names one in a group")
     with (
         relaying_signals(),
         Scheduler(options.workers, options.memory) as scheduler,
@@ -78,15 +84,14 @@ def _check(
     destination: Destination, fields: Mapping[str, Any], recipe: Recipe, *, overwrite: bool
 ) -> Manifest:
     store = destination.store
-    if store is None or store.manifest is None:
-        raise StoreError(f"there is no store at {destination.place}; `h5pack convert` makes one")
+    assert store is not None and store.manifest is not None
     own = {field.name for field in store.schema}
     for name in fields:
         if name in store.contents and not (overwrite and name in own):
             remedy = "--overwrite replaces it" if name in own else "choose another name"
             raise StoreError(f"{destination.place} has {quote(name)} already; {remedy}")
     for name, _ in recipe.targets:
-        if name and name not in fields:
+        if name not in fields:
             raise UsageError(f"--dtype: {quote(name)} is not one of the new fields, {quote_some(fields)}")
     return store.manifest
 

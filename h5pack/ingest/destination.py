@@ -47,6 +47,8 @@ class Destination:
         append: bool = False,
         sync: bool = False,
     ) -> None:
+        if path.endswith(os.sep):
+            raise StoreError(f"{path} names a folder; give the name of a file, such as {path}train.h5")
         if overwrite and append:
             raise UsageError("--overwrite and --append exclude each other")
         self.name = path
@@ -75,20 +77,26 @@ class Destination:
     def _inspect(self, *, update: bool) -> Existing | None:
         if not os.path.exists(self.path) or not os.path.getsize(self.path):  # as `mktemp` leaves it
             return None
+        hdf5 = is_hdf5(self.path)
+        if not hdf5 and SUFFIXES.get(format_suffix(self.name), "hdf5") != "hdf5":
+            raise StoreError(f"{self.name} is a data file and no store; is the name after -o missing?")
         if self._overwrite and self.group == "/":
-            if SUFFIXES.get(format_suffix(self.name), "hdf5") != "hdf5" and not is_hdf5(self.path):
-                raise StoreError(f"{self.name} is a data file and no store; is the name after -o missing?")
             return None
-        exists = f"{self.place} exists; --overwrite replaces it, --append adds to it and --sync updates it"
-        if self.group == "/" and not update:
-            raise StoreError(exists)
-        existing = inspect(self.name, self.group, with_ledger=update)
+        if not hdf5:
+            raise StoreError(f"{self.name} exists and is not an HDF5 file; --overwrite alone replaces it")
+        exists = f"{self.place} exists; --overwrite replaces it, and convert's --append or --sync updates it"
+        try:
+            existing = inspect(self.name, self.group, with_ledger=update)
+        except StoreError:
+            if self.group == "/" and not update:  # it is damaged or busy, but that is beside the point
+                raise StoreError(exists) from None
+            raise
         if existing.occupied and existing.manifest is None and not self._overwrite:
             raise StoreError(
-                f"{self.place} is not an h5pack store; name a store, or a new group, with --to-group. "
+                f"{self.place} exists and is not an h5pack store; --to-group names a store or a new group; "
                 f"--overwrite would delete {quote_some(existing.contents, 12)}"
             )
-        if existing.occupied and not (self._overwrite or update):
+        if (existing.occupied or self.group == "/") and not (self._overwrite or update):
             raise StoreError(exists)
         return existing
 

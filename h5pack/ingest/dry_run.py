@@ -21,7 +21,7 @@ from h5pack.ingest.destination import Destination
 from h5pack.ingest.plan import Plan
 from h5pack.ingest.rows import Result, Rows
 from h5pack.ingest.run import Enough, Restart, Run
-from h5pack.ingest.summary import Observer, summarize
+from h5pack.ingest.summary import Observer, label_in_data, summarize
 from h5pack.reading.opening import open as open_store
 from h5pack.scheduler import Scheduler
 from h5pack.schema import Block, Schema, count_bytes, count_rows
@@ -66,6 +66,8 @@ def dry_run(plan: Plan, scheduler: Scheduler, observer: Observer) -> dict[str, A
     }
     sample = _read_first_rows(plan, scheduler, observer) if len(plan.listing) else _FirstRows()
     manifest = Manifest(tuning=plan.tuning, rules=sample.rules).with_schema(sample.schema)
+    for note in label_in_data(manifest):
+        observer.note(note)
     forecast = _forecast(plan, sample, scheduler) if sample.rows else None
     return summarize(
         plan.options.output,

@@ -79,6 +79,8 @@ def run_merge(options: Options, group: str | None, observer: Observer) -> dict[s
 
 
 def _find_parts(options: Options, destination: Destination) -> list[str]:
+    if options.views:
+        raise UsageError("merge takes paths; h5pack.convert joins open stores")
     if any(map(is_url, options.sources)):
         return expand(options.sources)
     listing = find_readable(options.sources, ignore={destination.path})
@@ -234,7 +236,8 @@ def _common_schema(parts: list[Part], rules: Rules | None) -> Schema:
             schema = tuple(_widen(field, theirs[field.name], rules, recipe) for field in schema)
         except DataError as error:
             remedy = (
-                "if a late value changed a column's kind, convert the other parts again with --like that part"
+                "give every part the same flags or, if a late value changed a column's kind, "
+                "convert the others again with --like that part"
             )
             raise DataError(f"{error.problem}; {remedy}", path=path) from None
     return schema

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from numbers import Real
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from h5pack.errors import UsageError
-from h5pack.ingest.recipe import Recipe
+from h5pack.errors import UsageError, quote
+from h5pack.ingest.recipe import Recipe, as_path
 from h5pack.scheduler import DEFAULT_MEMORY
 from h5pack.storage.chunking import Tuning
 
@@ -21,6 +23,18 @@ Path: TypeAlias = "str | os.PathLike[str]"
 Sources: TypeAlias = "Path | Store | Iterable[Path] | Iterable[Store]"
 
 _LAYOUTS = {"stack", "concat", "ragged"}
+_WHOLE_NUMBERS = {
+    "workers",
+    "seed",
+    "chunk_rows",
+    "skip_rows",
+    "header_rows",
+    "axis",
+    "sample_files",
+    "max_rows",
+}
+_SWITCHES = {*_LAYOUTS, "header", "keyed", "categorize", "overwrite", "append", "sync", "resume", "shuffle"}
+_TEXTS = {"to_group", "from_group", "sample_key", "delimiter", "quote", "date_format", "encoding"}
 _CLASHES = (
     ("shuffle", "append", "a shuffled store cannot grow"),
     ("shuffle", "part", "shuffle the whole with `h5pack merge --shuffle`"),
@@ -76,12 +90,13 @@ class Options:
         tuning = vars(Tuning()).keys()
         recipe = {each.name for each in fields(Recipe)} - {"layout"} | _LAYOUTS
         if unknown := flags.keys() - own - tuning - recipe:
-            raise UsageError(f"no such option: {', '.join(sorted(unknown))}")
+            raise UsageError(_no_such_option(min(unknown), own | tuning | recipe))
+        flags = {name: _checked(name, value) for name, value in flags.items() if value is not None}
         given = {name: flags[name] for name in own if flags.get(name) is not None}
         if "part" in given:
             given["part"] = _parse_part(given["part"])
         if "like" in given:
-            given["like"] = os.fspath(given["like"])
+            given["like"] = as_path(given["like"], "like=")
         items: list[Any] = (
             [sources] if isinstance(sources, str | os.PathLike) or _is_store(sources) else [*sources]
         )
@@ -90,7 +105,8 @@ class Options:
                 raise UsageError("the sources must be all paths or all open stores; open the files too")
             given["views"], items = views, []
         asked = {name: flags[name] for name in tuning if flags.get(name) is not None}
-        return cls(tuple(map(os.fspath, items)), os.fspath(output), Recipe.parse(flags), asked, **given)
+        paths = tuple(as_path(item, "a source (h5pack.Writer takes arrays)") for item in items)
+        return cls(paths, as_path(output, "the output"), Recipe.parse(flags), asked, **given)
 
     def __post_init__(self) -> None:
         choose_tuning(None, **self.tuning)
@@ -107,7 +123,7 @@ class Options:
         if self.views and (self.sync or self.part or self.scheduler):
             raise UsageError("sync, part and scheduler need sources that are files, and not open stores")
         if self.seed is not None and not (self.shuffle or self.recipe.sample_files):
-            raise UsageError("--seed has no effect without --shuffle or --sample-files")
+            raise UsageError("--seed has no effect without --shuffle (or convert's --sample-files)")
         if self.recipe.attach and self.on_error == "skip-file":
             raise UsageError("--attach pairs rows by position, which --on-error skip-file would upset")
 
@@ -125,13 +141,35 @@ def choose_tuning(model: Tuning | None, *, fixed: bool = False, **asked: Any) ->
     return tuning
 
 
+def _no_such_option(name: str, known: Iterable[str]) -> str:
+    from difflib import get_close_matches
+
+    close = get_close_matches(name, list(known), 1)
+    return f"no such option: {name}" + (f"; did you mean {close[0]}?" if close else "")
+
+
+def _checked(name: str, value: Any) -> Any:
+    """A keyword's value, if it has a type that its flag could have."""
+    if name in _WHOLE_NUMBERS:
+        if not isinstance(value, Real) or value % 1:
+            raise UsageError(f"{name}= takes a whole number, not {quote(value)}")
+        return math.floor(value)
+    if name in _SWITCHES and isinstance(value, str | list | tuple | dict):
+        raise UsageError(f"{name}= takes True or False, not {quote(value)}")
+    if name in _TEXTS and not isinstance(value, str):
+        raise UsageError(f"{name}= takes a string, not {quote(value)}")
+    return value
+
+
 def _is_store(source: object) -> bool:
     module = sys.modules.get("h5pack.reading.store")
     return module is not None and isinstance(source, module.Store)
 
 
 def _parse_part(part: str | tuple[int, int]) -> tuple[int, int]:
-    match = re.fullmatch(r"(\d+)/(\d+)", part if isinstance(part, str) else "/".join(map(str, part)))
+    match = re.fullmatch(
+        r"(\d+)/(\d+)", "/".join(map(str, part)) if isinstance(part, tuple | list) else str(part)
+    )
     if not match or int(match[1]) >= int(match[2]):
         raise UsageError(f"--part takes I/N with I from 0 to N-1, such as 0/8; not {part!r}")
     return int(match[1]), int(match[2])

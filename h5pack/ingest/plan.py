@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
@@ -248,6 +249,8 @@ def list_plan(options: Options, destination: Destination) -> Plan:
     reading = read_options(recipe, options)
     listing = list_views(options.views) if options.views else find_readable(options.sources, reading, ignored)
     destination.refuse_inputs(listing, others)
+    if len(options.sources) > 1:
+        notes += _repeats(listing)
     last_run = old.runs[-1] if old and old.runs else {"reading": READING_VERSION}
     plan = Plan(
         options,
@@ -303,6 +306,17 @@ def with_rules(plan: Plan, *, frozen: bool = False) -> Plan:
     rules, notes = learn_rules(plan.listing, plan.reading, plan.model_rules)
     rules = None if rules is None else plan.adopt(replace(rules, frozen=frozen))
     return replace(plan, rules=rules, notes=[*plan.notes, *notes])
+
+
+def _repeats(listing: Listing) -> list[Note]:
+    """A warning if the arguments give a file twice, as they do when the shell expands a flag's glob."""
+    counts = Counter(map(os.path.normpath, listing.paths()))
+    advice = "quote the globs of flags, as in --exclude '*.tmp'"
+    return [
+        Note("repeats", f"{path} is given {times} times, and read each time; if that is not meant, {advice}")
+        for path, times in counts.most_common(1)
+        if times > 1 and not listing.has_pipe
+    ]
 
 
 def _read_model(like: str) -> Existing:

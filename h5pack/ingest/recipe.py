@@ -83,7 +83,7 @@ class Recipe:
         """From keywords, or from what `to_json` gave. Keywords that are not a recipe's are passed over."""
         given = {each.name: flags[each.name] for each in fields(cls) if flags.get(each.name) is not None}
         for name in given.keys() & _PAIRS:
-            given[name] = _categories(given[name]) if name == "categories" else _pairs(given[name], name)
+            given[name] = _categories(given[name]) if name == "categories" else parse_pairs(given[name], name)
         for name in given.keys() & _LISTS:
             given[name] = tuple(map(str, _several(given[name])))
         if "names" in given:
@@ -91,7 +91,7 @@ class Recipe:
             names = names.split(",") if isinstance(names, str) else names
             given["names"] = tuple(str(name).strip() for name in names)
         if "labels" in given:
-            given["labels"] = os.fspath(given["labels"])
+            given["labels"] = as_path(given["labels"], "labels=")
         if "delimiter" in given:
             given["delimiter"] = _DELIMITER_NAMES.get(given["delimiter"], given["delimiter"])
         layouts = [name for name in ("stack", "concat", "ragged") if flags.get(name)]
@@ -185,6 +185,12 @@ class Recipe:
         return {each.name: record[each.name] for each in fields(self) if record[each.name] != each.default}
 
 
+def as_path(value: Any, what: str) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise UsageError(f"{what} must be a path, not {type(value).__name__}")
+    return str(os.fspath(value))
+
+
 def parse_target(name: Any) -> Target:
     if isinstance(name, str) and name in ("text", "category", "datetime"):
         return cast(Target, name)
@@ -205,7 +211,7 @@ def _categories(value: Any) -> tuple[tuple[str, tuple[str, ...]], ...]:
     """From ``"kind=a,b"``, ``"kind=@FILE"``, ``{"kind": ["a", "b"]}`` or a list of these, or of pairs."""
     found = []
     for item in value.items() if isinstance(value, Mapping) else _several(value):
-        field, given = item if isinstance(item, list | tuple) else _pairs(item, "categories")[0]
+        field, given = item if isinstance(item, list | tuple) else parse_pairs(item, "categories")[0]
         if isinstance(given, str) and given.startswith("@"):
             try:
                 with open(given[1:], encoding="utf-8-sig") as file:
@@ -224,7 +230,7 @@ def _several(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple | set) else [value]
 
 
-def _pairs(value: Any, name: str) -> Pairs:
+def parse_pairs(value: Any, name: str) -> Pairs:
     """From ``"a=b"``, ``{"a": "b"}`` or a list of either, or of pairs."""
     pairs = []
     for item in value.items() if isinstance(value, Mapping) else _several(value):
@@ -236,6 +242,8 @@ def _pairs(value: Any, name: str) -> Pairs:
             key, _, text = str(item).partition("=")
             if not key or not text:
                 raise UsageError(f"--{name.replace('_', '-')} takes {_PAIRS[name]}, not {item!r}")
+        if name == "attach":
+            text = as_path(text, "a source of attach= (h5pack.attach takes arrays)")
         text = parse_target(text) if name == "dtype" else text
         pairs.append((str(key), ",".join(map(str, _several(text)))))
     return tuple(pairs)

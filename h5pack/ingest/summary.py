@@ -44,7 +44,7 @@ def summarize(output: str, manifest: Manifest, observer: Observer, **facts: Any)
         from h5pack.formats.csv.dialect import describe_dialect
 
         detected = describe_dialect(dialect)
-    notes = [*observer.notes.values(), *_label_in_data(manifest)]
+    notes = observer.notes.values()
     return {
         "output": redact(output),
         "rows": manifest.rows,
@@ -61,7 +61,7 @@ def summarize(output: str, manifest: Manifest, observer: Observer, **facts: Any)
     }
 
 
-def _label_in_data(manifest: Manifest) -> list[Note]:
+def label_in_data(manifest: Manifest) -> list[Note]:
     """A note if a column named like a label is in ``data``, where it would leak into training."""
     columns = next((field.columns for field in manifest.schema if field.name == "data"), None) or ()
     label = next(filter(_LABEL.fullmatch, columns if 1 < len(columns) <= _MAX_NAMES_SEARCHED else ()), None)

@@ -252,9 +252,6 @@ class Sync:
 
     def _leave_as_it_is(self, scheduler: Scheduler) -> Manifest:
         """No rows change. Record the new times of touched files, so that they need not be read again."""
-        self._observer.note(
-            Note("nothing", "nothing has changed: the store matches its sources", warning=False)
-        )
         entries, times = self._old.entries, self.plan.listing.mtimes.tolist()
         touched = {
             n: time

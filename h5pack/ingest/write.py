@@ -17,7 +17,7 @@ from h5pack.ingest.plan import Plan
 from h5pack.ingest.resume import Stale, check_checkpoint
 from h5pack.ingest.rows import Result
 from h5pack.ingest.run import Restart, Run
-from h5pack.ingest.summary import Observer
+from h5pack.ingest.summary import Observer, label_in_data
 from h5pack.scheduler import Scheduler
 from h5pack.storage.existing import Existing
 from h5pack.storage.format import Manifest
@@ -87,7 +87,8 @@ class _Attempt:
             saved = commit.find_checkpoint()
             cursor = check_checkpoint(plan, saved)
         except Stale as reason:
-            self._observer.note(Note("resume", f"starting afresh: {reason}", warning=commit.keeps))
+            if commit.keeps or plan.has_pipe:  # having no checkpoint is the usual case
+                self._observer.note(Note("resume", f"starting afresh: {reason}", warning=commit.keeps))
             return False
         assert saved is not None and saved.manifest is not None
         manifest = replace(saved.manifest, part=plan.part)
@@ -116,6 +117,8 @@ class _Attempt:
             if not commit.manifest.rows and self._plan.part is None:
                 raise DataError("the sources hold no rows")
             self._note_new_categories()
+            for note in () if self._plan.model or self._plan.floor else label_in_data(commit.manifest):
+                self._observer.note(note)
             return commit.finish(run.attached_entries if run else (), resumed=run is None)
         except Restart:
             raise

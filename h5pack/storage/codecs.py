@@ -6,6 +6,7 @@ Every library call here releases the GIL, so workers encode chunks side by side.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -24,6 +25,17 @@ _BLOSC_BLOCK = 32 << 10
 _MAX_ISAL_LEVEL = 3
 _BLOSC_CODES = {"blosclz": 0, "lz4": 1, "lz4hc": 2, "zlib": 4, "zstd": 5}
 _SPECS = f"none, gzip[:LEVEL] or blosc[:CODEC[:LEVEL]], with LEVEL 1 to 9 and CODEC {', '.join(_BLOSC_CODES)}"
+
+
+@cache
+def load_plugins() -> None:
+    """Let HDF5 run hdf5plugin's filters.
+
+    Its blosc replaces any in HDF5_PLUGIN_PATH, which netCDF4 points at filters built for another HDF5.
+    """
+    import hdf5plugin
+
+    hdf5plugin.register("blosc")
 
 
 @dataclass(frozen=True)

@@ -142,3 +142,43 @@ def test_public_files(public, cli):
     frame, rows = pd.read_csv(taxi, parse_dates=["timestamp"]), plain.read("taxi.h5")
     assert_array_equal(rows["data"][:, 0], frame["value"])
     assert_array_equal(rows["timestamp"], frame["timestamp"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ({"workers": "2"}, "workers= takes a whole number"),
+        ({"header": "no"}, "header= takes True or False"),
+        ({"to_group": 1}, "to_group= takes a string"),
+        ({"part": 0}, "--part takes I/N"),
+        ({"labels": {"a": 1}}, "labels= must be a path"),
+        ({"attach": {"y": np.arange(2)}}, "h5pack.attach takes arrays"),
+        ({"group": "g"}, "did you mean to_group"),
+    ],
+)
+def test_a_keyword_of_the_wrong_type_or_name_is_explained(flags, words):
+    with pytest.raises(h5pack.UsageError, match=words):
+        h5pack.convert("a.csv", "out.h5", **flags)
+
+
+def test_numpy_integers_are_numbers():
+    np.save("rows.npy", np.ones((5, 2)))
+    assert (
+        h5pack.convert("rows.npy", "new.h5", max_rows=np.int64(3), shuffle=True, seed=np.uint8(1))["rows"]
+        == 3
+    )
+
+
+def test_a_glob_that_the_shell_expanded_after_a_flag_gets_a_warning(cli):
+    os.mkdir("logs")
+    for name in "ab":
+        Path(f"logs/{name}.csv").write_text("x,y\n1,2\n")
+    said = cli("convert", "logs", "-o", "new.h5", "--exclude", "logs/a.csv", "logs/b.csv").stderr
+    assert "logs/b.csv is given 2 times" in said
+
+
+def test_a_nightly_line_says_little(cli):
+    Path("log.csv").write_text("x,label\n1,2\n")
+    line = "convert", "log.csv", "-o", "new.h5", "--sync", "--resume"
+    assert "afresh" not in cli(*line).stderr
+    assert cli(*line).stderr == "new.h5: 1 row, in step with its sources\n"

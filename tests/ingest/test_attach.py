@@ -116,3 +116,8 @@ def test_a_sync_that_only_drops_rows_keeps_the_field():
     h5pack.convert("in", "out.h5", sync=True)
     assert np.array_equal(values("out.h5", "emb"), EMB[[0, 1, 4, 5]])
     assert h5pack.convert("in", "out.h5", sync=True)["rows_added"] == 0
+
+
+def test_a_bare_dtype_is_for_every_new_field():
+    h5pack.attach("out.h5", {"y": range(ROWS), "emb": EMB}, dtype="float16")
+    assert values("out.h5", "y").dtype == values("out.h5", "emb").dtype == np.float16

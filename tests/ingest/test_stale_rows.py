@@ -42,8 +42,8 @@ def assert_sync_is_fresh(**flags):
 
 
 SCALES = {
-    "decorated": "import numpy as np\n@np.errstate(all='ignore')\ndef f(d, p): return {'x': d['data'] * %d}\n",
-    "partial": "import functools\ndef g(d, p, k): return {'x': d['data'] * k}\nf = functools.partial(g, k=%d)\n",
+    "decorated": "import numpy\n@numpy.errstate()\ndef f(d, p): return {'x': d['data'] * %d}\n",
+    "partial": "import functools\nf = functools.partial(lambda d, p, k: {'x': d['data'] * k}, k=%d)\n",
     "instance": "class C:\n def __call__(self, d, p): return {'x': d['data'] * %d}\nf = C()\n",
 }
 
@@ -66,7 +66,7 @@ def test_sync_sees_another_closure():
 
 
 def test_resume_does_not_mix_two_versions_of_a_transform():
-    code = "import numpy as np\n@np.errstate(all='ignore')\ndef f(d, p):\n assert %s\n return {'x': d['data'] * %d}\n"
+    code = "import numpy\n@numpy.errstate()\ndef f(d, p):\n assert %s\n return {'x': d['data'] * %d}\n"
     put({"p.py": code % ("'2' not in p", 1), **{f"s/{n}.csv": "a\n1\n" for n in range(4)}})
     with pytest.raises(h5pack.DataError):
         h5pack.convert("s", "o.h5", resume=True, transform="p.py:f", workers=1)

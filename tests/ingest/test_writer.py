@@ -1,6 +1,7 @@
 """`h5pack.Writer`, judged by plain h5py."""
 
 import gc
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -221,8 +222,12 @@ def test_blosc_shuffles_by_the_size_of_a_value(dtype):
         assert file["data"].id.read_direct_chunk((0,))[1][3] == np.dtype(dtype).itemsize
 
 
-def test_append_to_blosc_text_loads_the_plugin_itself():
-    script = "import h5pack\nwith h5pack.Writer('s.h5', append=True, compression='blosc') as w: w.append('a')"
+@pytest.mark.parametrize("other", ["os", "netCDF4"])
+def test_append_to_blosc_text_loads_the_plugin_itself(other):
+    if not importlib.util.find_spec(other):
+        pytest.skip(f"{other} is not installed")
+    script = f"import {other}, h5pack\n"
+    script += "with h5pack.Writer('s.h5', append=True, compression='blosc') as w: w.append('a')"
     for _ in range(2):
         subprocess.run([sys.executable, "-c", script], check=True)
     assert plain.read("s.h5") == {"data": ["a", "a"]}

@@ -174,7 +174,7 @@ class Column:
         )
         if not self.options.skip_bad_rows:
             advice += ", and --on-error skip-row leaves the row out"
-        return f"{quote(cell)} is not {noun}, as this column's other cells are; {advice}"
+        return f"{quote(cell)} is not {noun}, which this column must hold; {advice}"
 
     def _spell_numbers(self, present: Counter[str]) -> tuple[dict[str, Number], int]:
         """The cells that are numbers under the decimal mark that fits best, and the evidence for it."""

@@ -14,6 +14,7 @@ import numpy as np
 
 from h5pack.errors import StoreError, quote
 from h5pack.schema import Array, DType, spans
+from h5pack.storage.codecs import load_plugins
 from h5pack.storage.read.datasets import DatasetInfo, sequence_dtype
 from h5pack.storage.read.geometry import without_axis
 from h5pack.storage.read.index import DamageError
@@ -56,7 +57,7 @@ class H5pyReader:
         info = self._info
         # The sources of a virtual dataset may have any filter.
         if info.chunks is None or max(info.filters, default=0) > _LAST_BUILT_IN_FILTER:
-            import hdf5plugin  # noqa: F401
+            load_plugins()
         try:
             with self._dataset() as dataset:
                 run = np.asarray(dataset[(*[slice(None)] * self._axis, slice(start, stop))])

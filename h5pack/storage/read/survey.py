@@ -16,7 +16,7 @@ from h5pack.errors import H5packError, StoreError, quote, quote_some
 from h5pack.files.names import glob_matcher
 from h5pack.schema import Array, DType, Text
 from h5pack.storage import format as layout
-from h5pack.storage.codecs import FLETCHER32
+from h5pack.storage.codecs import FLETCHER32, load_plugins
 from h5pack.storage.read.datasets import Describer
 from h5pack.storage.read.handle import OpenFile, open_file
 from h5pack.storage.read.memory import Memory
@@ -44,7 +44,7 @@ class Filter:
     def available(self) -> bool:
         """Whether it can be undone here, with the help of hdf5plugin."""
         if self.needs_plugin:
-            import hdf5plugin  # noqa: F401
+            load_plugins()
         return bool(h5py.h5z.filter_avail(self.number))
 
 

@@ -15,6 +15,7 @@ from h5py._objects import phil
 from h5pack.errors import StoreError
 from h5pack.scheduler import Scheduler
 from h5pack.schema import Array
+from h5pack.storage.codecs import load_plugins
 from h5pack.storage.write.encoding import Encoded, Encoding, Position
 from h5pack.storage.write.safefile import SafeFile
 from h5pack.units import KIB, MIB
@@ -98,7 +99,7 @@ class ArrayWriter:
     def read(self, start: int, stop: int) -> Array:
         """Rows that the file holds."""
         if self.encoding.codec.name == "blosc":
-            import hdf5plugin  # noqa: F401
+            load_plugins()
         try:
             return np.asarray(self.dataset[start:stop])
         except OSError as error:
