@@ -5,6 +5,8 @@ Every library call here releases the GIL, so workers encode chunks side by side.
 
 from __future__ import annotations
 
+import os
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
@@ -35,7 +37,8 @@ def load_plugins() -> None:
     """
     import hdf5plugin
 
-    hdf5plugin.register("blosc")
+    with suppress(RuntimeError):  # an open dataset is using the filter
+        hdf5plugin.register("blosc", force="HDF5_PLUGIN_PATH" in os.environ)
 
 
 @dataclass(frozen=True)

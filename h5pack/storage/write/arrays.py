@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -80,6 +81,8 @@ class ArrayWriter:
     """Appends rows to one dataset. It keeps the arrays it is given, so the caller must not change them."""
 
     def __init__(self, group: h5py.Group, path: str, encoding: Encoding, slabs: Slabs) -> None:
+        if encoding.codec.name == "blosc" and "HDF5_PLUGIN_PATH" in os.environ:
+            load_plugins()  # before HDF5 loads what is there
         self.encoding = encoding
         self.dataset = group[path] if path in group else encoding.create(group, path)
         if not encoding.matches(self.dataset):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
@@ -13,7 +12,7 @@ import numpy as np
 
 from h5pack.native.chunks import fletcher32_rows
 from h5pack.schema import Array, DType
-from h5pack.storage.codecs import FLETCHER32, Codec, load_plugins
+from h5pack.storage.codecs import FLETCHER32, Codec
 
 #: The first element of a chunk.
 Position = tuple[int, ...]
@@ -53,8 +52,6 @@ class Encoding:
 
     def create(self, group: h5py.Group, path: str) -> h5py.Dataset:
         """An empty dataset with these chunks and filters. No filter plugin is needed, as HDF5 runs none."""
-        if self.codec.name == "blosc" and "HDF5_PLUGIN_PATH" in os.environ:  # HDF5 would load what is there
-            load_plugins()
         properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         properties.set_chunk(self.chunk_shape)
         for number, settings in self.codec.filters(self.dtype.itemsize, self.chunk_bytes):
