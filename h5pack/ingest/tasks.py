@@ -36,7 +36,9 @@ if TYPE_CHECKING:
     from h5pack.processes import Processes
 
 _MAX_FILES_PER_TASK = 512
-_MAX_BUNDLED_FILE_BYTES = 256 * KIB
+# A task of several files holds this much. Less would not hide its Python, and more would leave the cache.
+_MIN_TASK_BYTES, _MAX_TASK_BYTES = BLOCK_BYTES // 2, 4 * BLOCK_BYTES
+_SMALL_FILE_BYTES = 256 * KIB
 # Small sources make this many tasks, where they can, so that every worker gets some.
 _TASKS_WANTED = 128
 # A run of small files hands its results over once they hold this much.
@@ -204,6 +206,7 @@ class Tasks:
         #: The highest ratio of decoded bytes to source bytes so far.
         self._expansion = 1.0
         self._gil_seconds = float("inf") if plan.transform else 0.0
+        self._bundles_large: bool | None = None
         self._processes: Processes | None = None
         self._sendable = scheduler.workers > 1
         self._lock = threading.Lock()
@@ -235,7 +238,8 @@ class Tasks:
         sizes = np.where(listing.sizes < 0, BLOCK_BYTES + 1, listing.sizes)
         # Files take time as well as bytes, so each counts as at least a minimum size.
         ends = np.concatenate([[0], np.cumsum(np.maximum(sizes, BLOCK_BYTES // _MAX_FILES_PER_TASK))])[starts]
-        task_bytes = min(BLOCK_BYTES, max(ends[-1] // _TASKS_WANTED, 0 if plan.transform else 256 * KIB))
+        most = max(BLOCK_BYTES, min(_MAX_TASK_BYTES, self._scheduler.memory_bytes // 32))
+        task_bytes = min(most, max(ends[-1] // _TASKS_WANTED, 0 if plan.transform else _MIN_TASK_BYTES))
         local = listing.all_local
         fetched = fetch_ahead(
             listing, budget_bytes=self._scheduler.memory_bytes // 8, small_bytes=BLOCK_BYTES
@@ -264,10 +268,19 @@ class Tasks:
             in_turn = first.origin is not None and first.origin.is_sequential
             slow = (whole or packed or not first.is_local) and not in_turn
             return Task(steps, decoded if whole else 0, slow=slow)
-        bundles = len(sources) > 1 and nbytes <= len(sources) * _MAX_BUNDLED_FILE_BYTES
-        bundles = bundles and not plan.transform and (format == "bytes" or not packed)
+        bundles = len(sources) > 1 and not plan.transform and (format == "bytes" or not packed)
+        if bundles and nbytes > len(sources) * _SMALL_FILE_BYTES:
+            bundles = loads_whole(format) and self._can_bundle_large(sources, sizes, format)
         steps = self._measured(self._small_files(sources, sizes, format if bundles else None), nbytes)
-        return Task(steps, decoded if whole else min(decoded, 2 * _HAND_OVER_BYTES), slow=True)
+        return Task(steps, decoded if whole or bundles else min(decoded, 2 * _HAND_OVER_BYTES), slow=True)
+
+    def _can_bundle_large(self, sources: Listing | list[Source], sizes: Array, format: str) -> bool:
+        """Whether larger files are worth trying as a bundle. If that fails, they are read twice."""
+        if not isinstance(sources, Listing) or (sources.sizes != sources.sizes[0]).any():
+            return False
+        if self._bundles_large is None:
+            self._bundles_large = self.reader.bundle(sources[: sizes[0]], sizes[:1], format) is not None
+        return self._bundles_large
 
     def _measured(self, steps: Steps, source_bytes: int) -> Steps:
         decoded = 0

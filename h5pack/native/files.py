@@ -11,6 +11,7 @@ import numpy as np
 from isal import isal_zlib
 
 from h5pack.native import extension
+from h5pack.native.libraries import find_functions
 from h5pack.schema import Array
 
 #: What `read_files` gives in place of a CRC-32.
@@ -40,9 +41,9 @@ def read_files(paths: list[str], offsets: Array, mtimes: Array) -> tuple[Array, 
     A file is `CHANGED` if, once it is read, its size or its time in nanoseconds is not the one given.
     """
     data, outcomes = np.empty(offsets[-1], np.uint8), np.empty(len(paths), np.int64)
-    if kernels := extension():
+    if (kernels := extension()) and (crc32 := find_functions("crc32")):
         offsets, mtimes = np.ascontiguousarray(offsets, np.int64), np.ascontiguousarray(mtimes, np.int64)
-        kernels.read_files(_join(paths), offsets, mtimes, data, outcomes)
+        kernels.read_files(_join(paths), offsets, mtimes, data, outcomes, *crc32)
         return data, outcomes
     for number, path in enumerate(paths):
         outcomes[number] = _read_file(path, data.data[offsets[number] : offsets[number + 1]], mtimes[number])

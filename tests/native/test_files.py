@@ -72,4 +72,4 @@ def test_statuses_match_stat(folder):
 @pytest.mark.parametrize("offsets", [[0, 5], [-1, 2], [3, 2], [0]])
 def test_offsets_outside_the_data_are_refused(offsets):
     with pytest.raises(ValueError, match="offset"):
-        BUILT.read_files(b"a\0", np.array(offsets), np.zeros(1, int), bytearray(4), np.zeros(1, int))
+        BUILT.read_files(b"a\0", np.array(offsets), np.zeros(1, int), bytearray(4), np.zeros(1, int), 1)

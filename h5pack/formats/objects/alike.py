@@ -9,8 +9,10 @@ from __future__ import annotations
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import chain
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -23,6 +25,8 @@ from h5pack.schema import Array, DType, Field, Text, Values, join_values, spans
 
 # Reading a model costs as much as reading this many files in the usual way.
 _FILES_A_MODEL = 4
+# Larger values stay where they were read. Each is then written by itself, which costs less than a copy.
+_VIEW_BYTES = 512 << 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +76,36 @@ def read_alike(
     return _interleave(tables, np.concatenate(members), counts[groups]), counts[groups]
 
 
+class _Model(NamedTuple):
+    """What one file says of all that are like it."""
+
+    size: int
+    table: Table
+    places: tuple[Any, ...]
+    #: The positions outside its values, and its bytes there.
+    fixed: Array
+    fixed_bytes: Array
+
+    def fits(self, data: Array, starts: Array, size: int) -> bool:
+        return size == self.size and bool((data[starts[:, None] + self.fixed] == self.fixed_bytes).all())
+
+
+# For each conversion that is under way, the model that was used last. It usually fits the next bundle too.
+_last_models: WeakKeyDictionary[ReadOptions, _Model] = WeakKeyDictionary()
+
+
+def _make_model(file: Array, options: ReadOptions, read_model: Callable[[bytes], tuple[Any, Any]]) -> _Model:
+    obj, outline = read_model(file.tobytes())
+    table = object_table(obj, options)
+    names, places = zip(*named_values(outline), strict=True)
+    if names != table.names or not table.rows or table.notes or table.contents:
+        raise Doubt
+    edges = sorted((each.offset, each.offset + each.nbytes) for each in places if isinstance(each, Place))
+    gaps = np.array([0, *chain(*edges), len(file)]).reshape(-1, 2)
+    fixed = spans(gaps[:, 0], gaps[:, 1] - gaps[:, 0])
+    return _Model(len(file), table, places, fixed, file[fixed])
+
+
 def _read_group(
     data: Array,
     starts: Array,
@@ -80,21 +114,12 @@ def _read_group(
     read_model: Callable[[bytes], tuple[Any, Any]],
 ) -> Table:
     """The table of files that all have one size."""
-    model = data[starts[0] : starts[0] + size]
-    obj, outline = read_model(model.tobytes())
-    table = object_table(obj, options)
-    names, places = zip(*named_values(outline), strict=True)
-    if names != table.names or not table.rows or table.notes or table.contents:
-        raise Doubt
-
-    is_fixed = np.ones(size, bool)
-    for place in places:
-        if isinstance(place, Place):
-            is_fixed[place.offset : place.offset + place.nbytes] = False
-    fixed = np.flatnonzero(is_fixed)
-    if (data[starts[:, None] + fixed] != model[fixed]).any():
-        raise Doubt
-
+    model = _last_models.get(options)
+    if model is None or not model.fits(data, starts, size):
+        model = _last_models[options] = _make_model(data[starts[0] : starts[0] + size], options, read_model)
+        if not model.fits(data, starts, size):
+            raise Doubt
+    table, places = model.table, model.places
     # Dropped values are sliced too: were they text or flags, other bytes there could be a fault.
     sliced = [_slice(data, starts, place) if isinstance(place, Place) else None for place in places]
     others = {
@@ -105,7 +130,11 @@ def _read_group(
 
 def _slice(data: Array, starts: Array, place: Place) -> Array:
     """The value at that place in each file, along a new first axis."""
-    cells: Array = sliding_window_view(data, place.nbytes)[starts + place.offset]
+    windows, steps = sliding_window_view(data, place.nbytes), set(np.diff(starts).tolist())
+    if place.nbytes >= _VIEW_BYTES and len(steps) == 1:
+        cells: Array = windows[starts[0] + place.offset : starts[-1] + place.offset + 1 : steps.pop()]
+    else:
+        cells = windows[starts + place.offset]
     if isinstance(place.scalar, bool):
         flags: Array = cells[:, 0] == ord(pickle.NEWTRUE)
         if not (flags | (cells[:, 0] == ord(pickle.NEWFALSE))).all():
@@ -129,7 +158,7 @@ def _as_rows(values: Array | None, like: Values, files: int) -> Values:
     if isinstance(like, Text):
         return Text.from_lengths(values.repeat(rows, axis=0).ravel(), np.full(files * rows, values.shape[1]))
     assert isinstance(like, np.ndarray)
-    values = values.astype(like.dtype, order="C", copy=False)
+    values = values.astype(like.dtype, order="K" if values[0].flags.c_contiguous else "C", copy=False)
     return values.repeat(rows) if values.ndim == 1 else values.reshape(files * rows, *like.shape[1:])
 
 

@@ -23,7 +23,7 @@ from h5pack.units import KIB, MIB
 
 # Large enough to hide the cost of a chore, small enough to stay in the CPU's cache.
 _MIN_SLAB_BYTES = 256 * KIB
-_MAX_SLAB_BYTES = 2 * MIB
+_MAX_SLAB_BYTES = 8 * MIB
 _MAX_LOOSE_PIECES = 256
 
 

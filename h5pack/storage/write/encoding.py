@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
 from math import prod
@@ -13,6 +13,7 @@ import numpy as np
 from h5pack.native.chunks import fletcher32_rows
 from h5pack.schema import Array, DType
 from h5pack.storage.codecs import FLETCHER32, Codec
+from h5pack.units import KIB
 
 #: The first element of a chunk.
 Position = tuple[int, ...]
@@ -50,6 +51,17 @@ class Encoding:
     def chunk_bytes(self) -> int:
         return self.dtype.itemsize * prod(self.chunk_shape)
 
+    @property
+    def _cuts_rows_evenly(self) -> bool:
+        """Whether each chunk is a contiguous piece of one row, with no padding."""
+        axis = next((axis for axis, side in enumerate(self.chunk_shape[1:]) if side > 1), 0)
+        whole_beyond = self.chunk_shape[axis + 2 :] == self.row_shape[axis + 1 :]
+        return (
+            self.chunk_shape[0] == 1
+            and whole_beyond
+            and not self.row_shape[axis] % self.chunk_shape[axis + 1]
+        )
+
     def create(self, group: h5py.Group, path: str) -> h5py.Dataset:
         """An empty dataset with these chunks and filters. No filter plugin is needed, as HDF5 runs none."""
         properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
@@ -78,10 +90,12 @@ class Encoding:
         chunk_rows, *sides = self.chunk_shape
         corners = list(product(*(range(0, n, side) for n, side in zip(self.row_shape, sides, strict=True))))
         encoded = []
-        for rows in _regroup(pieces, chunk_rows):
+        for rows in _regroup(pieces if chunk_rows > 1 else _without_gaps(pieces), chunk_rows):
             starts = range(first_row, first_row + len(rows), chunk_rows)
-            if len(corners) == 1:
-                encoded.append(self._pad_and_encode(rows, [(start, *corners[0]) for start in starts]))
+            if len(corners) == 1 or self._cuts_rows_evenly:
+                encoded.append(
+                    self._pad_and_encode(rows, [(start, *at) for start in starts for at in corners])
+                )
             else:
                 for start, corner in product(starts, corners):
                     spans = zip((start - first_row, *corner), self.chunk_shape, strict=True)
@@ -92,7 +106,7 @@ class Encoding:
 
     def _pad_and_encode(self, values: Array, positions: list[Position]) -> Encoded:
         shape = (len(positions) * self.chunk_shape[0], *self.chunk_shape[1:])
-        if values.shape != shape:
+        if values.size != prod(shape):
             # HDF5 accepts a short chunk, then shows garbage once the dataset grows.
             padded = np.zeros(shape, self.dtype)
             padded[tuple(map(slice, values.shape))] = values
@@ -106,7 +120,21 @@ class Encoding:
         return Encoded(positions, offsets, raw, checksums)
 
 
-def _regroup(pieces: list[Array], size: int) -> Iterator[Array]:
+def _without_gaps(pieces: list[Array]) -> Iterator[Array]:
+    """Large rows with gaps between them, as from a bundle of files, come one by one and need no copy."""
+    for piece in pieces:
+        if (
+            len(piece)
+            and piece[0].flags.c_contiguous
+            and piece[0].nbytes >= 256 * KIB
+            and not piece.flags.c_contiguous
+        ):
+            yield from piece[:, None]
+        else:
+            yield piece
+
+
+def _regroup(pieces: Iterable[Array], size: int) -> Iterator[Array]:
     """The same rows in runs of a multiple of ``size``, but for the last. Only runs that span pieces copy."""
     held: list[Array] = []
     missing = 0

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -25,6 +27,7 @@ from h5pack.units import MIB
 
 # Start an fsync after this many bytes. The kernel's own limit on dirty pages can freeze a small machine.
 _FLUSH_BYTES = 64 * MIB
+_MAX_QUEUED_BYTES = 16 * MIB
 # How a stand-in for a chunk begins. Nothing else that HDF5 writes does.
 _STAND_IN_MARK = b"\xe7h5pack\x9d"
 
@@ -49,6 +52,7 @@ class SafeFile:
         self._position = 0
         self._stand_in = memoryview(_STAND_IN_MARK)
         self._reserved: list[int] = []
+        self._chunk_writes = _WriteQueue()
         self._lock = threading.RLock()
         self._error: OSError | None = None
         self._dirty_bytes = 0
@@ -93,7 +97,7 @@ class SafeFile:
 
     def reserve(self, write_chunk: Callable[[Any, memoryview], None], chunks: Encoded) -> Array:
         """The address of each chunk, once ``write_chunk`` has given HDF5 a stand-in for it."""
-        sizes = np.diff(chunks.offsets).tolist()
+        sizes = (chunks.offsets[1:] - chunks.offsets[:-1]).tolist()
         if max(sizes) > len(self._stand_in):
             self._stand_in = memoryview(_STAND_IN_MARK.ljust(2 * max(sizes)))
         self._reserved = []
@@ -104,16 +108,24 @@ class SafeFile:
 
     def fill(self, addresses: Array, chunks: Encoded) -> None:
         """Write chunks to the places reserved for them, with one call for all that are neighbours."""
-        gaps = np.flatnonzero(np.diff(addresses - chunks.offsets[:-1])) + 1
+        shifts = addresses - chunks.offsets[:-1]
+        gaps = (shifts[1:] != shifts[:-1]).nonzero()[0] + 1
         for first, last in pairwise([0, *gaps.tolist(), len(addresses)]):
             address, (data, checksums) = addresses.item(first), chunks.between(first, last)
             if address >= self._held_end:
-                write_chunks(self._descriptor, address, data, checksums)
-                self._flush_behind(data.nbytes)
+                self._chunk_writes.add(partial(self._write_chunks, address, data, checksums), data.nbytes)
                 continue
             if checksums is not None:
                 data = np.hstack([data, checksums.view(np.uint8).reshape(-1, 4)])
             self._put(data.reshape(-1).data, address)
+        self._chunk_writes.run()
+
+    def _write_chunks(self, address: int, data: Array, checksums: Array | None) -> None:
+        try:
+            write_chunks(self._descriptor, address, data, checksums)
+        except OSError as error:
+            self._error = self._error or error
+        self._flush_behind(data.nbytes)
 
     @property
     def _held_end(self) -> int:
@@ -209,6 +221,42 @@ class SafeFile:
             os.fsync(self._descriptor)
         except OSError as error:
             self._error = self._error or error
+
+
+class _WriteQueue:
+    """Writes that one thread at a time makes, for all. The others go back to their work.
+
+    Linux lets one thread at a time write to a file, and a second one would only spin.
+    """
+
+    def __init__(self) -> None:
+        self._writes: deque[tuple[Callable[[], None], int]] = deque()
+        self._nbytes = 0
+        self._running = False
+        self._changed = threading.Condition()
+
+    def add(self, write: Callable[[], None], nbytes: int) -> None:
+        with self._changed:
+            self._writes.append((write, nbytes))
+            self._nbytes += nbytes
+
+    def run(self) -> None:
+        """Make the waiting writes, unless another thread is doing so and is not far behind."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._running or self._nbytes <= _MAX_QUEUED_BYTES)
+            if self._running:
+                return
+            self._running = True
+        nbytes = 0
+        while True:
+            with self._changed:
+                self._nbytes -= nbytes
+                self._running = bool(self._writes)
+                self._changed.notify_all()
+                if not self._running:
+                    return
+                write, nbytes = self._writes.popleft()
+            write()
 
 
 def _page_spans(start: int, size: int) -> Iterator[tuple[int, slice, slice]]:
