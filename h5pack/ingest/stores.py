@@ -27,6 +27,9 @@ from h5pack.storage.ledger import UNKNOWN, Entry
 if TYPE_CHECKING:
     from h5pack.reading.store import Store
 
+# Copying takes so little time that a step's Python would show with less.
+_COPY_BYTES = 2 * BLOCK_BYTES
+
 
 class ViewOrigin(Origin):
     """Reads a source that is an open store, or a view of one."""
@@ -87,7 +90,7 @@ class Copier:
         self._store = store
         self._segments = records.segments
         self._first_rows = np.append(records.segments.table[:, 0], len(store))
-        self._edges = np.array([rows.start for rows in scan(store, BLOCK_BYTES)], np.int64)
+        self._edges = np.array([rows.start for rows in scan(store, _COPY_BYTES)], np.int64)
         self._headings = {
             field.name: Heading(field.columns, field.original)
             for field in records.schema
@@ -100,7 +103,7 @@ class Copier:
         start, stop = self._first_rows[lines].tolist()
         inner = self._edges[np.searchsorted(self._edges, start, "right") : np.searchsorted(self._edges, stop)]
         for first, last in pairwise([start, *inner.tolist(), stop] if start < stop else []):
-            yield Step(partial(self._copy, first, last, sources.start, paths, finish), BLOCK_BYTES)
+            yield Step(partial(self._copy, first, last, sources.start, paths, finish), _COPY_BYTES)
 
     def _copy(
         self, first: int, last: int, source: int, paths: Sequence[str], finish: Callable[[Rows], Rows]

@@ -21,7 +21,7 @@ from h5pack.storage.write.encoding import Encoded, Encoding, Position
 from h5pack.storage.write.safefile import SafeFile
 from h5pack.units import KIB, MIB
 
-# Large enough to hide the cost of a chore, small enough to stay in the CPU's cache.
+# Large enough to hide the cost of a chore, small enough to stay in the CPU's last cache.
 _MIN_SLAB_BYTES = 256 * KIB
 _MAX_SLAB_BYTES = 8 * MIB
 _MAX_LOOSE_PIECES = 256

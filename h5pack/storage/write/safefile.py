@@ -244,19 +244,16 @@ class _WriteQueue:
         """Make the waiting writes, unless another thread is doing so and is not far behind."""
         with self._changed:
             self._changed.wait_for(lambda: not self._running or self._nbytes <= _MAX_QUEUED_BYTES)
-            if self._running:
-                return
-            self._running = True
-        nbytes = 0
-        while True:
-            with self._changed:
-                self._nbytes -= nbytes
-                self._running = bool(self._writes)
-                self._changed.notify_all()
-                if not self._running:
-                    return
-                write, nbytes = self._writes.popleft()
-            write()
+            while self._writes and not self._running:
+                self._running, (write, nbytes) = True, self._writes.popleft()
+                self._changed.release()
+                try:
+                    write()
+                finally:
+                    self._changed.acquire()
+                    self._running = False
+                    self._nbytes -= nbytes
+                    self._changed.notify_all()
 
 
 def _page_spans(start: int, size: int) -> Iterator[tuple[int, slice, slice]]:
