@@ -22,13 +22,14 @@ lint: .venv/.test ## Check style, types, and that imports point down the layers
 	$(BIN)/mypy
 	$(BIN)/python .ci/layers.py
 
-sanitize: .venv/.test ## Fuzz the C++ parser under AddressSanitizer
+sanitize: .venv/.test ## Test the C++ kernels under the address and undefined-behaviour sanitizers
 	bash .ci/sanitize
 
-kills: .venv/.test ## Kill conversions at 1,000 write steps
+kills: .venv/.test ## Kill conversions, syncs and attaches at 1,000 write steps
 	H5PACK_KILLS=1000 $(BIN)/pytest -q -n auto tests/ingest/test_crashes.py -k kill_at
 
 bench: .venv/.bench ## Run all benchmarks, or those named in B
+	$(PIP) --no-deps litdata obstore tifffile  # LitData's own requirements would replace torch
 	$(BIN)/python -m benchmarks $(B)
 
 reference: .venv/.core ## Write docs/commands.md from --help

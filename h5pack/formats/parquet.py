@@ -26,7 +26,7 @@ from h5pack.formats.table import AS_BEFORE, BLOCK_BYTES, Job, Table, block_bytes
 from h5pack.schema import Array
 
 # What a batch may come to if every string in it is the longest of its dictionary.
-_WORST_BATCH_BYTES = 8 * BLOCK_BYTES
+_WORST_BATCH_BYTES = 2 * BLOCK_BYTES
 # Extension types whose storage is their value, or which are decoded here.
 _UNDERSTOOD = re.compile(r"arrow\.(bool8|json|uuid|\w+_tensor)|datasets\..*|pandas\.period")
 
