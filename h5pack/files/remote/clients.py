@@ -315,11 +315,13 @@ class _S3(Client):
     async def _send_signed(self, client: Any, file: File, span: range, out: memoryview) -> bool:
         """Send the last request again, for this range. False unless the answer is the range."""
         signed_file, signed, when = self._signed
-        if signed_file != file or time.monotonic() > when + _SIGNATURE_SECONDS:
+        # The session is private to aiobotocore. Without it, every request is signed.
+        session = getattr(getattr(client, "_endpoint", None), "http_session", None)
+        if session is None or signed_file != file or time.monotonic() > when + _SIGNATURE_SECONDS:
             return False
         request = copy.copy(signed)
         request.headers = {**signed.headers, "Range": _range(span)}
-        async with (await client._endpoint.http_session.send(request)).raw as answer:
+        async with (await session.send(request)).raw as answer:
             if answer.status in (429, 503):
                 raise BadStatus(answer.status, answer.headers)
             if answer.status == 206:
