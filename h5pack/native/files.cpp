@@ -1,6 +1,7 @@
 // Looking at and reading many local files in one call, outside the GIL. files.py is the only caller.
 
 #include "chunks.hpp"
+#include "threads.hpp"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -9,6 +10,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <vector>
 
 namespace {
 
@@ -19,6 +21,9 @@ using Crc32 = uint32_t (*)(uint32_t crc, const uint8_t* data, uint64_t size);
 
 // Small enough that its CRC is taken from the processor's cache.
 constexpr int64_t PIECE_BYTES = 256 << 10;
+
+// Files are looked at in runs, by several threads, which on a network file system also wait side by side.
+constexpr size_t STAT_RUN = 128, STAT_THREADS = 4;
 
 constexpr int64_t unreadable = -1, changed = -2;
 
@@ -80,7 +85,7 @@ bool holds_paths(const Buffer& paths, size_t count) {
            (bytes.empty() || bytes.back() == '\0');
 }
 
-PyObject* py_stat_files(PyObject*, PyObject* arguments) {
+PyObject* py_stat_files(PyObject*, PyObject* arguments) try {
     const char* folder_path;
     Buffer names, statuses;
     if (!PyArg_ParseTuple(arguments, "yy*w*", &folder_path, names.slot(), statuses.slot())) return nullptr;
@@ -91,15 +96,24 @@ PyObject* py_stat_files(PyObject*, PyObject* arguments) {
         const WithoutGil released;
         // Starting from the open folder saves the system from walking its path for every file.
         const Descriptor folder(folder_path, O_RDONLY | O_DIRECTORY);
+        const int base = *folder_path ? int{folder} : AT_FDCWD;
+        std::vector<const char*> starts(statuses.count<Status>());
         const char* name = names.data<char>();
-        for (size_t i = 0; i < statuses.count<Status>(); ++i, name += std::strlen(name) + 1) {
-            struct stat found;
-            if (fstatat(*folder_path ? int{folder} : AT_FDCWD, name, &found, 0) < 0) continue;
-            statuses.data<Status>()[i] = {found.st_mode & S_IFMT, found.st_size, mtime_ns(found),
-                                          static_cast<uint64_t>(found.st_dev), found.st_ino};
-        }
+        for (const char*& start : starts) name += std::strlen(start = name) + 1;
+        share((starts.size() + STAT_RUN - 1) / STAT_RUN, STAT_THREADS, [&](Items& runs) {
+            for (size_t run; runs.take(run);) {
+                for (size_t i = run * STAT_RUN; i < std::min((run + 1) * STAT_RUN, starts.size()); ++i) {
+                    struct stat found;
+                    if (fstatat(base, starts[i], &found, 0) < 0) continue;
+                    statuses.data<Status>()[i] = {found.st_mode & S_IFMT, found.st_size, mtime_ns(found),
+                                                  static_cast<uint64_t>(found.st_dev), found.st_ino};
+                }
+            }
+        });
     }
     Py_RETURN_NONE;
+} catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
 }
 
 PyObject* py_read_files(PyObject*, PyObject* arguments) {

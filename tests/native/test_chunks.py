@@ -23,16 +23,6 @@ def kernels_on(monkeypatch):
     monkeypatch.delenv("H5PACK_PARSER", raising=False)
 
 
-@pytest.fixture(params=range(3), ids=["baseline", "avx2", "avx512"])
-def instruction_set(request):
-    count = native.BUILT.count_instruction_sets()
-    if request.param >= count:
-        pytest.skip("this CPU lacks the instruction set")
-    native.BUILT.use_instruction_set(request.param)
-    yield
-    native.BUILT.use_instruction_set(count - 1)
-
-
 def plainly(function, *arguments):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("H5PACK_PARSER", "python")

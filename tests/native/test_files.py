@@ -64,6 +64,7 @@ def test_statuses_match_stat(folder):
     found = map(os.stat, (folder + name for name in names))
     expected = [(stat.S_IFMT(s.st_mode), s.st_size, s.st_mtime_ns, s.st_dev, s.st_ino) for s in found]
     assert stat_files(folder, [*names, "broken", "x" * 5000]).tolist() == [*expected, (0,) * 5, (0,) * 5]
+    assert stat_files(folder, [*names, "broken"] * 400).tolist() == [*expected, (0,) * 5] * 400  # by threads
     with pytest.raises(ValueError, match=r"NUL|null"):
         stat_files(folder, ["a\0b"])
 

@@ -1,5 +1,6 @@
 """The C++ text kernels against plain Python. `.ci/sanitize` runs this under AddressSanitizer."""
 
+import itertools
 import random
 import struct
 from fractions import Fraction
@@ -19,14 +20,6 @@ from h5pack.schema import Text
 
 pytestmark = needs_extension
 MISSING = missing_values()
-
-
-@pytest.fixture(params=[0, -1], ids=["baseline", "widest"])
-def vectors(request):
-    count = native.BUILT.count_instruction_sets()
-    native.BUILT.use_instruction_set(request.param % count)
-    yield
-    native.BUILT.use_instruction_set(count - 1)
 
 
 def alone(data):
@@ -80,7 +73,7 @@ def random_number(rng):
 
 
 @pytest.mark.parametrize(("delimiter", "mark"), [(",", "."), (";", ","), (" ", ".")])
-def test_numbers_equal_float_bit_for_bit(delimiter, mark, vectors):
+def test_numbers_equal_float_bit_for_bit(delimiter, mark, instruction_set):
     rng = random.Random(delimiter)
     rows = [[random_number(rng) for _ in range(7)] for _ in range(2000)]
     rows.append(["-0", "-0.0", "+.5", "5.", "1e22", "9007199254740992", "0.000000000000000000000001"])
@@ -95,7 +88,7 @@ def test_numbers_equal_float_bit_for_bit(delimiter, mark, vectors):
 @pytest.mark.parametrize(
     "cell", ["a", "007", "-01.5", "9007199254740993", "1e999", "1e-999", "1,2", "1\r2", "0x1F", "1 2"]
 )
-def test_what_is_not_plain_is_declined(cell, vectors):
+def test_what_is_not_plain_is_declined(cell, instruction_set):
     text = f"1.25,2.25\n3.25,4.25\n5,{cell}\n6,7".encode()
     assert split(text, Dialect(",", 2), Way.POINT_NUMBER) is None
 
@@ -108,6 +101,27 @@ def expected_cell(cell, comma):
     assert not number.leading_zero
     assert not number.overflows
     return number.value, number.traits
+
+
+def test_a_short_cell_is_read_the_same_in_every_lane_of_a_vector(instruction_set):
+    rng = random.Random(0)
+    cells = ["".join(cell) for length in range(1, 6) for cell in itertools.product("07.-/", repeat=length)]
+    for sign, whole, places in itertools.product(["", "-"], range(18), range(-1, 18)):
+        for first in "09":
+            digits = "".join(rng.choices("0123456789", k=40))
+            cells.append(sign + (first + digits)[:whole] + ("." + digits[20:])[: places + 1])
+    taken = 0
+    for number, cell in enumerate(cells):
+        row = ["-12.625000", "81"] * 9
+        row[place := 8 + number % 9] = cell
+        found = split(",".join(row).encode(), Dialect(",", len(row)), Way.POINT_NUMBER)
+        expected = kernels.read_numbers(cells_of([cell.encode()]), 1, ".", MISSING)
+        assert (found is None) == (expected is None), cell
+        if found and cell:
+            assert found.grid.tobytes() == np.array(list(map(float, row))).tobytes(), cell
+            assert found.traits[place] == expected_cell(cell.encode(), False)[1], cell
+            taken += 1
+    assert taken > 500
 
 
 NOISE = [
@@ -135,7 +149,7 @@ def random_cell(rng, way, dialect):
     return f" {cell} " if dialect.padded and rng.random() < 0.5 else cell
 
 
-def test_rows_that_are_taken_are_as_the_grammar_reads_them(vectors):
+def test_rows_that_are_taken_are_as_the_grammar_reads_them(instruction_set):
     rng, taken = random.Random(0), 0
     for _ in range(6000):
         delimiter, quote = rng.choice([",", ";", ";", " ", "\t", "::"]), rng.choice(['"', '"', "'", ""])
@@ -230,7 +244,7 @@ def test_distinct_cells():
     assert (distinct, [distinct[code] for code in codes]) == (list(dict.fromkeys(cells)), cells)
 
 
-def test_scans(vectors):
+def test_scans(instruction_set):
     rng = random.Random(0)
     pieces = [b"plain" * 20, b"\n", b"\r", *(letter.encode() for letter in "é€\ud7ff\U0010ffff")]
     noise = [bytes([byte]) for byte in b"\x80\x8f\x90\x9f\xa0\xbf\xc0\xc1\xc2\xe0\xed\xf0\xf4\xf5"]
@@ -243,7 +257,7 @@ def test_scans(vectors):
         assert native.BUILT.count_ascii(alone(data)) == len(data) - len(data.lstrip(bytes(range(128))))
 
 
-def test_scans_find_a_byte_at_every_place_length_and_alignment(vectors):
+def test_scans_find_a_byte_at_every_place_length_and_alignment(instruction_set):
     for length in range(1, 200):
         for place in range(length):
             data = alone(b"x" * (length + place % 64))[place % 64 :]
@@ -255,7 +269,7 @@ def test_scans_find_a_byte_at_every_place_length_and_alignment(vectors):
             assert not native.BUILT.is_utf8(data)
 
 
-def test_quotes_are_found_as_the_grammar_finds_them(vectors, monkeypatch):
+def test_quotes_are_found_as_the_grammar_finds_them(instruction_set, monkeypatch):
     rng = random.Random(0)
     for length in list(range(300)) * 5:
         delimiter, quote = rng.choice([",", " ", "\t", "::"]), rng.choice("\"'")
