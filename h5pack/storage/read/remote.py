@@ -70,6 +70,8 @@ class RemoteReader(DirectReader):
         return [] if self.is_cached else self.file.ranges.request(*self.locate(starts, lengths), lane)
 
     def read(self, starts: Array, lengths: Array | None, stream: bool) -> Array:
+        # Many runs come from the cache's map. A call for each would queue for the GIL behind the fetching.
+        stream = stream and (len(starts) == 1 or self.file.ranges.entry is None)
         try:
             if self.is_cached:
                 return super().read(starts, lengths, stream)
