@@ -51,7 +51,7 @@ def parse_arguments() -> argparse.Namespace:
     in_memory = "/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir()
     parser.add_argument("names", nargs="*", metavar="NAME", help="default: all, and then the chart")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to check that everything runs")
-    parser.add_argument("--rounds", type=int, help="default: 3, or 1 with --quick")
+    parser.add_argument("--rounds", type=int, help="default: 5, or 1 with --quick")
     parser.add_argument("--work", type=Path, default=in_memory, help="a RAM-backed folder with 10 GB free")
     parser.add_argument("--disk", type=Path, default=ROOT / "build", help="a folder on a real disk")
     parser.add_argument("--keep", action="store_true", help="keep the generated inputs for the next run")
@@ -67,7 +67,7 @@ def run(name: str, inputs: Path, options: argparse.Namespace) -> Bench:
         tempfile.TemporaryDirectory(prefix="h5pack-bench-", dir=options.work) as outputs,
         tempfile.TemporaryDirectory(prefix="h5pack-bench-", dir=options.disk) as disk,
     ):
-        rounds = options.rounds or (1 if options.quick else 3)
+        rounds = options.rounds or (1 if options.quick else 5)
         bench = Bench(inputs, Path(outputs).resolve(), Path(disk).resolve(), rounds, options.quick)
         BENCHMARKS[name](bench)
     if bench.rows:

@@ -6,6 +6,7 @@ import os
 import shutil
 import statistics
 from dataclasses import replace
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -39,7 +40,8 @@ def sync(bench: Bench) -> None:
     folder = shutil.copytree(grid.folder, bench.outputs / "shards", copy_function=os.link)
     out, other = bench.outputs / "ours.h5", bench.outputs / "other.h5"
     parts = [bench.outputs / f"part{index}.h5" for index in range(2)]
-    for codec in ("none", "gzip"):
+    # Compressed chunks are copied as they are only while later rows keep their places.
+    for codec, shorter in (("gzip", False), ("gzip", True), ("none", True)):
         flags = "--compression", codec
         for index, part in enumerate(parts):
             converter(folder, part, "--part", f"{index}/2", *flags).run()
@@ -54,13 +56,23 @@ def sync(bench: Bench) -> None:
             for path in sorted(folder.iterdir())[grid.pieces // 4 :: 100]:
                 text = path.read_bytes()
                 path.unlink()
-                path.write_bytes(text + b"\n")  # another file, with the same rows
+                path.write_bytes(text[: text.rstrip().rindex(b"\n") + 1] if shorter else text + b"\n")
             rounds.append([each.run().seconds for each in contenders])
-        grid.check(out)
+        if not shorter:
+            grid.check(out)
+        _check_equal(out, other)
         ours, merge, afresh = map(statistics.median, zip(*rounds, strict=True))
-        work = f"`--sync`, 1% of {grid.pieces} shards changed, {codec}"
+        work = f"`--sync`, 1% of {grid.pieces} shards {'shortened' if shorter else 'changed'}, {codec}"
         bench.cost(work, ours, merge, "`merge`", "seconds", at_most=1.2)
         bench.speed(work, ours, afresh, "converting afresh", 1)
+
+
+def _check_equal(path: Path, other_path: Path) -> None:
+    with h5py.File(path) as file, h5py.File(other_path) as other:
+        ours, theirs, step = file["data"], other["data"], 1 << 18
+        assert ours.shape == theirs.shape
+        for start in range(0, len(ours), step):
+            assert np.array_equal(ours[start : start + step], theirs[start : start + step]), f"row {start}"
 
 
 def attach(bench: Bench) -> None:

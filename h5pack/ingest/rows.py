@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from h5pack.formats.rules import Rules
 from h5pack.scheduler import Step
 from h5pack.schema import Array, Block, Field, count_bytes, count_rows, take_rows
 from h5pack.storage.ledger import UNKNOWN, Entry, Segments
+
+if TYPE_CHECKING:
+    from h5pack.storage.write.originals import Copied
 
 
 @dataclass(frozen=True)
@@ -144,6 +147,8 @@ class Result:
     bundled: bool = False
     #: The rows come from a store, and have their numbers in their sources already.
     copied: bool = False
+    #: Where in that store the values of each compressed field lie.
+    originals: Mapping[str, Copied] | None = None
     #: It was made from many Python objects, so more like it are better made in processes.
     holds_gil: bool = False
     #: The rows of attached files that these rows, and the skipped ones among them, used up.

@@ -99,7 +99,7 @@ class RunWriter(StoreWriter):
     def _open_fields(self, stored_rows: int) -> None:
         """The rows are in a file of their own."""
 
-    def _put(self, block: Block) -> None:
+    def _put(self, block: Block, copied: object) -> None:
         # A view would keep all that it was cut from, such as the columns that were dropped.
         self._held.append({name: _compact(values) for name, values in block.items()})
         self._held_rows += count_rows(block)

@@ -26,6 +26,7 @@ from h5pack.storage.ledger import UNKNOWN, Entry
 
 if TYPE_CHECKING:
     from h5pack.reading.store import Store
+    from h5pack.storage.write.originals import Original
 
 # Copying takes so little time that a step's Python would show with less.
 _COPY_BYTES = 2 * BLOCK_BYTES
@@ -96,6 +97,7 @@ class Copier:
             for field in records.schema
             if field.name not in leave_out
         }
+        self._originals = _find_originals(store)
 
     def steps(self, sources: range, paths: Sequence[str], finish: Callable[[Rows], Rows]) -> Steps:
         """Steps that read the rows of those sources, which are now called ``paths``, and ``finish`` them."""
@@ -109,10 +111,33 @@ class Copier:
         self, first: int, last: int, source: int, paths: Sequence[str], finish: Callable[[Rows], Rows]
     ) -> list[Result]:
         from h5pack.reading.blocks import read_block
+        from h5pack.storage.write.originals import Copied
 
         block = read_block(self._store, slice(first, last), self._headings)
         places = self._segments.between(first, last).shifted(sources=-source)
-        return [Result(finish(Rows(block, self._headings, places, paths)), copied=True)]
+        originals = {
+            name: Copied(values, self._originals[name], first)
+            for name, values in block.items()
+            if name in self._originals and isinstance(values, np.ndarray)
+        }
+        return [Result(finish(Rows(block, self._headings, places, paths)), copied=True, originals=originals)]
+
+
+def _find_originals(store: Store) -> dict[str, Original]:
+    """The fields whose compressed chunks could be copied as they are. A URL's would be fetched twice."""
+    from h5pack.storage.read.memory import Memory
+    from h5pack.storage.write.originals import Original
+
+    files = store._view.files
+    [member] = files.members
+    if member.manifest is None or not member.manifest.tuning.codec.compresses or files.is_remote:
+        return {}
+    codec, memory = member.manifest.tuning.codec, Memory(files.memory)
+    return {
+        name: Original(stored.datasets[0], name, codec, memory)
+        for name, stored in member.fields.items()
+        if stored.field.kind in ("array", "datetime") and stored.datasets[0].placement is not None
+    }
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from math import prod
+from typing import TYPE_CHECKING, NamedTuple
 
 import h5py
 import numpy as np
@@ -20,6 +21,9 @@ from h5pack.storage.codecs import load_plugins
 from h5pack.storage.write.encoding import Encoded, Encoding, Position
 from h5pack.storage.write.safefile import SafeFile
 from h5pack.units import KIB, MIB
+
+if TYPE_CHECKING:
+    from h5pack.storage.write.originals import Copied, Original
 
 # Large enough to hide the cost of a chore, small enough to stay in the CPU's last cache.
 _MIN_SLAB_BYTES = 256 * KIB
@@ -45,8 +49,8 @@ class Slabs:
         """How much a dataset gathers before it makes a slab."""
         return min(_MIN_SLAB_BYTES, self._scheduler.memory_bytes // (8 * self.datasets))
 
-    def put(self, writer: ArrayWriter, pieces: list[Array], start: int, stop: int) -> None:
-        self._scheduler.defer(partial(self._write, self._count, writer, pieces, start, stop))
+    def put(self, writer: ArrayWriter, encode: Callable[[], list[Encoded]], stop: int) -> None:
+        self._scheduler.defer(partial(self._write, self._count, writer, encode, stop))
         self._count += 1
 
     def finish(self) -> None:
@@ -54,10 +58,12 @@ class Slabs:
         self._scheduler.finish_chores()
         self._file.check()
 
-    def _write(self, number: int, writer: ArrayWriter, pieces: list[Array], start: int, stop: int) -> None:
+    def _write(
+        self, number: int, writer: ArrayWriter, encode: Callable[[], list[Encoded]], stop: int
+    ) -> None:
         encoded: list[Encoded] = []
         try:
-            encoded = writer.encoding.encode(pieces, start)
+            encoded = encode()
         finally:
             with self._in_turn(number):
                 addresses = writer.index(encoded, stop, self._file)
@@ -75,6 +81,14 @@ class Slabs:
             with self._turn_changed:
                 self._turn += 1
                 self._turn_changed.notify_all()
+
+
+class _Copying(NamedTuple):
+    """From ``start`` on, each row is that of the original which lies ``shift`` further, in like chunks."""
+
+    original: Original
+    shift: int
+    start: int
 
 
 class ArrayWriter:
@@ -97,6 +111,7 @@ class ArrayWriter:
         self._slabs = slabs
         self._pieces: list[Array] = []
         self._loose = 0
+        self._copying: _Copying | None = None
         slabs.datasets += 1
 
     def read(self, start: int, stop: int) -> Array:
@@ -117,7 +132,7 @@ class ArrayWriter:
         """
         chunk_rows = self.encoding.chunk_shape[0]
         start = length - length % chunk_rows
-        self._pieces = []
+        self._pieces, self._copying = [], None
         if start < length:
             last = self.read(start, start + chunk_rows)
             if (
@@ -133,8 +148,9 @@ class ArrayWriter:
         self.blank_chunks = [position for position in blank_chunks or () if position[0] < start]
         self.length, self._sent = length, start
 
-    def write(self, rows: Array) -> None:
+    def write(self, rows: Array, copied: Copied | None = None) -> None:
         """Queue the whole chunks for writing once they fill a slab, and buffer a copy of the other rows."""
+        self._copying = copied and self._follow(copied)
         chunk_rows, first, end = self.encoding.chunk_shape[0], self.length, self.length + len(rows)
         whole = end - end % chunk_rows
         nbytes = (whole - self._sent) * self.row_bytes
@@ -146,6 +162,14 @@ class ArrayWriter:
                 self.flush()
         if self.length < end:
             self._hold(rows[self.length - first :].copy())
+
+    def _follow(self, copied: Copied) -> _Copying | None:
+        """How the next rows lie in their original, unless they are cut or encoded differently there."""
+        original, shift = copied.original, copied.first_row - self.length
+        if self._copying and self._copying[:2] == (original, shift):
+            return self._copying
+        alike = shift % self.encoding.chunk_shape[0] == 0 and original.has_chunks_of(self.encoding)
+        return _Copying(original, shift, self.length) if alike else None
 
     def _hold(self, rows: Array) -> None:
         self._pieces.append(rows)
@@ -160,7 +184,16 @@ class ArrayWriter:
         pieces, start = self._pieces, self._sent
         self._pieces, self._sent, self._loose = [], self.length, 0
         if start < self.length:
-            self._slabs.put(self, pieces, start, self.length)
+            rows = range(start, self.length)
+            self._slabs.put(self, partial(self._encode, pieces, rows, self._copying), self.length)
+
+    def _encode(self, pieces: list[Array], rows: range, copying: _Copying | None) -> list[Encoded]:
+        """The chunks of a slab. They are taken from an original that has them all."""
+        if copying and copying.start <= rows.start and rows.stop % self.encoding.chunk_shape[0] == 0:
+            there = range(rows.start + copying.shift, rows.stop + copying.shift)
+            if encoded := copying.original.read(there, self.encoding, rows.start):
+                return encoded
+        return self.encoding.encode(pieces, rows.start)
 
     def index(self, encoded: list[Encoded], length: int, file: SafeFile) -> list[Array]:
         """Grow the dataset to ``length``, enter these chunks in its index, and give their addresses."""

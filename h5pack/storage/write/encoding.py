@@ -52,6 +52,17 @@ class Encoding:
         return self.dtype.itemsize * prod(self.chunk_shape)
 
     @property
+    def filters(self) -> tuple[int, ...]:
+        """The numbers of the HDF5 filters, in order."""
+        numbers = tuple(number for number, _ in self.codec.filters(self.dtype.itemsize, self.chunk_bytes))
+        return (*numbers, FLETCHER32) if self.checksum else numbers
+
+    def positions(self, first_row: int, rows: int) -> list[Position]:
+        """The chunks of so many rows from a chunk's edge, in order."""
+        ends = first_row + rows, *self.row_shape
+        return list(product(*map(range, (first_row, *(0 for _ in self.row_shape)), ends, self.chunk_shape)))
+
+    @property
     def _cuts_rows_evenly(self) -> bool:
         """Whether each chunk is a contiguous piece of one row, with no padding."""
         axis = next((axis for axis, side in enumerate(self.chunk_shape[1:]) if side > 1), 0)
@@ -78,29 +89,22 @@ class Encoding:
     def matches(self, dataset: h5py.Dataset) -> bool:
         """Whether chunks encoded this way are right for the dataset. HDF5 would take wrong ones."""
         properties = dataset.id.get_create_plist()
-        filters = [properties.get_filter(n)[0] for n in range(properties.get_nfilters())]
-        wanted = [number for number, _ in self.codec.filters(self.dtype.itemsize, self.chunk_bytes)]
-        if self.checksum:
-            wanted.append(FLETCHER32)
+        filters = tuple(properties.get_filter(n)[0] for n in range(properties.get_nfilters()))
         found = (dataset.dtype, dataset.maxshape, dataset.chunks, filters)
-        return found == (self.dtype, (None, *self.row_shape), self.chunk_shape, wanted)
+        return found == (self.dtype, (None, *self.row_shape), self.chunk_shape, self.filters)
 
     def encode(self, pieces: list[Array], first_row: int) -> list[Encoded]:
         """The chunks of rows that begin at a chunk's edge, in the order of the rows."""
-        chunk_rows, *sides = self.chunk_shape
-        corners = list(product(*(range(0, n, side) for n, side in zip(self.row_shape, sides, strict=True))))
-        encoded = []
+        chunk_rows, encoded = self.chunk_shape[0], []
         for rows in _regroup(pieces if chunk_rows > 1 else _without_gaps(pieces), chunk_rows):
-            starts = range(first_row, first_row + len(rows), chunk_rows)
-            if len(corners) == 1 or self._cuts_rows_evenly:
-                encoded.append(
-                    self._pad_and_encode(rows, [(start, *at) for start in starts for at in corners])
-                )
+            positions = self.positions(first_row, len(rows))
+            if self.chunk_shape[1:] == self.row_shape or self._cuts_rows_evenly:
+                encoded.append(self._pad_and_encode(rows, positions))
             else:
-                for start, corner in product(starts, corners):
-                    spans = zip((start - first_row, *corner), self.chunk_shape, strict=True)
+                for position in positions:
+                    spans = zip((position[0] - first_row, *position[1:]), self.chunk_shape, strict=True)
                     part = rows[tuple(slice(at, at + side) for at, side in spans)]
-                    encoded.append(self._pad_and_encode(part, [(start, *corner)]))
+                    encoded.append(self._pad_and_encode(part, [position]))
             first_row += len(rows)
         return encoded
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import h5py
 import numpy as np
@@ -13,6 +14,9 @@ from h5pack.storage import format as layout
 from h5pack.storage.chunking import Tuning, plan_chunks
 from h5pack.storage.write.arrays import ArrayWriter, Slabs
 from h5pack.storage.write.encoding import Encoding
+
+if TYPE_CHECKING:
+    from h5pack.storage.write.originals import Copied
 
 # The store's own records are small and repetitive, and must be readable without a plugin.
 _RECORD_TUNING = Tuning("gzip")
@@ -65,15 +69,17 @@ class FieldWriter:
                 length, layout.read_blank_chunks(self._group, path) if self._records_blanks else None
             )
 
-    def write(self, values: Values) -> None:
+    def write(self, values: Values, copied: Copied | None = None) -> None:
+        """``copied`` counts only if it is about these very values, and not those they were made from."""
         assert not isinstance(values, Coded)
+        copied = copied if copied and copied.values is values else None
         if isinstance(values, Ragged):
             assert self._offsets is not None
             self._offsets.write(values.offsets[1:] + self._values.length)
             values = values.values
         if values.dtype.kind in "Mm":
             values = values.astype(self._field.dtype, copy=False).view(np.int64)
-        self._values.write(values)
+        self._values.write(values, copied)
 
     def flush(self) -> None:
         for array in self._arrays.values():

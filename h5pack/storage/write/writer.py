@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -25,6 +26,9 @@ from h5pack.storage.write.fields import (
 )
 from h5pack.storage.write.output import Output
 from h5pack.units import MIB
+
+if TYPE_CHECKING:
+    from h5pack.storage.write.originals import Copied
 
 MAX_FIELDS = 10_000
 
@@ -161,7 +165,7 @@ class StoreWriter:
     def categories(self, name: str) -> Categories:
         return self._categories[name]
 
-    def write(self, block: Block, segments: Segments) -> None:
+    def write(self, block: Block, segments: Segments, copied: Mapping[str, Copied] | None = None) -> None:
         """Add rows that already have the schema's types. The writer keeps the arrays."""
         rows = count_rows(block)
         if not rows:
@@ -180,12 +184,12 @@ class StoreWriter:
             name: self._categories[name].recode(values) if isinstance(values, Coded) else values
             for name, values in block.items()
         }
-        self._put(coded)
+        self._put(coded, copied or {})
         self.manifest.rows += rows
 
-    def _put(self, block: Block) -> None:
+    def _put(self, block: Block, copied: Mapping[str, Copied]) -> None:
         for name, values in block.items():
-            self._fields[name].write(values)
+            self._fields[name].write(values, copied.get(name))
 
     def add_sources(self, entries: Sequence[Entry]) -> None:
         self._entries += entries
