@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import re
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -29,6 +30,7 @@ _ENCODINGS = (
     WESTERN,
 )
 _WIDE_BOMS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_UTF8_PAIR = re.compile(rb"[\xc2-\xf4][\x80-\xbf]")
 ENCODING_ADVICE = "mend the file, or name its encoding with --encoding"
 
 
@@ -65,6 +67,12 @@ def is_utf8(data: Bytes | memoryview) -> bool:
     if kernels := extension():
         return bool(kernels.is_utf8(data))
     return str(data, UTF8, "replace").encode() == data
+
+
+def first_utf8_line(data: Bytes) -> int | None:
+    """The number of the first line that is UTF-8 and more than ASCII. Other encodings hardly have one."""
+    lines = enumerate(bytes(data).splitlines() if _UTF8_PAIR.search(data) else (), 1)
+    return next((number for number, line in lines if not line.isascii() and is_utf8(line)), None)
 
 
 def to_utf8(data: Bytes, encoding: str | None, shown: str | None) -> Bytes:

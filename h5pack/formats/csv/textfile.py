@@ -17,6 +17,7 @@ from h5pack.formats.csv.encoding import (
     count_ascii,
     detect_encoding,
     encoding_at_start,
+    first_utf8_line,
     is_utf8,
     to_utf8,
 )
@@ -208,15 +209,17 @@ class TextFile:
         """Settle the encoding at the first bytes that are not ASCII, and hold a guess to the later ones."""
         if self._recoded or self._encoding == UTF8 or (start := count_ascii(data)) == len(data):
             return
-        # Clean text is spared chardet, which takes a tenth of a second to start.
-        found = UTF8 if is_utf8(data) else detect_encoding(data[start : start + 4096])
-        if self._encoding is None and found != UTF8:
+        if self._encoding:
+            if line := first_utf8_line(data):
+                problem = f"this is UTF-8, but earlier lines are in another encoding; {ENCODING_ADVICE}"
+                raise DataError(problem, line=line)
+        # One line of UTF-8 settles it. chardet would let one bad byte garble all the others.
+        elif is_utf8(data) or first_utf8_line(data) or detect_encoding(data[start : start + 4096]) == UTF8:
+            self._encoding = UTF8
+        else:
+            self._encoding = WESTERN
             text = "the text is not UTF-8, and was read as Windows-1252; --encoding names another encoding"
             self._notes.append(Note("encoding", text))
-        elif self._encoding and found == UTF8:
-            problem = f"this is UTF-8, but earlier lines are in another encoding; {ENCODING_ADVICE}"
-            raise DataError(problem, line=count_line_ends(data[:start]) + 1)
-        self._encoding = UTF8 if found == UTF8 else WESTERN
 
     def _label(self, data: Bytes) -> Block:
         """These whole lines as a block, with the encoding brought up to date."""

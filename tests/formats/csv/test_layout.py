@@ -112,7 +112,16 @@ def test_the_encoding_is_settled_at_the_first_block_that_shows_it(monkeypatch):
     assert convert(start.encode() + latin, warns="Windows-1252")["word"][-1] == "café"
     assert "line 21003: this is UTF-8, but" in refusal(start.encode() + latin + many + utf8)
     assert "line 21003: this is not valid UTF-8" in refusal(start.encode() + utf8 + many + latin)
-    assert "line 3: this is not valid UTF-8" in refusal(b"n,word\n" + utf8 + latin)
+    assert "line 21004: this is UTF-8, but" in refusal(start.encode() + latin + many + latin + utf8 + latin)
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 0), (0, 1), (50, 0), (0, 50), (20, 20)])
+@pytest.mark.parametrize("bad_lines", [1, 50])
+@pytest.mark.parametrize(("word", "bad"), [("café", b"caf\xe9"), ("привет", b"\xd0")])
+def test_bad_bytes_among_utf8_are_refused_and_garble_nothing(before, after, bad_lines, word, bad):
+    good = f"1,{word}\n".encode()
+    content = b"n,word\n" + good * before + (b"2," + bad + b"\n") * bad_lines + good * after
+    assert f"line {before + 2}: this is not valid UTF-8" in refusal(content)
 
 
 def test_quoted_text_is_exact_at_any_size():
