@@ -133,15 +133,10 @@ class Chunks:
         copies = copies[order]
         addresses, sizes = copies["address"][edges[:-1]], copies["stored_size"][edges[:-1]]
         for first, last in pairwise(group_equal(sizes.cumsum() // _BUFFER_BYTES)[1]):
-            places = np.concatenate([[0], sizes[first:last].cumsum()])
-            buffer = np.empty(places[-1], np.uint8).data
-            # Chunks that follow each other in the file are read together.
-            breaks = np.flatnonzero(np.diff(addresses[first:last] - places[:-1])) + 1
-            for start, stop in pairwise([0, *breaks.tolist(), last - first]):
-                self._file.read_into(int(addresses[first + start]), buffer[places[start] : places[stop]])
+            buffer, places = self._file.read_ranges(addresses[first:last], sizes[first:last])
             part = copies[edges[first] : edges[last]]
             part["start"] = places[:-1].repeat(np.diff(edges[first : last + 1]))
-            self._copy(part, buffer, out)
+            self._copy(part, buffer.data, out)
 
     def _copy(self, copies: Array, source: memoryview, out: Array) -> None:
         """Make copies whose chunks start in ``source``."""

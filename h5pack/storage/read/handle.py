@@ -9,6 +9,7 @@ import os
 import resource
 import weakref
 from contextlib import suppress
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import h5py
@@ -149,6 +150,15 @@ class OpenFile:
             if not done:
                 raise self._changed()
             address, out = address + done, out[done:]
+
+    def read_ranges(self, addresses: Array, sizes: Array) -> tuple[Array, Array]:
+        """The bytes of these ranges end to end, and the offsets of their edges. Neighbours take one read."""
+        offsets = np.append(0, sizes.cumsum())
+        data = np.empty(offsets[-1], np.uint8)
+        gaps = np.flatnonzero(np.diff(addresses - offsets[:-1])) + 1
+        for first, last in pairwise([0, *gaps.tolist(), len(addresses)]):
+            self.read_into(addresses.item(first), data.data[offsets[first] : offsets[last]])
+        return data, offsets
 
     def request(self, addresses: Array, sizes: Array) -> None:
         """Start reading all these ranges from disk at once, without waiting for any."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
@@ -43,11 +42,7 @@ class Original:
         addresses, sizes, masks = self._index.look_up(numbers)
         if masks.any() or (addresses <= 0).any():
             return None
-        offsets = np.append(0, sizes.cumsum())
-        data = np.empty(offsets[-1], np.uint8)
-        gaps = np.flatnonzero(np.diff(addresses - offsets[:-1])) + 1
-        for first, last in pairwise([0, *gaps.tolist(), len(numbers)]):
-            self._info.file.read_into(addresses.item(first), data.data[offsets[first] : offsets[last]])
+        data, offsets = self._info.file.read_ranges(addresses, sizes)
         self._info.file.check()
         return [Encoded(encoding.positions(first_row, len(rows)), offsets, data)]
 
