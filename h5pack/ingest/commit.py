@@ -25,7 +25,7 @@ from h5pack.storage.existing import Existing, read_existing
 from h5pack.storage.format import Manifest
 from h5pack.storage.ledger import UNKNOWN, Entry, Role
 from h5pack.storage.write.output import Output
-from h5pack.storage.write.writer import Mark, StoreWriter
+from h5pack.storage.write.store_writer import Mark, StoreWriter
 
 #: A checkpoint is a few fsyncs, so this keeps their cost far below 1% and the work at risk below 30 s.
 CHECKPOINT_SECONDS = 20.0

@@ -29,7 +29,7 @@ from h5pack.storage.journal import write_all
 from h5pack.storage.ledger import Segments
 from h5pack.storage.locks import open_side_file
 from h5pack.storage.write.output import Output
-from h5pack.storage.write.writer import Mark, StoreWriter
+from h5pack.storage.write.store_writer import Mark, StoreWriter
 from h5pack.units import MIB
 
 # Shuffled rows with their origins or, after the last of a range, the least hash that is still to come.

@@ -36,7 +36,7 @@ from h5pack.scheduler import DEFAULT_MEMORY, Scheduler
 from h5pack.schema import Block, Field, Ragged, Values, copy_values, count_rows, field_names
 from h5pack.storage.format import Manifest
 from h5pack.storage.ledger import Entry, Segments
-from h5pack.storage.write.writer import check_fields
+from h5pack.storage.write.store_writer import check_fields
 
 
 class Writer:

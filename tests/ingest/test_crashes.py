@@ -20,7 +20,7 @@ import pytest
 
 import h5pack
 from h5pack.storage.ledger import Role
-from h5pack.storage.write.writer import StoreWriter
+from h5pack.storage.write.store_writer import StoreWriter
 
 KILLS = int(os.environ.get("H5PACK_KILLS", "60"))
 FILES, ROWS = 8, 100

@@ -22,7 +22,7 @@ from h5pack.storage import format as layout
 from h5pack.storage.chunking import Tuning
 from h5pack.storage.existing import inspect
 from h5pack.storage.ledger import Entry, Segments
-from h5pack.storage.write.writer import StoreWriter
+from h5pack.storage.write.store_writer import StoreWriter
 
 
 def block_of(numbers):
