@@ -79,13 +79,7 @@ class _Members:
             }
             stem = prefix.rstrip("_./-")
             name = stem if stem and stem not in self._arrays else prefix + "data"
-            reason = self._options.old_reading
-            if reason and (prefix or not format):
-                self._warn(name, f"is left as its parts, and not made into dense rows, {reason}")
-                continue
             self._join(name, prefix, format, parts)
-            if reason:  # version 1.0 read nothing else from a file of SciPy's
-                self._leave_out([other for other in self._arrays if other != name], f"left out {reason}")
 
     def _join(self, name: str, prefix: str, format: str | None, parts: dict[str, Any]) -> None:
         parts = {part: value.whole() if isinstance(value, Lazy) else value for part, value in parts.items()}

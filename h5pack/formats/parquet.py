@@ -22,7 +22,7 @@ from h5pack.formats.objects.frames import pandas_attrs
 from h5pack.formats.objects.records import add_cells
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
-from h5pack.formats.table import AS_BEFORE, BLOCK_BYTES, Job, Table, block_bytes_for
+from h5pack.formats.table import BLOCK_BYTES, Job, Table, block_bytes_for
 from h5pack.schema import Array
 
 # What a batch may come to if every string in it is the longest of its dictionary.
@@ -49,7 +49,7 @@ def read_parquet(source: Source, stream: Stream, options: ReadOptions, rules: Ru
         if not _int96_fits_nanoseconds(parquet, reopen, options):
             parquet = reopen(coerce_int96_timestamp_unit="us")
         total, start = parquet.metadata.num_rows, 0
-        index = _find_index(source.path, parquet.schema_arrow, total, options, rules)
+        index = _find_index(source.path, parquet.schema_arrow, total, rules)
         for batches, nbytes in _blocks(parquet, reopen):
             stop = start + sum(map(len, batches))
             yield Job(partial(_table, batches, index, slice(start, stop), total, options, rules), 2 * nbytes)
@@ -145,7 +145,7 @@ def _counts(batch: Any) -> Array:
     return np.asarray(from_arrow(array.drop_null(), "")).view(np.int64)
 
 
-def _find_index(path: str, schema: Any, rows: int, options: ReadOptions, rules: Rules | None) -> _Index:
+def _find_index(path: str, schema: Any, rows: int, rules: Rules | None) -> _Index:
     described = json.loads((schema.metadata or {}).get(b"pandas", b"{}")).get("index_columns", [])
     if stored := tuple(name for name in described if isinstance(name, str) and name in schema.names):
         return _Index(stored)
@@ -158,9 +158,6 @@ def _find_index(path: str, schema: Any, rows: int, options: ReadOptions, rules: 
         return _Index((), name, range(start, entry["stop"], step))
     # Arrow carries the description along when rows are filtered or joined.
     problem = f"{path}: pandas' index {quote(name)} describes other rows than the file has"
-    if options.like_version_1:
-        note = Note("stale index", f"{problem}, but is used as it was for the store's earlier rows")
-        return _Index((), name, range(start, start + step * rows, step), (note,))
     return _Index(notes=(Note("stale index", f"{problem}, and is not stored"),))
 
 
@@ -204,10 +201,8 @@ def _table(
         if position in columns.dropped:
             continue
         extension, settings = extension_of(field) if field else (None, b"")
-        if extension == "pandas.period" and not options.like_version_1:
+        if extension == "pandas.period":
             array = period_starts(array, json.loads(settings)["freq"])
-        elif extension == "pandas.period":
-            contents[f"{name}@freq"] = AS_BEFORE
         elif extension and not _UNDERSTOOD.fullmatch(extension):
             contents[f"{name}@{extension}"] = "the column holds the plain values under this type"
         values = array if isinstance(array, np.ndarray) else from_arrow(array, name)

@@ -55,8 +55,6 @@ def test_periods_are_read_alike_whether_or_not_pandas_is_loaded():
     same(rows, month=starts, day=np.array(["2021-11-30", "2021-12-31", "2022-01-31"], "M8[D]"))
     subprocess.run([sys.executable, "-m", "h5pack", "convert", "in.parquet", "-o", "bare.h5"], check=True)
     same(plain.read("bare.h5"), **rows)
-    (table,) = tables("in.parquet", like_version_1=True)
-    assert table.column(1).tolist() == months.asi8.tolist() and "'month@freq'" in table.notes[0].text
 
 
 @pytest.mark.parametrize("order", list(permutations(range(3))))

@@ -26,19 +26,14 @@ def is_keyed(mapping: Mapping[Any, Any], options: ReadOptions, rules: Rules | No
         return False
     if sum(not isinstance(key, str | bytes) for key in mapping) > MANY_KEYS:
         return True
-    return _holds_like_records(mapping) and not options.old_reading
+    return _holds_like_records(mapping)
 
 
 def unkeyed_notes(mapping: Mapping[Any, Any], options: ReadOptions) -> list[Note]:
     """A warning for a dict that is read as a field for each key, if it may well hold samples."""
-    if len(mapping) <= MANY_KEYS:
+    if len(mapping) <= MANY_KEYS or options.layout != "auto" or len(set(map(type, mapping.values()))) > 1:
         return []
-    if _holds_like_records(mapping):
-        doubt = f"holds a record under each, and is read as fields {options.old_reading}"
-    elif options.layout == "auto" and len(set(map(type, mapping.values()))) == 1:
-        doubt = "may hold samples, but is read as columns (say so with --concat, or --stack for one row)"
-    else:
-        return []
+    doubt = "may hold samples, but is read as columns (say so with --concat, or --stack for one row)"
     return [Note("keyed", f"a dict with {len(mapping):,} keys {doubt}; --keyed gives a row for each key")]
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from objects import columns, dump, pack, refusal, same, tables
+from objects import columns, dump, pack, refusal, same
 
 from h5pack import H5packWarning
 
@@ -86,16 +86,10 @@ def test_keys_that_make_no_field_become_text():
     same(pack(dump(samples)), key=[f'["owl", {n}]' for n in range(150)], data=VECTORS)
 
 
-@pytest.mark.parametrize("reason", ["like_version_1", "transformed"])
-def test_what_version_1_read_otherwise_is_still_read_so_where_it_must_be(reason):
-    (table,) = tables(dump(records(NAMES)), **{reason: True})
-    assert (table.rows, len(table.names)) == (1, 300) and "--keyed" in table.notes[0].text
-    np.savez("a.npz", **sparse_parts("x_", "csr"))
-    (table,) = tables("a.npz", **{reason: True})
-    assert table.names == ("x_data", "x_indices", "x_indptr", "x_shape") and "dense" in table.notes[0].text
-    np.savez("b.npz", **sparse_parts("", "csr"), format="csr", y=np.arange(3))
-    (table,) = tables("b.npz", **{reason: True})
-    assert table.names == ("data",) and "'y' is not stored" in table.notes[0].text
+def test_a_transform_gets_the_fields_of_a_plain_conversion():
+    np.savez("a.npz", **sparse_parts("x_", "csr"), y=np.arange(3))
+    for path in ("a.npz", dump(records(NAMES))):
+        same(pack(path, transform=lambda fields, path: fields), **pack(path))
 
 
 def sparse_parts(prefix, format, dense=DENSE):
