@@ -21,6 +21,9 @@ from h5pack.files.source import Source
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.registry import read_jobs
 
+# PyTables warns whenever pandas has it pickle an attribute.
+pytestmark = pytest.mark.filterwarnings("ignore:serializing objects with pickle")
+
 GRID = np.random.default_rng(0).normal(size=(300, 7))
 
 
@@ -41,10 +44,8 @@ def warned(path, **flags):
     return rows, "\n".join(str(each.message) for each in caught)
 
 
-def only_table(path, **options):
-    (table,) = tables(path, **options)
-    values = {table.names[position]: values for position, values in table.others.items()}
-    return values, "\n".join(note.text for note in table.notes)
+def unchanged(fields, path):
+    return fields
 
 
 # Groups
@@ -80,8 +81,6 @@ def test_sub_groups_give_fields_and_what_does_not_line_up_is_named():
     same(rows, **{name.replace("/", "."): values for name, values in kept.items()})
     assert "'meta.limits'" in said and "'rate'" in said
     same(pack("in.h5", drop=["meta.*", "rate", "obs.arm.*"]), actions=GRID, **{"obs.state": GRID + 1})
-    values, said = only_table("in.h5", like_version_1=True)
-    assert list(values) == ["actions"] and "'obs.state'" in said
 
 
 def test_a_sub_group_that_only_some_groups_have_is_named():
@@ -239,15 +238,9 @@ def test_netcdf_is_decoded_as_xarray_does(engine):
     with xarray.open_dataset("in.nc", engine=engine) as file:
         expected = {name: file[name].values for name in (*packings, "step")}
     same(pack("in.nc"), letters=["owl", "", "wren"], **expected)
-    for options in ({"transformed": True}, {"like_version_1": True, "declared": drop_dimensions}):
-        values, said = only_table("in.nc", **options)
-        assert np.array_equal(values["single"], stored) and "'single@scale_factor'" in said
+    same(pack("in.nc", transform=unchanged), letters=["owl", "", "wren"], **expected)
     with pytest.warns(h5pack.H5packWarning, match="'double'.*scale_factor"):
         assert np.array_equal(h5pack.open("in.nc", fields="double")["double"][:], stored)
-
-
-def drop_dimensions(names):
-    return {position: None for position, name in enumerate(names) if name.startswith("string")}
 
 
 def test_netcdf_coordinates_and_units_of_time_are_named():
@@ -280,9 +273,7 @@ def test_matlab_arrays_have_their_matlab_shape_and_class():
     same(rows, cube=cube, flags=flags, names=["éa", "bb", "cc", "dd"], **{"s.waves": waves})
     assert "'fs'" in said
     same(pack("in.h5", from_group="cube", axis=0), data=cube.T)
-    for reason in ("like_version_1", "transformed"):
-        values, said = only_table("in.h5", from_group="cube", **{reason: True})
-        assert np.array_equal(values["data"], cube.T) and "MATLAB_class" in said
+    same(pack("in.h5", from_group="cube", transform=unchanged), data=cube)
 
 
 @pytest.mark.parametrize("kind", ["csr", "csc", "unnamed", "matlab"])

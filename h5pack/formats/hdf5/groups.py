@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from h5pack.errors import DataError, StoreError, quote
-from h5pack.formats.hdf5.rows import MAX_BAND_BYTES, Plan, Reading, cut_rows, is_frame
+from h5pack.formats.hdf5.rows import MAX_BAND_BYTES, Plan, Reading, cut_rows
 from h5pack.formats.hdf5.variables import (
     NotRows,
     Unreadable,
@@ -20,7 +20,7 @@ from h5pack.formats.hdf5.variables import (
     read_variable,
     read_words,
 )
-from h5pack.formats.table import AS_BEFORE, BLOCK_BYTES, Table
+from h5pack.formats.table import BLOCK_BYTES, Table
 from h5pack.reading.blocks import read_block, scan
 from h5pack.reading.files import Files
 from h5pack.reading.scanning import row_bytes
@@ -94,7 +94,7 @@ def _survey(node: Node, reading: Reading, matches: Collection[str]) -> _Group:
         return leaf.is_group and (leaf.path in matches or reading.stands_alone(leaf))
 
     def is_one_array(leaf: Node) -> bool:
-        return leaf.is_dataset or (reading.follows_conventions and is_encoded(leaf))
+        return leaf.is_dataset or is_encoded(leaf)
 
     group = _Group(node.path)
     if is_one_array(node):
@@ -121,8 +121,6 @@ def _survey(node: Node, reading: Reading, matches: Collection[str]) -> _Group:
         try:
             if leaf is not node and is_apart(leaf):
                 raise NotRows(_APART)
-            if leaf.path not in own and not reading.follows_conventions:
-                raise NotRows(AS_BEFORE)
             if is_anndata and f"{name}.".startswith(tuple(f"{part}." for part in _ANNDATA_OTHERS)):
                 raise NotRows(f"they do not describe single observations; {_APART}")
             variable = read_variable(leaf, name, reading, alone=alone and leaf.path in own)
@@ -149,11 +147,7 @@ def _survey(node: Node, reading: Reading, matches: Collection[str]) -> _Group:
             group.contents |= {f"{name}.{part}": _APART for part, _ in leaf.children()}
         if leaf.path not in own:
             group.nested.add(name)
-    if is_frame(node):
-        group.contents["@pandas_type"] = (
-            f"the DataFrame is read as its inner arrays {reading.options.old_reading}"
-        )
-    if is_anndata and reading.follows_conventions:
+    if is_anndata:
         _name_anndata_columns(node, group, reading)
     return group
 

@@ -119,7 +119,7 @@ def _plan(root: Node, reading: Reading) -> list[Plan]:
     matches = root.match(steps)
     if not steps and not root.is_store:
         held = [leaf for _, leaf in islice(root.leaves(reading.stands_alone), 2)]
-        if len(held) == 1 and reading.follows_conventions and is_frame(held[0]):
+        if len(held) == 1 and is_frame(held[0]):
             matches = iter(held)
 
     # Nodes are not kept, as each holds an HDF5 object open, and there may be 100,000.
@@ -133,7 +133,7 @@ def _plan(root: Node, reading: Reading) -> list[Plan]:
         node = root[path]
         if node.is_store:
             whole[path] = plan_store(node, reading, paths)
-        elif reading.follows_conventions and is_frame(node):
+        elif is_frame(node):
             whole[path], frame = plan_frame(node, reading), (f"{path}/meta", f"{path}/_i_table")
         else:
             groups.append(path)

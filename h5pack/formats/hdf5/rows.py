@@ -77,7 +77,6 @@ class Reading:
         # A file may have 100,000 groups with the same names.
         self.options = replace(options, declared=lru_cache(maxsize=16)(options.declared))
         self.rules = rules
-        self.follows_conventions = not options.like_version_1
         self.memory = Memory()
         #: Every dataset that will be read, with its axis of rows.
         self.datasets: list[tuple[DatasetInfo, int]] = []
@@ -87,7 +86,7 @@ class Reading:
 
     def stands_alone(self, node: Node) -> bool:
         """Whether a group is a source of its own kind, and never a part of the group around it."""
-        return node.is_store or (self.follows_conventions and is_frame(node))
+        return node.is_store or is_frame(node)
 
     def rows_of(self, node: Node, name: str, axis: int = 0) -> Rows:
         """A dataset with one axis has its rows there, so labels can go with a (channels, time) signal."""

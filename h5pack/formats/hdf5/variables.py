@@ -78,14 +78,10 @@ def read_variable(node: Node, name: str, reading: Reading, *, alone: bool) -> Va
     if not node.has_rows:
         raise NotRows("a single value has no rows")
     marks = set(node.attr_names())
-    is_matlab = "MATLAB_class" in marks and reading.options.axis is None
-    if is_matlab and not reading.options.old_reading:
+    if "MATLAB_class" in marks and reading.options.axis is None:
         return _matlab(node, name, reading)
     rows = reading.rows_of(node, name, reading.options.axis or 0)
     variable = _stored(rows, name, reading, alone=alone)
-    if is_matlab:
-        why = f"the axes stay in reverse, as HDF5 has them, {reading.options.old_reading}"
-        return replace(variable, attributes={f"{name}@MATLAB_class": why})
     return _netcdf(node, name, rows, variable, reading) if marks else variable
 
 
@@ -104,7 +100,7 @@ def _stored(rows: Rows, name: str, reading: Reading, *, alone: bool) -> Variable
             refused[own] = f"it holds {what}, which no field can hold"
         elif (names := enum_names(part.stored)) is not None:
             wanted = str(reading.options.declared((own,)).get(0)) in ("category", "text")
-            can_name = not part.field.shape and reading.follows_conventions
+            can_name = not part.field.shape
             if wanted and can_name:
                 columns[own] = partial(_name_enum, names, part.take)
             else:
@@ -130,10 +126,7 @@ def _netcdf(node: Node, name: str, rows: Rows, variable: Variable, reading: Read
     if re.match(r"\s*\w+\s+since\s+-?\d", units := node.text_attr("units") or ""):
         attributes[f"{name}@units"] = f"the field holds plain numbers, which count {units}"
     variable = replace(variable, attributes=attributes)
-    if options.old_reading:
-        why = f"the values are left as the file holds them, {options.old_reading}"
-        variable = replace(variable, attributes=attributes | {f"{name}@{key}": why for key in packing})
-    elif packing and rows.dtype.kind in "iuf":
+    if packing and rows.dtype.kind in "iuf":
         found = {
             key: node.text_attr(key) if key == "_Unsigned" else _numbers(node.attr(key)) for key in packing
         }
@@ -142,8 +135,6 @@ def _netcdf(node: Node, name: str, rows: Rows, variable: Variable, reading: Read
         variable = replace(variable, columns={name: unpack}, used=tuple(f"{name}@{key}" for key in usable))
     elif packing and rows.dtype.kind in "SO" and not any(map(node.text_attr, packing)):
         variable = replace(variable, used=tuple(attributes))  # the empty string is missing already
-    if not reading.follows_conventions:
-        return variable
     if rows.dtype == "S1" and len(rows.shape) == 1 and node.has_attr("DIMENSION_LIST"):
         variable = replace(variable, columns={name: _join_letters})
     if node.text_attr("CLASS") == "DIMENSION_SCALE":
