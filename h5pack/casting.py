@@ -97,22 +97,13 @@ def _same_family(one: DType, other: DType) -> bool:
 
 def widen(field: Field, other: Field) -> Field:
     """The narrowest field that holds rows of both, or a `DataError` that says how they differ."""
-    if (field.kind, field.dtype, field.shape, field.columns) == (
-        other.kind,
-        other.dtype,
-        other.shape,
-        other.columns,
-    ):
-        return field
     kinds = {field.kind, other.kind}
-    if kinds == {"text", "category"}:
+    if kinds <= {"text", "category"}:
         return field
     if kinds == {"text", "ragged"} and (field.dtype, field.shape) == (other.dtype, other.shape):
         return replace(field, kind="ragged")  # bytes, of which only some are UTF-8
 
-    ours, theirs = field.shape, other.shape
-    if "ragged" in kinds:
-        ours, theirs = (_element_shape(each) for each in (field, other))
+    ours, theirs = (_element_shape(each) if "ragged" in kinds else each.shape for each in (field, other))
     if kinds & {"text", "category"} or not _same_family(field.dtype, other.dtype):
         raise _mismatch(field, other, "")
     if ours != theirs:
@@ -123,7 +114,8 @@ def widen(field: Field, other: Field) -> Field:
             f"but {quote_some(field.columns)} before; rename them in the file, or leave it out"
         )
     kind = "ragged" if "ragged" in kinds else field.kind
-    return replace(field, kind=kind, dtype=np.promote_types(field.dtype, other.dtype), shape=ours)
+    dtype = field.dtype if field.dtype == other.dtype else np.promote_types(field.dtype, other.dtype)
+    return replace(field, kind=kind, dtype=dtype, shape=ours)
 
 
 def _element_shape(field: Field) -> tuple[int, ...]:

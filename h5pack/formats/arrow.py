@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from h5pack.buffers import arrow_bytes
 from h5pack.formats.objects.values import unmask
 from h5pack.schema import Array, Coded, Ragged, Text, Values, spans
 
@@ -19,8 +20,7 @@ _UNITS = {"H": "h", "T": "m", "min": "m", "S": "s", "L": "ms", "U": "us", "N": "
 
 def code_text(text: Text) -> Coded:
     """Code strings in first-seen order. The empty string is missing."""
-    buffers = [pa.py_buffer(np.ascontiguousarray(part)) for part in (text.offsets, text.values)]
-    encoded = pa.Array.from_buffers(pa.large_binary(), len(text), [None, *buffers]).dictionary_encode()
+    encoded = arrow_bytes(text).dictionary_encode()
     return Coded.of(_bytes(encoded.dictionary, Text).tolist())[_fixed(encoded.indices, np.int32)]
 
 

@@ -33,7 +33,10 @@ def to_dataframe(view: View, choice: Choice) -> Any:
             labels = list(field.columns or ()) if named else [f"{label}_{n}" for n in range(shape[0])]
         else:
             labels = [label]
-        pieces.append(pd.DataFrame(values, copy=False))
+        try:
+            pieces.append(pd.DataFrame(values, copy=False))
+        except UnicodeEncodeError:  # pandas' own type of text takes only UTF-8
+            pieces.append(pd.DataFrame(values, dtype=object))
         names += labels
     frame = pd.concat(pieces, axis=1) if pieces else pd.DataFrame()
     frame.columns = unique_names(names)

@@ -87,12 +87,12 @@ class _Moments:
         self.total += values.shape[axis]
 
 
-def compute_stats(view: View, name: str) -> Stats:
-    """The `Stats` of one field over a view's rows."""
+def compute_stats(view: View, name: str, *, pooled: bool = False) -> Stats:
+    """The `Stats` of one field over a view's rows: of each column or, if ``pooled``, of all together."""
     field = view.fields[name]
     if field.dtype.kind not in "biufcMm":
         raise UsageError(f"field {quote(name)} holds {field.dtype}, which has no statistics")
-    shape = () if field.kind == "text" else field.shape
+    shape = () if pooled or field.kind == "text" else field.shape
     timed = field.dtype.kind in "Mm"
     width = prod(shape)
     moments = _Moments(width, np.dtype(np.int64) if timed or field.kind == "text" else field.dtype)

@@ -11,9 +11,9 @@ from math import prod
 from h5pack.errors import UsageError
 from h5pack.reading.blocks import read_block, scan, schema_of
 from h5pack.reading.store import Store
-from h5pack.reports.cells import as_bytes, fill_empty, join, to_cells
+from h5pack.reports.cells import to_line, to_lines
 from h5pack.scheduler import Scheduler
-from h5pack.schema import Field, Schema, Text, unique_names
+from h5pack.schema import Field, unique_names
 from h5pack.units import MIB
 
 
@@ -32,27 +32,18 @@ def to_csv(
     """The header and then the rows, in UTF-8 and in pieces of whole lines."""
     if rows != slice(None):
         store = store.select(rows)
-    schema = schema_of(store)
-    if not schema:
+    schema = [field for field in schema_of(store) if prod(field.shape)]
+    names = unique_names(name for field in schema for name in names_of(field))
+    if not names:
         return
-    names = Text.of(column_names(schema))
-    yield as_bytes(join(to_cells(names, spreadsheet=spreadsheet, missing_time=""), ","))[:-1] + b"\n"
-
-    # Readers pass over a line that has nothing in its cells, which a row without numbers might be.
-    missing_time = "" if any(field.kind in ("array", "ragged") for field in schema) else "NA"
+    yield to_line(names, spreadsheet=spreadsheet)
 
     def lines(part: slice) -> bytes:
-        block = read_block(store, part).values()
-        cells = [to_cells(values, spreadsheet=spreadsheet, missing_time=missing_time) for values in block]
-        line = join(*cells, separator=",") if len(cells) > 1 else fill_empty(cells[0], '""')
-        return as_bytes(join(line, "\n"))
+        block = read_block(store, part, [field.name for field in schema])
+        return to_lines(list(block.values()), len(names), spreadsheet=spreadsheet)
 
     with Scheduler() as scheduler:
         yield from scheduler.in_order((partial(lines, part), 8 * MIB) for part in scan(store, MIB))
-
-
-def column_names(schema: Schema) -> list[str]:
-    return unique_names(name for field in schema for name in names_of(field))
 
 
 def names_of(field: Field) -> list[str]:

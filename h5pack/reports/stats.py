@@ -10,7 +10,7 @@ import numpy as np
 
 from h5pack.reading.blocks import read_block, scan, schema_of
 from h5pack.reading.opening import open as open_store
-from h5pack.reading.stats import Stats
+from h5pack.reading.stats import Stats, compute_stats
 from h5pack.reading.store import Store
 from h5pack.reports.cat import names_of
 from h5pack.reports.text import one_line, some, table
@@ -57,13 +57,11 @@ def _categories(store: Store, field: Field) -> Record:
 
 
 def _numbers(store: Store, field: Field) -> list[Record]:
-    stats = Stats(*(np.reshape(figure, -1) for figure in vars(store[field.name].stats()).values()))
     apart = not field.varies and prod(field.shape) <= _MAX_COLUMNS
-    names = (
-        names_of(field) if apart else [f"{field.name} ({'bytes' if field.kind == 'text' else 'all values'})"]
-    )
-    if len(names) < len(stats.count):
-        stats = _pooled(stats)
+    together = f"{field.name} ({'bytes' if field.kind == 'text' else 'all values'})"
+    names = names_of(field) if apart else [together]
+    figures = compute_stats(store._view, field.name, pooled=not apart)
+    stats = Stats(*(np.reshape(figure, -1) for figure in vars(figures).values()))
     histograms = _histograms(store, field, stats) if field.dtype.kind != "c" else [None] * len(names)
     return [
         {
@@ -74,24 +72,6 @@ def _numbers(store: Store, field: Field) -> list[Record]:
         }
         for n, name in enumerate(names)
     ]
-
-
-def _pooled(stats: Stats) -> Stats:
-    """The figures of all columns taken together."""
-    seen = stats.count > 0
-    if not seen.any():
-        return Stats(stats.count[:1], stats.missing.sum(keepdims=True), *(stats[key][:1] for key in _FIGURES))
-    low, high, weights = stats.min[seen].min(), stats.max[seen].max(), stats.count[seen]
-    timed = stats.mean.dtype.kind in "Mm"
-    means, stds = (
-        stats[key][seen].astype(np.float64) if timed else stats[key][seen] for key in ("mean", "std")
-    )
-    with np.errstate(all="ignore"):
-        mean = np.average(means, weights=weights)
-        std = np.sqrt(np.average(stds**2 + np.abs(means - mean) ** 2, weights=weights))
-    if timed:
-        mean, std = np.int64(mean).view(stats.mean.dtype), np.int64(std).view(stats.std.dtype)
-    return Stats(*(np.array([each]) for each in (weights.sum(), stats.missing.sum(), low, high, mean, std)))
 
 
 def _histograms(store: Store, field: Field, stats: Stats) -> list[Any]:

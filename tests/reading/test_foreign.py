@@ -411,3 +411,10 @@ def test_big_endian_sequences_keep_their_values():
     with h5py.File("a.h5", "w") as file:
         file.create_dataset("x", (2,), h5py.vlen_dtype(">f8"))[0] = np.array([1.5, 2], ">f8")
     assert [row.tolist() for row in h5pack.open("a.h5")["x"][:]] == [[1.5, 2], []]
+
+
+def test_to_pandas_keeps_text_that_is_not_utf8():
+    with h5py.File("a.h5", "w") as file:
+        file["name"] = np.array([b"caf\xe9", b"tea"])
+    with h5pack.open("a.h5") as store:
+        assert store.to_pandas()["name"].tolist() == ["caf\udce9", "tea"]

@@ -56,13 +56,30 @@ def test_any_bits_come_back(dtype):
         values[6:7] = np.array([0x15AE43FD], "u4").view("f4")
     write(values.reshape(-1, 3))
     parse = float if values.dtype.kind == "f" else int
-    back = np.array([parse(cell) for row in cells(printed())[1:] for cell in row], dtype)
+    back = np.array([parse(cell or "nan") for row in cells(printed())[1:] for cell in row], dtype)
     assert back.tobytes() == values.tobytes()
 
 
 def test_numbers_are_spelled_plainly():
     write({"data": [[1.0, 0.1, 1700000000123.0, np.nan]], "y": [2.0], "f": np.float32([0.1]), "z": [1j]})
-    assert printed() == "c0,c1,c2,c3,y,f,z\n1,0.1,1700000000123,nan,2.0,0.1,1j\n"
+    assert printed() == "c0,c1,c2,c3,y,f,z\n1,0.1,1700000000123,,2.0,0.1,1j\n"
+
+
+def test_missing_values_are_empty_cells_and_keep_their_row():
+    times = np.array(["NaT", "NaT", "2025-03-01"], "M8[D]")
+    write({"qty": [3, np.nan, np.nan], "when": times, "note": ["a", "", ""]})
+    assert printed() == 'qty,when,note\n3.0,,a\n"",,\n,2025-03-01,\n'
+
+
+def test_a_missing_time_in_a_ragged_row_is_not_lost():
+    write({"t": [np.array(["NaT"], "M8[D]"), np.array([0, "NaT"], "M8[D]")]})
+    assert printed() == 't\n"[nan]"\n"[1970-01-01,nan]"\n'
+
+
+def test_a_dataset_without_columns_gives_no_cell():
+    with h5py.File("s.h5", "w") as file:
+        file["a"], file["b"] = np.zeros((2, 0)), [1, 2]
+    assert printed() == "b\n1\n2\n"
 
 
 @given(st.lists(st.text(st.sampled_from('ab ,;"\r\n\t#é')), min_size=1, max_size=5))
