@@ -98,11 +98,11 @@ inline bool scale_exactly(uint64_t digits, int64_t exponent, double& value) {
 
 class NumberReader {
   public:
-    // `words` are the lower-case spellings of a missing value, one to a line and the longest first.
+    // `words` are the lower-case spellings of a missing value, one to a line and the shortest first.
     // `numbers` are the packed doubles that mean the same.
     NumberReader(char mark, std::string_view words, std::string_view numbers)
         : mark_(mark), point_(mark == '.' ? POINT : 0), words_(words), numbers_(numbers),
-          longest_word_(std::min(words.find('\n'), words.size())) {}
+          longest_word_(words.size() - (words.rfind('\n') + 1)) {}
 
     // Reads the cell from `at` to `stop` and returns its traits. Bytes from `begin` on may be looked at.
     [[gnu::always_inline]] uint32_t read([[maybe_unused]] const char* begin, const char* at, const char* stop,
@@ -120,6 +120,7 @@ class NumberReader {
         if (cell.size() > longest_word_) return false;
         for (size_t at = 0; at <= words_.size();) {
             const size_t next = std::min(words_.find('\n', at), words_.size());
+            if (next - at > cell.size()) break;
             if (spells(cell.data(), cell.data() + cell.size(), words_.substr(at, next - at))) return true;
             at = next + 1;
         }

@@ -86,7 +86,7 @@ def fast_path(cells: int) -> Any:
 
 @lru_cache(maxsize=8)
 def _pack(missing: Missing) -> tuple[bytes, bytes]:
-    words = sorted((word.encode(errors="replace") for word in missing.words), key=len, reverse=True)
+    words = sorted((word.encode(errors="replace") for word in missing.words), key=len)
     return b"\n".join(words), np.array(missing.numbers, np.float64).tobytes()
 
 
