@@ -1,4 +1,4 @@
-"""``--na`` for every format: the values that it names become missing among numbers, dates and categories."""
+"""Missing values in every format: the words that mean one, and the values that ``--na`` adds."""
 
 from __future__ import annotations
 
@@ -10,12 +10,29 @@ from functools import lru_cache
 
 import numpy as np
 
-from h5pack.errors import Note
 from h5pack.formats.objects.values import look_up, unmask
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules, Trait
 from h5pack.formats.table import Table
 from h5pack.schema import Array, Coded, DType, Ragged, Text, Values
+
+_GAPS = ("", "na", "n/a", "nan", "-nan", "+nan", "null", "none", "<na>", "nat", "?")
+#: What a spreadsheet shows for a formula without a result: in English, German, French, Spanish and Italian.
+_SPREADSHEET_ERRORS = (
+    "#n/a #div/0! #value! #ref! #name? #num! #null! #spill! #calc! #error! #nv #wert! #bezug! #zahl! "
+    "#valeur! #nom? #nombre! #n/d #¡div/0! #¡valor! #¡ref! #¡num! #valore! #rif! #nome?"
+)
+
+
+@lru_cache(maxsize=8)
+def missing_words(na: tuple[str, ...] = ()) -> frozenset[str]:
+    """The words that mean a missing value among numbers and dates, in lower case, with those of ``--na``."""
+    return frozenset((*_GAPS, *_SPREADSHEET_ERRORS.split(), *(word.strip().lower() for word in na)))
+
+
+def means_missing(word: str, na: tuple[str, ...] = ()) -> bool:
+    """Whether a word is one of `missing_words`, whatever its case and the blanks around it."""
+    return word.strip().lower() in missing_words(na)
 
 
 def apply_na(table: Table, format: str, options: ReadOptions, rules: Rules | None) -> Table:
@@ -23,13 +40,7 @@ def apply_na(table: Table, format: str, options: ReadOptions, rules: Rules | Non
     if not options.na or not table.rows:
         return table
     words_only = format == "csv"  # its parser has seen to the rest, by the file's own decimal mark
-    changed = _blank_columns(
-        table if words_only else _blank_grid(table, options.na), words_only, options, rules
-    )
-    if options.like_version_1 and changed is not table:
-        text = "--na leaves categories and typed numbers as they are, as it did for the store's earlier rows"
-        return replace(table, notes=[*table.notes, Note("--na as before", text)])
-    return changed
+    return _blank_columns(table if words_only else _blank_grid(table, options.na), words_only, options, rules)
 
 
 def _blank_grid(table: Table, na: tuple[str, ...]) -> Table:

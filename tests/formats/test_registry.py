@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 import pandas as pd
 import pytest
-from objects import dump, pack, refusal, same, tables
+from objects import dump, pack, refusal, same
 
 from h5pack.files.bundle import Bundle
 from h5pack.formats.accounting import account
@@ -132,8 +132,6 @@ def test_na_applies_to_arrays_by_their_own_type():
     with h5py.File("a.h5", "w") as file:
         file["whole"] = arrays["whole"]
     same(pack("a.h5", na=na), whole=expected["whole"])
-    (table,) = tables("a.h5", na=na, like_version_1=True)
-    assert table.column(0).tolist() == [-1, 999] and "--na" in table.notes[0].text
 
 
 def test_na_never_rounds_large_integers():

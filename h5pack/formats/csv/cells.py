@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from h5pack.formats.missing import missing_words
 from h5pack.formats.rules import Trait
 from h5pack.schema import Array
 
@@ -86,7 +87,6 @@ def time_unit(traits: int) -> str:
 BOOLEANS = {"true": 1.0, "false": 0.0}
 EXACT_LIMIT = 2**53
 
-_MISSING = ("", "na", "n/a", "nan", "-nan", "+nan", "null", "none", "#n/a", "<na>", "nat", "?")
 _PLAIN = re.compile(r"[+-]?(?:(\d+)(\.\d*)?|(\.\d+))([eE][+-]?\d+)?", re.ASCII)
 _GROUPED = re.compile(
     "[+-]?[1-9]\\d{0,2}([,'\u2019\u00a0\u202f\u2009])\\d{3}(?:\\1\\d{3})*(?:\\.\\d*)?", re.ASCII
@@ -114,16 +114,11 @@ class Missing(NamedTuple):
     words: frozenset[str]
     numbers: tuple[float, ...]
 
-    def has_word(self, cell: str) -> bool:
-        return cell.strip().lower() in self.words
-
 
 @lru_cache(maxsize=8)
-def missing_values(extra: tuple[str, ...] = ()) -> Missing:
-    given = [word.strip() for word in extra]
-    numbers = (read_number(word) or read_number(word, comma=True) for word in given)
-    words = frozenset((*_MISSING, *(word.lower() for word in given)))
-    return Missing(words, tuple(n.value for n in numbers if n and not n.traits & Trait.BIG))
+def missing_values(na: tuple[str, ...] = ()) -> Missing:
+    numbers = (read_number(word) or read_number(word, comma=True) for word in map(str.strip, na))
+    return Missing(missing_words(na), tuple(n.value for n in numbers if n and not n.traits & Trait.BIG))
 
 
 def read_number(cell: str, *, comma: bool = False) -> Number | None:

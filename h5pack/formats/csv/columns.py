@@ -229,16 +229,12 @@ class Column:
             if not traits & Trait.FLOAT or faults:
                 return ColumnValues(None, Trait.TEXT)
             return self._demote(f"{quote(code.digits)} has a leading zero; --dtype makes it a number")
-        warning = None
         for position, number in enumerate(found):
             if number and number.overflows:
                 problem = f"{quote(cells[position])} is too large for a float"
-                if self.options.like_version_1:
-                    warning = f"{problem}, and is stored as inf, as h5pack 1.0 stored such cells"
-                elif self.kind:
-                    faults[position] = f"{problem}; --dtype {quote(self.name + '=text')} keeps it as text"
-                else:
+                if not self.kind:
                     return self._demote(problem)
+                faults[position] = f"{problem}; --dtype {quote(self.name + '=text')} keeps it as text"
         if decimal_unsure(traits):
             advice = "could have a decimal comma or a thousands comma; say which with --decimal"
             doubts = {
@@ -249,7 +245,7 @@ class Column:
         if self.kind in ("i", "u") and (np.abs(values) >= EXACT_LIMIT).any():
             return self._declared_integers(cells, found, traits & ~Trait.BIG, faults)
         if self.kind or not (self.known | traits) & Trait.BIG:
-            return ColumnValues(values, traits & ~Trait.BIG, faults, warning)
+            return ColumnValues(values, traits & ~Trait.BIG, faults)
         return self._big_integers(found, traits, faults)
 
     def _big_integers(self, found: list[Number | None], traits: int, faults: dict[int, str]) -> ColumnValues:

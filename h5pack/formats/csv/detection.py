@@ -57,7 +57,6 @@ class Reading:
         self._grammar = replace(dialect, padded=True).grammar
         self._records: list[Record] = []
         self._unclosed = False
-        self._doubts_quotes = options.quote is None and not options.like_version_1
         try:
             filled = (record for record in self._grammar.records(text) if any(record.cells))
             for record in islice(filled, _TRIAL_ROWS):
@@ -85,8 +84,7 @@ class Reading:
         if delimiter == BLANKS and guessed and self._typed < 1 and self._has_other_marks():
             steadiness = min(steadiness, 0.5)  # blanks are in all prose, so they beat no steady mark
         sure_header = bool(self._full) and judge_header(self._full[0], self._full[1:]) == SURE_HEADER
-        quotes = 0 if self._options.like_version_1 else self._quotes
-        return Score(True, steadiness, quotes, self._typed, sure_header)
+        return Score(True, steadiness, self._quotes, self._typed, sure_header)
 
     @property
     def is_flawless(self) -> bool:
@@ -114,7 +112,7 @@ class Reading:
     def _has_stray_quote(self, record: Record) -> bool:
         text = self._text[record.start : record.stop] if record.quoted else b""
         allowed = 0 if self.dialect.delimiter == "\t" else LINES_BY_CHANCE
-        return self._doubts_quotes and count_swallowed(text, self._grammar, self._width) > allowed
+        return self._options.quote is None and count_swallowed(text, self._grammar, self._width) > allowed
 
     def _has_loose_quote(self, record: Record) -> bool:
         quote = self._grammar.quote or b'"'
@@ -146,8 +144,7 @@ class Reading:
 
     def _has_other_marks(self) -> bool:
         """Whether a delimiter other than spaces is found outside quotes."""
-        text = self.seen if self._options.like_version_1 else self._grammar.mask_quoted(self.seen)
-        return bool(re.search(rb"[\t;|,]|::", text))
+        return bool(re.search(rb"[\t;|,]|::", self._grammar.mask_quoted(self.seen)))
 
     def _quoting_is_plausible(self) -> bool:
         if self.dialect.quoting in (USUAL_QUOTING, (self._options.quote, False)):
@@ -230,8 +227,6 @@ def _quotings(text: bytes, options: ReadOptions, preferred: tuple[str, bool]) ->
     """The ways of quoting that are worth a trial, the likeliest first."""
     if options.quote is not None:
         quotes = [options.quote]
-    elif options.like_version_1:
-        return [USUAL_QUOTING]
     else:
         quotes = ['"']
         if b'"' in text or not preferred[0]:
@@ -250,7 +245,6 @@ def _best_reading(text: bytes, options: ReadOptions, preferred: tuple[str, bool]
         for mark in _DELIMITERS
         if (mark == "," or mark.encode() in text or (mark == BLANKS and b"\t" in text))
         and mark != options.quote
-        and (len(mark) == 1 or not options.like_version_1)
     ]
     candidates = product(
         [options.delimiter] if options.delimiter else delimiters, _quotings(text, options, preferred)

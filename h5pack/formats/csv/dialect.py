@@ -23,10 +23,7 @@ _DELIMITER_NAMES = {",": "comma", ";": "semicolon", "\t": "tab", "|": "pipe", BL
 
 @dataclass(frozen=True)
 class Dialect:
-    """All that parsing needs to know of a file. It is detected once, then printed and stored.
-
-    A record that lacks a field was made by h5pack 1.0, which read every file as that field's default says.
-    """
+    """All that parsing needs to know of a file. It is detected once, then printed and stored."""
 
     delimiter: str = ","
     #: The number of columns, row labels included.

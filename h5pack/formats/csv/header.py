@@ -8,8 +8,9 @@ from functools import lru_cache
 from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
-from h5pack.formats.csv.cells import BOOLEANS, missing_values, read_number, read_time
+from h5pack.formats.csv.cells import BOOLEANS, read_number, read_time
 from h5pack.formats.csv.grammar import Row
+from h5pack.formats.missing import means_missing
 from h5pack.schema import unique_names
 
 GAP, WORD, NUMBER, BOOL, TIME = "gap", "word", "number", "bool", "time"
@@ -35,7 +36,7 @@ SURE_HEADER = Verdict(True, True)
 @lru_cache(maxsize=8192)
 def _kind_of_short(cell: bytes, na: tuple[str, ...]) -> str:
     text = cell.decode(errors="replace").strip()
-    if text.lower() in missing_values(na).words:
+    if means_missing(text, na):
         return GAP
     if read_number(text) or read_number(text, comma=True):
         return NUMBER

@@ -165,8 +165,8 @@ class _Top:
     def _read_header(self, records: list[Record]) -> tuple[Row, int]:
         """The names in the header that starts these records, and its number of rows."""
         rows = [record.cells for record in records]
-        if self.header_rows or self.options.like_version_1:
-            count = min(self.header_rows or 1, len(rows))
+        if self.header_rows:
+            count = min(self.header_rows, len(rows))
         else:
             count = 1 + count_subheaders(rows[0], rows[1:], self.options.na)
         if count == 1:
@@ -202,7 +202,7 @@ class _Top:
         fullest = 0
         for count, row in enumerate(rows[:_MAX_TITLES]):
             filled = len(row) - row.count(b"")
-            if filled > width > 1 and not (self.options.like_version_1 or self.options.pad_rows):
+            if filled > width > 1 and not self.options.pad_rows:
                 continue  # a title with delimiters of its own, or a wider table
             apart = width == 1 and count > 0 and records[count].start > records[count - 1].stop
             could_be = count and (filled > fullest or apart) and len(row) >= width - 1

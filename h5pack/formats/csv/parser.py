@@ -194,7 +194,7 @@ class Parser:
             if plan.ordinary[position] and split.grid.shape[1]:
                 text = cell.decode(errors="replace").strip()
                 number = read_number(text, comma=bool(plan.comma[position]))
-                if plan.missing.has_word(text) or (number and number.value in plan.missing.numbers):
+                if text.lower() in plan.missing.words or (number and number.value in plan.missing.numbers):
                     continue
                 slot = int(np.searchsorted(plan.ordinary_columns, position))
                 places = places[split.grid[places, slot] == number.value] if number else places[:0]
@@ -216,7 +216,7 @@ class Parser:
         advice = (
             f"--quote none reads each line as a row, and --quote {quote(dialect.quote)} keeps them as one"
         )
-        if swallowed > LINES_BY_CHANCE and not options.like_version_1:
+        if swallowed > LINES_BY_CHANCE:
             problem = f"a quote opens here and takes in {swallowed} lines that look like rows"
             return DataError(f"{problem}; {advice}", line=line)
         if swallowed:

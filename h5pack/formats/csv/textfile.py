@@ -140,37 +140,18 @@ class TextFile:
             self.top = bytes(self._label(self._splitter.buffer[: self.dialect.top_bytes]).as_utf8())
             self._splitter.drop(self.dialect.top_bytes)
             self._notes += self.layout.notes
-            if self.dialect.quoting == USUAL_QUOTING and not options.like_version_1:
+            if self.dialect.quoting == USUAL_QUOTING:
                 self._untried = [mark for mark in (b'"', b'\\"') if mark not in self.layout.tried]
 
     def _find_layout(self, reference: Rules | None) -> Layout | None:
         """The layout of the earlier files if this one starts as they do, or else a detected one."""
-        options, layout = self._options, None
-        if reference is not None and (dialect := known_dialect(reference, options)):
+        if reference is not None and (dialect := known_dialect(reference, self._options)):
             self._splitter.fill(dialect.top_bytes + 32 * dialect.width)  # enough for a row of any numbers
             if starts_like(self._splitter.buffer, dialect):
-                layout = Layout(dialect, reference.names)
-        if layout and not options.like_version_1:
-            return layout
+                return Layout(dialect, reference.names)
         head = self._read_head()
         self._note_encoding(head)
-        encoding = UTF8 if self._recoded else self._encoding or UTF8
-        layout = layout or detect(head, encoding, options, reference)
-        if layout and options.like_version_1:
-            self._compare(
-                layout.dialect, detect(head, encoding, replace(options, like_version_1=False), reference)
-            )
-        return layout
-
-    def _compare(self, old: Dialect, new: Layout | None) -> None:
-        """Warn if a file would be read in another way, were its store not made by h5pack 1.0."""
-        better = new.dialect if new else old
-        if any(getattr(old, part) != getattr(better, part) for part in ("width", "quoting", "top_lines")):
-            text = (
-                f"it was read like the store's earlier rows, as h5pack 1.0 did ({old.describe()}); "
-                f"converting all sources afresh would read it as {better.describe()}"
-            )
-            self._notes.append(Note("version 1", text))
+        return detect(head, UTF8 if self._recoded else self._encoding or UTF8, self._options, reference)
 
     def _read_head(self) -> bytes:
         """The first whole lines: enough for detection, however many comments come first."""

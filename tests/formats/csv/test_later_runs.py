@@ -1,6 +1,5 @@
 """How text is read holds for every later run on a store: append, like, resume, part and verify."""
 
-import shutil
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,6 @@ from h5pack.formats import table
 from h5pack.ingest import commit
 from h5pack.ingest.compare import compare_sources
 
-RELEASED = Path(__file__).parents[2] / "data" / "1.0"
 ROWS = 40
 
 # The flags, the lines above the rows, how a row is written, and its text. No flag could be done without.
@@ -67,15 +65,3 @@ def test_resume_after_a_bad_row_is_mended(case, monkeypatch):
     summary = h5pack.convert(paths, "out.h5", resume=True, **flags)
     assert any(note.startswith("resuming after") for note in summary["notes"])
     assert columns_of("out.h5") == expected
-
-
-@pytest.mark.parametrize("flag", ["append", "like"])
-def test_a_store_of_version_1_reads_new_sources_as_it_read_its_own(flag):
-    shutil.copy(RELEASED / "gzip.h5", "old.h5")
-    paths = write("a,b,label,when,kind,note\n" + "0.5,0,0,2024-01-01 06:00:00,'owl','late'\n" * 3)
-    output, flags = ("old.h5", {"append": True}) if flag == "append" else ("new.h5", {"like": "old.h5"})
-    with pytest.warns(h5pack.H5packWarning, match="as h5pack 1.0 did"):
-        h5pack.convert(paths, output, **flags)
-    assert columns_of(output)["note"][-1] == "'late'"
-    h5pack.convert(paths, "fresh.h5")
-    assert columns_of("fresh.h5")["note"][-1] == "late"

@@ -8,12 +8,11 @@ import numpy as np
 import pandas as pd
 import plain
 import pytest
-from texts import columns_of, convert, jobs_of, joined, refusal, write
+from texts import columns_of, convert, refusal, write
 
 import h5pack
 from h5pack.formats import table
 from h5pack.formats.csv import parser, textfile
-from h5pack.formats.options import ReadOptions
 
 CLEAN = "x,y,city\n1.5,2,Zürich\n-3,4.25,Oslo\n"
 COLUMNS = {"x": [1.5, -3], "y": [2, 4.25], "city": ["Zürich", "Oslo"]}
@@ -250,23 +249,6 @@ def test_doubled_marks_that_are_no_delimiter():
     assert convert("x|1||3\ny|2||4\n")["c2"] == [None, None]
     assert convert("name\nstd::map\nstd::set\n", header=True) == {"name": ["std::map", "std::set"]}
     assert convert("a<>b\n1.5<>2\n3<>4.5\n", delimiter="<>") == NUMBERS
-
-
-@pytest.mark.parametrize(
-    ("content", "column"),
-    [
-        ('n\ts\n1\t"a\n2\tb"\n', ["a\n2\tb"]),
-        ("n,s\n1,'a'\n2,'b'\n", ["'a'", "'b'"]),
-        ("n,s\nkg,mV\n1,2\n3,4\n", ["mV", "2", "4"]),
-        ("n,s\n1,1e999\n", [np.inf]),
-        ('n,"a;s;c"\nx,"d;e;f"\n', ["e"]),
-    ],
-)
-def test_rows_that_join_a_store_of_version_1_are_read_like_its_own(content, column):
-    options = ReadOptions(like_version_1=True)
-    tables = [job.run() for job in jobs_of(*write(content), None, options=options)]
-    assert joined(tables)["s"] == column
-    assert any(note.warning and "h5pack 1.0" in note.text for note in tables[0].notes)
 
 
 def test_an_unsure_header_is_reported_and_flags_settle_it():

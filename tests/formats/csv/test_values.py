@@ -97,9 +97,9 @@ def test_a_shard_with_another_delimiter_has_its_own_decimal_mark():
 
 
 def test_missing_values():
-    words = ["", "NA", "n/a", "NaN", "NULL", "none", "#N/A", "?"]
-    assert values("1", *words) == [1] + [None] * 8
-    assert values("2024-01-31", *words) == ["2024-01-31"] + [None] * 8
+    words = ["", "NA", "n/a", "NaN", "NULL", "none", "#N/A", "?", "<NA>", "#DIV/0!", "#¡VALOR!"]
+    assert values("1", *words) == [1] + [None] * len(words)
+    assert values("2024-01-31", *words) == ["2024-01-31"] + [None] * len(words)
     assert values("US", *words) == ["US", *words]
     assert values("", "NA") == [None, None]
     assert values("1", "-999", "-999.0", "gone", na=["-999", "Gone"]) == [1, None, None, None]
