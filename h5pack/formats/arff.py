@@ -13,12 +13,12 @@ import numpy as np
 
 from h5pack.errors import DataError, quote, quote_some
 from h5pack.files.source import Source, Stream
-from h5pack.formats.columns import Columns, check_width
 from h5pack.formats.lines import MEMORY_FACTOR, Parsed, read_lines, read_number, runs_of
 from h5pack.formats.objects.values import as_values
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
 from h5pack.formats.table import Job, Table, block_bytes_for
+from h5pack.formats.table_builder import TableBuilder, check_width
 from h5pack.schema import Coded, Text, Values
 
 # Blanks and commas both separate, and % starts a comment unless it is inside a word, as in a URL.
@@ -231,9 +231,9 @@ def _table(
     rules: Rules | None,
 ) -> Table:
     names = [attribute.name for attribute in attributes]
-    reader = _RowReader(attributes, Columns(names, 0, options, rules).dropped, options)
+    reader = _RowReader(attributes, TableBuilder(names, 0, options, rules).dropped, options)
     parsed = Parsed.of(lines, reader, options, lines_above)
-    columns = Columns(names, len(parsed.rows), options, rules)
+    columns = TableBuilder(names, len(parsed.rows), options, rules)
     for position, cells in enumerate(zip(*parsed.rows, strict=True)):
         if position not in columns.dropped:
             columns.add(position, attributes[position].collect(list(cells)))

@@ -15,13 +15,13 @@ import numpy as np
 
 from h5pack.errors import DataError, Note, quote
 from h5pack.files.source import Source, Stream
-from h5pack.formats.columns import rules_of
 from h5pack.formats.objects.keyed import is_keyed, keyed_records, unkeyed_notes
 from h5pack.formats.objects.records import flatten, records_table
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.registry import HEAD_BYTES
 from h5pack.formats.rules import Rules
 from h5pack.formats.table import BLOCK_BYTES, Job, Table
+from h5pack.formats.table_builder import rules_of
 
 MAX_RECORD_BYTES = 256 << 20
 # Python objects take several times the room of the text that spells them.

@@ -17,12 +17,12 @@ from h5pack.errors import DataError, Note, quote
 from h5pack.files.seeking import random_access
 from h5pack.files.source import Source, Stream
 from h5pack.formats.arrow import extension_of, from_arrow, period_starts
-from h5pack.formats.columns import INDEX_NAME, Columns, offer_index, wants_index
 from h5pack.formats.objects.frames import pandas_attrs
 from h5pack.formats.objects.records import add_cells
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
 from h5pack.formats.table import BLOCK_BYTES, Job, Table, block_bytes_for
+from h5pack.formats.table_builder import INDEX_NAME, TableBuilder, offer_index, wants_index
 from h5pack.schema import Array
 
 # What a batch may come to if every string in it is the longest of its dictionary.
@@ -195,7 +195,7 @@ def _table(
     taken = {name for name, *_ in leaves}
     leaves[:0] = [(f"{name}_" if name in taken else name, field, array) for name, field, array in labels]
 
-    columns = Columns([name for name, *_ in leaves], rows.stop - rows.start, options, rules)
+    columns = TableBuilder([name for name, *_ in leaves], rows.stop - rows.start, options, rules)
     holds_gil = False
     for position, (name, field, array) in enumerate(leaves):
         if position in columns.dropped:

@@ -21,10 +21,10 @@ from h5pack.errors import Note, StoreError, UsageError
 from h5pack.files.listing import Listing
 from h5pack.files.source import Source
 from h5pack.files.urls import is_url, redact
-from h5pack.formats.columns import wants_index
 from h5pack.formats.options import Layout, ReadOptions
 from h5pack.formats.registry import SUFFIXES, omits_columns
 from h5pack.formats.rules import Rules
+from h5pack.formats.table_builder import wants_index
 from h5pack.hashing import hash_rows
 from h5pack.ingest.destination import SIDE_SUFFIXES, Destination, group_path
 from h5pack.ingest.fields.columns import declared_columns, is_declared_text

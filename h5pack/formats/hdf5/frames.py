@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 
 from h5pack.errors import DataError, H5packError, quote
-from h5pack.formats.columns import INDEX_NAME
 from h5pack.formats.hdf5.rows import Plan, Reading, Rows, cut_rows, once
 from h5pack.formats.table import Table, block_bytes_for
+from h5pack.formats.table_builder import INDEX_NAME
 from h5pack.schema import Array
 from h5pack.storage.read.nodes import Node
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from h5pack.formats.columns import INDEX_NAME, Columns, name_of, offer_index, wants_index
 from h5pack.formats.objects.records import add_cells
 from h5pack.formats.objects.values import as_values, look_up, unmask
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules, Trait
 from h5pack.formats.table import Table
+from h5pack.formats.table_builder import INDEX_NAME, TableBuilder, name_of, offer_index, wants_index
 from h5pack.schema import Array, Coded, Text, Values
 
 
@@ -38,7 +38,7 @@ def frame_table(frame: Any, options: ReadOptions, rules: Rules | None) -> Table:
     ]
     names = [name_of(label) for label in frame.columns.tolist()]
     labels = [f"{label}_" if label in names else label for label in labels]
-    columns = Columns(labels + names, len(frame), options, rules)
+    columns = TableBuilder(labels + names, len(frame), options, rules)
 
     by_dtype: dict[Any, list[int]] = {}
     singly = list(range(kept))
@@ -151,7 +151,7 @@ def named_parts(array: Array, prefix: str = "") -> Iterator[tuple[str, Array]]:
 def structured_table(array: Array, options: ReadOptions, rules: Rules | None) -> Table:
     array = array if array.ndim else array.reshape(1)
     parts = list(named_parts(array))
-    columns = Columns([name for name, _ in parts], len(array), options, rules)
+    columns = TableBuilder([name for name, _ in parts], len(array), options, rules)
     for position, (name, part) in enumerate(parts):
         if position in columns.dropped:
             continue

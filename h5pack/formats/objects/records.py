@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from h5pack.errors import DataError, Note, quote
-from h5pack.formats.columns import Columns, check_width, name_of
 from h5pack.formats.objects.lazy import as_lazy
 from h5pack.formats.objects.values import MAX_NESTING, as_array, as_values, check_nesting, is_missing
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules, Trait
 from h5pack.formats.table import MAX_COLUMNS, Table
+from h5pack.formats.table_builder import TableBuilder, check_width, name_of
 from h5pack.schema import Text, Values
 
 #: A dict or tuple with more entries than this may hold samples, and not the fields of one.
@@ -111,7 +111,7 @@ def records_table(
             found[len(names)] = column
             names.append(key)
 
-    columns = Columns(names, len(records), options, rules)
+    columns = TableBuilder(names, len(records), options, rules)
     for position in range(len(names)):
         if position not in found:
             columns.add(position, np.full(len(records), np.nan))
@@ -127,7 +127,7 @@ def _dots(name: str) -> list[int]:
 
 
 def add_cells(
-    columns: Columns, position: int, cells: list[Any], options: ReadOptions, *, dates: bool = False
+    columns: TableBuilder, position: int, cells: list[Any], options: ReadOptions, *, dates: bool = False
 ) -> None:
     """Add a column of Python objects. What makes no field of its own kind is kept as JSON text."""
     name, known = columns.names[position], columns.known_traits(position)
@@ -179,7 +179,7 @@ def _has_float(cells: list[Any], types: set[type]) -> bool:
     return float in types and any(type(cell) is float and cell == cell for cell in cells)
 
 
-def _add_dates(columns: Columns, position: int, cells: list[Any], options: ReadOptions) -> bool:
+def _add_dates(columns: TableBuilder, position: int, cells: list[Any], options: ReadOptions) -> bool:
     """Add strings as datetimes, if a CSV column of them would be such."""
     from h5pack.formats.csv.cells import read_time
     from h5pack.formats.csv.columns import Column, find_distinct

@@ -12,7 +12,6 @@ from typing import Any, cast
 import numpy as np
 
 from h5pack.errors import DataError, quote
-from h5pack.formats.columns import check_width, name_of
 from h5pack.formats.objects.frames import (
     frame_table,
     is_pandas,
@@ -35,6 +34,7 @@ from h5pack.formats.objects.values import are_alike_arrays, as_array, as_grid, a
 from h5pack.formats.options import Layout, ReadOptions
 from h5pack.formats.rules import Rules
 from h5pack.formats.table import BLOCK_BYTES, MAX_COLUMNS, Job, Table
+from h5pack.formats.table_builder import check_width, name_of
 from h5pack.schema import Array, Coded, Ragged, Text, Values, unique_names
 
 # A list this long takes more time in Python than its file takes to read.

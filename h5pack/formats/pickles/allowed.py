@@ -1,4 +1,7 @@
-"""Every name that a pickle may use, as exact pairs of module and name."""
+"""The names that a pickle may use, as exact pairs of module and name.
+
+`loading` adds the two that need an unpickler of their own: joblib's arrays and torch's pickled storages.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import pickle
 from collections.abc import Callable
 from importlib import import_module
@@ -32,6 +33,8 @@ def _find(module: str, name: str, trust: bool, find_any: Callable[[str, str], An
         raise DataError(
             "this pickle's line endings were changed to CRLF, which damages it; copy it as binary"
         )
+    if not trust and (module, name) == ("torch.storage", "_load_from_bytes"):
+        return _storage_from_bytes
     try:
         if not trust or (module, name) in MOVED or (module, name) in _ALWAYS:
             return find_allowed(module, name)
@@ -132,6 +135,11 @@ def load_legacy_torch(file: Any) -> Any:
             raise ValueError("a storage has the wrong length")
         storage.fill(file)
     return result
+
+
+def _storage_from_bytes(data: bytes) -> Any:
+    """Stands in for ``torch.storage._load_from_bytes``, which is an unrestricted ``torch.load``."""
+    return load_legacy_torch(io.BytesIO(data))
 
 
 def load_torch_archive(file: IO[bytes]) -> Any:

@@ -12,17 +12,16 @@ from typing import Any
 from h5pack.files.bundle import Bundle
 from h5pack.files.seeking import random_access, read_array
 from h5pack.files.source import Source, Stream
-from h5pack.formats.columns import rules_of
 from h5pack.formats.objects.alike import Doubt, Place, read_alike
 from h5pack.formats.objects.lazy import FileRows, move_to
 from h5pack.formats.objects.rows import LARGE_BYTES, cut_table, plan_table
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.pickles import loading
-from h5pack.formats.pickles.frames import read_plain_frame
 from h5pack.formats.pickles.outline import read_outline
 from h5pack.formats.registry import HEAD_BYTES
-from h5pack.formats.rules import Rules, Trait
+from h5pack.formats.rules import Rules
 from h5pack.formats.table import Job, Table
+from h5pack.formats.table_builder import rules_of
 from h5pack.schema import Array
 
 _TORCH_MAGIC = loading.TORCH_MAGIC.to_bytes(10, "little")
@@ -30,15 +29,10 @@ _TORCH_MAGIC = loading.TORCH_MAGIC.to_bytes(10, "little")
 _CRLF = re.compile(rb"\(*(?:c[\w.]+|[dl]p[01])\r\n")
 # Up to protocol 2, Python 3 writes bytes as text, which takes fifty times as long to load, under the GIL.
 _BYTES_AS_TEXT = b"c_codecs\nencode\n"
-_FRAME = re.compile(rb"\x80.{1,16}pandas.{1,16}DataFrame", re.DOTALL)
 
 
 def read_pickle(source: Source, stream: Stream, options: ReadOptions, rules: Rules | None) -> Iterator[Job]:
     """The jobs of each object in turn."""
-    if table := _plain_frame(stream, options, rules):
-        rules = rules or rules_of(table)
-        yield from cut_table(table, options)
-        del table
     spells_bytes = _BYTES_AS_TEXT in stream.peek(256)
     for obj in _objects(source, stream, options.trust_pickle):
         plan = plan_table(obj, options, rules)
@@ -61,19 +55,6 @@ def _read_model(data: bytes) -> tuple[Any, Any]:
     if file.tell() != len(data) or _TORCH_MAGIC in data[:32]:
         raise Doubt
     return loading.load_object(io.BytesIO(data), trust=False), outline
-
-
-def _plain_frame(stream: Stream, options: ReadOptions, rules: Rules | None) -> Table | None:
-    """The table of the file's first object if pandas is not needed for it. Else nothing is consumed."""
-    if not _FRAME.match(stream.peek(64)) or not stream.seekable():
-        return None
-    if rules and (rules.traits & Trait.STRUCTURAL).any():  # the other shards hold more than numbers
-        return None
-    try:
-        return read_plain_frame(stream, options, rules)
-    except Doubt:
-        stream.seek(0)
-        return None
 
 
 def _objects(source: Source, stream: Stream, trust: bool) -> Iterator[Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,13 +62,6 @@ def _parameter(tensor: Array, *rest: Any) -> Array:
     return tensor
 
 
-def _storage_from_bytes(data: bytes) -> Any:
-    """The real function is an unrestricted ``torch.load``."""
-    from h5pack.formats.pickles.loading import load_legacy_torch
-
-    return load_legacy_torch(io.BytesIO(data))
-
-
 _STORAGES = {
     "Bool": "?",
     "Byte": "u1",
@@ -97,7 +89,6 @@ BY_NAME: dict[tuple[str, str], Any] = {
     **{("torch", name): element for name, element in (_ELEMENTS | _UNSIGNED).items()},
     ("torch", "Size"): tuple,
     ("torch.storage", "UntypedStorage"): _ELEMENTS["ByteStorage"],
-    ("torch.storage", "_load_from_bytes"): _storage_from_bytes,
     ("torch._utils", "_rebuild_tensor"): _tensor,
     ("torch._utils", "_rebuild_tensor_v2"): _tensor,
     ("torch._utils", "_rebuild_tensor_v3"): _typed_tensor,

@@ -1,25 +1,20 @@
-"""Bundles of small files, streamed pickles and frames without pandas give what the plain path gives."""
+"""Bundles of small files and streamed pickles give what the plain path gives."""
 
 import collections
 import io
 import pickle
-import subprocess
-import sys
 import tracemalloc
 import zlib
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
-from objects import dump, pack, refusal, same, tables
+from objects import dump, pack, refusal, same
 
 from h5pack.files.bundle import Bundle
 from h5pack.files.source import Source
-from h5pack.formats.objects.alike import Doubt
 from h5pack.formats.objects.rows import object_table
 from h5pack.formats.options import ReadOptions
-from h5pack.formats.pickles.frames import read_plain_frame
 from h5pack.formats.registry import read_jobs, read_many
 from h5pack.schema import join_values
 
@@ -169,56 +164,3 @@ def test_a_streamed_pickle_with_its_array_dropped_or_cut_off():
     same(pack(path, drop="x"), y=np.arange(3000))
     Path(path).write_bytes(Path(path).read_bytes()[:9_000_000])
     assert "truncated" in refusal(path)
-
-
-def grown():
-    frame = pd.DataFrame({"a": [0.5, np.nan], "é": [2**60, 1]}, index=range(5, 7))
-    frame["c"], frame["d"], frame["e"] = [True, False], [1.5, 2.5], np.nan
-    return frame
-
-
-@pytest.mark.parametrize(
-    "frame",
-    [
-        pd.DataFrame(GRID),
-        pd.DataFrame(GRID, columns=["a", "b", "a"]),
-        pd.DataFrame(GRID, columns=pd.Index(["a", "b", 7], object)),
-        pd.DataFrame(GRID, columns=[5, 1, 2]).iloc[1:, ::-1],
-        pd.DataFrame({"a": [1, 2], "b": [0.5, 1.5], "c": [3, 4]}),
-        grown(),
-    ],
-)
-@pytest.mark.parametrize("protocol", [2, 4, 5])
-def test_a_frame_of_numbers_is_the_same_without_pandas(frame, protocol):
-    read_plain_frame(io.BytesIO(pickle.dumps(frame, protocol)), ReadOptions(), None)
-    (ours,), theirs = tables(dump(frame, protocol=protocol)), object_table(frame, ReadOptions())
-    assert (ours.names, ours.originals, ours.traits.tolist()) == (
-        theirs.names,
-        theirs.originals,
-        theirs.traits.tolist(),
-    )
-    for position in range(len(ours.names)):
-        assert exact(ours.column(position)) == exact(theirs.column(position))
-
-
-@pytest.mark.parametrize(
-    "frame",
-    [
-        pd.DataFrame(GRID, index=[4, 3, 2, 1]),
-        pd.DataFrame(GRID).rename_axis("id"),
-        pd.DataFrame(GRID)[::2],
-        pd.DataFrame(GRID, columns=["a", None, "c"]),
-        pd.DataFrame(GRID).astype({0: object}),
-        pd.DataFrame(GRID).astype({0: "Float32"}),
-        pd.DataFrame({"t": np.array([1], "M8[s]")}),
-    ],
-)
-def test_any_other_frame_is_left_to_pandas(frame):
-    with pytest.raises(Doubt):
-        read_plain_frame(io.BytesIO(pickle.dumps(frame)), ReadOptions(), None)
-
-
-def test_a_frame_of_numbers_converts_without_importing_pandas():
-    dump(pd.DataFrame(GRID, columns=list("abc")))
-    script = "import sys, h5pack; h5pack.convert(['in.pkl'], 'out.h5'); print('pandas' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"

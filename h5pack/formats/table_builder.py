@@ -36,7 +36,7 @@ def check_width(count: int) -> None:
         raise DataError(f"there are more than {MAX_COLUMNS:,} columns or keys, which is the limit")
 
 
-class Columns:
+class TableBuilder:
     """Collects the columns of one table. Its user passes over those that are `dropped`."""
 
     def __init__(self, spelled: list[str], rows: int, options: ReadOptions, rules: Rules | None) -> None:
