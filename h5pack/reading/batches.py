@@ -22,7 +22,7 @@ from h5pack.reading.order import BatchEdges, Permutation, RunOrder, bucket_order
 from h5pack.reading.padding import choose_fills, length_name, pad_batches, read_lengths
 from h5pack.reading.rowmaps import Runs, rows_of
 from h5pack.reading.scanning import row_bytes
-from h5pack.reading.view import View
+from h5pack.reading.view import AllRows, View
 from h5pack.reading.weights import weigh_rows
 from h5pack.schema import Array, spans
 from h5pack.units import KIB, MIB
@@ -117,7 +117,7 @@ class Epoch:
     def _run_rows(self) -> int:
         """The rows in a run of ``shuffle="blocks"``: whole chunks, unless too few of those fit the buffer."""
         view, size = self._view, self._row_bytes + _ROW_OVERHEAD_BYTES
-        chunk_rows = view.files.chunk_around(0)[1] if view is view.files else 1
+        chunk_rows = view.files.chunk_around(0)[1] if isinstance(view, AllRows) else 1
         if chunk_rows * size * _MIN_RUNS > BUFFER_BYTES:
             chunk_rows = 1
         return max(RUN_BYTES // size // chunk_rows, 1) * chunk_rows

@@ -14,7 +14,7 @@ from h5pack.reading.files import Files
 from h5pack.reading.indexing import choose
 from h5pack.reading.scanning import scan_view
 from h5pack.reading.store import Store
-from h5pack.reading.view import View
+from h5pack.reading.view import AllRows, View
 from h5pack.schema import Array, Block, Coded, Field, Schema, Values
 from h5pack.storage.read.memory import Memory
 
@@ -60,13 +60,13 @@ def members(store: Store) -> list[tuple[str, str, Store]]:
     """
     files = store._view.files
     if len(files.members) == 1:
-        return [(files.members[0].file.path, files.members[0].path, Store(files))]
+        return [(files.members[0].file.path, files.members[0].path, Store(AllRows(files)))]
     names = list(files.schema)
     return [
         (
             each.file.path,
             each.path,
-            Store(Files([each], names, verify=files.verify, memory=Memory(files.memory))),
+            Store(AllRows(Files([each], names, verify=files.verify, memory=Memory(files.memory)))),
         )
         for each in files.members
     ]

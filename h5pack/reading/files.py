@@ -18,7 +18,6 @@ from h5pack.errors import DataError, StoreError, UsageError, quote, quote_some
 from h5pack.reading import ahead, columns
 from h5pack.reading.columns import Column, Joined, Mapped, Varying, open_dataset, read_all
 from h5pack.reading.origins import Origins
-from h5pack.reading.view import View
 from h5pack.schema import Array, Coded, Field, Ragged, Text
 from h5pack.storage.read.catalog import Member, Stored
 from h5pack.storage.read.direct import likeness
@@ -32,7 +31,7 @@ from h5pack.units import count
 _GUESSED_ROW_BYTES = 1024
 
 
-class Files(View):
+class Files:
     """Types are widened to hold every member's values exactly, and categories are renumbered."""
 
     def __init__(
@@ -56,11 +55,6 @@ class Files(View):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_plans": []}
-
-    @property
-    def files(self) -> Files:
-        # As an attribute it would be a reference cycle, and keep the files locked until that is collected.
-        return self
 
     def _agree(self, names: Sequence[str] | None) -> Sequence[str]:
         """The names of the fields, which every member must have."""
@@ -168,10 +162,6 @@ class Files(View):
     @lazy
     def origins(self) -> Origins:
         return Origins(self._filled, self.bounds, verify=self.verify)
-
-    def frame(self, name: str) -> tuple[int, ...]:
-        # Other programs' strings can have further axes, which `Text` cannot.
-        return self.schema[name].shape if self.schema[name].kind == "text" else ()
 
     def read(self, name: str, starts: Array, lengths: Array | None, stream: bool) -> Any:
         column = self._columns[name]

@@ -17,6 +17,7 @@ from h5pack.files.urls import is_url, redact
 from h5pack.reading.files import Files
 from h5pack.reading.parts import order_parts
 from h5pack.reading.store import Store
+from h5pack.reading.view import AllRows
 from h5pack.storage.format import Manifest
 from h5pack.storage.read.catalog import Member, chosen_fields, find_members
 from h5pack.storage.read.handle import CacheChoice, OpenFile, open_file
@@ -68,7 +69,7 @@ def open(
         for text in {note.topic: note.text for each in reversed(members) for note in each.notes}.values():
             warnings.warn(text, H5packWarning, stacklevel=2)
         on_error.pop_all()
-    return Store(files)
+    return Store(AllRows(files))
 
 
 def _open_all(paths: list[str], open_one: Callable[[str], OpenFile]) -> Iterator[OpenFile]:

@@ -15,7 +15,7 @@ from h5pack.reading.columns import open_dataset
 from h5pack.reading.files import Files
 from h5pack.reading.rowmaps import row_slices, rows_of
 from h5pack.reading.scanning import scan_view
-from h5pack.reading.view import View
+from h5pack.reading.view import AllRows, View
 from h5pack.schema import Array, Ragged
 from h5pack.storage.read.memory import Memory
 from h5pack.units import MIB
@@ -89,7 +89,7 @@ def read_lengths(view: View, name: str, dtype: type[np.integer[Any]] = np.int64)
     if not view.fields[name].varies:
         raise UsageError(f"{quote(name)} is {view.fields[name].describe()}, so all its rows have one length")
     stored = _stored_lengths(view.files, name, dtype)
-    if view is view.files:
+    if isinstance(view, AllRows):
         return stored
     lengths = np.empty((view.rows, *view.frame(name)), dtype)
     for step in row_slices(view.rows, prod(view.frame(name))):
@@ -101,7 +101,8 @@ def read_lengths(view: View, name: str, dtype: type[np.integer[Any]] = np.int64)
 
 def _stored_lengths(files: Files, name: str, dtype: type[np.integer[Any]]) -> Array:
     """`read_lengths` for all rows of the files."""
-    lengths, most = np.empty((files.rows, *files.frame(name)), dtype), np.iinfo(dtype).max
+    view = AllRows(files)
+    lengths, most = np.empty((files.rows, *view.frame(name)), dtype), np.iinfo(dtype).max
     stored = [member.fields[name].datasets for member in files.members if name in member.fields]
     if all(len(datasets) == 2 for datasets in stored):
         for first, (_, info) in zip(files.bounds.tolist(), stored, strict=False):
@@ -112,7 +113,7 @@ def _stored_lengths(files: Files, name: str, dtype: type[np.integer[Any]]) -> Ar
         if lengths.min(initial=0) >= 0:
             return lengths
     # HDF5's own sequences have no offsets. Damaged offsets come here too, where reading reports them.
-    for rows in scan_view(files, 8 * MIB, [name]):
+    for rows in scan_view(view, 8 * MIB, [name]):
         values = files.read(name, np.array([rows.start]), np.array([rows.stop - rows.start]), True)
-        lengths[rows] = np.minimum(values.lengths, most).reshape(-1, *files.frame(name))
+        lengths[rows] = np.minimum(values.lengths, most).reshape(-1, *view.frame(name))
     return lengths

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from math import prod
 
-from h5pack.reading.files import Files
-from h5pack.reading.view import View
+from h5pack.reading.view import AllRows, View
 
 # A run may exceed its size by this factor to take in whole chunks, which are then decoded only once.
 _STRETCH = 4
@@ -28,15 +27,15 @@ def scan_view(view: View, block_bytes: int, names: Iterable[str] | None = None) 
     start = 0
     while start < view.rows:
         stop = min(start + step, view.rows)
-        if isinstance(view, Files):
+        if isinstance(view, AllRows):
             if stop < view.rows:
-                before, after = view.chunk_around(stop)
+                before, after = view.files.chunk_around(stop)
                 stop = before if before > start else after if after - start <= _STRETCH * step else stop
             # Rows of varying length can be far above their mean.
             varying = [name for name in names if view.fields[name].varies]
             while (
                 stop - start > 1
-                and sum(view.count_bytes(name, start, stop) for name in varying) > 2 * block_bytes
+                and sum(view.files.count_bytes(name, start, stop) for name in varying) > 2 * block_bytes
             ):
                 stop = (start + stop) // 2
         yield slice(start, stop)

@@ -12,7 +12,7 @@ from h5pack.errors import UsageError
 from h5pack.reading.indexing import choose
 from h5pack.reading.keys import Classes, Key
 from h5pack.reading.rowmaps import Listed, RowMap, Runs, row_slices, row_type, rows_where
-from h5pack.reading.view import Derived, Read, View
+from h5pack.reading.view import AllRows, Derived, Read, View
 from h5pack.schema import Array
 from h5pack.storage.read.runs import cut_at
 from h5pack.units import count
@@ -145,7 +145,7 @@ def arrange_series(view: View, key: Any, sort: Any) -> View:
 def _check_not_shuffled(view: View) -> None:
     while isinstance(view, Derived) and not isinstance(view, Series):
         view = view.parent
-    if view is view.files and view.files.origins.shuffled:
+    if isinstance(view, AllRows) and view.files.origins.shuffled:
         raise UsageError(f"{view.describe()} was shuffled on disk; give sort= to put each series in order")
 
 

@@ -1,15 +1,13 @@
-"""Views: the rows behind a `Store`. The files are one, and selections and windows are built on another."""
+"""Views: the rows behind a `Store`. Selections and windows are built on `AllRows`, or on each other."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
+from h5pack.reading.files import Files
 from h5pack.schema import Array, Field
-
-if TYPE_CHECKING:
-    from h5pack.reading.files import Files
 
 
 class FieldReader(Protocol):
@@ -25,9 +23,10 @@ Read = tuple[FieldReader, Sequence[str], Array, "Array | None", bool]
 class View(ABC):
     """Views never change, so threads may share them, and they pickle without their data.
 
-    The defaults here are those of the files, on which all other views are built.
+    The defaults here are those of `AllRows`, on which all other views are built.
     """
 
+    files: Files
     rows: int
     #: Whether two rows can share stored values.
     overlaps = False
@@ -37,10 +36,6 @@ class View(ABC):
     row_mixes_sources = False
     #: Whether one segment can hold rows from two sources.
     segment_mixes_sources = False
-
-    @property
-    @abstractmethod
-    def files(self) -> Files: ...
 
     @property
     def fields(self) -> dict[str, Field]:
@@ -59,7 +54,7 @@ class View(ABC):
         self, names: Sequence[str], starts: Array, lengths: Array | None, stream: bool
     ) -> Iterator[Read]:
         """The reads that give these rows of these fields. Fields that need the same rows share one."""
-        yield self, names, starts, lengths, stream
+        yield self.files, names, starts, lengths, stream
 
     def stored_rows(self, rows: Array) -> Array:
         """The row of `files` at which each of these rows starts."""
@@ -86,20 +81,38 @@ class View(ABC):
         """What the rows are, for `repr`."""
 
 
+class AllRows(View):
+    """Every row of the files, in their order."""
+
+    def __init__(self, files: Files) -> None:
+        self.files = files
+        self.rows = files.rows
+
+    def frame(self, name: str) -> tuple[int, ...]:
+        # Other programs' strings can have further axes, which `Text` cannot.
+        return self.fields[name].shape if self.fields[name].kind == "text" else ()
+
+    def read(self, name: str, starts: Array, lengths: Array | None, stream: bool) -> Any:
+        return self.files.read(name, starts, lengths, stream)
+
+    def segments(self) -> Array:
+        return self.files.segments()
+
+    def describe(self) -> str:
+        return self.files.describe()
+
+
 class Derived(View):
     """A view whose rows are made from those of another. It only says which, in `resolve`."""
 
     def __init__(self, parent: View, rows: int) -> None:
         self.parent = parent
+        self.files = parent.files
         self.rows = rows
         self.overlaps = parent.overlaps
         self.ascending = parent.ascending
         self.row_mixes_sources = parent.row_mixes_sources
         self.segment_mixes_sources = parent.segment_mixes_sources
-
-    @property
-    def files(self) -> Files:
-        return self.parent.files
 
     @property
     def fields(self) -> dict[str, Field]:

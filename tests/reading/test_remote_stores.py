@@ -380,7 +380,7 @@ def test_a_damaged_entry_is_fetched_again(web, harm):
     [entry] = entries()
     store = h5pack.open(web.store, verify=True) if "open" in harm else None
     if store is not None:
-        store._view.members[0].file.read(address_of(500), 100)  # which has the page trusted
+        store._view.files.members[0].file.read(address_of(500), 100)  # which has the page trusted
     if harm.startswith("cut"):
         os.truncate(entry, 1000)
     elif harm == "tables":

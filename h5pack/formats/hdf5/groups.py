@@ -25,6 +25,7 @@ from h5pack.reading.blocks import read_block, scan
 from h5pack.reading.files import Files
 from h5pack.reading.scanning import row_bytes
 from h5pack.reading.store import Store
+from h5pack.reading.view import AllRows
 from h5pack.schema import Values, unique_names
 from h5pack.storage.read.catalog import describe_store
 from h5pack.storage.read.memory import Memory
@@ -284,8 +285,8 @@ def plan_store(node: Node, reading: Reading, matches: Collection[str]) -> Plan:
     labels = {name: each.columns for name, each in zip(names, schema, strict=True) if each.columns}
     member = describe_store(node, list(wanted.values()), reading.options.axis or 0)
     files = Files([member], list(wanted.values()), verify=True, memory=Memory(reading.memory))
-    store = Store(files)
-    size = row_bytes(files) if wanted else 1
+    store = Store(AllRows(files))
+    size = row_bytes(store._view) if wanted else 1
 
     def read(rows: slice) -> Table:
         block = read_block(store, rows) if rows.stop else {}
