@@ -16,7 +16,7 @@ import numpy as np
 
 from h5pack.errors import H5packError, StoreError
 from h5pack.files.fetching import concurrently
-from h5pack.reading.columns import Column, Request
+from h5pack.reading.readers import Column, Request
 from h5pack.schema import Array
 from h5pack.storage.read.handle import RemoteFile
 from h5pack.storage.read.remote import RemoteReader

@@ -9,9 +9,9 @@ from math import prod
 from typing import Any
 
 from h5pack.errors import StoreError, quote
-from h5pack.reading.columns import plain_parts, text_names
 from h5pack.reading.files import Files
 from h5pack.reading.indexing import choose
+from h5pack.reading.readers import plain_parts, text_names
 from h5pack.reading.scanning import scan_view
 from h5pack.reading.store import Store
 from h5pack.reading.view import AllRows, View

@@ -15,9 +15,9 @@ import numpy as np
 
 from h5pack.casting import conform, widen
 from h5pack.errors import DataError, StoreError, UsageError, quote, quote_some
-from h5pack.reading import ahead, columns
-from h5pack.reading.columns import Column, Joined, Mapped, Varying, open_dataset, read_all
+from h5pack.reading import ahead, readers
 from h5pack.reading.origins import Origins
+from h5pack.reading.readers import Column, Joined, Mapped, Varying, open_dataset, read_all
 from h5pack.schema import Array, Coded, Field, Ragged, Text
 from h5pack.storage.read.catalog import Member, Stored
 from h5pack.storage.read.direct import likeness
@@ -135,18 +135,18 @@ class Files:
 
         if len(stored.datasets) == 1 and own.varies:
             column = Mapped(
-                column, columns.to_text if own.kind == "text" else partial(columns.to_ragged, own.dtype)
+                column, readers.to_text if own.kind == "text" else partial(readers.to_ragged, own.dtype)
             )
         elif own.dtype.kind in "Mm" and own.varies:
             column = Mapped(column, partial(_as_times, own))
         elif not own.varies and (own.dtype != info.dtype or info.dtype.metadata):
-            column = Mapped(column, partial(columns.to_native, own.dtype))
+            column = Mapped(column, partial(readers.to_native, own.dtype))
 
         if own.kind == "category":
             names = self._read_names(stored)
             shared = codes if field.kind == "category" else {}
             table = np.array([*(shared.setdefault(each, len(shared)) for each in names), -1], np.int64)
-            column = Mapped(column, partial(columns.recode, table, member.place, name))
+            column = Mapped(column, partial(readers.recode, table, member.place, name))
             return column if field.kind == "category" else Mapped(column, partial(_spell, list(shared)))
         if (own.kind, own.dtype) != (field.kind, field.dtype):
             column = Mapped(column, partial(_widen, field, member.place))

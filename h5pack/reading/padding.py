@@ -11,8 +11,8 @@ import numpy as np
 
 from h5pack.errors import UsageError, quote, quote_some
 from h5pack.native.chunks import gather
-from h5pack.reading.columns import open_dataset
 from h5pack.reading.files import Files
+from h5pack.reading.readers import open_dataset
 from h5pack.reading.rowmaps import row_slices, rows_of
 from h5pack.reading.scanning import scan_view
 from h5pack.reading.view import AllRows, View

@@ -15,7 +15,7 @@ from h5pack.errors import DataError, Note
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
 from h5pack.formats.table import BLOCK_BYTES, Table
-from h5pack.reading.columns import Column, open_dataset
+from h5pack.reading.readers import Column, open_dataset
 from h5pack.schema import Array
 from h5pack.storage.read.datasets import DatasetInfo
 from h5pack.storage.read.geometry import without_axis

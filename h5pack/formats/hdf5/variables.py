@@ -14,7 +14,7 @@ from h5pack.errors import DataError, Note, quote
 from h5pack.formats.hdf5.rows import Reading, Rows, once
 from h5pack.formats.objects.lazy import Sparse
 from h5pack.formats.objects.values import look_up, unmask
-from h5pack.reading.columns import plain_parts, to_text
+from h5pack.reading.readers import plain_parts, to_text
 from h5pack.schema import Array, Coded, DType, Text, Values
 from h5pack.storage.read.catalog import packing_of
 from h5pack.storage.read.datasets import enum_names

@@ -1,0 +1,245 @@
+"""Readers of the values of one field, built up from readers of plain datasets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import pairwise
+from math import prod
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from h5pack.errors import StoreError, quote
+from h5pack.schema import Array, DType, Field, Ragged, Text, Values, join_values, spans
+from h5pack.storage.read.datasets import DatasetInfo, is_text, sequence_dtype
+from h5pack.storage.read.fallback import H5pyReader
+from h5pack.storage.read.index import DamageError
+from h5pack.storage.read.memory import Memory
+from h5pack.storage.read.remote import open_reader
+from h5pack.storage.read.runs import cut_at, group_equal
+
+
+class Column(Protocol):
+    rows: int
+
+    def read(self, starts: Array, lengths: Array | None, stream: bool) -> Any:
+        """An array or a `Ragged` of runs of rows, end to end, or of single rows if ``lengths`` is None.
+
+        ``stream`` says that the rows will not be needed again soon, and should not stay in memory.
+        """
+
+
+#: A column, and the starts and lengths of runs to read from it.
+Request: TypeAlias = "tuple[Column, Array, Array | None]"
+
+
+def open_dataset(info: DatasetInfo, name: str, axis: int, memory: Memory, *, verify: bool) -> Column:
+    if info.placement is None:
+        return H5pyReader(info, name, axis)
+    return open_reader([info], name, axis, memory, verify=verify)
+
+
+def read_all(column: Column) -> Any:
+    return column.read(np.zeros(1, np.int64), np.array([column.rows]), True)
+
+
+class Mapped:
+    """A column with a function applied to whatever is read."""
+
+    def __init__(self, column: Column, function: Callable[[Any], Any]) -> None:
+        self._column = column
+        self._function = function
+        self.rows = column.rows
+
+    def read(self, starts: Array, lengths: Array | None, stream: bool) -> Any:
+        return self._function(self._column.read(starts, lengths, stream))
+
+    def reads(self, starts: Array, lengths: Array | None) -> Iterator[Request]:
+        """The columns below this one that `read` would ask, each with its runs."""
+        yield self._column, starts, lengths
+
+
+class Varying:
+    """Text or ragged rows, stored as values and offsets."""
+
+    def __init__(
+        self, datasets: Sequence[DatasetInfo], name: str, kind: type[Ragged], memory: Memory, *, verify: bool
+    ) -> None:
+        self._offsets, self._values = (
+            open_dataset(info, name, 0, memory, verify=verify) for info in datasets[::-1]
+        )
+        self._info = datasets[0]
+        self._name = name
+        self._kind = kind
+        self.rows = self._offsets.rows - 1
+
+    def read(self, starts: Array, lengths: Array | None, stream: bool) -> Ragged:
+        counts = np.ones(len(starts), np.int64) if lengths is None else lengths
+        offsets, lasts, sizes = self._read_offsets(starts, counts, stream)
+        firsts = offsets[lasts - counts]
+        try:
+            values = self._values.read(firsts, offsets[lasts] - firsts, stream)
+        except DamageError as error:  # it counts values, and the user counts rows
+            begins, rows = np.delete(offsets, lasts), spans(starts, counts)
+            hit = rows[(begins < error.stop) & (begins + sizes > error.start)]
+            hit = hit if len(hit) else rows
+            raise DamageError(
+                self._info, self._name, int(hit.min()), int(hit.max()) + 1, error.problem
+            ) from None
+        return self._kind.from_lengths(values.astype(values.dtype.newbyteorder("="), copy=False), sizes)
+
+    def reads(self, starts: Array, lengths: Array | None) -> Iterator[Request]:
+        """As `Mapped.reads`. To tell the runs of values, it reads the offsets."""
+        counts = np.ones(len(starts), np.int64) if lengths is None else lengths
+        yield self._offsets, starts, counts + 1
+        offsets, lasts, _ = self._read_offsets(starts, counts, False)
+        firsts = offsets[lasts - counts]
+        yield self._values, firsts, offsets[lasts] - firsts
+
+    def _read_offsets(self, starts: Array, counts: Array, stream: bool) -> tuple[Array, Array, Array]:
+        """The offsets of runs end to end, the position among them of each run's last, and each row's size."""
+        offsets = self._offsets.read(starts, counts + 1, stream).astype(np.int64, copy=False)
+        lasts = np.cumsum(counts + 1) - 1
+        sizes = np.delete(np.diff(offsets), lasts[:-1])
+        if len(offsets) and (offsets.min() < 0 or offsets.max() > self._values.rows or (sizes < 0).any()):
+            stop = int((starts + counts).max())
+            raise DamageError(
+                self._info, self._name, int(starts.min()), stop, "their offsets are out of order"
+            )
+        return offsets, lasts, sizes
+
+    def count_values(self, start: int, stop: int) -> int:
+        first, last = self._offsets.read(np.array([start, stop]), None, True).tolist()
+        return int(last - first)
+
+
+class Joined:
+    """Pieces of columns, end to end. A piece is a column, its first row there and its length."""
+
+    def __init__(self, pieces: Sequence[tuple[Column, int, int]]) -> None:
+        self._columns = list(dict.fromkeys(column for column, _, _ in pieces))
+        numbers = {column: number for number, column in enumerate(self._columns)}
+        self._owners = np.array([numbers[column] for column, _, _ in pieces])
+        self._firsts = np.array([first for _, first, _ in pieces])
+        self._bounds = np.cumsum([0, *(length for _, _, length in pieces)])
+        self.rows = int(self._bounds[-1])
+
+    def reads(self, starts: Array, lengths: Array | None) -> Iterator[Request]:
+        """As `Mapped.reads`."""
+        yield from self._divide(starts, lengths)[0]
+
+    def _divide(self, starts: Array, lengths: Array | None) -> tuple[list[Request], Array, Array | None]:
+        """What to read from each column, the order in which that gives the runs, and their lengths.
+
+        A run that crosses pieces counts as several.
+        """
+        if lengths is not None:
+            starts, lengths = starts[lengths > 0], lengths[lengths > 0]
+        if not len(starts):
+            return [(self._columns[0], starts, None)], starts, None
+        pieces, starts, lengths = cut_at(self._bounds, starts, lengths)
+        starts += self._firsts[pieces]
+        owners = self._owners[pieces]
+        order, edges = group_equal(owners)
+        requests = [
+            (self._columns[owners[runs[0]]], starts[runs], None if lengths is None else lengths[runs])
+            for runs in (order[first:last] for first, last in pairwise(edges))
+        ]
+        return requests, order, lengths
+
+    def read(self, starts: Array, lengths: Array | None, stream: bool) -> Any:
+        requests, order, lengths = self._divide(starts, lengths)
+        parts = [column.read(own_starts, own_lengths, stream) for column, own_starts, own_lengths in requests]
+        if len(parts) == 1:
+            return parts[0]
+        places = order if lengths is None else spans((np.cumsum(lengths) - lengths)[order], lengths[order])
+        if isinstance(parts[0], Ragged):
+            joined = join_values(parts)
+            width = len(joined) // len(places)  # other programs' rows can hold several strings
+            return joined[spans(places.argsort() * width, np.full(len(places), width))]
+        out = np.empty((len(places), *parts[0].shape[1:]), parts[0].dtype)
+        for part, (first, last) in zip(
+            parts, pairwise(np.cumsum([0, *map(len, parts)]).tolist()), strict=True
+        ):
+            out[places[first:last]] = part
+        return out
+
+
+def to_native(dtype: np.dtype[Any], values: Array) -> Array:
+    """Stored values in this machine's byte order. Times are stored as int64."""
+    if dtype.kind in "Mm" and values.dtype.kind == "i":
+        return values.astype(np.int64, copy=False).view(dtype)
+    return values.astype(dtype, copy=False).view(dtype)
+
+
+def to_text(values: Array) -> Text:
+    """HDF5's own strings, of fixed or varying length, which h5py gives as bytes."""
+    strings = values.reshape(-1).tolist()
+    return Text.from_lengths(np.frombuffer(b"".join(strings), np.uint8), map(len, strings))
+
+
+def to_ragged(dtype: np.dtype[Any], values: Array) -> Ragged:
+    return Ragged.from_lengths(np.concatenate([np.empty(0, dtype), *values], dtype=dtype), map(len, values))
+
+
+class Part(NamedTuple):
+    """A plain field within the rows of a dataset, the type that it is stored in, and how to take it."""
+
+    field: Field
+    stored: DType
+    take: Callable[[Array], Values]
+
+    @property
+    def is_storable(self) -> bool:
+        return self.field.dtype.kind in "biufcMm"
+
+
+def plain_parts(name: str, dtype: DType, shape: tuple[int, ...], prefix: str) -> Iterator[Part]:
+    """The fields that rows of one of HDF5's types give: one for each string, and each member of a record.
+
+    The names of members start with ``prefix``, and those of nested members are joined by dots.
+    """
+    inner = sequence_dtype(dtype)
+    if dtype.names:
+        for key in dtype.names:
+            member, own = dtype[key], prefix + key
+            for part in plain_parts(own, member.base, (*shape, *member.shape), f"{own}."):
+                yield part._replace(take=partial(_take_member, key, part.take))
+    elif is_text(dtype):
+        for position, own in enumerate(text_names(name, shape)):
+            yield Part(Field(own, "text", np.dtype(np.uint8)), dtype, partial(_take_string, position, shape))
+    elif inner is not None and inner.kind in "biufc" and not shape:
+        field = Field(name, "ragged", inner.newbyteorder("="))
+        yield Part(field, dtype, partial(to_ragged, field.dtype))
+    else:
+        field = Field(
+            name, "datetime" if dtype.kind in "Mm" else "array", np.dtype(dtype.str).newbyteorder("="), shape
+        )
+        yield Part(field, dtype, partial(_take_numbers, field.dtype))
+
+
+def text_names(name: str, shape: tuple[int, ...]) -> list[str]:
+    """A name for each of the strings in a row of this shape."""
+    return [name] if prod(shape) == 1 else [f"{name}_{position}" for position in range(prod(shape))]
+
+
+def _take_member(key: str, take: Callable[[Array], Values], records: Array) -> Values:
+    return take(records[key])
+
+
+def _take_string(position: int, shape: tuple[int, ...], strings: Array) -> Text:
+    return to_text(strings.reshape(-1, prod(shape))[:, position])
+
+
+def _take_numbers(dtype: DType, values: Array) -> Array:
+    return np.ascontiguousarray(values, dtype).view(dtype)
+
+
+def recode(table: Array, place: str, name: str, codes: Array) -> Array:
+    """Category codes through a table, whose last entry is for -1."""
+    if len(codes) and not -1 <= codes.min() <= codes.max() < len(table) - 1:
+        raise StoreError(
+            f"{place}: field {quote(name)} has a code with no name; another program has changed it"
+        )
+    return np.asarray(table[codes])
