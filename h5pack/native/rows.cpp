@@ -103,7 +103,7 @@ struct Grammar {
     }
 };
 
-// What is done with a column's cells. The numbers are those of `Way` in kernels.py.
+// What is done with a column's cells. The numbers are those of `Way` in split.py.
 enum Way : uint8_t { DROP, POINT_NUMBER, COMMA_NUMBER, CUT };
 
 struct Cell {

@@ -14,7 +14,7 @@ from h5pack.formats.csv import kernels
 from h5pack.formats.csv.cells import NANOSECONDS, Mark, missing_values, read_number, read_time, time_unit
 from h5pack.formats.csv.dialect import Dialect
 from h5pack.formats.csv.grammar import count_line_ends
-from h5pack.formats.csv.kernels import Way
+from h5pack.formats.csv.split import Way
 from h5pack.formats.rules import Trait
 from h5pack.schema import Text
 

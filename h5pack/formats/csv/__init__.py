@@ -7,5 +7,5 @@
 | ``sample``, ``plan`` | Find the type of each column, and so the way to read it |
 | ``parser``, ``converter`` | Split a block into cells, and make a table of them |
 
-``grammar``, ``cells`` and ``columns`` define in plain Python what ``kernels`` and ``arrow`` do faster.
+``grammar``, ``cells`` and ``column_types`` define in plain Python what ``kernels`` and ``arrow`` do faster.
 """

@@ -16,7 +16,7 @@ import pyarrow.csv
 from h5pack.formats.csv.cells import EXACT_LIMIT, Mark, Missing, time_unit
 from h5pack.formats.csv.dialect import Dialect
 from h5pack.formats.csv.grammar import BOM, count_line_ends
-from h5pack.formats.csv.kernels import Cells, Split, Way
+from h5pack.formats.csv.split import Cells, Split, Way
 from h5pack.formats.rules import Trait
 from h5pack.schema import Array, DType, Text
 

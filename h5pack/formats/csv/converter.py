@@ -9,9 +9,10 @@ import numpy as np
 
 from h5pack.errors import DataError, Note, quote
 from h5pack.formats.csv.cells import Mark
-from h5pack.formats.csv.columns import Column, ColumnValues, find_distinct
-from h5pack.formats.csv.kernels import Cells, Split, fast_path
+from h5pack.formats.csv.column_types import Column, ColumnValues, find_distinct
+from h5pack.formats.csv.kernels import fast_path
 from h5pack.formats.csv.plan import MAX_COLUMN_NOTES, ColumnPlan
+from h5pack.formats.csv.split import Cells, Split
 from h5pack.formats.rules import Trait
 from h5pack.formats.table import Table
 from h5pack.schema import Array, Ragged, Text, Values

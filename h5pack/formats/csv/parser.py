@@ -15,8 +15,9 @@ from h5pack.formats.csv.detection import LINES_BY_CHANCE, count_swallowed
 from h5pack.formats.csv.dialect import MAX_PADDED_CELLS, Dialect
 from h5pack.formats.csv.grammar import Bytes, Record, Row, count_line_ends, end_of_rows
 from h5pack.formats.csv.header import has_typed_cell
-from h5pack.formats.csv.kernels import Cells, Split, fast_path
+from h5pack.formats.csv.kernels import fast_path
 from h5pack.formats.csv.plan import ColumnPlan
+from h5pack.formats.csv.split import Cells, Split
 from h5pack.formats.table import Table
 from h5pack.schema import Array
 
@@ -25,7 +26,7 @@ _COMPARED_COLUMNS = 32
 
 
 @dataclass
-class Rows:
+class PlainSplit:
     """The rows of a block that have the right number of cells, and errors for the others."""
 
     cells: list[Row] = field(default_factory=list)
@@ -116,9 +117,9 @@ class Parser:
             if not lenient:
                 raise
 
-    def split(self, block: Bytes, limit: int | None = None) -> Rows:
+    def split(self, block: Bytes, limit: int | None = None) -> PlainSplit:
         """A block's rows, up to the first bad one; or, for a sample, up to ``limit`` good ones."""
-        rows, width, options = Rows(), self.dialect.width, self.plan.options
+        rows, width, options = PlainSplit(), self.dialect.width, self.plan.options
         data = bytes(block[: end_of_rows(block)])
         firsts = {line[0].lower() for line in self._top_rows}
         for record in self._records(data, lenient=limit is not None):
@@ -139,7 +140,7 @@ class Parser:
                 break
         return rows
 
-    def _fit(self, record: Record, data: bytes, rows: Rows) -> Row:
+    def _fit(self, record: Record, data: bytes, rows: PlainSplit) -> Row:
         """A row's cells, made to fit if they can be; or none, with a fault noted."""
         cells, width = record.cells, self.dialect.width
         if record.quoted and (

@@ -9,8 +9,8 @@ import numpy as np
 
 from h5pack.errors import Note, quote
 from h5pack.formats.csv.cells import EXACT_LIMIT, Mark, Missing, missing_values
-from h5pack.formats.csv.columns import Column
-from h5pack.formats.csv.kernels import Way
+from h5pack.formats.csv.column_types import Column
+from h5pack.formats.csv.split import Way
 from h5pack.formats.options import ReadOptions, Target
 from h5pack.formats.rules import Rules, Trait
 from h5pack.schema import Array

@@ -10,9 +10,9 @@ from h5pack.errors import DataError, Note, quote_some
 from h5pack.formats.csv.cells import Mark, is_unsure
 from h5pack.formats.csv.converter import Converter
 from h5pack.formats.csv.grammar import Bytes, Row, count_line_ends, end_of_rows
-from h5pack.formats.csv.kernels import Cells
 from h5pack.formats.csv.parser import Parser, one_part
 from h5pack.formats.csv.plan import ColumnPlan
+from h5pack.formats.csv.split import Cells
 from h5pack.formats.csv.textfile import Block, TextFile
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules, Trait

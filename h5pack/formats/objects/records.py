@@ -182,7 +182,7 @@ def _has_float(cells: list[Any], types: set[type]) -> bool:
 def _add_dates(columns: TableBuilder, position: int, cells: list[Any], options: ReadOptions) -> bool:
     """Add strings as datetimes, if a CSV column of them would be such."""
     from h5pack.formats.csv.cells import read_time
-    from h5pack.formats.csv.columns import Column, find_distinct
+    from h5pack.formats.csv.column_types import Column, find_distinct
 
     words = (cell.strip() for cell in cells if cell and not _means_missing(cell, options))
     if not read_time(next(words, ""), options.date_format):

@@ -85,7 +85,7 @@ def retype(values: Values, field: Field, target: Target, allowed: Sequence[str] 
         strings = _spell(values, field, target)
         return Text.of(strings) if target == "text" else Coded.of(strings)
     if isinstance(values, Text | Coded):
-        from h5pack.formats.csv.columns import parse_strings
+        from h5pack.formats.csv.column_types import parse_strings
 
         times = isinstance(target, str) or target.kind == "M"
         values = parse_strings(values.tolist(), field.name, times=times)

@@ -11,7 +11,7 @@ from texts import columns_of, convert, refusal, write
 import h5pack
 from h5pack.formats import table
 from h5pack.formats.csv import sample
-from h5pack.formats.csv.columns import parse_strings
+from h5pack.formats.csv.column_types import parse_strings
 
 
 def column(cells):
