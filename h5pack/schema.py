@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
-Rows: TypeAlias = "slice | Array"
 Kind: TypeAlias = Literal["array", "datetime", "category", "text", "ragged"]
 
 _Ragged = TypeVar("_Ragged", bound="Ragged")
@@ -48,7 +47,7 @@ class Ragged:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
-    def __getitem__(self: _Ragged, rows: Rows) -> _Ragged:
+    def __getitem__(self: _Ragged, rows: slice | Array) -> _Ragged:
         if isinstance(rows, slice) and rows.step in (None, 1):
             start, stop, _ = rows.indices(len(self))
             offsets = self.offsets[start : max(start, stop) + 1]
@@ -95,7 +94,7 @@ class Coded:
     def __len__(self) -> int:
         return len(self.codes)
 
-    def __getitem__(self, rows: Rows) -> Coded:
+    def __getitem__(self, rows: slice | Array) -> Coded:
         return Coded(self.codes[rows], self.names)
 
     def tolist(self) -> list[str]:

@@ -42,10 +42,6 @@ class ReadOptions:
     #: Text columns will become categories.
     categorize: bool = False
     layout: Layout = "auto"
-    #: A ``--transform`` will get the values.
-    transformed: bool = False
-    #: The rows join those of a store that h5pack 1.0 made, so sources are read as 1.0 read them.
-    like_version_1: bool = False
     #: Put bad rows in `Table.skipped` in place of raising.
     skip_bad_rows: bool = False
     #: For a table's columns, by position: the type given with ``--dtype``, or None for one that is dropped.
@@ -54,13 +50,6 @@ class ReadOptions:
     def dropped(self, names: tuple[str, ...]) -> set[int]:
         """The positions of the columns that ``--drop`` leaves out."""
         return {position for position, target in self.declared(names).items() if target is None}
-
-    @property
-    def old_reading(self) -> str | None:
-        """The reason to read a source as version 1.0 did where that differs, or None if there is none."""
-        if self.like_version_1:
-            return "to match the store that h5pack 1.0 made"
-        return "since a --transform may expect that" if self.transformed else None
 
     @property
     def describes_text(self) -> bool:

@@ -6,12 +6,12 @@ import json
 import re
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from h5pack.errors import DataError, H5packError, Note
+from h5pack.errors import DataError, H5packError
 from h5pack.formats.accounting import account
 from h5pack.formats.missing import apply_na
 
@@ -87,6 +87,30 @@ _TABLE = {
 FORMATS = tuple(_TABLE)
 SUFFIXES = {suffix: name for name, format in _TABLE.items() for suffix in format.suffixes.split()}
 SPARE_SUFFIXES = {suffix: name for name, format in _TABLE.items() for suffix in format.spare_suffixes.split()}
+
+#: The version of each reader that has changed since h5pack 1.1, whose readers are all version 1. Raise it
+#: whenever a source would give other rows than before: ``--sync`` then reads such sources again.
+READER_VERSIONS = {
+    "csv": 2,
+    "pickle": 2,
+    "npz": 2,
+    "parquet": 2,
+    "jsonl": 2,
+    "hdf5": 2,
+    "arff": 2,
+    "libsvm": 2,
+}
+
+#: The reading options that only some formats have, and those formats.
+FORMAT_OPTIONS = {
+    **dict.fromkeys(
+        ("delimiter", "header", "header_rows", "names", "quote", "skip_rows", "pad_rows"), ("csv",)
+    ),
+    "encoding": ("csv", "jsonl", "arff", "libsvm"),
+    "from_group": ("hdf5",),
+    "axis": ("hdf5",),
+    "keyed": ("pickle", "npz", "jsonl"),
+}
 
 _ZIP = b"PK\x03\x04"
 _CONTROLS = bytes([*range(9), *range(14, 26), *range(28, 32)])
@@ -181,8 +205,7 @@ def detect_format(source: Source, stream: Stream, options: ReadOptions) -> str:
     if head.lstrip(b"\xef\xbb\xbf\xfe\xff\0 \t\r\n").startswith(b"%"):  # ARFF's comments may fill pages
         head = stream.peek(64 * HEAD_BYTES)
     if format := sniff(head, source.suffix):
-        as_delimited = _TABLE[format].is_text and (options.describes_text or options.like_version_1)
-        return "csv" if as_delimited else format
+        return "csv" if _TABLE[format].is_text and options.describes_text else format
     if what := _describe_foreign(head):
         raise DataError(f"this is {what}")
     if options.encoding:
@@ -208,20 +231,10 @@ def read_jobs(
     read = getattr(import_module(f"h5pack.formats.{module}"), function)
     if bookmark is not None:  # only a reader that makes bookmarks is given one
         read = partial(read, bookmark=bookmark)
-    notes = _old_reading_notes(source, stream, options) if format == "csv" else []
     with _blaming_the_file(format), closing(read(source, stream, options, rules)) as jobs:
         for job in jobs:
-            yield job._replace(run=partial(_run, job.run, source.path, format, options, rules, notes))
+            yield job._replace(run=partial(_run, job.run, source.path, format, options, rules))
             del job  # it may hold a whole pickle, which must go before the next is loaded
-
-
-def _old_reading_notes(source: Source, stream: Stream, options: ReadOptions) -> list[Note]:
-    """A warning for a file that is read as delimited text only because version 1.0 did so."""
-    if not options.like_version_1:
-        return []
-    format = detect_format(source, stream, replace(options, like_version_1=False))
-    text = f"{source.path} is {format}, but is read as delimited text {options.old_reading}"
-    return [] if format == "csv" else [Note(f"{format} as text", text)]
 
 
 def read_many(
@@ -237,18 +250,11 @@ def read_many(
 
 
 def _run(
-    run: Callable[[], Table],
-    path: str,
-    format: str,
-    options: ReadOptions,
-    rules: Rules | None,
-    notes: list[Note],
+    run: Callable[[], Table], path: str, format: str, options: ReadOptions, rules: Rules | None
 ) -> Table:
     """Run a job, and apply to its table what all formats share."""
     with _blaming_the_file(format):
         table = run()
-    if notes:
-        table = replace(table, notes=[*notes, *table.notes])
     return apply_na(account(table, path), format, options, rules)
 
 

@@ -14,8 +14,6 @@ from h5pack.schema import Array, Values
 #: The size that readers cut a source into. It is fixed, so that no stored value can depend on a setting.
 BLOCK_BYTES = 4 << 20
 MAX_COLUMNS = 2_000_000
-#: The reason for passing over a part of a source under `ReadOptions.like_version_1`.
-AS_BEFORE = "the store's earlier rows were read without it, and so are these"
 
 
 def block_bytes_for(columns: int) -> int:

@@ -83,7 +83,7 @@ class Plan:
 
     @cached_property
     def reading(self) -> ReadOptions:
-        return replace(read_options(self.recipe, self.options), like_version_1=self.reading_version == 1)
+        return read_options(self.recipe, self.options)
 
     @property
     def model_schema(self) -> Schema:
@@ -210,7 +210,6 @@ def read_options(recipe: Recipe, options: Options) -> ReadOptions:
         skip_rows=recipe.skip_rows or 0,
         quote="" if recipe.quote == "none" else recipe.quote,
         layout="stack" if recipe.sample_key else recipe.layout,
-        transformed=recipe.transform is not None,
         trust_pickle=options.trust_pickle,
         skip_bad_rows=options.on_error == "skip-row",
         declared=partial(declared_columns, recipe),
