@@ -12,6 +12,8 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from h5pack.native.chunks import take_rows as gather
+
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 Kind: TypeAlias = Literal["array", "datetime", "category", "text", "ragged"]
@@ -175,8 +177,6 @@ def count_bytes(block: Block) -> int:
 
 def take_rows(block: Block, rows: Array) -> Block:
     """The rows of a block that have these numbers, in this order."""
-    from h5pack.native.chunks import take_rows as gather
-
     return {
         name: gather(values, rows) if isinstance(values, np.ndarray) else values[rows]
         for name, values in block.items()

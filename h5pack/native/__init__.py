@@ -5,6 +5,11 @@ from __future__ import annotations
 import os
 from importlib import import_module
 from types import ModuleType
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
 
 try:
     BUILT: ModuleType | None = import_module("h5pack.native._kernels")

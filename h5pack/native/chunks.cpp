@@ -1,12 +1,9 @@
-// Kernels for the bytes of chunks: checksums, byte shuffle and writing. See chunks.py.
+// Kernels for the bytes of chunks: checksums and byte shuffle. See chunks.py.
 
 #include "chunks.hpp"
 #include "simd.hpp"
 
-#include <sys/uio.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <cstring>
 
 namespace {
@@ -16,7 +13,6 @@ using namespace h5pack;
 constexpr uint64_t MODULUS = 65535;
 // After this many vectors, the second sum in a 32-bit lane could overflow.
 constexpr size_t MAX_STEPS = 360;
-constexpr int MAX_BUFFERS = 1024;  // IOV_MAX on Linux and macOS
 
 template <size_t width>
 struct Vector {
@@ -105,29 +101,6 @@ void transpose(const uint8_t* from, size_t stride, size_t count, size_t itemsize
     });
 }
 
-// Writes each chunk and then its checksum. Gives 0, or the errno.
-int write_chunks(int descriptor, off_t address, uint8_t* chunks, size_t count, size_t size, uint8_t* checksums) {
-    const size_t stride = size + CHECKSUM_BYTES;
-    for (size_t done = 0; done < count * stride;) {
-        iovec parts[MAX_BUFFERS];
-        int used = 0;
-        for (size_t at = done, length; at < count * stride && used < MAX_BUFFERS; at += length) {
-            const size_t chunk = at / stride, within = at % stride;
-            length = (within < size ? size : stride) - within;
-            parts[used++] = {within < size ? chunks + chunk * size + within
-                                           : checksums + chunk * CHECKSUM_BYTES + (within - size),
-                             length};
-        }
-        const ssize_t written = pwritev(descriptor, parts, used, address + static_cast<off_t>(done));
-        if (written > 0) {
-            done += written;
-        } else if (written == 0 || errno != EINTR) {
-            return written == 0 ? EIO : errno;
-        }
-    }
-    return 0;
-}
-
 PyObject* py_fletcher32_rows(PyObject*, PyObject* arguments) {
     Buffer rows, out;
     if (!PyArg_ParseTuple(arguments, "y*w*", rows.slot(), out.slot())) return nullptr;
@@ -143,53 +116,21 @@ PyObject* py_fletcher32_rows(PyObject*, PyObject* arguments) {
     Py_RETURN_NONE;
 }
 
-PyObject* py_fletcher32(PyObject*, PyObject* arguments) {
-    Buffer data;
-    if (!PyArg_ParseTuple(arguments, "y*", data.slot())) return nullptr;
-    uint32_t sum;
-    {
-        WithoutGil released;
-        sum = fletcher32(data.data(), data.count());
-    }
-    return PyLong_FromUnsignedLong(sum);
-}
-
-template <bool undo>
-PyObject* py_transpose(PyObject*, PyObject* arguments) {
+PyObject* py_shuffle(PyObject*, PyObject* arguments) {
     Buffer data, out;
     Py_ssize_t itemsize;
     if (!PyArg_ParseTuple(arguments, "y*nw*", data.slot(), &itemsize, out.slot())) return nullptr;
     if (itemsize < 1 || data.len % itemsize || out.len != data.len) return refuse("data and out must be whole items");
     {
         WithoutGil released;
-        const size_t count = data.count() / itemsize;
-        transpose<undo>(data.data(), count, count, itemsize, out.data());
+        shuffle(data.data(), data.count() / itemsize, itemsize, out.data());
     }
     Py_RETURN_NONE;
 }
 
-PyObject* py_write_chunks(PyObject*, PyObject* arguments) {
-    Buffer chunks, checksums;
-    int descriptor, error;
-    long long address;
-    if (!PyArg_ParseTuple(arguments, "iLy*y*", &descriptor, &address, chunks.slot(), checksums.slot())) return nullptr;
-    const size_t count = checksums.count() / CHECKSUM_BYTES;
-    if (!count || chunks.count() % count) return refuse("each chunk must have one checksum");
-    {
-        WithoutGil released;
-        error = write_chunks(descriptor, address, chunks.data(), count, chunks.count() / count, checksums.data());
-    }
-    if (!error) Py_RETURN_NONE;
-    errno = error;
-    return PyErr_SetFromErrno(PyExc_OSError);
-}
-
 PyMethodDef methods[] = {
-    {"fletcher32", py_fletcher32, METH_VARARGS, "HDF5's checksum."},
     {"fletcher32_rows", py_fletcher32_rows, METH_VARARGS, "Fill out with the checksum of each row."},
-    {"shuffle", py_transpose<false>, METH_VARARGS, "Fill out with the byte planes of items."},
-    {"unshuffle", py_transpose<true>, METH_VARARGS, "Fill out with the items of byte planes."},
-    {"write_chunks", py_write_chunks, METH_VARARGS, "Write each row, followed by its checksum."},
+    {"shuffle", py_shuffle, METH_VARARGS, "Fill out with the byte planes of items."},
     {nullptr, nullptr, 0, nullptr},
 };
 
@@ -213,8 +154,8 @@ void h5pack::copy_long_run(uint8_t* to, const uint8_t* from, size_t size) {
     });
 }
 
-void h5pack::shuffle(const uint8_t* items, size_t stride, size_t count, size_t itemsize, uint8_t* planes) {
-    transpose<false>(items, stride, count, itemsize, planes);
+void h5pack::shuffle(const uint8_t* items, size_t count, size_t itemsize, uint8_t* planes) {
+    transpose<false>(items, count, count, itemsize, planes);
 }
 
 void h5pack::unshuffle(const uint8_t* planes, size_t stride, size_t count, size_t itemsize, uint8_t* items) {

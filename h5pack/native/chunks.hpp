@@ -8,7 +8,7 @@
 
 namespace h5pack {
 
-constexpr size_t CHECKSUM_BYTES = 4, CACHE_LINE = 64;
+constexpr size_t CHECKSUM_BYTES = 4, BLOSC_HEADER_BYTES = 16, CACHE_LINE = 64;
 
 // HDF5's checksum. Unless `copy` is null, the data is copied there in the same pass.
 uint32_t fletcher32(const uint8_t* data, size_t size, uint8_t* copy = nullptr);
@@ -17,8 +17,8 @@ uint32_t fletcher32(const uint8_t* data, size_t size, uint8_t* copy = nullptr);
 // less than half the speed of a loop unless both ends are aligned alike, and chunks in a file seldom are.
 void copy_long_run(uint8_t* to, const uint8_t* from, size_t size);
 
-// HDF5's byte shuffle. Plane n holds byte n of each of `count` items, and starts at `planes + n * stride`.
-void shuffle(const uint8_t* items, size_t stride, size_t count, size_t itemsize, uint8_t* planes);
+// HDF5's byte shuffle. Plane n holds byte n of each of `count` items. With a `stride`, planes are that far apart.
+void shuffle(const uint8_t* items, size_t count, size_t itemsize, uint8_t* planes);
 void unshuffle(const uint8_t* planes, size_t stride, size_t count, size_t itemsize, uint8_t* items);
 
 inline void store_little_endian(uint32_t value, uint8_t* place) {

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from h5pack.native import extension
-from h5pack.schema import Array
+from h5pack.native import Array, extension
 
 # The most buffers that one system call takes (IOV_MAX on Linux and macOS).
 _MAX_BUFFERS = 1024
@@ -16,11 +15,7 @@ _MAX_BUFFERS = 1024
 
 def fletcher32(data: bytes | memoryview) -> int:
     """HDF5's checksum. It is 0 for data that is all zeros, and for nothing else."""
-    if kernels := extension():
-        return int(kernels.fletcher32(data))
-    import imagecodecs
-
-    return int(imagecodecs.h5checksum_fletcher32(data)) if len(data) else 0
+    return int(fletcher32_rows(np.frombuffer(data, np.uint8)[None])[0]) if len(data) else 0
 
 
 def fletcher32_rows(chunks: Array) -> Array:
@@ -29,7 +24,9 @@ def fletcher32_rows(chunks: Array) -> Array:
         checksums = np.empty(len(chunks), "<u4")
         kernels.fletcher32_rows(chunks, checksums)
         return checksums
-    return np.array([fletcher32(chunk.data) for chunk in chunks], "<u4")
+    import imagecodecs
+
+    return np.array([imagecodecs.h5checksum_fletcher32(chunk.data) for chunk in chunks], "<u4")
 
 
 def shuffle(items: memoryview, itemsize: int, out: memoryview) -> None:
@@ -41,10 +38,7 @@ def shuffle(items: memoryview, itemsize: int, out: memoryview) -> None:
 
 
 def unshuffle(planes: memoryview, itemsize: int, out: memoryview) -> None:
-    """Undo `shuffle`."""
-    if kernels := extension():
-        kernels.unshuffle(planes, itemsize, out)
-        return
+    """Undo `shuffle`. Where speed matters, `copy_fragments` does that as it decodes."""
     items = np.asarray(out).reshape(-1, itemsize)
     for position, plane in enumerate(np.asarray(planes).reshape(itemsize, -1)):
         items[:, position] = plane  # several times faster than one transposed copy
@@ -52,12 +46,12 @@ def unshuffle(planes: memoryview, itemsize: int, out: memoryview) -> None:
 
 def take_rows(array: Array, indices: Array) -> Array:
     """``array[indices]``, for a 1-D array of indices."""
-    out = np.empty((len(indices), *array.shape[1:]), array.dtype)
-    if (kernels := extension()) and out.size and array.flags.c_contiguous and not array.dtype.hasobject:
-        rows, target = array.reshape(-1).view(np.uint8), out.reshape(-1).view(np.uint8)
-        if kernels.take_rows(rows, np.ascontiguousarray(indices, np.int64), target):
-            return out
-    return array.take(indices, axis=0)  # which also counts from the end, and reports what is out of range
+    is_plain = array.size and array.flags.c_contiguous and not array.dtype.hasobject
+    if not (is_plain and extension() and len(indices) and 0 <= indices.min() <= indices.max() < len(array)):
+        return array.take(indices, axis=0)  # which also counts from the end, and reports what is out of range
+    size = array.nbytes // len(array)
+    rows = gather(array.reshape(-1).view(np.uint8).data, indices.astype(np.int64) * size, size)
+    return rows.view(array.dtype).reshape(len(indices), *array.shape[1:])
 
 
 class PlainChunks(NamedTuple):
@@ -110,19 +104,10 @@ def write_chunks(descriptor: int, address: int, chunks: Array, checksums: Array 
 
     Nothing is copied on the way, and the file's position stays as it is. Failure raises `OSError`.
     """
-    if checksums is None:
-        _write_all(descriptor, address, [chunks.reshape(-1).data])
-        return
-    tails = np.ascontiguousarray(checksums, "<u4").view(np.uint8).reshape(len(chunks), 4)
-    if (kernels := extension()) and len(chunks):
-        kernels.write_chunks(descriptor, address, chunks, tails)
-    else:
-        _write_all(
-            descriptor, address, [part.data for pair in zip(chunks, tails, strict=True) for part in pair]
-        )
-
-
-def _write_all(descriptor: int, address: int, buffers: list[memoryview]) -> None:
+    buffers = [chunks.reshape(-1).data]
+    if checksums is not None:
+        tails = np.ascontiguousarray(checksums, "<u4").view(np.uint8).reshape(len(chunks), 4)
+        buffers = [part.data for pair in zip(chunks, tails, strict=True) for part in pair]
     first = 0
     while first < len(buffers):
         written = os.pwritev(descriptor, buffers[first : first + _MAX_BUFFERS], address)

@@ -28,7 +28,6 @@ struct EncodingJob {
     }
     size_t count() const { return offsets.count<int64_t>() - 1; }
     size_t size() const { return chunks.count() / count(); }
-    size_t items() const { return size() / itemsize; }
 
     // `compress(chunk, target, room)` gives the compressed size, or 0 if it failed. Returns whether none did.
     template <typename Compress>
@@ -55,7 +54,6 @@ struct EncodingJob {
 };
 
 PyObject* py_encode_blosc(PyObject*, PyObject* arguments) {
-    constexpr size_t HEADER_BYTES = 16;
     int (*compress)(int level, int shuffle, size_t itemsize, size_t size, const void* from, void* to, size_t room,
                     const char* codec, size_t block, int threads);
     PyObject* common;
@@ -70,32 +68,8 @@ PyObject* py_encode_blosc(PyObject*, PyObject* arguments) {
     }
     const size_t size = job.size();
     return job.encode([&](const uint8_t* chunk, uint8_t* target, size_t room) -> size_t {
-        room = std::min(room, size + HEADER_BYTES);
+        room = std::min(room, size + BLOSC_HEADER_BYTES);
         return std::max(compress(level, 1, job.itemsize, size, chunk, target, room, codec, block, 1), 0);
-    });
-}
-
-PyObject* py_encode_libdeflate(PyObject*, PyObject* arguments) {
-    void* (*create)(int level);
-    size_t (*compress)(void* compressor, const void* from, size_t size, void* to, size_t room);
-    void (*destroy)(void* compressor);
-    PyObject* common;
-    int level;
-    EncodingJob job;
-    if (!PyArg_ParseTuple(arguments, "O!(O&O&O&)i", &PyTuple_Type, &common, to_function<decltype(create)>, &create,
-                          to_function<decltype(compress)>, &compress, to_function<decltype(destroy)>, &destroy,
-                          &level) ||
-        !job.parse(common)) {
-        return nullptr;
-    }
-    const size_t size = job.size();
-    Scratch scratch;
-    uint8_t* const planes = scratch.room(size);
-    const std::unique_ptr<void, void (*)(void*)> compressor(create(level), destroy);
-    if (!planes || !compressor) return PyErr_NoMemory();
-    return job.encode([&](const uint8_t* chunk, uint8_t* target, size_t room) {
-        shuffle(chunk, job.items(), job.items(), job.itemsize, planes);
-        return compress(compressor.get(), planes, size, target, room);
     });
 }
 
@@ -135,7 +109,7 @@ PyObject* py_encode_isal(PyObject*, PyObject* arguments) {
     const std::unique_ptr<IsalStream> stream(new (std::nothrow) IsalStream);
     if (!planes || !level_buffer || !stream) return PyErr_NoMemory();
     return job.encode([&](const uint8_t* chunk, uint8_t* target, size_t room) -> size_t {
-        shuffle(chunk, job.items(), job.items(), job.itemsize, planes);
+        shuffle(chunk, size / job.itemsize, job.itemsize, planes);
         start(stream.get());
         stream->level = level;
         stream->level_buffer = level_buffer;
@@ -158,7 +132,6 @@ PyObject* py_encode_isal(PyObject*, PyObject* arguments) {
 
 PyMethodDef methods[] = {
     {"encode_blosc", py_encode_blosc, METH_VARARGS, "Fill out and offsets; False if blosc failed."},
-    {"encode_libdeflate", py_encode_libdeflate, METH_VARARGS, "Fill out and offsets; False if libdeflate failed."},
     {"encode_isal", py_encode_isal, METH_VARARGS, "Fill out and offsets; False if ISA-L failed."},
     {nullptr, nullptr, 0, nullptr},
 };

@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from h5pack.native import extension
+from h5pack.native import Array, extension
 from h5pack.native.libraries import find_functions
-from h5pack.schema import Array
 
 _COPY_FIELDS = (
     "chunk",  # the number of the chunk
@@ -43,9 +42,9 @@ class Pipeline(NamedTuple):
 def encode_chunks(
     library: str, settings: tuple[int | str, ...], chunks: Array, itemsize: int, checksum: bool
 ) -> tuple[Array, Array] | None:
-    """What `Codec.encode_chunks` gives, or None if the kernel for this library cannot do it."""
+    """What `Codec.encode_chunks` gives, or None if this library has no kernel that can do it."""
     kernels, name = extension(), f"encode_{library}"
-    if not kernels or not chunks.size or not (functions := find_functions(name)):
+    if not hasattr(kernels, name) or not chunks.size or not (functions := find_functions(name)):
         return None
     count, size = chunks.shape
     # Room for what cannot be compressed. The pages that stay untouched take no memory.

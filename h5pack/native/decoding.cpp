@@ -2,7 +2,6 @@
 //
 // Whatever is damaged or unusual is left undone, for h5pack/storage/read/chunks.py to deal with or report.
 
-#include "blosc.hpp"
 #include "chunks.hpp"
 #include "threads.hpp"
 
@@ -75,23 +74,20 @@ public:
 private:
     // Fills at least `out[start:stop]`.
     bool decode(const uint8_t* data, size_t stored_size, uint8_t* out, size_t size, size_t start, size_t stop) {
-        if (!filters_.shuffled) return decompress(data, stored_size, out, size, start, stop);
+        if (!filters_.shuffled) return decompress(data, stored_size, out, size);
         const size_t itemsize = filters_.itemsize, first = start / itemsize, last = (stop + itemsize - 1) / itemsize;
         uint8_t* planes = planes_.room(size);
-        if (!planes || size % itemsize || !decompress(data, stored_size, planes, size, 0, size)) return false;
+        if (!planes || size % itemsize || !decompress(data, stored_size, planes, size)) return false;
         unshuffle(planes + first, size / itemsize, last - first, itemsize, out + first * itemsize);
         return true;
     }
 
-    bool decompress(const uint8_t* data, size_t stored_size, uint8_t* out, size_t size, size_t start, size_t stop) {
+    bool decompress(const uint8_t* data, size_t stored_size, uint8_t* out, size_t size) {
         if (filters_.blosc) {
-            const BloscFrame frame(data, stored_size);
-            if (!frame.decodes_to(size)) return false;
-            if (frame.is_usual()) {
-                uint8_t* scratch = block_.room(frame.scratch_bytes());
-                return scratch && frame.decode(start, stop, scratch, out);
-            }
-            return filters_.blosc_decompress && filters_.blosc_decompress(data, out, size, 1) == int64_t(size);
+            // Blosc trusts the sizes in its header, and would read past the end of a short chunk.
+            return filters_.blosc_decompress && stored_size >= BLOSC_HEADER_BYTES &&
+                   load_little_endian(data + 4) == size && load_little_endian(data + 12) == stored_size &&
+                   filters_.blosc_decompress(data, out, size, 1) == int64_t(size);
         }
         if (filters_.deflated) {
             if (!inflater_ && filters_.create_inflater) inflater_ = filters_.create_inflater();
@@ -103,7 +99,7 @@ private:
 
     const Filters& filters_;
     const Buffer &source_, &out_;
-    Scratch decoded_, planes_, block_;
+    Scratch decoded_, planes_;
     void* inflater_ = nullptr;
 };
 

@@ -10,9 +10,8 @@ from contextlib import suppress
 import numpy as np
 from isal import isal_zlib
 
-from h5pack.native import extension
+from h5pack.native import Array, extension
 from h5pack.native.libraries import find_functions
-from h5pack.schema import Array
 
 #: What `read_files` gives in place of a CRC-32.
 UNREADABLE, CHANGED = -1, -2

@@ -72,15 +72,6 @@ PyObject* gather_numbered(const Buffer& source, const Buffer& numbers, const Buf
     return PyBool_FromLong(inside);
 }
 
-PyObject* py_take_rows(PyObject*, PyObject* arguments) {
-    Buffer source, rows, out;
-    if (!PyArg_ParseTuple(arguments, "y*y*w*", source.slot(), rows.slot(), out.slot())) return nullptr;
-    return gather_numbered(source, rows, out, 1, [](uint64_t row, uint64_t size) {
-        uint64_t start;
-        return __builtin_mul_overflow(row, size, &start) ? NOWHERE : start;
-    });
-}
-
 // Uncompressed chunks, and tables about them that other threads and processes fill in at the same time.
 struct PlainChunks {
     // `places` has where each chunk is that is ready, and 0 for the others. `unchecked` may be empty. If not, it
@@ -189,7 +180,6 @@ PyObject* py_gather_unequal(PyObject*, PyObject* arguments) {
 
 // Each gives False, with out partly filled, if something is out of range.
 PyMethodDef methods[] = {
-    {"take_rows", py_take_rows, METH_VARARGS, "Fill out with rows of an array."},
     {"take_chunk_rows", py_take_chunk_rows, METH_VARARGS, "Fill out with rows of chunks that lie at places."},
     {"gather_equal", py_gather_equal, METH_VARARGS, "Fill out with runs of bytes of one size."},
     {"gather_unequal", py_gather_unequal, METH_VARARGS, "Fill out with runs of bytes of the given sizes."},

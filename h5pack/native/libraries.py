@@ -11,10 +11,6 @@ _FUNCTIONS = {
     "crc32": ("isal.isal_zlib", "crc32_gzip_refl"),
     "encode_blosc": ("imagecodecs._blosc", "blosc_compress_ctx"),
     "encode_isal": ("isal.isal_zlib", "isal_deflate_init isal_deflate"),
-    "encode_libdeflate": (
-        "imagecodecs._deflate",
-        "libdeflate_alloc_compressor libdeflate_zlib_compress libdeflate_free_compressor",
-    ),
     "decode_blosc": ("imagecodecs._blosc", "blosc_decompress_ctx"),
     "decode_libdeflate": (
         "imagecodecs._deflate",

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from h5pack.native import extension
-from h5pack.schema import Array
+from h5pack.native import Array, extension
 
 GOLDEN = 0x9E3779B97F4A7C15
 ROUNDS = 6
