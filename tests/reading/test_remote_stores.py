@@ -8,6 +8,7 @@ import pickle
 import re
 import shutil
 import signal
+import threading
 import traceback
 from pathlib import Path
 
@@ -396,6 +397,33 @@ def test_bytes_that_were_damaged_on_the_way_do_not_stay(web):
         store[2000]
         web.faults[:] = ["zeros"]
         assert np.array_equal(store["x"][2008], X[2008]) and not web.faults
+
+
+@pytest.mark.parametrize("part", ["signature", "header", "index"])
+def test_damaged_structure_does_not_stay_in_the_cache(web, part):
+    data, stamp = Path("large.h5").read_bytes(), os.stat("large.h5").st_mtime_ns
+    address = {"signature": 1, "header": 100, "index": data.index(b"TREE\1\0", len(data) // 2)}[part]
+
+    def read(byte):
+        overwrite("large.h5", address, bytes([byte]))
+        os.utime("large.h5", ns=(stamp, stamp))  # the same version, as when an answer is damaged on the way
+        with h5pack.open(web.store) as store:
+            return store["x"][::50]
+
+    with pytest.raises(StoreError):
+        read(data[address] ^ 0x5A)
+    assert np.array_equal(read(data[address]), X[::50])
+
+
+@pytest.mark.parametrize("shuffle", [False, True, "blocks"])
+def test_reading_goes_on_when_the_entry_is_emptied_between_epochs(web, shuffle):
+    with h5pack.open(web.store) as store:
+        assert run_epoch(store, shuffle=shuffle) == ROWS
+        for thread in threading.enumerate():
+            if thread.name == "h5pack-sweep":
+                thread.join()
+        os.truncate(*entries(), 0)
+        assert run_epoch(store, shuffle=shuffle, epoch=1) == ROWS
 
 
 def die_while_writing(url, writes):

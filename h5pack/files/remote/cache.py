@@ -153,6 +153,7 @@ class Entry:
         # One more than the checksum, so that 0 is a page that is not there.
         self._sums = np.frombuffer(self._map, "<u8", pages, pages * PAGE_BYTES)
         self._trusted = np.frombuffer(self._map, np.uint8, pages, pages * (PAGE_BYTES + 8))
+        self._unchecked = np.zeros(pages, bool)
         # On NFS and macOS a lock on a range of the entry itself would clash with its readers' locks.
         self._claims = _open_private(os.path.join(os.path.dirname(path), "claims"))
         self._claims_start = int(os.path.basename(path)[:7], 16) << 32
@@ -199,9 +200,13 @@ class Entry:
         self._sums[_pages_of(span)] = _checksums(data)
         self._trusted[_pages_of(span)] = 1
 
-    def distrust(self) -> None:
-        """Have every page checked again before it is used."""
-        self._trusted[:] = 0
+    def note_unchecked(self, span: range) -> None:
+        """Note that a range is read with no checksum of its own, as HDF5's headers and indexes are."""
+        self._unchecked[_pages_of(span)] = True
+
+    def doubt(self) -> None:
+        """Have the ranges of `note_unchecked` fetched again, and all other pages checked again."""
+        self._sums[self._unchecked] = self._trusted[:] = 0
 
     def discard(self, starts: Array, stops: Array) -> None:
         """Have the pages under these ranges fetched again. Their bytes stay, for whoever is reading them."""

@@ -65,8 +65,7 @@ class Ranges:
 
     def __init__(self, client: Client, file: File, entry: Entry | None) -> None:
         self.process = os.getpid()
-        #: None where bytes are kept in memory instead, which a full disk can bring about at any time.
-        self.entry = entry
+        self._entry = entry
         self._client = client
         self._file = file
         self._lock = threading.Lock()
@@ -78,6 +77,13 @@ class Ranges:
         self._write_lock = threading.Lock()
         # When a sweep of this process is expected to end, and what it sets then.
         self._sweep_end: tuple[float, threading.Event] | None = None
+
+    @property
+    def entry(self) -> Entry | None:
+        """None where bytes are kept in memory instead, as once the disk is full or the entry cut short."""
+        if (entry := self._entry) is not None and not entry.is_whole():
+            self._entry = None
+        return self._entry
 
     def request(self, starts: Array, stops: Array, lane: Lane = "now") -> list[Fetch]:
         """Start fetching these ranges. Gives the fetches to wait for, and to keep until they are read."""
@@ -187,7 +193,7 @@ class Ranges:
             expected[1].wait(_SWEEP_END_SECONDS)
 
     def close(self) -> None:
-        entry, self.entry, self._closed = self.entry, None, True
+        entry, self._entry, self._closed = self._entry, None, True
         if entry is not None:
             entry.release()
         with self._lock:
@@ -219,7 +225,7 @@ class Ranges:
                     with self._write_lock:
                         entry.write(lacking, buffer)
         except OSError:  # the disk is full or failing; readers will ask again, for bytes in memory
-            self.entry = None
+            self._entry = None
 
 
 def join_ranges(starts: Array, stops: Array) -> list[range]:

@@ -67,7 +67,7 @@ class Member:
     @property
     def attrs(self) -> dict[str, Any]:
         """Its HDF5 attributes, read from the file now. References and attributes without a value are None."""
-        with browse(self.file) as root:
+        with self.file.doubting_cache(), browse(self.file) as root:
             node = root[self.path]
             return {name: node.attr(name) for name in node.attr_names() if name != layout.FORMAT_ATTRIBUTE}
 
@@ -78,7 +78,7 @@ def find_members(
     """The matches of a glob, in natural order, with those of the fields (names or globs) that they have."""
     steps = split_steps(pattern)
     any_depth = "**" in steps
-    with browse(file) as root:
+    with file.doubting_cache(), browse(file) as root:
         members = [
             describe_store(node, fields, axis) if node.is_store else _member(node, fields, axis, any_depth)
             for node in root.match(steps)

@@ -12,7 +12,7 @@ from h5pack.schema import Array
 from h5pack.storage.read.chunks import Chunks, count_threads
 from h5pack.storage.read.datasets import DatasetInfo
 from h5pack.storage.read.geometry import Fragments, Geometry, without_axis
-from h5pack.storage.read.handle import OpenFile, disk_reads
+from h5pack.storage.read.handle import disk_reads
 from h5pack.storage.read.lazy import lazy
 from h5pack.storage.read.memory import Memory
 from h5pack.units import MIB
@@ -68,13 +68,13 @@ class DirectReader:
         self._cold_reads = _WARM_READS if disk_reads() != before else max(self._cold_reads - 1, 0)
         return rows
 
-    def extents(self, starts: Array, lengths: Array | None) -> tuple[OpenFile, Array, Array]:
-        """The file, and the addresses and sizes of all the stored bytes that reading these rows needs."""
+    def extents(self, starts: Array, lengths: Array | None) -> tuple[Array, Array]:
+        """The addresses and sizes of all the stored bytes that reading these rows needs."""
         if lengths is not None:
             starts, lengths = starts[lengths > 0], lengths[lengths > 0]
         if not len(starts):
-            return self._file, np.zeros(0, np.int64), np.zeros(0, np.int64)
-        return self._file, *self._chunks.extents(self._chunks.plan(self._geometry.fragments(starts, lengths)))
+            return np.zeros(0, np.int64), np.zeros(0, np.int64)
+        return self._chunks.extents(self._chunks.plan(self._geometry.fragments(starts, lengths)))
 
     def _read(self, starts: Array, lengths: Array | None, stream: bool) -> Array:
         geometry, mapped = self._geometry, None if stream else self._file.mapped()

@@ -47,7 +47,8 @@ class H5pyReader:
         gap = min(1 + _GAP_BYTES // out[:1].nbytes, _MAX_GAP_ROWS)
         for first, last in pairwise([0, *(np.flatnonzero(np.diff(rows) > gap) + 1).tolist(), len(rows)]):
             start, stop = int(rows[first]), int(rows[last - 1]) + 1
-            run = self._read_run(start, stop)
+            with info.file.doubting_cache():
+                run = self._read_run(start, stop)
             if len(starts) == 1:
                 return np.ascontiguousarray(run)
             out[order[first:last]] = run[rows[first:last] - start]

@@ -8,7 +8,8 @@ import mmap
 import os
 import resource
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -100,6 +101,10 @@ class OpenFile:
         """To be called before each read: touching a map past the end of its file would kill the process."""
         self._check_identity(os.fstat(self.descriptor))  # `cp` and the like take no notice of the lock
 
+    def doubting_cache(self) -> AbstractContextManager[None]:
+        """If the block fails, what `read` took from a cache is fetched anew, as it may have come damaged."""
+        return nullcontext()
+
     def _check_identity(self, status: os.stat_result) -> None:
         if _identify(status) != self._identity:
             raise self._changed()
@@ -128,18 +133,13 @@ class OpenFile:
 
     def read(self, address: int, size: int) -> bytes:
         """Bytes from the file: fewer than ``size`` only at its end."""
-        size = min(size, self.size - address)
-        if address < 0 or size <= 0:
-            return b""
-        try:
-            data = os.pread(self.descriptor, size, address)
-        except OSError as error:
-            raise StoreError(f"{self.path}: {error.strerror}") from error
-        if len(data) == size:
-            return data
-        if not data:
-            raise self._changed()
-        return data + self.read(address + len(data), size - len(data))
+        out = memoryview(bytearray(max(min(size, self.size - address), 0) if address >= 0 else 0))
+        if len(out):
+            self._read_structure(address, out)
+        return bytes(out)
+
+    def _read_structure(self, address: int, out: memoryview) -> None:
+        self.read_into(address, out)
 
     def read_into(self, address: int, out: memoryview) -> None:
         while len(out):
@@ -240,8 +240,9 @@ class RemoteFile(OpenFile):
         try:
             self.request(np.array([0, self.size - _ENDS_BYTES]), np.full(2, _ENDS_BYTES))
             starts = [0, *(1 << n for n in range(9, self.size.bit_length()))]  # after a user block
-            if not any(self.read(start, len(_SIGNATURE)) == _SIGNATURE for start in starts):
-                raise not_hdf5(self.path)
+            with self.doubting_cache():
+                if not any(self.read(start, len(_SIGNATURE)) == _SIGNATURE for start in starts):
+                    raise not_hdf5(self.path)
         except BaseException:
             self.close()
             raise
@@ -280,33 +281,36 @@ class RemoteFile(OpenFile):
         return self.ranges
 
     def check(self) -> None:
-        ranges = self.ranges
-        if (entry := ranges.entry) is not None and not entry.is_whole():
-            ranges.entry = None
+        """Each request names the version that it wants, so there is nothing to check beforehand."""
+
+    @contextmanager
+    def doubting_cache(self) -> Iterator[None]:
+        try:
+            yield
+        except StoreError:
+            if self._ranges is not None and (entry := self._ranges.entry) is not None:
+                entry.doubt()
+            raise
 
     def mapped(self) -> memoryview | None:
         entry = self.ranges.entry
         return None if entry is None else entry.view
 
-    def read(self, address: int, size: int) -> bytes:
+    def _read_structure(self, address: int, out: memoryview) -> None:
         """Reads that had not been requested, and that follow one another, are fetched ahead."""
-        size = min(size, self.size - address)
-        if address < 0 or size <= 0:
-            return b""
-        out = memoryview(bytearray(size))
+        if (entry := self.ranges.entry) is not None:
+            entry.note_unchecked(range(address, address + len(out)))
         requested = self.ranges.copy(address, out)
         if not requested:
             self.read_into(address, out)
         if not requested or self._ahead.follows(address):
-            self._ahead.note(address, address + size, self._request_range)
-        return bytes(out)
+            self._ahead.note(address, address + len(out), self._request_range)
 
     def read_into(self, address: int, out: memoryview) -> None:
         ranges, stop = self.ranges, address + len(out)
         if len(out) and not 0 <= address < stop <= self.size:
             raise StoreError(f"{self.path} is damaged or cut short: it has no byte {stop - 1:,}")
         while len(out) and not ranges.copy(address, out):
-            self.check()
             stop = max(stop, address + _LEAST_REQUEST_BYTES)
             fetches = ranges.request(np.array([address]), np.array([stop]))  # kept until they are copied
             ranges.wait(fetches)

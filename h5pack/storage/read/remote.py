@@ -59,7 +59,7 @@ class RemoteReader(DirectReader):
 
     def locate(self, starts: Array, lengths: Array | None) -> tuple[Array, Array]:
         """Where the bytes of these rows start and stop in the file."""
-        _, addresses, sizes = self.extents(starts, lengths)
+        addresses, sizes = self.extents(starts, lengths)
         return addresses, addresses + sizes
 
     def locate_run(self, start: int, stop: int) -> tuple[Array, Array]:
@@ -73,21 +73,20 @@ class RemoteReader(DirectReader):
         # Many runs come from the cache's map. A call for each would queue for the GIL behind the fetching.
         stream = stream and (len(starts) == 1 or self.file.ranges.entry is None)
         try:
-            if self.is_cached:
-                return super().read(starts, lengths, stream)
-            return self._fetch_and_read(starts, lengths, stream)
+            with self.file.doubting_cache():
+                if self.is_cached:
+                    return super().read(starts, lengths, stream)
+                return self._fetch_and_read(starts, lengths, stream)
         except DamageError:
             if (entry := self.file.ranges.entry) is None:
                 raise
-        # The damage may be the cache's own, in the chunks or in their index.
         self._cached_rows = 0
-        entry.distrust()
-        entry.discard(*self.locate(starts, lengths))
-        return self._fetch_and_read(starts, lengths, stream)
+        with self.file.doubting_cache():
+            entry.discard(*self.locate(starts, lengths))
+            return self._fetch_and_read(starts, lengths, stream)
 
     def _fetch_and_read(self, starts: Array, lengths: Array | None, stream: bool) -> Array:
         self.file.ranges.await_sweep()
-        self.file.check()
         fetches = self.request(starts, lengths, "now")
         if lengths is not None and len(starts) == 1:
             self._ahead.note(int(starts[0]), int(starts[0] + lengths[0]), self.request_run)
