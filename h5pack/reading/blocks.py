@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from h5pack.errors import StoreError, quote
-from h5pack.reading.files import Files
 from h5pack.reading.indexing import choose
 from h5pack.reading.readers import plain_parts, text_names
 from h5pack.reading.scanning import scan_view
-from h5pack.reading.store import Store
-from h5pack.reading.view import AllRows, View
+from h5pack.reading.view import View
 from h5pack.schema import Array, Block, Coded, Field, Schema, Values
-from h5pack.storage.read.memory import Memory
+
+if TYPE_CHECKING:
+    from h5pack.reading.store import Store
 
 
 def schema_of(store: Store) -> Schema:
@@ -51,25 +51,6 @@ def read_block(store: Store, rows: slice | Array, fields: Iterable[str] | None =
 def scan(store: Store, block_bytes: int) -> Iterator[slice]:
     """Slices of about ``block_bytes`` that cover the store, cut on chunk edges where memory allows."""
     return scan_view(store._view, block_bytes)
-
-
-def members(store: Store) -> list[tuple[str, str, Store]]:
-    """Each match: its file, its path in the file (``/`` for the root), and a store of it alone.
-
-    They share the open files of ``store``, so closing any closes all.
-    """
-    files = store._view.files
-    if len(files.members) == 1:
-        return [(files.members[0].file.path, files.members[0].path, Store(AllRows(files)))]
-    names = list(files.schema)
-    return [
-        (
-            each.file.path,
-            each.path,
-            Store(AllRows(Files([each], names, verify=files.verify, memory=Memory(files.memory)))),
-        )
-        for each in files.members
-    ]
 
 
 def _parts(view: View, name: str) -> Iterator[tuple[Field, Callable[[Any], Values]]]:

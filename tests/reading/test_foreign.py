@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import h5pack
-from h5pack.reading.blocks import members, read_block, scan, schema_of
+from h5pack.reading.blocks import read_block, scan, schema_of
 from h5pack.storage.read import datasets, handle, memory
 
 FILTERS = {
@@ -230,13 +230,6 @@ def test_uneven_groups_are_one_store_in_natural_order(groups):
     assert batch["y"].tolist() == [3, 0, 0, 4]
     sources, rows = store.locate([17, 0, 5])
     assert (sources.tolist(), rows.tolist()) == (["grp10", "grp1", "grp2"], [3, 0, 0])
-    assert [(path, len(each)) for _, path, each in members(store)] == [
-        ("/grp1", 5),
-        ("/grp2", 9),
-        ("/grp3", 0),
-        ("/grp10", 4),
-    ]
-    assert members(store)[3][2]["y"][1:3].tolist() == [1, 2]
     assert h5pack.open(groups, group="/*/y").fields == ["data"]
     assert len(h5pack.open(groups, group="**", fields="y")) == 18
     assert h5pack.open([groups, groups], group="grp2").locate(9) == ("groups.h5:/grp2", 0)
