@@ -32,7 +32,7 @@ BENCHMARKS = {
         *(arrays.memory, arrays.startup),
         *(text.disk, safety.checkpoints, safety.append),
         *(scale.workers, scale.many_workers, scale.shuffle, scale.remote, scale.planning),
-        *(updating.sync_idle, updating.sync, updating.attach),
+        *(updating.sync_idle, updating.sync, updating.attach, updating.attach_fields),
         *(views.views, views.padding, views.view_setup),
         remote.streaming,
         read,

@@ -93,3 +93,13 @@ def attach(bench: Bench) -> None:
         assert file["y"][:].tolist() == list(range(rows))
     work, against = (f"a store of {format_size(path.stat().st_size)}" for path in (large, small))
     bench.cost(f"`attach` to {work}", *(run.seconds for run in runs), f"to {against}", "seconds", at_most=1.2)
+
+
+def attach_fields(bench: Bench) -> None:
+    """Attaching 1,000 fields in one call, against 100."""
+    out, many = bench.outputs / "ours.h5", bench.size(1000, 20)
+    contenders = [Contender([script("attach_fields", count, out)], [out]) for count in (many // 10, many)]
+    fewer, more = (float(run.stdout) for run in bench.race(*contenders))
+    with h5py.File(out) as file:
+        assert all(file[f"e{number}"][0] == number for number in range(many))
+    bench.cost(f"`attach` of {many:,} fields", more, fewer, "a tenth as many", "seconds", at_most=12)

@@ -1,5 +1,6 @@
 """Kill conversions at their write steps, and check what is left: `python crash_sweep.py SCENARIO KILLS`.
 
+With `commit` in place of a number, it kills a change in place at every step of its commit.
 It works in the current folder. Each run is a fork of this process, which has done the imports already.
 The last line of output counts the kills by phase and by system call.
 """
@@ -143,6 +144,14 @@ def commit_is_pending():
     return journal.exists() and not Journal.from_bytes(journal.read_bytes()).floor
 
 
+def is_refused():
+    try:
+        h5py.File(OUT).close()
+    except OSError:
+        return True
+    return False
+
+
 def recover():
     assert verify(OUT, None, 1, int).ok
 
@@ -152,6 +161,7 @@ class Sweep:
         before, self.options = SCENARIOS[scenario]
         self.random = random.Random(scenario)
         self.kills = Counter()
+        self.refusals = 0
         os.mkdir("out")
         if "to_group" in self.options:
             with h5py.File(OUT, "w") as file:
@@ -176,15 +186,33 @@ class Sweep:
         print(phase, steps[stop[0]], stop, flush=True)
         if run_forked(action, stop) is None:
             self.kills[f"{phase} {steps[stop[0]]}"] += 1
-        if not commit_is_pending():
+        self.check_plain_readers()
+
+    def check_plain_readers(self):
+        """They get the old rows or all rows or, only while a commit is pending, cannot open the file."""
+        if commit_is_pending() and is_refused():
+            self.refusals += 1
+        else:
             assert contents() in (self.old, self.new), "plain h5py sees neither the old rows nor all rows"
+
+    def kill_each_step_of_the_commit(self):
+        """From the saving of the last journal on, with each write torn."""
+        first = max(n for n, name in enumerate(self.steps) if name == "replace")
+        for step, name in list(enumerate(self.steps))[first:]:
+            restore("before")
+            assert run_forked(lambda: convert(ALL, **self.options), (step, self.random.random())) is None
+            self.kills[f"commit {name}"] += 1
+            self.check_plain_readers()
+            recover()
+            assert contents() == (self.old if step == first else self.new)
+        assert self.refusals
 
     def resume(self):
         convert(ALL, resume=True, **self.options)
 
     def is_finished(self):
         if commit_is_pending():
-            self.kill("recovery", recover, ["pwrite"] * 4 + ["ftruncate", "fsync", "unlink"])
+            self.kill("recovery", recover, ["pwrite", "fsync"] + ["pwrite"] * 3 + ["ftruncate", "fsync"])
             recover()
             assert differences(contents(), self.new) == []
         elif os.path.exists(OUT):
@@ -212,6 +240,9 @@ if __name__ == "__main__":
     commit.CHECKPOINT_SECONDS = 0
     make_sources()
     sweep = Sweep(sys.argv[1])
-    while sweep.kills.total() < int(sys.argv[2]):
-        sweep.round()
+    if sys.argv[2] == "commit":
+        sweep.kill_each_step_of_the_commit()
+    else:
+        while sweep.kills.total() < int(sys.argv[2]):
+            sweep.round()
     print(json.dumps(sweep.kills))

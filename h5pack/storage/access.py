@@ -9,7 +9,7 @@ import h5py
 
 from h5pack.errors import StoreError
 from h5pack.storage.chunking import Cache
-from h5pack.storage.journal import load_journal, read_superblock, remove_journal
+from h5pack.storage.journal import is_sealed, load_journal, read_superblock, remove_journal
 from h5pack.storage.locks import try_lock
 
 
@@ -26,6 +26,11 @@ def open_shared(path: str) -> int:
             _recover(path)
         if try_lock(descriptor, exclusive=False) is False or _awaits_recovery(path, descriptor):
             raise StoreError(f"{path} is being written by another process; wait for it to finish")
+        if is_sealed(descriptor):
+            raise StoreError(
+                f"{path} was stopped or copied in the middle of a commit, which only its journal can "
+                f"complete; put that beside it as {os.path.basename(os.path.realpath(path))}.journal"
+            )
     except BaseException as error:
         os.close(descriptor)
         if isinstance(error, OSError):

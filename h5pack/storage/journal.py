@@ -2,14 +2,17 @@
 
 HDF5 updates its indexes in place, so a killed append usually destroys the rows that were there. h5pack
 never lets it: new bytes go past the end of the file, and changes to old ones go through this journal.
+While those are applied the file is sealed: its superblock has a version that no HDF5 library opens.
 """
 
 from __future__ import annotations
 
 import os
 import struct
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 
 from isal import isal_zlib
 
@@ -21,6 +24,8 @@ _MAGIC = b"h5pack journal 1"
 _HEADER = struct.Struct("<16sQQ128sQ")
 _PAGE_NUMBER = struct.Struct("<Q")
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_VERSION_AT = len(_HDF5_SIGNATURE)
+_SEAL = b"\xff"
 
 
 @dataclass(frozen=True)
@@ -64,18 +69,37 @@ class Journal:
         if os.fstat(descriptor).st_size < self.end:
             return False
         start, current = read_superblock(descriptor)
-        page = self.pages.get(start // PAGE_BYTES, b"")
-        return current in (self.superblock, page[start % PAGE_BYTES :][: len(current)])
+        old, new = self.superblock, self._new_superblock(start)
+        if is_sealed(descriptor):  # the write of the superblock may have been torn
+            return all(current[n] in (old[n], new[n]) for n in range(_VERSION_AT + 1, len(current)))
+        return current in (old, new)
+
+    def _new_superblock(self, start: int) -> bytes:
+        page = self.pages.get(start // PAGE_BYTES)
+        return page[start % PAGE_BYTES :][: len(self.superblock)] if page else self.superblock
 
     def apply(self, descriptor: int) -> None:
         """Write what lies above the floor, durably. Doing it twice does no harm."""
-        for number, page in sorted(self.pages.items()):
-            base = number * PAGE_BYTES
-            start, stop = max(base, self.floor), min(base + PAGE_BYTES, self.end)
+        superblock = read_superblock(descriptor)[0]
+        seal_at, seals = superblock + _VERSION_AT, self.pages and not self.floor
+        if seals:
+            _write_durably(descriptor, _SEAL, seal_at)
+        for base, data in self._runs():
+            if seals and base <= seal_at < base + len(data):
+                data[seal_at - base] = _SEAL[0]
+            start, stop = max(base, self.floor), min(base + len(data), self.end)
             if start < stop:
-                write_all(descriptor, memoryview(page)[start - base : stop - base], start)
+                write_all(descriptor, memoryview(data)[start - base : stop - base], start)
         os.ftruncate(descriptor, self.end)
         os.fsync(descriptor)
+        if seals:
+            _write_durably(descriptor, self._new_superblock(superblock)[_VERSION_AT:][:1], seal_at)
+
+    def _runs(self) -> Iterator[tuple[int, bytearray]]:
+        """The address and the bytes of each run of neighbouring pages."""
+        for _, run in groupby(enumerate(sorted(self.pages)), lambda pair: pair[1] - pair[0]):
+            numbers = [number for _, number in run]
+            yield numbers[0] * PAGE_BYTES, bytearray().join(map(self.pages.__getitem__, numbers))
 
 
 def journal_path(path: str) -> str:
@@ -88,8 +112,7 @@ def save_journal(path: str, journal: Journal) -> None:
     descriptor = open_side_file(f"{target}.new")
     try:
         os.ftruncate(descriptor, 0)
-        write_all(descriptor, memoryview(journal.to_bytes()), 0)
-        os.fsync(descriptor)
+        _write_durably(descriptor, journal.to_bytes(), 0)
     finally:
         os.close(descriptor)
     os.replace(f"{target}.new", target)
@@ -123,10 +146,15 @@ def read_superblock(descriptor: int) -> tuple[int, bytes]:
     return 0, bytes(128)
 
 
+def is_sealed(descriptor: int) -> bool:
+    """Whether a commit to the file has begun and not ended."""
+    return read_superblock(descriptor)[1].startswith(_HDF5_SIGNATURE + _SEAL)
+
+
 def published_end(descriptor: int) -> int:
     """Where the HDF5 file ends by its own account. Anything after that was left by a killed append."""
     start, head = read_superblock(descriptor)
-    version = head[8]
+    version = head[_VERSION_AT]
     width, first = (head[13], 24 + 4 * version) if version < 2 else (head[9], 12)
     base, _, end = (int.from_bytes(head[first + n * width :][:width], "little") for n in range(3))
     return end + start - base  # they differ if a user block was put in front afterwards
@@ -136,6 +164,11 @@ def write_all(descriptor: int, data: memoryview, offset: int) -> None:
     while data:
         written = os.pwrite(descriptor, data, offset)
         data, offset = data[written:], offset + written
+
+
+def _write_durably(descriptor: int, data: bytes, offset: int) -> None:
+    write_all(descriptor, memoryview(data), offset)
+    os.fsync(descriptor)
 
 
 def sync_folder(path: str) -> None:

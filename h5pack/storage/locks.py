@@ -10,6 +10,10 @@ from contextlib import suppress
 
 from h5pack.errors import StoreError
 
+_MOUNTS = "/proc/self/mountinfo"
+# With these options of NFS and Lustre, a lock is granted but other machines never learn of it.
+_LOCAL_LOCKS = {"nolock", "local_lock=all", "local_lock=flock", "localflock"}
+
 
 def try_lock(descriptor: int, *, exclusive: bool) -> bool | None:
     """True if the lock was taken, False if another holds it, None if the file system has no locks."""
@@ -27,48 +31,75 @@ def unlock_and_close(descriptor: int) -> None:
     os.close(descriptor)
 
 
-def open_side_file(path: str) -> int:
+def open_side_file(path: str, flags: int = os.O_CREAT) -> int:
     """Open or create one of the files beside an output. A link of that name is removed, never followed."""
     with suppress(FileNotFoundError):
         if os.path.islink(path) or os.stat(path).st_nlink > 1:
             os.unlink(path)
-    return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    return os.open(path, os.O_RDWR | os.O_NOFOLLOW | flags, 0o666)
 
 
 class OutputLock:
     """The right to write one output, held on the file ``OUT.lock``.
 
-    Where the file system has no locks, the name of the holder in that file stands in for one. That stops
-    a second writer on the same machine only: of another machine's process nothing can be known.
+    Where no lock reaches other machines, creating that file stands in for one. It names its holder, so
+    the lock of a process that has died is taken over, but only on the same machine.
     """
 
     def __init__(self, output: str) -> None:
         self._path = f"{output}.lock"
         while True:
-            self._descriptor = open_side_file(self._path)
-            locked = try_lock(self._descriptor, exclusive=True)
-            if locked is False or (locked is None and self._holder_lives()):
+            try:
+                self._descriptor, new = open_side_file(self._path, os.O_CREAT | os.O_EXCL), True
+            except FileExistsError:
+                try:
+                    self._descriptor, new = open_side_file(self._path, 0), False
+                except FileNotFoundError:
+                    continue
+            if problem := self._take(new):
                 os.close(self._descriptor)
-                raise StoreError(f"{output} is being written by another process; wait for it to finish")
+                raise StoreError(f"{output} {problem}")
             with suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(self._descriptor), os.stat(self._path)):
                     break
             os.close(self._descriptor)  # the last holder removed the file while this one waited
-        if locked is None:
-            os.ftruncate(self._descriptor, 0)
-            os.pwrite(self._descriptor, f"{socket.gethostname()} {os.getpid()}".encode(), 0)
 
-    def _holder_lives(self) -> bool:
+    def _take(self, new: bool) -> str | None:
+        """Lock the open file and put this process's name in it, or say why it cannot be had."""
+        locked = try_lock(self._descriptor, exclusive=True)
+        if locked is False:
+            return "is being written by another process; wait for it to finish"
+        if locked and not _locks_are_local(self._descriptor):
+            return None
         host, _, process = os.pread(self._descriptor, 512, 0).decode(errors="replace").rpartition(" ")
-        if host != socket.gethostname() or not process.isdigit():
-            return False
-        try:
-            os.kill(int(process), 0)
-        except OSError as error:
-            return isinstance(error, PermissionError)
-        return True
+        if not new and (host != socket.gethostname() or (not locked and _is_running(process))):
+            return (
+                f"is being written by another process, on {host or 'an unknown machine'}; wait for it to "
+                f"finish or, if it has been killed, delete {self._path}"
+            )
+        os.ftruncate(self._descriptor, 0)
+        os.pwrite(self._descriptor, f"{socket.gethostname()} {os.getpid()}".encode(), 0)
+        os.fsync(self._descriptor)
+        return None
 
     def release(self) -> None:
         with suppress(FileNotFoundError):
             os.unlink(self._path)
         unlock_and_close(self._descriptor)
+
+
+def _locks_are_local(descriptor: int) -> bool:
+    device = os.fstat(descriptor).st_dev
+    with suppress(OSError), open(_MOUNTS, errors="replace") as mounts:
+        for words in map(str.split, mounts):
+            if words[2] == f"{os.major(device)}:{os.minor(device)}":
+                return not _LOCAL_LOCKS.isdisjoint(words[-1].split(","))
+    return False
+
+
+def _is_running(process: str) -> bool:
+    try:
+        os.kill(int(process), 0)
+    except (OSError, ValueError) as error:
+        return not isinstance(error, ProcessLookupError)
+    return True

@@ -45,14 +45,23 @@ CONVERT = ["convert", "in", "-o", "out/s.h5", "--memory", "1M"]
 TRANSFORMED = [*CONVERT, "--transform", "prep.py:prep"]
 
 
+def sweep(scenario, kills, seconds):
+    command = [sys.executable, crash_sweep.__file__, scenario, str(kills)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=seconds)
+    assert done.returncode == 0, done.stdout[-300:] + done.stderr
+    print(counts := json.loads(done.stdout.splitlines()[-1]))
+    return counts
+
+
 @pytest.mark.parametrize("scenario", crash_sweep.SCENARIOS)
 def test_a_kill_at_any_write_step(scenario):
     kills = -(-KILLS // len(crash_sweep.SCENARIOS))
-    command = [sys.executable, crash_sweep.__file__, scenario, str(kills)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120 + 5 * kills)
-    assert done.returncode == 0, done.stdout[-300:] + done.stderr
-    print(counts := json.loads(done.stdout.splitlines()[-1]))
-    assert sum(counts.values()) >= kills
+    assert sum(sweep(scenario, kills, 120 + 5 * kills).values()) >= kills
+
+
+@pytest.mark.parametrize("scenario", ["append", "new-group", "attach-over"])
+def test_a_kill_at_each_step_of_a_commit_never_shows_plain_h5py_wrong_rows(scenario):
+    assert sweep(scenario, "commit", 300)["commit pwrite"] >= 3
 
 
 @pytest.fixture

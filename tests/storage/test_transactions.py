@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -14,14 +15,16 @@ import plain
 import pytest
 from plain import CODECS, exact
 
-from h5pack import StoreError, Writer
+from h5pack import DataError, StoreError, Writer, attach
 from h5pack.ingest.destination import Destination
 from h5pack.scheduler import Scheduler
 from h5pack.schema import Coded, Field, Ragged, Text
 from h5pack.storage import format as layout
+from h5pack.storage import locks
 from h5pack.storage.chunking import Tuning
 from h5pack.storage.existing import inspect
 from h5pack.storage.ledger import Entry, Segments
+from h5pack.storage.write import store_writer
 from h5pack.storage.write.store_writer import StoreWriter
 
 
@@ -147,6 +150,38 @@ def test_the_checkpoint_of_an_append_is_dropped_if_the_store_was_edited():
     assert exact(plain.read("s.h5")) == expected([1, 2, 3, 4])
 
 
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_fields_are_added_and_replaced_without_reopening_the_others(monkeypatch, checkpoints):
+    make()
+    opened, real = [], store_writer.FieldWriter
+    monkeypatch.setattr(store_writer, "FieldWriter", lambda *args: opened.append(args[1].name) or real(*args))
+    new = dict(zip(["c", "new", "t", "x"], block_of([-4, 50, 6]).values(), strict=True))
+    with transaction(append=True) as writer:
+        for name, values in new.items():
+            writer.add_field(Field.of(name, Coded.of(["a false start"])))
+            writer.write_field(name, Coded.of(["a false start"]))
+            opened.clear()
+            writer.add_field(Field.of(name, values))
+            assert opened == [name]
+            for part in (values[:1], values[1:]):
+                writer.write_field(name, part)
+                if checkpoints:
+                    writer.checkpoint()
+        writer.commit()
+    fields = block_of([1, 2, 3]) | new
+    assert exact(plain.read("s.h5")) == exact({k: v if k == "c" else v.tolist() for k, v in fields.items()})
+    manifest = inspect("s.h5", "/").manifest
+    assert manifest == manifest.with_schema(manifest.schema)
+
+
+def test_a_full_store_takes_a_replacement_but_no_further_field(monkeypatch):
+    make()
+    monkeypatch.setattr(store_writer, "MAX_FIELDS", len(SCHEMA))
+    attach("s.h5", {"x": [7, 8, 9]}, overwrite=True)
+    with pytest.raises(DataError, match="at most 4 fields"):
+        attach("s.h5", {"y": [7, 8, 9]})
+
+
 def test_column_names_of_any_number_and_spelling():
     columns = ("a\0b", "\udc80", *map(str, range(20_000)))
     with (
@@ -173,6 +208,7 @@ def any_file_system(request, monkeypatch):
 
     if request.param:
         monkeypatch.setattr(fcntl, "flock", refuse)
+    return request.param
 
 
 @pytest.mark.usefixtures("any_file_system")
@@ -199,6 +235,21 @@ os._exit(0)"""
     assert "s.h5.lock" in os.listdir()
     make()
     assert os.listdir() == ["s.h5"]
+
+
+@pytest.mark.parametrize("holder", ["node7 1", ""], ids=["another machine", "just created"])
+@pytest.mark.parametrize("mount", ["rw,local_lock=none", "rw,nolock,vers=3", "rw,localflock"])
+def test_a_lock_file_counts_where_locks_do_not_reach(any_file_system, monkeypatch, mount, holder):
+    device = os.stat(".").st_dev
+    Path("mounts").write_text(f"36 35 {os.major(device)}:{os.minor(device)} / /mnt rw - nfs a:/b {mount}\n")
+    monkeypatch.setattr(locks, "_MOUNTS", "mounts")
+    Path("s.h5.lock").write_text(holder)
+    if any_file_system or "none" not in mount:
+        with pytest.raises(StoreError, match=f"on {holder[:5]}.*delete .*s.h5.lock"):
+            make()
+        os.unlink("s.h5.lock")
+    make()
+    assert sorted(os.listdir()) == ["mounts", "s.h5"]
 
 
 def test_an_open_reader_stops_an_append_and_outlives_an_overwrite():

@@ -74,7 +74,7 @@ class StoreWriter:
                 self._group.attrs[layout.FORMAT_ATTRIBUTE] = layout.FORMAT
             self._open_ledger()
             self._open_fields(stored_rows)
-            self._open_categories()
+            self._open_categories(self.manifest.schema)
 
     def _open_ledger(self) -> None:
         origins = table_record(layout.ORIGINS, layout.ORIGIN_COLUMNS)
@@ -93,19 +93,22 @@ class StoreWriter:
 
     def _open_fields(self, stored_rows: int) -> None:
         for field in self.manifest.schema:
-            exists = field.name in self._group
-            writer = self._fields[field.name] = FieldWriter(self._group, field, self.manifest, self._slabs)
-            if len(writer) != stored_rows and field.name != self._growing:
-                raise StoreError(
-                    f"{self.output.path}: field {quote(field.name)} has {len(writer):,} rows, but the store "
-                    f"has {stored_rows:,}; another program has changed it"
-                )
-            if exists:
-                writer.reopen(min(len(writer), self.manifest.rows))
+            self._open_field(field, stored_rows)
 
-    def _open_categories(self) -> None:
-        for field in self.manifest.schema:
-            if field.kind == "category" and field.name not in self._categories:
+    def _open_field(self, field: Field, stored_rows: int) -> None:
+        exists = field.name in self._group
+        writer = self._fields[field.name] = FieldWriter(self._group, field, self.manifest, self._slabs)
+        if len(writer) != stored_rows and field.name != self._growing:
+            raise StoreError(
+                f"{self.output.path}: field {quote(field.name)} has {len(writer):,} rows, but the store "
+                f"has {stored_rows:,}; another program has changed it"
+            )
+        if exists:
+            writer.reopen(min(len(writer), self.manifest.rows))
+
+    def _open_categories(self, fields: Schema) -> None:
+        for field in fields:
+            if field.kind == "category":
                 path = layout.CATEGORIES.format(field.name)
                 exists = path in self._group
                 names = layout.read_text(self._group, path)[: self._length(path)].tolist() if exists else []
@@ -132,28 +135,43 @@ class StoreWriter:
             self._slabs.finish()
             self.manifest = self.manifest.with_schema(schema)
             self._open_fields(0)
-            self._open_categories()
+            self._open_categories(schema)
 
     def add_field(self, field: Field) -> None:
         """Begin a field for the rows that the store has. `write_field` must then give it a value for each.
 
         A field that it replaces is deleted last. Writes into that field's space would all wait in memory.
+        Beginning the same field again, as with a wider type, drops the values that it was given.
         """
         check_fields((field,))
+        manifest, name = self.manifest, field.name
+        if name not in self._fields and len(self._fields) >= MAX_FIELDS:
+            raise DataError(f"a store has at most {MAX_FIELDS:,} fields; put {quote(name)} in another")
         with uninterrupted():
-            self._close()
-            manifest = self.manifest
-            for path in layout.paths_of(field.name):
-                if path in self._group:
-                    self._group.move(path, f"{layout.REPLACED}/{path}")
-            fields = {each.name: each for each in (*manifest.schema, field)}
-            self.manifest = manifest.with_schema(tuple(fields.values()))
-            self.manifest.chunks |= {
-                path: shape for path, shape in manifest.chunks.items() if path.split("/")[0] != field.name
-            }
-            self.manifest.added = list(dict.fromkeys([*manifest.added, field.name]))
-            self._growing = field.name
-            self._open(None)
+            if self._growing is not None:
+                self._fields[self._growing].flush()
+            self._slabs.finish()
+            if name in self._fields:
+                self._set_aside(manifest.field(name))
+                manifest.schema = tuple(field if each.name == name else each for each in manifest.schema)
+            else:
+                manifest.schema += (field,)
+            manifest.chunks |= manifest.with_schema((field,)).chunks
+            if name not in manifest.added:
+                manifest.added.append(name)
+            self._growing = name
+            self._open_field(field, 0)
+            self._open_categories((field,))
+
+    def _set_aside(self, field: Field) -> None:
+        for path in layout.paths_of(field.name):
+            self._records.pop(path, None)
+            if path in self._group and field.name == self._growing:
+                del self._group[path]
+            elif path in self._group:
+                self._group.move(path, f"{layout.REPLACED}/{path}")
+        for path, *_ in layout.datasets_of(field):
+            del self.manifest.chunks[path]
 
     def write_field(self, name: str, values: Values) -> None:
         """Add values to the field that `add_field` began."""
@@ -241,6 +259,8 @@ class StoreWriter:
     def commit(self) -> None:
         with uninterrupted():
             self.manifest.cursor = None
+            if self._growing is not None:
+                self.manifest.cache = self.manifest.with_schema(self.manifest.schema).cache
             self._close()
             if layout.REPLACED in self._group:
                 del self._group[layout.REPLACED]
