@@ -105,7 +105,9 @@ class Files:
             stored = member.fields[field.name]
             info = stored.datasets[0]
             alone = info.placement is None or len(stored.datasets) > 1 or stored.names is not None
-            key = number if alone else (stored.field, stored.axis, *likeness(info, stored.axis))
+            key = (
+                number if alone else (stored.field, stored.decode, stored.axis, *likeness(info, stored.axis))
+            )
             families.setdefault(key, []).append(number)
         codes: dict[str, int] = {}
         pieces: dict[int, tuple[Column, int, int]] = {}
@@ -133,6 +135,8 @@ class Files:
         else:
             column = open_dataset(info, name, stored.axis, self.memory, verify=self.verify)
 
+        if stored.decode:  # only the values tell whether they fit the field
+            return Mapped(Mapped(column, stored.decode), partial(_widen, field, member.place))
         if len(stored.datasets) == 1 and own.varies:
             column = Mapped(
                 column, readers.to_text if own.kind == "text" else partial(readers.to_ragged, own.dtype)
@@ -269,9 +273,9 @@ def _spell(names: list[str], codes: Array) -> Text:
 
 
 def _widen(field: Field, place: str, values: Any) -> Any:
-    if isinstance(values, Text):
+    if isinstance(values, Text) and field.kind == "ragged":
         values = Ragged(values.values, values.offsets)
     try:
-        return conform(values, field, remedy="open it apart from the others")
+        return conform(values, field, remedy="open it apart from the others, or convert it")
     except DataError as error:
         raise StoreError(f"{place}: field {quote(field.name)}: {error.problem}") from error

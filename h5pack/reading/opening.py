@@ -31,7 +31,7 @@ def open(
     *,
     group: str | None = None,
     fields: str | Iterable[str] | None = None,
-    axis: int = 0,
+    axis: int | None = None,
     verify: bool = True,
     cache: CacheChoice = True,
     cache_size: str | int | None = None,
@@ -43,8 +43,9 @@ def open(
     a matching dataset gives the field ``data``. Rows follow the list, and natural order within a glob.
 
     ``fields`` chooses fields and their order, by name or by glob; an exact name wins, and a dataset in a
-    sub-group is ``obs.state``. ``axis`` is the axis of rows in another program's datasets. With ``verify``,
-    a chunk's checksum is checked the first time that it is read.
+    sub-group is ``obs.state``. ``axis`` is the axis of rows in another program's datasets: by default the
+    first, and in MATLAB's arrays MATLAB's first. Packed numbers are unpacked, and fill values are NaN. With
+    ``verify``, a chunk's checksum is checked the first time that it is read.
 
     What is fetched from a URL is kept in the folder ``cache``: by default ``H5PACK_CACHE`` or the user's
     cache folder, and with False nowhere. ``cache_size``, such as ``"200G"``, bounds that folder.
@@ -58,7 +59,7 @@ def open(
     with ExitStack() as on_error:
         for file in _open_all(expand(path), partial(open_file, cache=cache, cache_size=cache_size)):
             on_error.callback(file.close)
-            members += find_members(file, group, names, operator.index(axis))
+            members += find_members(file, group, names, None if axis is None else operator.index(axis))
         if len(members) > 1:  # one share can be looked at alone
             plain = Manifest()
             members = [

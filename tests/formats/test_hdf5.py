@@ -72,21 +72,22 @@ def test_groups_are_sources_of_their_own():
     same(ragged, data=[np.full((length, 2), length) for length in (2, 3, 1)])
 
 
-def test_sub_groups_give_fields_and_what_does_not_line_up_is_named():
+def test_sub_groups_give_fields_and_must_line_up():
     kept = {"actions": GRID, "obs/state": GRID + 1, "obs/arm/angle": GRID[:, 0]}
     write({**kept, "meta/limits": np.arange(3), "rate": 50})
     with h5py.File("in.h5", "a") as file:
         file["obs/loop"] = file["obs"]
-    rows, said = warned("in.h5")
+    assert "--drop meta.limits" in refusal("in.h5")
+    rows, said = warned("in.h5", drop="meta.limits")
     same(rows, **{name.replace("/", "."): values for name, values in kept.items()})
-    assert "'meta.limits'" in said and "'rate'" in said
+    assert "'rate'" in said
     same(pack("in.h5", drop=["meta.*", "rate", "obs.arm.*"]), actions=GRID, **{"obs.state": GRID + 1})
 
 
-def test_a_sub_group_that_only_some_groups_have_is_named():
+def test_a_sub_group_that_only_some_groups_have_is_refused():
     write({"ep1/a": GRID, "ep1/obs/b": GRID, "ep1/obs/c": GRID, "ep2/a": GRID, "ep2/obs/b": GRID})
-    rows, said = warned("in.h5", from_group="ep*")
-    assert list(rows) == ["a", "obs.b"] and "'obs.c'" in said
+    assert "lacks 'obs.c'" in refusal("in.h5", from_group="ep*")
+    assert list(pack("in.h5", from_group="ep*", drop="obs.c")) == ["a", "obs.b"]
 
 
 def test_groups_that_are_alike_are_never_taken_for_fields():
@@ -98,7 +99,7 @@ def test_groups_that_are_alike_are_never_taken_for_fields():
 
 def test_groups_that_differ_are_not_offered_as_a_glob():
     write({"columns/a": GRID, "detector/b": GRID[:5]})
-    assert refusal("in.h5").endswith("--from-group columns")
+    assert refusal("in.h5", from_group="other").endswith("--from-group columns")
     write({"data/demo_0/a": GRID, "data/demo_1/a": GRID, "mask/train": ["demo_0"]})
     assert refusal("in.h5").endswith("--from-group 'data/demo_*'")
 
@@ -136,8 +137,7 @@ def test_what_cannot_be_read_can_be_dropped(extra):
     message = refusal(write({"x": GRID, "extra": extra}))
     assert "--drop extra" in message and "damaged" not in message
     same(pack("in.h5", drop="extra"), x=GRID)
-    rows, said = warned(write({"x": GRID, "sub/extra": extra}))
-    assert list(rows) == ["x"] and "'sub.extra'" in said
+    assert "--drop sub.extra" in refusal(write({"x": GRID, "sub/extra": extra}))
 
 
 def test_a_store_converts_to_itself():
@@ -148,9 +148,11 @@ def test_a_store_converts_to_itself():
     h5pack.convert([dump(pd.DataFrame(GRID, columns=list("abcdefg")))], "named.h5")
     with h5py.File("named.h5", "a") as file:
         file["added"] = np.arange(300)
-    rows, said = warned("named.h5")
-    same(rows, data=GRID)
-    assert columns() == list("abcdefg") and "'added'" in said
+    same(pack("named.h5"), data=GRID, added=np.arange(300))
+    assert columns() == list("abcdefg")
+    h5pack.convert("in.h5", "named.h5", to_group="valid")
+    assert "/valid is a source of its own" in refusal("named.h5")
+    same(pack("named.h5", from_group="/", drop="added"), data=GRID)
 
 
 def test_what_is_missing_behind_a_dataset_is_an_error_and_no_crash(cli):
@@ -239,8 +241,23 @@ def test_netcdf_is_decoded_as_xarray_does(engine):
         expected = {name: file[name].values for name in (*packings, "step")}
     same(pack("in.nc"), letters=["owl", "", "wren"], **expected)
     same(pack("in.nc", transform=unchanged), letters=["owl", "", "wren"], **expected)
-    with pytest.warns(h5pack.H5packWarning, match="'double'.*scale_factor"):
-        assert np.array_equal(h5pack.open("in.nc", fields="double")["double"][:], stored)
+    same(h5pack.open("in.nc", fields=list(expected))[:], **expected)
+
+
+def test_files_that_are_packed_differently_open_as_one():
+    for offset in (280, 300):
+        packing = {"scale_factor": 0.5, "add_offset": float(offset), "_FillValue": np.int16(-99)}
+        write({"t": np.array([2 * (290 - offset), -99], "i2")}, f"{offset}.h5", t=packing)
+    with h5pack.open("*.h5") as store:
+        same(pickle.loads(pickle.dumps(store))[[2, 1, 0]], t=np.array([290, np.nan, 290]))
+
+
+def test_large_integers_beside_a_fill_value_are_never_rounded():
+    large, fill = 2**60 + 1, {"_FillValue": -9}
+    same(pack(write({"id": [large, 1]}, id=fill)), id=np.array([large, 1]))
+    with h5pack.open("in.h5") as store, pytest.raises(h5pack.StoreError, match=str(large)):
+        store[:]
+    assert str(large) in refusal(write({"id": [large, -9]}, id=fill))
 
 
 def test_netcdf_coordinates_and_units_of_time_are_named():
@@ -273,6 +290,10 @@ def test_matlab_arrays_have_their_matlab_shape_and_class():
     same(rows, cube=cube, flags=flags, names=["éa", "bb", "cc", "dd"], **{"s.waves": waves})
     assert "'fs'" in said
     same(pack("in.h5", from_group="cube", axis=0), data=cube.T)
+    with h5pack.open("in.h5", fields=list(rows)) as store:
+        for name, values in rows.items():
+            assert store[name].shape == np.shape(values) and np.array_equal(store[name][::-1], values[::-1])
+    assert np.array_equal(h5pack.open("in.h5", fields="cube", axis=0)["cube"][:], cube.T)
     same(pack("in.h5", from_group="cube", transform=unchanged), data=cube)
 
 
@@ -290,6 +311,7 @@ def test_sparse_matrices_give_dense_rows(kind):
         attributes = {"MATLAB_sparse": np.uint64(300), "MATLAB_class": "double"}
     write({f"X/{name}": values for name, values in parts.items()}, X=attributes)
     assert len(list(tables("in.h5"))) > 1
+    same(pack("in.h5", axis=0 if kind == "matlab" else 1), X=matrix.toarray().T)
     same(pack("in.h5"), X=matrix.toarray())
     with h5py.File("in.h5", "a") as file:
         file["y"] = np.arange(300)
@@ -297,6 +319,11 @@ def test_sparse_matrices_give_dense_rows(kind):
     with h5py.File("in.h5", "a") as file:
         file["X/ir" if kind == "matlab" else "X/indices"][3] = 5000
     assert "damaged" in refusal("in.h5")
+
+
+def test_a_sparse_matlab_matrix_of_zeros_is_its_pointers_alone():
+    write({"M/jc": np.zeros(5, "u8")}, M={"MATLAB_class": "double", "MATLAB_sparse": np.uint64(3)})
+    same(pack("in.h5"), M=np.zeros((3, 4)))
 
 
 def test_anndata_gives_a_row_for_each_observation():
@@ -338,6 +365,7 @@ FRAMES = {
     "words": FRAME.set_axis(["x", "y", "z"]),
     "levels": FRAME.set_index(["n", FRAME.s.fillna("none").rename("k")]),
     "numbered": pd.DataFrame(GRID[:5]),
+    "square": pd.DataFrame(GRID[:7]),
     "pairs": pd.DataFrame(GRID[:5, :2], columns=pd.MultiIndex.from_tuples([("a", "x"), ("b", "y")])),
     "series": FRAME.u,
     "nameless": FRAME.n.rename(None),

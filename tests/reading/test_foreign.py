@@ -252,7 +252,7 @@ def test_signal_windows_in_nested_groups():
     ("options", "message"),
     [
         ({}, r"no datasets at its root; there are some in 'grp1', 'grp2'.*group="),
-        ({"group": "grq*"}, r"no datasets in group='grq\*'.*'grp1'"),
+        ({"group": "grq*"}, r"no datasets in 'grq\*'.*group='grp\*'"),
         ({"group": "*"}, r"/grp1 has no field 'z', only 'x', 'y'.*fields="),
         ({"group": "grp*", "fields": ["x", "w"]}, "has no field 'w'"),
         ({"group": "grp1", "fields": ["w"]}, "has no field 'w', only 'x', 'y'"),

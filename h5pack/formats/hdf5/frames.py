@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import io
-import threading
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from h5pack.errors import DataError, H5packError, quote
-from h5pack.formats.hdf5.rows import Plan, Reading, Rows, cut_rows, once
+from h5pack.formats.hdf5.rows import DatasetRows, Plan, Reading, cut_rows, once
 from h5pack.formats.table import Table, block_bytes_for
 from h5pack.formats.table_builder import INDEX_NAME
 from h5pack.schema import Array
@@ -31,7 +30,7 @@ class _Block:
     """Columns of one type: their labels, and a function that gives rows of them as a pandas array or 2-D."""
 
     labels: list[Any]
-    read: Callable[[slice], Any]
+    read: Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
@@ -44,6 +43,8 @@ class _Layout:
     blocks: list[_Block]
     #: The levels of the index, with a single label each.
     index: list[_Block]
+    #: What the blocks take a run of rows from: the run itself, or the records of the table format.
+    fetch: Callable[[slice], Any] = lambda run: run
 
 
 def plan_frame(group: Node, reading: Reading) -> Plan:
@@ -58,10 +59,10 @@ def plan_frame(group: Node, reading: Reading) -> Plan:
     size = max(1, sum(8 + rows.row_bytes() for rows in reader.long))
     runs = partial(cut_rows, layout.rows, size, 1, block_bytes_for(len(layout.labels)))
     plain = _is_plain_range(layout)
-    contents = {
-        name: "it is no part of the DataFrame" for name, _ in group.children() if name not in reader.used
-    }
-    return Plan(group.path, layout.rows, size, partial(_table, layout, plain, reading), runs, contents)
+    for name, child in group.children():
+        if name not in reader.used:
+            reading.pass_over(child)
+    return Plan(group.path, layout.rows, size, partial(_table, layout, plain, reading), runs)
 
 
 def _is_plain_range(layout: _Layout) -> bool:
@@ -69,7 +70,7 @@ def _is_plain_range(layout: _Layout) -> bool:
     if len(layout.index) > 1 or layout.index[0].labels != [None]:
         return False
     return all(
-        (labels := layout.index[0].read(rows)).dtype.kind in "iu"
+        (labels := layout.index[0].read(layout.fetch(rows))).dtype.kind in "iu"
         and np.array_equal(labels, np.arange(rows.start, rows.stop))
         for rows in cut_rows(layout.rows, 256, 1)
         if rows.stop
@@ -83,13 +84,14 @@ def _table(layout: _Layout, plain: bool, reading: Reading, rows: slice) -> Table
 
     if not rows.stop:
         return Table((), 0)
-    frame = pd.concat([pd.DataFrame(block.read(rows)) for block in layout.blocks], axis=1)
+    run = layout.fetch(rows)
+    frame = pd.concat([pd.DataFrame(block.read(run)) for block in layout.blocks], axis=1)
     places: dict[Any, list[int]] = defaultdict(list)
     for position, label in enumerate(label for block in layout.blocks for label in block.labels):
         places[repr(label)].append(position)
     frame = frame.iloc[:, [places[repr(label)].pop(0) for label in layout.labels]]
     frame.columns = pd.Index(layout.labels, dtype=object, tupleize_cols=False)
-    levels = [pd.DataFrame(level.read(rows))[0] for level in layout.index] if not plain else []
+    levels = [pd.DataFrame(level.read(run))[0] for level in layout.index] if not plain else []
     names = [level.labels[0] for level in layout.index]
     if plain:
         frame.index = pd.RangeIndex(rows.start, rows.stop)
@@ -108,7 +110,7 @@ class _Reader:
         self._reading = reading
         self._codec = self._attr(group, "encoding") or "utf-8", self._attr(group, "errors") or "strict"
         #: The datasets that have a row for each of the frame's, and the names of all that were read.
-        self.long: list[Rows] = []
+        self.long: list[DatasetRows] = []
         self.used: set[str] = set()
 
     def _attr(self, node: Node, name: str) -> Any:
@@ -120,7 +122,7 @@ class _Reader:
             return _decoded(_unpickle(self._reading, node.path, bytes(value)))
         return value.decode(errors="replace")
 
-    def _rows(self, name: str) -> Rows:
+    def _rows(self, name: str) -> DatasetRows:
         self.used.add(name)
         return self._reading.rows_of(self._group[name], name)
 
@@ -195,11 +197,10 @@ class _Reader:
         [(axis, labels)] = self._attr(group, "non_index_axes")
         if axis != 1:
             raise DataError(f"{group.path} was saved with axes=[1]; save it with a row for each row")
-        records = _LastRun(rows)
         facts = (self._attr(group, "info") or {}).get("index", {})
-        index = [self._member(node, records, "index", [facts.get("index_name")], facts.get("freq"))]
+        index = [self._member(node, "index", [facts.get("index_name")], facts.get("freq"))]
         blocks = [
-            self._member(node, records, key, self._attr(node, f"{key}_kind"))
+            self._member(node, key, self._attr(node, f"{key}_kind"))
             for key in self._attr(group, "values_cols")
         ]
         levels = self._attr(group, "levels")
@@ -211,34 +212,21 @@ class _Reader:
                 ["data"],
                 [_Block(["data"], each.read) for each in blocks if each.labels == ["values"]],
             )
-        return _Layout(rows.count, labels, blocks, index)
+        return _Layout(rows.count, labels, blocks, index, rows.read)
 
-    def _member(self, node: Node, records: _LastRun, key: str, labels: list[Any], freq: Any = None) -> _Block:
+    def _member(self, node: Node, key: str, labels: list[Any], freq: Any = None) -> _Block:
         if self._attr(node, f"{key}_meta") == "category":
             words: list[Any] = []
             if saved := self._group.child(f"meta/{key}/meta"):
                 series = _Reader(saved, self._reading).table(is_series=True)
-                words = list(series.blocks[0].read(slice(0, series.rows)).reshape(-1))
-            return _Block(labels, lambda run: _categorical(words, records.read(run)[key].reshape(-1)))
+                words = list(series.blocks[0].read(series.fetch(slice(0, series.rows))).reshape(-1))
+            return _Block(labels, lambda records: _categorical(words, records[key].reshape(-1)))
         kind = self._attr(node, f"{key}_kind" if key == "index" else f"{key}_dtype")
         missing = self._attr(node, f"{key}_nan_rep")
         if missing is None and key != "index" and not self._attr(self._group, "data_col_nan_rep"):
             missing = self._attr(self._group, "nan_rep") or "nan"
         decode = self._decoder(kind, missing, freq if kind == "integer" else None)
-        return _Block(labels, lambda run: decode(records.read(run)[key]))
-
-
-class _LastRun(threading.local):
-    """Records of which each thread keeps the run that it read last, as every block asks for the same."""
-
-    def __init__(self, rows: Rows) -> None:
-        self._rows = rows
-        self._last: tuple[slice, Array] | None = None
-
-    def read(self, run: slice) -> Array:
-        if self._last is None or self._last[0] != run:
-            self._last = run, self._rows.read(run)
-        return self._last[1]
+        return _Block(labels, lambda records: decode(records[key]))
 
 
 def _unpickle(reading: Reading, path: str, data: bytes) -> Any:
@@ -259,7 +247,7 @@ def _decoded(value: Any) -> Any:
     return type(value)(map(_decoded, value)) if type(value) in (list, tuple) else value
 
 
-def _load_objects(reading: Reading, path: str, rows: Rows) -> Array:
+def _load_objects(reading: Reading, path: str, rows: DatasetRows) -> Array:
     """Python objects are saved as one pickled array."""
     return np.asarray(_unpickle(reading, path, rows.read_all()[0].tobytes()))
 

@@ -10,15 +10,15 @@ from functools import partial
 
 import numpy as np
 
-from h5pack.errors import DataError, StoreError, quote
+from h5pack.errors import DataError, quote
 from h5pack.formats.hdf5.rows import MAX_BAND_BYTES, Plan, Reading, cut_rows
 from h5pack.formats.hdf5.variables import (
     NotRows,
-    Unreadable,
     Variable,
     is_encoded,
     read_variable,
     read_words,
+    unreadable,
 )
 from h5pack.formats.table import BLOCK_BYTES, Table
 from h5pack.reading.blocks import read_block, scan
@@ -32,7 +32,6 @@ from h5pack.storage.read.memory import Memory
 from h5pack.storage.read.nodes import Node
 
 _APART = "--from-group reads such a part by itself, given its path with slashes"
-_MISALIGNED = f"the number of rows differs from that of the rest; {_APART}"
 # The parts of an AnnData object that do not have a row for each observation, whatever their length.
 _ANNDATA_OTHERS = ("var", "varm", "varp", "obsp", "uns", "raw.var", "raw.varm")
 
@@ -46,8 +45,6 @@ class _Group:
 
     path: str
     variables: dict[str, Variable] = field(default_factory=dict)
-    #: The variables that lie in sub-groups, or are made of one.
-    nested: set[str] = field(default_factory=set)
     #: Each part, with the reason to give if it is not stored.
     contents: dict[str, str] = field(default_factory=dict)
     #: The name of every part in order, also of those that are dropped.
@@ -57,55 +54,28 @@ class _Group:
     #: The shape of each dataset, as HDF5 has it.
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
-    def leave_out(self, names: Iterable[str], why: str) -> None:
-        for name in list(names):
-            variable = self.variables.pop(name)
-            for part in (*variable.used, *variable.attributes):
-                self.contents.pop(part, None)
-            self.contents[name] = why
-
 
 def plan_groups(nodes: Iterable[Node], reading: Reading, matches: Collection[str]) -> dict[str, Plan]:
     """Plans for those of the groups and datasets that hold rows. ``matches`` are sources of their own."""
-    groups = [_line_up(_survey(node, reading, matches), reading, len(matches) == 1) for node in nodes]
-    groups = [group for group in groups if group.variables or group.contents]
-    filled = [group for group in groups if group.variables]
-    if not filled:
+    groups = [_line_up(_survey(node, reading, matches), reading) for node in nodes]
+    if not any(group.variables for group in groups):
         return {}
-    kinds = Counter(
-        (name, variable.shape)
-        for group in filled
-        for name, variable in group.variables.items()
-        if name in group.nested
-    )
-    for group in filled:
-        rare = [
-            name
-            for name, variable in group.variables.items()
-            if name in group.nested and kinds[name, variable.shape] < len(filled)
-        ]
-        group.leave_out(rare, f"other groups lack it, or have another shape; {_APART}")
-    return {group.path: _plan(group, reading) for group in groups}
+    return {group.path: _plan(group, reading) for group in groups if group.variables or group.contents}
 
 
 def _survey(node: Node, reading: Reading, matches: Collection[str]) -> _Group:
-    """Sort everything below a node into variables, and parts that will be named in a warning."""
+    """Sort everything below a node into variables, and parts without rows."""
 
-    def is_apart(leaf: Node) -> bool:
-        return leaf.is_group and (leaf.path in matches or reading.stands_alone(leaf))
-
-    def is_one_array(leaf: Node) -> bool:
-        return leaf.is_dataset or is_encoded(leaf)
+    def is_leaf(leaf: Node) -> bool:
+        return leaf.path in matches or reading.stands_alone(leaf) or is_encoded(leaf)
 
     group = _Group(node.path)
-    if is_one_array(node):
-        leaves = [("data", node)]
-    else:
-        leaves = list(node.leaves(lambda leaf: is_apart(leaf) or is_one_array(leaf)))
-        leaves = [(name, leaf) for name, leaf in leaves if leaf.path not in matches]
-    own = {
-        leaf.path for _, leaf in leaves if leaf is node or (leaf.parent == node.path and not leaf.is_group)
-    }
+    leaves = [("data", node)]
+    if node.is_group and not is_encoded(node):
+        leaves = [(name, leaf) for name, leaf in node.leaves(is_leaf) if leaf.path not in matches]
+    own = {leaf.path for _, leaf in leaves if leaf is node or (leaf.parent == node.path and leaf.is_dataset)}
+    if len(matches) == 1 and _holds_sources(node, [leaf for _, leaf in leaves], reading):
+        return group
     leaves.sort(key=lambda each: each[1].path not in own)
     group.order = unique_names(name for name, _ in leaves)
     group.dropped = {group.order[position] for position in reading.dropped(group.order)}
@@ -119,42 +89,31 @@ def _survey(node: Node, reading: Reading, matches: Collection[str]) -> _Group:
     for name, (_, leaf) in zip(group.order, leaves, strict=True):
         if name in group.dropped:
             continue
+        if leaf.is_group and reading.stands_alone(leaf):
+            raise unreadable(name, "a source of its own, which --from-group reads")
         try:
-            if leaf is not node and is_apart(leaf):
-                raise NotRows(_APART)
             if is_anndata and f"{name}.".startswith(tuple(f"{part}." for part in _ANNDATA_OTHERS)):
                 raise NotRows(f"they do not describe single observations; {_APART}")
             variable = read_variable(leaf, name, reading, alone=alone and leaf.path in own)
         except NotRows as error:
-            if isinstance(error, Unreadable) and leaf.path in own:
-                raise _unreadable(leaf.path, name, str(error)) from None
-            if str(error):
-                group.contents[name] = str(error)
-            continue
-        except (DataError, StoreError) as error:
-            if leaf.path in own or leaf is node:
-                raise
-            group.contents[name] = str(error)
-            continue
-        refused = [column for column in variable.refused if not reading.dropped((column,))]
-        if refused and leaf.path in own:
-            raise _unreadable(leaf.path, refused[0], variable.refused[refused[0]])
-        if refused:
-            group.contents[name] = variable.refused[refused[0]]
+            group.contents |= {name: str(error)} if str(error) else {}
             continue
         group.variables[name] = replace(variable, optional=True) if name in bounds else variable
-        group.contents |= variable.attributes
-        if leaf.is_group:
-            group.contents |= {f"{name}.{part}": _APART for part, _ in leaf.children()}
-        if leaf.path not in own:
-            group.nested.add(name)
+        group.contents |= variable.attributes | {f"{name}.{part}": _APART for part, _ in leaf.children()}
     if is_anndata:
         _name_anndata_columns(node, group, reading)
     return group
 
 
-def _unreadable(path: str, name: str, why: str) -> DataError:
-    return DataError(f"{path} cannot be stored: {why}; leave it out with --drop {shlex.quote(name)}")
+def _holds_sources(node: Node, leaves: list[Node], reading: Reading) -> bool:
+    """Whether all rows lie in sub-groups that are sources, such as episodes: more rows, not more fields."""
+    inside: dict[str, set[str]] = {}
+    for leaf in leaves:
+        if leaf.has_rows or (leaf.is_group and not reading.stands_alone(leaf)):
+            inside.setdefault(leaf.parent, set()).add(leaf.name)
+    if not inside:
+        return any(leaf.is_group for leaf in leaves)
+    return node.path not in inside and len(set(map(frozenset, inside.values()))) < len(inside)
 
 
 def _name_anndata_columns(root: Node, group: _Group, reading: Reading) -> None:
@@ -169,31 +128,17 @@ def _name_anndata_columns(root: Node, group: _Group, reading: Reading) -> None:
             group.contents.pop(f"var.{index}", None)
 
 
-def _line_up(group: _Group, reading: Reading, only_match: bool) -> _Group:
-    """Keep the variables that have the group's number of rows. Those at its top must all have it."""
+def _line_up(group: _Group, reading: Reading) -> _Group:
+    """Check that the variables have one number of rows. Optional ones that have another are left out."""
     variables = group.variables
-    top = [name for name in variables if name not in group.nested]
-    leading = [name for name in top if not variables[name].optional] or top
-    if not leading:
-        leading = [name for name in variables if "." not in name] or list(variables)
-        unequal = len({variables[name].rows for name in leading}) > 1
-        if _are_sources(leading, only_match) or (unequal and only_match):
-            group.leave_out(variables, _APART)
-            return group
+    leading = [name for name in variables if not variables[name].optional] or list(variables)
     lengths = {variables[name].rows for name in leading}
     if len(lengths) > 1 and reading.options.layout not in ("stack", "ragged"):
         raise _unequal(group, leading)
-    group.leave_out((name for name, each in variables.items() if each.rows not in lengths), _MISALIGNED)
+    for name in [name for name in variables if variables[name].rows not in lengths]:
+        group.contents[name] = "it describes the file, and not its rows"
+        del variables[name]
     return group
-
-
-def _are_sources(names: list[str], only_match: bool) -> bool:
-    """Whether sub-groups hold the same datasets, as episodes do: those are more rows, and not more fields."""
-    inside: dict[str, set[str]] = {}
-    for name in names:
-        parent, _, dataset = name.rpartition(".")
-        inside.setdefault(parent, set()).add(dataset)
-    return only_match and len(set(map(frozenset, inside.values()))) < len(inside)
 
 
 def _unequal(group: _Group, names: list[str]) -> DataError:
@@ -210,7 +155,7 @@ def _unequal(group: _Group, names: list[str]) -> DataError:
     problem = (
         f"the datasets{where} differ in their number of rows: {', '.join(listed)}; "
         f"--drop {shlex.quote(','.join(others))} keeps those with {kept:,}, "
-        "and --ragged keeps all as one row for each group"
+        "--ragged keeps all as one row for each group, and --from-group reads one part"
     )
     shapes = [group.shapes[name] for name in names]
     for axis in range(min((len(shape) for shape in shapes if len(shape) != 1), default=0)):
@@ -271,26 +216,32 @@ def _read_as_one_row(wanted: _Wanted) -> dict[int, Values]:
         for position, name in names.items():
             values = variable.columns[name](stored)
             if not isinstance(values, np.ndarray):
-                raise _unreadable(name, name, "strings and sequences of many rows make no single row")
+                raise unreadable(name, "strings or sequences of many rows, which make no single row")
             columns[position] = values[None]
     return columns
 
 
 def plan_store(node: Node, reading: Reading, matches: Collection[str]) -> Plan:
-    """A store's fields, with their column names and categories."""
-    schema = node.manifest().schema
-    names = tuple(each.original or each.name for each in schema)
+    """A store's fields, with their column names and categories, and the datasets that were added to it."""
+    fields = {each.name: each for each in node.manifest().schema}
+    spelled = {name: each.original or name for name, each in fields.items()}
+    for name, leaf in node.leaves(lambda leaf: leaf.name in fields or reading.stands_alone(leaf)):
+        if reading.stands_alone(leaf):
+            reading.pass_over(leaf)
+        elif leaf.path not in matches:
+            spelled.setdefault(name, name)
+    names = tuple(spelled.values())
     dropped = reading.dropped(names)
-    wanted = {position: each.name for position, each in enumerate(schema) if position not in dropped}
-    labels = {name: each.columns for name, each in zip(names, schema, strict=True) if each.columns}
-    member = describe_store(node, list(wanted.values()), reading.options.axis or 0)
+    wanted = {position: name for position, name in enumerate(spelled) if position not in dropped}
+    labels = {spelled[name]: each.columns for name, each in fields.items() if each.columns}
+    member = describe_store(node, list(wanted.values()), reading.options.axis)
     files = Files([member], list(wanted.values()), verify=True, memory=Memory(reading.memory))
     store = Store(AllRows(files))
     size = row_bytes(store._view) if wanted else 1
 
     def read(rows: slice) -> Table:
-        block = read_block(store, rows) if rows.stop else {}
-        others = {position: block[name] for position, name in wanted.items() if name in block}
+        block = read_block(store, rows, wanted.values()) if rows.stop else {}
+        others = dict(zip(wanted, block.values(), strict=False))
         return Table(names, rows.stop - rows.start, others, labels=labels)
 
     def runs() -> Iterator[slice]:
@@ -299,9 +250,4 @@ def plan_store(node: Node, reading: Reading, matches: Collection[str]) -> Plan:
             return cut_rows(member.rows, size, max(chunk_rows, 1))
         return scan(store, max(BLOCK_BYTES, chunk_rows * size))
 
-    added = {
-        name: f"it is no field of the store; {_APART}"
-        for name, each in node.children()
-        if each.path not in matches
-    }
-    return Plan(node.path, member.rows, size, read, runs, added, [each.name for each in schema])
+    return Plan(node.path, member.rows, size, read, runs)

@@ -13,8 +13,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 
-from h5pack.errors import DataError, StoreError, UsageError, quote, quote_some
-from h5pack.files.names import glob_matcher
+from h5pack.errors import DataError, StoreError, UsageError
 from h5pack.files.seeking import is_member
 from h5pack.files.source import Source, Stream
 from h5pack.formats.hdf5.frames import plan_frame
@@ -139,21 +138,9 @@ def _plan(root: Node, reading: Reading) -> list[Plan]:
             groups.append(path)
     plans = whole | plan_groups((root[path] for path in groups), reading, paths)
     if not plans:
-        raise _nothing_found(root, pattern, reading)
+        raise DataError(root.advise_groups("no datasets", pattern, reading.stands_alone, _spell_group))
     return [plans[path] for path in paths if path in plans]
 
 
-def _nothing_found(root: Node, pattern: str | None, reading: Reading) -> DataError:
-    found = root.groups_with_rows(reading.stands_alone)
-    if not found:
-        return DataError("it holds no datasets with rows")
-    where = "at its root" if pattern is None else f"in {quote(pattern)}"
-    kinds = [(root[path].parent, root[path].names()) for path in found]
-    alike = [path for path, kind in zip(found, kinds, strict=True) if kind == kinds[0]]
-    several = f"{os.path.commonprefix(alike).rstrip('0123456789')}*"  # noqa: RUF071
-    takes_others = any(map(glob_matcher(several), set(found).difference(alike)))
-    example = several if len(alike) > 1 and not takes_others else found[0]
-    return DataError(
-        f"it has no datasets {where}; there are some in {quote_some(found)}. "
-        f"Name one, or a glob of several, as in --from-group {shlex.quote(example)}"
-    )
+def _spell_group(pattern: str) -> str:
+    return f"--from-group {shlex.quote(pattern)}"

@@ -17,6 +17,7 @@ from h5pack.formats.rules import Rules
 from h5pack.formats.table import BLOCK_BYTES, Table
 from h5pack.reading.readers import Column, open_dataset
 from h5pack.schema import Array
+from h5pack.storage.read.catalog import Stored, describe_dataset
 from h5pack.storage.read.datasets import DatasetInfo
 from h5pack.storage.read.geometry import without_axis
 from h5pack.storage.read.memory import Memory
@@ -88,26 +89,31 @@ class Reading:
         """Whether a group is a source of its own kind, and never a part of the group around it."""
         return node.is_store or is_frame(node)
 
-    def rows_of(self, node: Node, name: str, axis: int = 0) -> Rows:
-        """A dataset with one axis has its rows there, so labels can go with a (channels, time) signal."""
-        info = node.describe()
-        rank = len(info.shape)
-        if rank != 1 and not -rank <= axis < rank:
-            raise DataError(f"{node.path} has the shape {info.shape}, so --axis {axis} is out of range")
-        self.datasets.append((info, axis % rank))
-        return Rows(info, name, axis % rank, self.memory)
+    def pass_over(self, node: Node) -> None:
+        """Leave out a source that lies within a store or DataFrame, if the user has said which to read."""
+        if self.options.from_group is None:
+            raise DataError(
+                f"{node.path} is a source of its own within {node.parent}; name one with --from-group"
+            )
+
+    def rows_of(self, node: Node, name: str, axis: int | None = 0) -> DatasetRows:
+        stored = describe_dataset(node, name, axis)
+        self.datasets.append((stored.datasets[0], stored.axis))
+        return DatasetRows(stored, self.memory)
 
 
-class Rows:
+class DatasetRows:
     """The rows of one dataset, as they are stored. Any thread may read them."""
 
-    def __init__(self, info: DatasetInfo, name: str, axis: int, memory: Memory) -> None:
+    def __init__(self, stored: Stored, memory: Memory) -> None:
+        [info], axis = stored.datasets, stored.axis
+        self.stored = stored
         self.dtype = info.dtype
         self.count = info.shape[axis]
         #: The shape of one row.
         self.shape = without_axis(info.shape, axis)
         self.chunk_rows = info.chunks[axis] if info.chunks else 1
-        self._open = partial(open_dataset, info, name, axis, Memory(memory), verify=True)
+        self._open = partial(open_dataset, info, stored.field.name, axis, Memory(memory), verify=True)
 
     @cached_property
     def _column(self) -> Column:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -12,11 +13,12 @@ import numpy as np
 
 from h5pack.errors import Note, StoreError, UsageError, quote, quote_some
 from h5pack.files.names import glob_matcher, is_glob
-from h5pack.schema import Field
+from h5pack.schema import Array, Field, Values
 from h5pack.storage import format as layout
 from h5pack.storage.chunking import Cache, plan_cache
 from h5pack.storage.codecs import FLETCHER32
 from h5pack.storage.format import Manifest
+from h5pack.storage.read.conventions import PACKING, MatlabArray, Packing
 from h5pack.storage.read.datasets import DatasetInfo, is_text, sequence_dtype
 from h5pack.storage.read.geometry import without_axis
 from h5pack.storage.read.handle import OpenFile
@@ -30,8 +32,7 @@ _RECORDS = (
     f"{layout.SOURCE_PATHS}/offsets",
 )
 _MAX_CACHE_BYTES = 256 * MIB
-#: The attributes by which netCDF packs values and marks missing ones.
-PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+_MATLAB_ARRAYS = re.compile(r"double|single|u?int\d+|logical|char")
 
 
 @dataclass(eq=False, slots=True)
@@ -43,6 +44,10 @@ class Stored:
     axis: int = 0
     #: The values and offsets of a category's names.
     names: list[DatasetInfo] | None = None
+    #: Turns stored rows into those of the field, if another program's attributes say that they differ.
+    decode: Callable[[Array], Values] | None = None
+    #: What the dataset holds, if that is not data.
+    refusal: str | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -73,7 +78,7 @@ class Member:
 
 
 def find_members(
-    file: OpenFile, pattern: str | None, fields: Sequence[str] | None, axis: int
+    file: OpenFile, pattern: str | None, fields: Sequence[str] | None, axis: int | None
 ) -> list[Member]:
     """The matches of a glob, in natural order, with those of the fields (names or globs) that they have."""
     steps = split_steps(pattern)
@@ -86,7 +91,9 @@ def find_members(
         if any_depth:  # it also matches groups that only hold groups, and may match one twice
             members = list({each.path: each for each in members if each.fields}.values())
         if not any(member.fields or member.others or member.manifest for member in members):
-            raise _nothing_found(root, pattern, bool(members) and fields is not None)
+            what = "none of the datasets that fields= names" if members and fields else "no datasets"
+            problem = root.advise_groups(what, pattern, lambda node: node.is_store, _spell_group)
+            raise StoreError(f"{root.place}: {problem}")
     stored = [each for member in members for each in member.fields.values()]
     computed = fit_cache((info, each.axis) for each in stored for info in each.datasets)
     recorded = [member.manifest.cache for member in members if member.manifest]
@@ -106,16 +113,8 @@ def _matches(pattern: str, names: Sequence[str]) -> list[str]:
     return [pattern] if pattern in names else list(filter(glob_matcher(pattern, levels=False), names))
 
 
-def _nothing_found(root: Node, pattern: str | None, named: bool) -> StoreError:
-    found = ["/"] if root.is_store else root.groups_with_rows(lambda node: node.is_store)
-    if not found:
-        return StoreError(f"{root.place} holds no datasets with rows")
-    what = "none of the datasets that fields= names" if named else "no datasets"
-    where = "at its root" if pattern is None else f"in group={quote(pattern)}"
-    return StoreError(
-        f"{root.place} has {what} {where}; there are some in {quote_some(found)}. "
-        "Name one, or a glob of several, with group= (on the command line, --group or --from-group)"
-    )
+def _spell_group(pattern: str) -> str:
+    return f"group={pattern!r} (on the command line, --group or --from-group)"
 
 
 def fit_cache(datasets: Iterable[tuple[DatasetInfo, int]]) -> Cache:
@@ -131,20 +130,20 @@ def fit_cache(datasets: Iterable[tuple[DatasetInfo, int]]) -> Cache:
 # Other programs' groups and datasets
 
 
-def _member(node: Node, fields: Sequence[str] | None, axis: int, any_depth: bool) -> Member:
+def _member(node: Node, fields: Sequence[str] | None, axis: int | None, any_depth: bool) -> Member:
     if node.is_dataset:
         chosen = fields is None or any(_matches(each, ["data"]) for each in fields)
         found = {"data": node} if chosen else {}
     else:
         found = dict(node.children()) if fields is None else _choose(node, fields)
-    stored = {name: _foreign(name, each.describe(), axis) for name, each in found.items() if each.has_rows}
+    stored = {name: _readable(each, name, axis) for name, each in found.items() if each.has_rows}
     lengths = {each.datasets[0].shape[each.axis] for each in stored.values()}
     if len(lengths) > 1:
         shapes = [f"{name} {each.datasets[0].shape}" for name, each in islice(stored.items(), 20)]
         if len(stored) > len(shapes):
             shapes.append("...")
         raise StoreError(
-            f"{node.place}: the datasets do not line up along axis {axis}: {', '.join(shapes)}; "
+            f"{node.place}: the datasets do not line up along axis {axis or 0}: {', '.join(shapes)}; "
             "name those that do with fields=, or give another axis="
         )
     member = Member(node.file, node.path, max(lengths, default=0), stored)
@@ -180,31 +179,39 @@ def _notes(node: Node, found: dict[str, Node], *, names_groups: bool) -> list[No
     if links := [name for name, each in found.items() if each.is_dangling]:
         text = f"links to something that is missing are left out: {quote_some(links)}"
         notes.append(Note("dangling links", f"{node.place}: {text}"))
-    packed = {name: packing_of(each) for name, each in found.items() if each.has_rows}
-    if keys := dict.fromkeys(key for each in packed.values() for key in each):
-        names = quote_some(name for name in packed if packed[name])
-        text = (
-            f"{names}: values are given as stored, without {', '.join(keys)}; `h5pack convert` decodes them"
-        )
-        notes.append(Note("packed values", f"{node.place}: {text}"))
     return notes
 
 
-def packing_of(dataset: Node) -> list[str]:
-    """Those of a dataset's attributes by which its stored values mean others. NaN as a fill value is none."""
-
-    def is_nan(value: Any) -> bool:
-        return np.asarray(value).dtype.kind == "f" and bool(np.isnan(value).all())
-
-    names = dataset.attr_names()
-    return [name for name in PACKING if name in names and not is_nan(dataset.attr(name))]
+def _readable(node: Node, name: str, axis: int | None) -> Stored:
+    stored = describe_dataset(node, name, axis)
+    if stored.refusal:
+        raise StoreError(f"{node.place} holds {stored.refusal}; leave it out with fields=")
+    return stored
 
 
-def _foreign(name: str, info: DatasetInfo, axis: int) -> Stored:
-    place = place_of(info.file, info.path)
+def describe_dataset(node: Node, name: str, axis: int | None) -> Stored:
+    """Another program's dataset as a field. Without an ``axis``, a MATLAB array has MATLAB's rows."""
+    info, marks = node.describe(), set(node.attr_names())
+    if axis is not None or "MATLAB_class" not in marks:
+        stored = _as_stored(name, info, axis or 0)
+        attrs = {key: node.plain_attr(key) for key in marks & PACKING}
+        if attrs and (packing := Packing.of(name, info.dtype, attrs)):
+            stored.field, stored.decode = replace(stored.field, dtype=packing.dtype), packing
+        return stored
+    stored, kind = _as_stored(name, info, -1), node.text_attr("MATLAB_class") or ""
+    if not _MATLAB_ARRAYS.fullmatch(kind) or "MATLAB_object_decode" in marks:
+        return replace(stored, refusal=f"a MATLAB {kind}, and no array of numbers or characters")
+    decode = MatlabArray(kind)
+    field = Field.of(name, decode(np.empty((0, *stored.field.shape), info.dtype)))
+    return replace(stored, field=field, decode=decode)
+
+
+def _as_stored(name: str, info: DatasetInfo, axis: int) -> Stored:
+    """A dataset as HDF5's own types give it."""
     # A dataset with one axis has its rows there, so labels can go with a (channels, time) signal.
     own = 0 if len(info.shape) == 1 else axis
     if not -len(info.shape) <= own < len(info.shape):
+        place = place_of(info.file, info.path)
         raise UsageError(f"{place} has the shape {info.shape}, so axis={axis} is out of range")
     own %= len(info.shape)
     shape, inner = without_axis(info.shape, own), sequence_dtype(info.dtype)
@@ -212,33 +219,30 @@ def _foreign(name: str, info: DatasetInfo, axis: int) -> Stored:
         return Stored(Field(name, "text", np.dtype(np.uint8), shape), [info], own)
     if inner is not None and inner.kind in "biufc" and not shape:
         return Stored(Field(name, "ragged", inner.newbyteorder("=")), [info], own)
-    if info.dtype.kind == "O":
-        raise StoreError(
-            f"{place} holds references or another type that is not data; leave it out with fields="
-        )
     dtype = np.dtype(info.dtype.str if info.dtype.names is None else info.dtype).newbyteorder("=")
-    return Stored(Field(name, "datetime" if dtype.kind in "Mm" else "array", dtype, shape), [info], own)
+    refusal = "references or another type that is not data" if dtype.kind == "O" else None
+    field = Field(name, "datetime" if dtype.kind in "Mm" else "array", dtype, shape)
+    return Stored(field, [info], own, refusal=refusal)
 
 
 # h5pack's own stores
 
 
-def describe_store(group: Node, fields: Sequence[str] | None, axis: int) -> Member:
+def describe_store(group: Node, fields: Sequence[str] | None, axis: int | None) -> Member:
     """A store with those of the fields (names or globs) that it has."""
     manifest = group.manifest()
     if manifest.cursor is not None:
         raise StoreError(f"{group.place} is an unfinished conversion; run the same command with --resume")
-    if axis != 0:
+    if axis:
         raise UsageError(f"{group.place} is an h5pack store, whose rows are on axis 0; name no other axis")
     schema = {each.name: each for each in manifest.schema}
     member = Member(group.file, group.path, manifest.rows, {}, manifest, _own(group, _RECORDS), list(schema))
     for pattern in schema if fields is None else fields:
         added = group.find(pattern) if schema and pattern not in schema else None
         if added and added.is_dataset:  # with h5py, after the conversion
-            info = added.describe()
-            if info.shape[:1] != (manifest.rows,):
-                raise _edited(group, pattern, f"has the shape {info.shape}, not {manifest.rows:,} rows")
-            member.fields[pattern] = _foreign(pattern, info, 0)
+            if added.shape[:1] != (manifest.rows,):
+                raise _edited(group, pattern, f"has the shape {added.shape}, not {manifest.rows:,} rows")
+            member.fields[pattern] = _readable(added, pattern, 0)
         else:
             for name in [pattern] if pattern in schema else _matches(pattern, list(schema)):
                 member.fields[name] = _field(group, manifest, schema[name])
@@ -267,7 +271,7 @@ def _field(group: Node, manifest: Manifest, each: Field) -> Stored:
         if (info.dtype.newbyteorder("<"), info.shape[1:]) != (dtype, shape):
             if each.kind != "array":
                 raise _edited(group, each.name, f"is now {info.dtype} {info.shape}")
-            return _foreign(each.name, info, 0)
+            return _readable(group[path], each.name, 0)
         if (
             as_written
             and info.filters == (FLETCHER32,)

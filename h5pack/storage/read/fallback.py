@@ -61,7 +61,7 @@ class H5pyReader:
             load_plugins()
         try:
             with self._dataset() as dataset:
-                run = np.asarray(dataset[(*[slice(None)] * self._axis, slice(start, stop))])
+                run = _read_along(dataset, self._axis, start, stop)
         except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
             self._check_filters()
             raise DamageError(info, self._name, start, stop, f"HDF5 cannot read them ({error})") from error
@@ -87,6 +87,18 @@ class H5pyReader:
                     "not installed; put its plugin on HDF5_PLUGIN_PATH, or leave it out with fields= "
                     "(on the command line, --drop)"
                 )
+
+
+def _read_along(dataset: h5py.Dataset, axis: int, start: int, stop: int) -> Array:
+    stored = dataset.id.get_type()
+    if not stored.detect_class(h5py.h5t.BITFIELD) or dataset.dtype.hasobject:
+        return np.asarray(dataset[(*[slice(None)] * axis, slice(start, stop))])
+    # h5py cannot convert PyTables' booleans, so the bytes are read as they are.
+    shape = (*dataset.shape[:axis], stop - start, *dataset.shape[axis + 1 :])
+    run, space = np.empty(shape, dataset.dtype), dataset.id.get_space()
+    space.select_hyperslab(tuple(start if n == axis else 0 for n in range(len(shape))), shape)
+    dataset.id.read(h5py.h5s.create_simple(shape), space, run, stored)
+    return run
 
 
 def _mend_byte_order(values: Array, dtype: DType) -> None:

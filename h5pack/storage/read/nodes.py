@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -12,7 +13,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from h5pack.errors import StoreError
+from h5pack.errors import StoreError, quote, quote_some
 from h5pack.files.names import glob_matcher, is_glob, natural_key
 from h5pack.storage import format as layout
 from h5pack.storage.read.datasets import DatasetInfo, Describer
@@ -82,8 +83,8 @@ class Node:
 
     @property
     def has_rows(self) -> bool:
-        """Whether it is a dataset with at least one axis."""
-        return self.is_dataset and self.id.rank > 0
+        """Whether it is a dataset with an axis, and not the shape that MATLAB saves for an empty array."""
+        return self.is_dataset and self.id.rank > 0 and not self.attr("MATLAB_empty")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -117,18 +118,24 @@ class Node:
             return None
         owner = h5py.Group(self.id) if self.is_group else h5py.Dataset(self.id)
         try:
+            stored = owner.attrs.get_id(_encode(name))
+            if stored.shape is not None and stored.get_type().get_class() == h5py.h5t.BITFIELD:
+                bits = np.empty(stored.shape, stored.dtype)
+                stored.read(bits, stored.get_type())  # h5py cannot convert PyTables' booleans
+                return bits[()]
             return _without_references(owner.attrs[_encode(name)])
         except (OSError, TypeError):  # NumPy has no such type
             return None
 
-    def text_attr(self, name: str) -> str | None:
-        """An attribute that is a string, of whichever of HDF5's kinds."""
+    def plain_attr(self, name: str) -> Any:
+        """An attribute, as a str if it is one string of whichever of HDF5's kinds."""
         value = self.attr(name)
-        if isinstance(value, np.ndarray) and value.size == 1:
+        if isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "SO":
             value = value.item()
-        if isinstance(value, bytes):
-            return value.decode(errors="replace")
-        return value if isinstance(value, str) else None
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def text_attr(self, name: str) -> str | None:
+        return value if isinstance(value := self.plain_attr(name), str) else None
 
     # What a group holds
 
@@ -222,15 +229,29 @@ class Node:
             if child := self.child(name):
                 yield from child.match(rest, above)
 
-    def groups_with_rows(self, is_leaf: Callable[[Node], bool]) -> list[str]:
-        """The first few outermost groups that hold datasets or count as leaves, to offer in a message."""
-        found: dict[str, None] = {}
+    def advise_groups(
+        self, what: str, pattern: str | None, is_leaf: Callable[[Node], bool], option: Callable[[str], str]
+    ) -> str:
+        """Say that a glob found ``what``, and spell an ``option`` that finds groups with rows."""
+        held: dict[str, None] = {}
         with suppress(KeyError):
-            for _, leaf in islice(self.leaves(is_leaf), 2000):
+            for _, leaf in islice([("", self)] if self.is_store else self.leaves(is_leaf), 2000):
                 if leaf.is_group or leaf.has_rows:
-                    found[leaf.path if leaf.is_group else leaf.parent] = None
-        outer = (path for path in found if not any(path.startswith(f"{other}/") for other in found))
-        return [path[1:] or "/" for path in islice(outer, 7)]
+                    held[leaf.path if leaf.is_group else leaf.parent] = None
+        outer = (path for path in held if not any(path.startswith(f"{other}/") for other in held))
+        found = [path[1:] or "/" for path in islice(outer, 7)]
+        if not found:
+            return "it holds no datasets with rows"
+        kinds = [(self[path].parent, self[path].names()) for path in found]
+        alike = [path for path, kind in zip(found, kinds, strict=True) if kind == kinds[0]]
+        several = f"{os.path.commonprefix(alike).rstrip('0123456789')}*"  # noqa: RUF071
+        takes_others = any(map(glob_matcher(several), set(found).difference(alike)))
+        example = several if len(alike) > 1 and not takes_others else found[0]
+        where = "at its root" if pattern is None else f"in {quote(pattern)}"
+        return (
+            f"it has {what} {where}; there are some in {quote_some(found)}. "
+            f"Name one, or a glob of several, as in {option(example)}"
+        )
 
 
 def _encode(name: str) -> bytes:
