@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import warnings
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from functools import partial
@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5pack.errors import H5packWarning, UsageError, quote, quote_some
-from h5pack.reading.batches import BatchOptions, Epoch, Shuffle
+from h5pack.errors import UsageError, quote, quote_some
+from h5pack.reading.batches import BatchOptions, Bookmark, Epoch, Shuffle
 from h5pack.reading.indexing import whole_number
-from h5pack.reading.progress import Position, Progress
+from h5pack.reading.progress import Progress
 from h5pack.reading.store import Store
 
 try:
@@ -52,6 +52,8 @@ class Dataset(torch.utils.data.Dataset[Any]):
         return self._transformed(self._tensors(self.store[index]))
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        if type(self).__getitem__ is not Dataset.__getitem__:  # a DataLoader would pass over a subclass's
+            return [self[index] for index in indices]
         batch = self._tensors(self.store[list(indices)])
         rows = zip(*batch.values(), strict=True)
         return [self._transformed(dict(zip(batch, row, strict=True))) for row in rows]
@@ -64,25 +66,40 @@ class Dataset(torch.utils.data.Dataset[Any]):
 
 
 class _BatchKey(NamedTuple):
-    """What a worker is sent for each batch: the epoch and batch number, and the rank that it is for."""
+    """What a worker is sent for each batch: its place, its rank, and ``even`` as in `Epoch`."""
 
-    position: Position
+    mark: Bookmark
     rank: int
+    even: bool = False
 
 
 class _Sampler(Progress, torch.utils.data.Sampler[_BatchKey]):
     """A loader's ``sampler``: the keys of this rank's batches, from where the loader stands."""
 
-    def __init__(self, batching: BatchOptions, rank: int, world_size: int, *, follows_group: bool) -> None:
-        super().__init__(batching, rank, world_size)
-        #: Whether the rank and world size were left to `torch.distributed`.
-        self.follows_group = follows_group
+    #: Whether the rank and world size were left to `torch.distributed`.
+    follows_group = False
+    #: Whether a pass has been asked for and not begun. Only Lightning sets the epoch then.
+    is_waiting = False
+
+    def set_epoch(self, number: int) -> None:
+        super().set_epoch(number)
+        if self.is_waiting and self.overruns:
+            raise UsageError(
+                "Lightning would end the resumed epoch early, as it counts the batches of the old size; "
+                "resume with the same batch_size= and devices, or from a checkpoint at the end of an epoch"
+            )
+
+    def join_group(self) -> None:
+        """Take the ranks of a process group, which may be younger than the loader."""
+        if self.follows_group and (ranks := _find_ranks()):
+            self.share(*ranks)
 
     def __len__(self) -> int:
-        return self.edges.batches
+        self.join_group()
+        return super().__len__()
 
     def __iter__(self) -> Iterator[_BatchKey]:
-        return (_BatchKey(position, self.rank) for position in self.position.onwards(self.batching))
+        return (_BatchKey(mark, self.rank) for mark in self.onwards())
 
 
 class _AllRanksSampler:
@@ -98,17 +115,48 @@ class _AllRanksSampler:
         self.batch_size = batch_size
         self.drop_last = drop_last
 
-    def _world_size(self) -> int:
-        return int(_find_ranks()[1] if self.sampler.follows_group else self.sampler.world_size)
-
     def __len__(self) -> int:
-        batching, ranks = self.sampler.batching, self._world_size()
-        return ranks * Position(0, batching.batch_size, ranks).edges(batching, 0).batches
+        return len(self.sampler) * int(self.sampler.mark.world_size)
 
     def __iter__(self) -> Iterator[_BatchKey]:
-        batching, ranks = self.sampler.batching, self._world_size()
-        positions = self.sampler.position.resized(batching, ranks).onwards(batching)
-        return (_BatchKey(position, rank) for position in positions for rank in range(ranks))
+        self.sampler.join_group()
+        marks, even = self.sampler.onwards(), _follow_accelerate(self.sampler)
+        yield from (_BatchKey(mark, rank, even) for mark in marks for rank in range(mark.world_size))
+
+
+def _follow_accelerate(progress: _Sampler) -> bool:
+    """Count the pass that accelerate's loader is starting. Gives whether it wants batches of equal size."""
+    accelerate = sys.modules.get("accelerate")
+    prepared: Any = accelerate and accelerate.state.GradientState().active_dataloader
+    if prepared is None or getattr(prepared.dataset, "progress", None) is not progress:
+        return False
+    dealer, mark = prepared.batch_sampler, progress.mark
+    while hasattr(dealer, "skip_batches"):
+        dealer = dealer.batch_sampler
+    if getattr(dealer, "num_processes", 1) != mark.world_size:
+        raise UsageError(
+            f"accelerate does not deal the batches to this loader's {mark.world_size} ranks; leave "
+            "dispatch_batches off, and give rank= and world_size= only as its data-parallel ones"
+        )
+    edges, this_pass = mark.edges(progress.batching), progress.begin()
+    this_pass.consumed = len(progress) - len(prepared)  # by skip_first_batches
+    if progress.mark.batches >= edges.batches:  # it does not count an empty pass
+        progress.choose_epoch(mark.epoch + 1)
+    inner = prepared.base_dataloader
+
+    def count() -> Any:
+        this_pass.consumed += 1
+        if prepared.end_of_dataloader:
+            progress.end(this_pass)
+        return type(inner).state_dict(inner) if prepared.use_stateful_dataloader else progress.state()
+
+    # Workers fetch ahead, but accelerate asks its DataLoader for a state just before it gives each batch.
+    inner.state_dict = count
+    is_odd = edges.rows % edges.world_size > 0 and not edges.drop_last
+    even = is_odd and getattr(dealer, "even_batches", False)
+    if even:  # gather_for_metrics keeps this many rows of the last step
+        prepared.remainder = edges.rows % (edges.batch_size * edges.world_size)
+    return even
 
 
 class _BatchDataset(Dataset):
@@ -118,8 +166,8 @@ class _BatchDataset(Dataset):
         super().__init__(store, **options)
         self.progress = progress
         self.with_index = with_index
-        #: For each process and rank, the position that should be asked for next, and its batches.
-        self._reading: dict[tuple[int, int], tuple[Position, Generator[Any, None, None]]] = {}
+        #: For each process, the key that should be asked for next, and the batches from there on.
+        self._reading: dict[int, tuple[_BatchKey, Generator[Any, None, None]]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_reading": {}}
@@ -128,28 +176,26 @@ class _BatchDataset(Dataset):
         """accelerate calls this when it cannot reach the sampler."""
         self.progress.set_epoch(epoch)
 
-    def __getitem__(self, index: Any) -> Any:
-        if not isinstance(index, _BatchKey):
-            return super().__getitem__(index)
-        position, reader = index.position, (os.getpid(), index.rank)
+    def __getitem__(self, key: Any) -> Any:
+        if not isinstance(key, _BatchKey):
+            return super().__getitem__(key)
         worker = torch.utils.data.get_worker_info()
         step = 1 if worker is None else worker.num_workers  # a DataLoader sends keys to its workers in turn
-        expected, batches = self._reading.pop(reader, (None, None))
-        if batches is None or expected != position:
-            batches = self.read(position, index.rank, step)
-        batch = next(batches)
-        if position.batches + step < position.edges(self.progress.batching, 0).batches:
-            self._reading[reader] = position._replace(batches=position.batches + step), batches
+        expected, batches = self._reading.pop(os.getpid(), (None, None))
+        if batches is None or expected != key:
+            batches = self.read(key, step)
+        batch, following = next(batches), key.mark._replace(batches=key.mark.batches + step)
+        if following.batches < following.edges(self.progress.batching).batches:
+            self._reading[os.getpid()] = key._replace(mark=following), batches
         return self.finish(batch)
 
     def __getitems__(self, indices: Any) -> Any:
         return self[indices] if isinstance(indices, _BatchKey) else super().__getitems__(indices)
 
-    def read(self, position: Position, rank: int, step: int = 1) -> Generator[Any, None, None]:
-        """Batches of tensors from a position on, read ahead. Each still needs `finish`."""
-        epoch = Epoch(self.progress.batching, position.epoch, rank, position.world_size, position.runs_left())
-        convert = partial(_as_tensors, self._types)
-        return epoch.batches(position.batches, step, with_index=self.with_index, convert=convert)
+    def read(self, key: _BatchKey, step: int = 1) -> Generator[Any, None, None]:
+        """Batches of tensors from a key on, read ahead. Each still needs `finish`."""
+        epoch, convert = Epoch(self.progress.batching, *key), partial(_as_tensors, self._types)
+        return epoch.batches(key.mark.batches, step, with_index=self.with_index, convert=convert)
 
     def finish(self, batch: Any) -> Any:
         """Apply the user's transform to a batch from `read`."""
@@ -169,40 +215,39 @@ class Loader(torch.utils.data.DataLoader[Any]):
         ours = {"batch_size": None, "shuffle": None, "sampler": self._progress, "batch_sampler": None}
         super().__init__(dataset, **{"collate_fn": _as_is, **options, **ours})
         # DataLoader takes a sampler or a batch sampler, and other libraries look for both.
-        vars(self)["batch_sampler"] = _AllRanksSampler(
-            self._progress, drop_last=self._progress.batching.drop_last
-        )
-
-    @property
-    def _index_sampler(self) -> _Sampler:
-        """Where DataLoader takes its keys from. It would otherwise prefer the ``batch_sampler``."""
-        return self._progress
+        drop_last = self._progress.batching.drop_last
+        vars(self)["batch_sampler"] = _AllRanksSampler(self._progress, drop_last=drop_last)
 
     @property
     def epoch(self) -> int:
         """The epoch in progress, or the next if none is."""
-        return self._progress.position.epoch
+        return self._progress.mark.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. A position in it from `load_state_dict` is kept."""
-        self._progress.set_epoch(epoch)
+        self._progress.choose_epoch(epoch)
+
+    def __len__(self) -> int:
+        return len(self._progress)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        # This is a generator, so nothing happens before the first batch is asked for. Lightning calls
-        # `set_epoch` only after `iter`.
+        self._progress.is_waiting = True
+        return self._pass()
+
+    def _pass(self) -> Iterator[Any]:
+        # Nothing happens before the first batch is asked for, as Lightning calls `set_epoch` after `iter`.
         progress = self._progress
-        if progress.follows_group and progress.world_size == 1 and _find_ranks()[1] > 1:
-            warnings.warn(
-                "this loader was made before torch.distributed was initialised, so every rank gets every "
-                "row; make it afterwards, or pass world_size=1 if that is meant",
-                H5packWarning,
-                stacklevel=2,
-            )
+        progress.is_waiting = False
+        progress.join_group()
         this_pass = progress.begin()
-        # This also draws from torch's generator, as any DataLoader does.
-        batches: Iterator[Any] = super().__iter__()
+        # DataLoader would prefer the batch sampler. It also draws from torch's generator here, as any does.
+        for_others, vars(self)["batch_sampler"] = self.batch_sampler, None
+        try:
+            batches: Iterator[Any] = super().__iter__()
+        finally:
+            vars(self)["batch_sampler"] = for_others
         if not self.num_workers and not self.pin_memory:  # its own steps cost more than a small batch
-            batches = self._source.read(progress.position, progress.rank)
+            batches = self._source.read(_BatchKey(progress.mark, progress.rank))
             if self._source.with_index or self._source.transform is not None:
                 batches = map(self._source.finish, batches)
             if self.collate_fn is not _as_is:
@@ -221,6 +266,7 @@ class Loader(torch.utils.data.DataLoader[Any]):
 
         Under another world size or batch size, the rest of that epoch holds every unseen row once.
         """
+        self._progress.join_group()
         self._progress.load(state)
 
 
@@ -244,8 +290,8 @@ def loader(
 ) -> Loader:
     """A DataLoader of the batches that `Store.batches` gives, as dicts of tensors.
 
-    ``rank`` and ``world_size`` come from `torch.distributed` if it has been initialised, or later from
-    Lightning or accelerate. ``dtype`` is as in `Dataset`; ``transform`` gets each whole batch, in the worker.
+    ``rank`` and ``world_size`` come from `torch.distributed`, even if that is initialised later.
+    ``dtype`` is as in `Dataset`; ``transform`` gets each whole batch, in the worker.
     ``num_workers``, ``pin_memory`` and other ``options`` go to DataLoader.
     """
     if taken := options.keys() & {"sampler", "batch_sampler"}:
@@ -256,24 +302,15 @@ def loader(
         raise UsageError("in_order=False would make the loader's state wrong")
     _check_store(store)
     follows_group = rank is None and world_size is None
-    group_rank, group_size = _find_ranks()
+    group_rank, group_size = _find_ranks() or (None, 1)
     world_size = whole_number(group_size if world_size is None else world_size, "world_size", 1)
     if rank is None and world_size != 1 and group_rank is None:
         raise UsageError("world_size= needs rank=, or every process would read the same rows")
     if rank is None:
         rank = 0 if world_size == 1 else group_rank
-    batching = BatchOptions(
-        store._view,
-        batch_size,
-        shuffle=shuffle,
-        seed=seed,
-        drop_last=drop_last,
-        weights=weights,
-        balance=balance,
-        bucket=bucket,
-        pad=pad,
-    )
-    sampler = _Sampler(batching, whole_number(rank, "rank"), world_size, follows_group=follows_group)
+    batching = BatchOptions(store._view, batch_size, shuffle, seed, drop_last, weights, balance, bucket, pad)
+    sampler = _Sampler(batching, whole_number(rank, "rank"), world_size)
+    sampler.follows_group = follows_group
     return Loader(_BatchDataset(store, sampler, with_index, dtype=dtype, transform=transform), **options)
 
 
@@ -282,25 +319,26 @@ def _check_store(store: object) -> None:
         raise UsageError(f"expected a store from h5pack.open, not {type(store).__name__}")
 
 
-def _find_ranks() -> tuple[int | None, int]:
-    """The rank and world size in `torch.distributed`, or None and 1 if it has not been initialised."""
+def _find_ranks() -> tuple[int, int] | None:
+    """The rank and world size in `torch.distributed`, if it has been initialised."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    return None, 1
+    return None
 
 
 def _for_lightning(dataset: _BatchDataset, sampler: Any, drop_last: bool) -> _BatchDataset:
     """The dataset of the loader that Lightning makes from ours, with its own sampler and ``drop_last``."""
-    old, batching = dataset.progress, copy(dataset.progress.batching)
-    batching.drop_last = drop_last
-    ranks, follows_group = (old.rank, old.world_size), old.follows_group
-    if follows_group and isinstance(sampler, torch.utils.data.DistributedSampler):
-        ranks, follows_group = (sampler.rank, sampler.num_replicas), False
-    elif isinstance(sampler, torch.utils.data.SequentialSampler):  # overfit_batches= turns shuffling off
-        batching.shuffle, batching.weights = False, None
-    dataset = copy(dataset)
-    dataset.progress = _Sampler(batching, *ranks, follows_group=follows_group)
-    dataset.progress.move(old.position.resized(batching, ranks[1]))
+    in_order = isinstance(sampler, torch.utils.data.SequentialSampler)  # as overfit_batches= asks
+    if in_order or drop_last != dataset.progress.batching.drop_last:  # otherwise both loaders have one state
+        dataset = copy(dataset)
+        dataset.progress = copy(dataset.progress)
+        batching = dataset.progress.batching = copy(dataset.progress.batching)
+        batching.drop_last = drop_last
+        if in_order:
+            batching.shuffle, batching.draws, batching.blocks = False, None, None
+    if dataset.progress.follows_group and isinstance(sampler, torch.utils.data.DistributedSampler):
+        dataset.progress.follows_group = False
+        dataset.progress.share(sampler.rank, sampler.num_replicas)
     return dataset
 
 

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -39,8 +40,8 @@ def rows_of(batches):
     return [batch["n"].tolist() for batch in batches]
 
 
-def make_loader(shuffle=True, **options):
-    return h5pack.torch.loader(h5pack.open("a.h5"), 8, shuffle=shuffle, **options)
+def make_loader(shuffle=True, size=8, **options):
+    return h5pack.torch.loader(h5pack.open("a.h5"), size, shuffle=shuffle, **options)
 
 
 def make_model():
@@ -58,7 +59,7 @@ def make_model():
             return make_loader(shuffle=False)
 
         def training_step(self, batch, number):
-            self.trained.append(batch["n"].tolist())
+            self.trained.append(rows_of(batch) if isinstance(batch, list) else batch["n"].tolist())
             return self.layer(torch.ones(1)).sum()
 
         def validation_step(self, batch, number):
@@ -95,6 +96,20 @@ def test_lightning_resumes_with_the_batches_of_an_unbroken_run(store):
         assert fit(make_loader(), checkpoint).trained == unbroken.trained[done:], checkpoint
 
 
+def test_lightning_resumes_a_loader_that_it_goes_round_twice_in_an_epoch(store):
+    unbroken = fit([make_loader(), make_loader(size=16)]).trained
+    for step in (4, 6, 10):
+        assert fit([make_loader(), make_loader(size=16)], f"step={step}").trained == unbroken[step:]
+
+
+def test_lightning_resumes_under_another_size_with_every_row_or_refuses(store):
+    first = fit(make_loader()).trained[:2]
+    rest = fit(make_loader(size=4), "step=2").trained[:7]
+    assert sorted(row for rows in first + rest for row in rows) == list(range(ROWS))
+    with pytest.raises(h5pack.UsageError, match="same batch_size="):
+        fit(make_loader(size=16), "step=2")
+
+
 def test_lightning_predicts_every_row_and_overfits_the_same_ones(store):
     trainer = pytest.importorskip("lightning").Trainer(enable_checkpointing=False, **QUIET)
     loader = make_loader(shuffle=False, drop_last=True)
@@ -108,6 +123,32 @@ def test_accelerate_gives_the_same_batches(store):
     assert len(loader) == 6 and rows_of(loader) + rows_of(loader) == expected(store, 0, 1)
     loader.set_epoch(5)
     assert rows_of(accelerator.skip_first_batches(loader, 2)) == expected(store, 5)[2:]
+    skipping = accelerator.skip_first_batches(loader, 2)
+    next(iter(skipping))
+    assert skipping.state_dict()["batches"] == 3
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("framework", ["accelerate", "Fabric"])
+def test_a_state_is_saved_and_loaded_on_either_side_of_wrapping(store, framework, workers):
+    if framework == "accelerate":
+        wrap = pytest.importorskip("accelerate").Accelerator(cpu=True).prepare
+    else:
+        wrap = pytest.importorskip("lightning").Fabric(accelerator="cpu", devices=1).setup_dataloaders
+    loader, unbroken = make_loader(num_workers=workers), expected(store, 3, 4)
+    loader.set_epoch(3)
+    wrapped = wrap(loader)
+    states = [loader.state_dict() for _ in wrapped]
+    assert loader.epoch == 4 and [state["batches"] for state in states[:5]] == [1, 2, 3, 4, 5]
+    loader.load_state_dict(states[1])
+    assert rows_of([*wrapped, *wrapped]) == unbroken[2:]
+    for done, state in [(3, states[2]), (6, states[5]), (6, states[4] | {"batches": 6})]:
+        before, after = make_loader(), make_loader()
+        before.load_state_dict(state)
+        both = wrap(before), wrap(after)
+        after.load_state_dict(state)
+        for wrapped in both:
+            assert rows_of([*wrapped, *wrapped])[: 12 - done] == unbroken[done:]
 
 
 @pytest.mark.parametrize("library", ["jax", "keras"])
@@ -149,12 +190,18 @@ def test_two_processes(store):
             each.kill()
     for rank in range(2):
         own = {"rank": rank, "world_size": 2}
+        even = {epoch: expected(store, epoch, **own) for epoch in (0, 1, 4)}
+        for epoch, batches in even.items() if rank == 0 else ():  # it is a row short
+            batches[-1].append(expected(store, epoch, rank=1, world_size=2)[-1][-1])
         assert json.loads(Path(f"{rank}.json").read_text()) == {
-            "by hand, made too early": expected(store, 0),
+            "by hand, made before": expected(store, 0, **own),
             "by hand, resumed": expected(store, 0, 1, **own),
-            "accelerate, made before": expected(store, 0, 1, **own),
-            "accelerate, made after": expected(store, 0, 1, **own),
-            "accelerate, skipping": expected(store, 4, **own)[1:],
+            "accelerate, made before": even[0] + even[1],
+            "accelerate, made after": even[0] + even[1],
+            "accelerate, skipping": even[4][1:],
+            "accelerate, resumed": even[4][2:],
+            "accelerate, uneven": expected(store, 0, **own),
+            "Fabric, resumed": expected(store, 4, 5, **own)[2:],
             "Lightning, made before": expected(store, 0, 1, 2, **own),
             "Lightning, made in hooks": expected(store, 0, 1, 2, **own),
             "Lightning, validation": expected(store, 0, 1, 2, shuffle=False, **own),
@@ -169,8 +216,7 @@ def run_rank():
 
     early, seen = [make_loader() for _ in range(4)], {}
     accelerator = accelerate.Accelerator(cpu=True)
-    with pytest.warns(h5pack.H5packWarning, match="before torch.distributed"):
-        seen["by hand, made too early"] = rows_of(early.pop())
+    seen["by hand, made before"] = rows_of(early.pop())
 
     loader = make_loader(num_workers=1, multiprocessing_context="fork")
     first, state = next(iter(loader)), [loader.state_dict()]
@@ -184,10 +230,30 @@ def run_rank():
         loader = accelerator.prepare(loader)
         assert len(loader) == 3
         seen[f"accelerate, made {made}"] = rows_of([*loader, *loader])
-    gathered = [accelerator.gather_for_metrics(each["n"].tolist(), use_gather_object=True) for each in loader]
-    assert sorted(row for rows in gathered for row in rows) == list(range(ROWS))
+    for each in (loader, *(accelerator.prepare(make_loader(size=size)) for size in (1, 7))):
+        tensors = [accelerator.gather_for_metrics(batch["n"]).tolist() for batch in each]
+        objects = [accelerator.gather_for_metrics(batch["n"].tolist()) for batch in each]
+        for gathered in (tensors, objects):
+            assert sorted(row for rows in gathered for row in rows) == list(range(ROWS))
     loader.set_epoch(4)
     seen["accelerate, skipping"] = rows_of(accelerator.skip_first_batches(loader, 1))
+    list(islice(loader, 2))
+    state, resumed = later.state_dict(), make_loader()
+    loader = accelerator.prepare(resumed)
+    resumed.load_state_dict(state)
+    seen["accelerate, resumed"] = rows_of(loader)
+    prepare = accelerate.data_loader.prepare_data_loader
+    seen["accelerate, uneven"] = rows_of(prepare(make_loader(), even_batches=False))
+    if accelerator.is_main_process:  # which alone reads
+        with pytest.raises(h5pack.UsageError, match="dispatch_batches"):
+            list(prepare(make_loader(), accelerator.device, put_on_device=True, dispatch_batches=True))
+
+    fabric, resumed = lightning.Fabric(accelerator="cpu", strategy="ddp", devices=2), make_loader()
+    fabric.launch()
+    loader = fabric.setup_dataloaders(resumed)
+    resumed.load_state_dict(state)
+    seen["Fabric, resumed"] = rows_of([*loader, *loader])
+    assert resumed.epoch == 6
 
     ddp = {"strategy": "ddp", "devices": 2}
     seen["Lightning, made before"] = fit(early.pop(), **ddp).trained

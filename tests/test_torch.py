@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import h5pack
+from h5pack.reading import batches
 
 torch = pytest.importorskip("torch")
 
@@ -30,9 +31,9 @@ def store():
         yield store
 
 
-def rows_of(batches):
+def rows_of(loader):
     found = []
-    for batch in batches:
+    for batch in loader:
         assert batch["x"][:, -1].tolist() == batch["when"].tolist() == list(map(int, batch["t"]))
         found.append(batch["n"].tolist())
     return found
@@ -100,6 +101,14 @@ def test_a_dataset_under_a_default_data_loader(store, workers):
     assert rows_of(torch.utils.data.DataLoader(joined, 101, num_workers=workers)) == [list(range(101))] * 2
 
 
+def test_a_subclass_of_dataset_is_asked_for_its_rows(store):
+    class Shifted(h5pack.torch.Dataset):
+        def __getitem__(self, index):
+            return super().__getitem__(index)["n"] + 100
+
+    assert next(iter(torch.utils.data.DataLoader(Shifted(store), 2))).tolist() == [100, 101]
+
+
 def test_types_and_transforms(store):
     batch = next(iter(h5pack.torch.loader(store.windows(2, stride=2), 3, dtype=torch.float32)))
     assert (batch["x"].dtype, batch["x"].shape, batch["n"].dtype) == (torch.float32, (3, 2, 999), torch.int64)
@@ -154,6 +163,20 @@ def test_a_state_loads_under_other_sizes(store, options):
         seen += rows
     assert sorted(seen) == sorted(whole)
     assert (state["epoch"], state["batches"], "left" in state) == (4, 0, False)
+
+
+@pytest.mark.parametrize("width", [1, 50])
+def test_an_epoch_of_blocks_goes_on_after_a_field_is_attached(store, width, monkeypatch):
+    monkeypatch.setattr(batches, "RUN_BYTES", 8400)
+    monkeypatch.setattr(batches, "BUFFER_BYTES", 50_000)
+    whole, _ = consume(store, {"epoch": 1, "batches": 0}, 8, 1, None, shuffle="blocks")
+    seen, state = consume(store, {"epoch": 1, "batches": 0}, 8, 1, 3, shuffle="blocks")
+    store.close()
+    h5pack.attach("a.h5", {"more": np.ones((101, 20 * width))})
+    for steps in (2, None):
+        rows, state = consume(h5pack.open("a.h5"), state, 8, 1, steps, shuffle="blocks")
+        seen += rows
+    assert seen == whole
 
 
 def test_states_that_cannot_be_loaded(store):

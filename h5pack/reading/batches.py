@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import os
 import sys
-import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from itertools import repeat
 from math import prod
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from h5pack.errors import H5packWarning, UsageError, quote, quote_some
+from h5pack.errors import UsageError, quote, quote_some
 from h5pack.native.chunks import take_rows
 from h5pack.reading.indexing import Choice, read_fields, stored_runs, to_public, whole_number
 from h5pack.reading.order import BatchEdges, Permutation, RunOrder, bucket_order
@@ -46,25 +47,41 @@ _TASK_ROWS = 1 << 15
 _TASKS_AHEAD = 2
 
 
+class BlockSizes(NamedTuple):
+    """The rows in a run and in the buffer of ``shuffle="blocks"``. Its order depends on them."""
+
+    run_rows: int
+    buffer_rows: int
+
+    @classmethod
+    def of(cls, view: View) -> BlockSizes:
+        """A run is whole chunks, unless too few of those fit the buffer."""
+        size = row_bytes(view) + _ROW_OVERHEAD_BYTES
+        chunk_rows = view.files.chunk_around(0)[1] if isinstance(view, AllRows) else 1
+        if chunk_rows * size * _MIN_RUNS > BUFFER_BYTES:
+            chunk_rows = 1
+        return cls(max(RUN_BYTES // size // chunk_rows, 1) * chunk_rows, BUFFER_BYTES // size)
+
+
+@dataclass
 class BatchOptions:
     """The arguments of `Store.batches` that hold for every epoch and rank, checked and prepared."""
 
-    def __init__(
-        self,
-        view: View,
-        batch_size: int,
-        *,
-        shuffle: Shuffle,
-        seed: int,
-        drop_last: bool,
-        weights: Any,
-        balance: Any,
-        bucket: str | None,
-        pad: Any,
-    ) -> None:
+    view: View
+    batch_size: int
+    shuffle: Shuffle
+    seed: int
+    drop_last: bool
+    weights: Any
+    balance: Any
+    bucket: str | None
+    pad: Any
+
+    def __post_init__(self) -> None:
+        view, shuffle, bucket = self.view, self.shuffle, self.bucket
         if shuffle not in (True, False, "blocks"):
             raise UsageError(f'shuffle= takes True, False or "blocks", not {shuffle!r}')
-        weighted = weights is not None or balance is not None
+        weighted = self.weights is not None or self.balance is not None
         if weighted and (not shuffle or shuffle == "blocks"):
             raise UsageError("weights= and balance= draw single rows at random, so they need shuffle=True")
         if bucket is not None:
@@ -74,53 +91,72 @@ class BatchOptions:
                 raise UsageError(f"bucket= names a ragged or text field ({there}), not {quote(bucket)}")
             if shuffle == "blocks":
                 raise UsageError('bucket= does not go with shuffle="blocks"; use shuffle=True')
-        self.view = view
-        self.batch_size = whole_number(batch_size, "batch_size", 1)
-        self.shuffle = shuffle
-        self.seed = whole_number(seed, "seed")
-        self.drop_last = bool(drop_last)
-        self.fills = choose_fills(view, pad)
-        self.weights = weigh_rows(view, weights, balance) if weighted and view.rows else None
-        self.bucket = bucket
+        self.batch_size = whole_number(self.batch_size, "batch_size", 1)
+        self.seed = whole_number(self.seed, "seed")
+        self.fills = choose_fills(view, self.pad)
+        self.draws = weigh_rows(view, self.weights, self.balance) if weighted and view.rows else None
+        self.weights = self.balance = None  # so that workers are not sent them as well
         self.lengths = None if bucket is None else read_lengths(view, bucket, np.int32)
+        self.blocks = BlockSizes.of(view) if shuffle == "blocks" and view.rows else None
+
+
+class Bookmark(NamedTuple):
+    """A number of batches into an epoch, on every rank alike."""
+
+    epoch: int
+    batch_size: int
+    world_size: int
+    batches: int = 0
+    #: If the sizes changed within this epoch: the runs of its order, as (start, length), that were unread
+    #: then. The ranks share only those, and ``batches`` counts from the change.
+    left: tuple[tuple[int, int], ...] | None = None
+    #: The sizes with which a resumed epoch of ``shuffle="blocks"`` began.
+    blocks: BlockSizes | None = None
+
+    def runs_left(self) -> Runs | None:
+        return None if self.left is None else Runs(*np.array(self.left, np.int64).reshape(-1, 2).T)
+
+    def edges(self, batching: BatchOptions, rank: int = 0, even: bool = False) -> BatchEdges:
+        """Where a rank's batches start, among the rows that the ranks share. For ``even``, see `Epoch`."""
+        rows = batching.view.rows if self.left is None else sum(length for _, length in self.left)
+        borrows = self.batch_size > 1 and not even
+        return BatchEdges(rows, self.batch_size, rank, self.world_size, batching.drop_last, borrows)
 
 
 class Epoch:
     """One rank's batches in one epoch. What a batch holds does not depend on which were read before.
 
-    The epoch's order gives a row for each position. ``left`` are the positions that the ranks share, if not
-    all. A task is a few batches that are read together, and a pool is a stretch of the order that
-    ``shuffle="blocks"`` or ``bucket=`` rearranges.
+    The epoch's order gives a row for each position. A task is a few batches that are read together, and a
+    pool is a stretch of the order that ``shuffle="blocks"`` or ``bucket=`` rearranges. With ``even``, a rank
+    whose share is a row short gets a spare row, so that at each step all ranks' batches are of one size.
     """
 
-    def __init__(
-        self, batching: BatchOptions, number: int, rank: int, world_size: int, left: Runs | None = None
-    ) -> None:
+    def __init__(self, batching: BatchOptions, mark: Bookmark, rank: int, even: bool = False) -> None:
         view = self._view = batching.view
-        rows = view.rows if left is None else len(left)
-        self.edges = BatchEdges(rows, batching.batch_size, rank, world_size, batching.drop_last)
+        edges = self.edges = mark.edges(batching, rank, even)
         self._batching = batching
-        self._left = left
-        self._seeds = batching.seed, number
+        self._left = mark.runs_left()
+        self._seeds = batching.seed, mark.epoch
         self._row_bytes = row_bytes(view)
+        self._of_rank = partial(Epoch, batching, mark, even=True) if even else None
+        # A last batch that is empty or takes a spare row is read apart from the tasks.
+        is_short = (edges.stop - edges.first) * edges.world_size < edges.rows and not edges.drop_last
+        self._task_batches = edges.batches - (is_short and not edges.borrows)
         self._order: Permutation | RunOrder | None = None
-        # "blocks" and bucket= rearrange a pool of this many positions at a time.
-        self._pool_rows = max(rows, 1)
-        if batching.shuffle == "blocks" and rows:
-            self._order = RunOrder(rows, self._run_rows(), *self._seeds)
-            self._size_pools(BUFFER_BYTES // (self._row_bytes + _ROW_OVERHEAD_BYTES) // batching.batch_size)
-        elif batching.shuffle and batching.weights is None:
+        self._pool_rows = max(edges.rows, 1)
+        self._is_pooled = batching.blocks is not None or batching.bucket is not None
+        if batching.blocks is not None:
+            blocks = mark.blocks or batching.blocks
+            self._order = RunOrder(edges.rows, blocks.run_rows, *self._seeds)
+            self._size_pools(blocks.buffer_rows // edges.batch_size)
+        elif batching.shuffle and batching.draws is None:
             self._order = Permutation(view.rows, *self._seeds)
         if batching.bucket is not None:
             self._size_pools(BUCKET_BATCHES)
-
-    def _run_rows(self) -> int:
-        """The rows in a run of ``shuffle="blocks"``: whole chunks, unless too few of those fit the buffer."""
-        view, size = self._view, self._row_bytes + _ROW_OVERHEAD_BYTES
-        chunk_rows = view.files.chunk_around(0)[1] if isinstance(view, AllRows) else 1
-        if chunk_rows * size * _MIN_RUNS > BUFFER_BYTES:
-            chunk_rows = 1
-        return max(RUN_BYTES // size // chunk_rows, 1) * chunk_rows
+        # If rows have grown since the epoch began, a pool may not fit the buffer, and is read row by row.
+        self._is_buffered = batching.blocks is not None and (
+            blocks.buffer_rows <= 2 * batching.blocks.buffer_rows
+        )
 
     def _size_pools(self, most_batches: int) -> None:
         """Pools are of equal size, so that the last is mixed as well as the others."""
@@ -149,7 +185,7 @@ class Epoch:
         edges = self.edges
         most = max(min(_TASK_BYTES // self._row_bytes, _TASK_ROWS) // edges.batch_size, 1)
         count = 1  # the first batch should not wait for many others
-        while first < edges.batches:
+        while first < self._task_batches:
             pool, start = divmod(edges[first] - edges.first, self._pool_rows)
             # Only the last two batches of an epoch can be short.
             end = min((pool + 1) * self._pool_rows // edges.batch_size, edges.batches - 2)
@@ -167,12 +203,22 @@ class Epoch:
         """The rows at these positions in the epoch's order."""
         if self._left is not None:
             positions = self._left[positions]
-        if self._batching.weights is not None:
-            return self._batching.weights.draw(positions, *self._seeds)
+        if self._batching.draws is not None:
+            return self._batching.draws.draw(positions, *self._seeds)
         return self._order[positions] if isinstance(self._order, Permutation) else positions
 
-    def _bucketed(self, pool: int) -> Array:
-        """The rows of a pool, arranged so that each batch has similar lengths."""
+    def _buffer(self, pool: int) -> tuple[tuple[Array, Array], Array]:
+        """The runs of rows in a pool of ``shuffle="blocks"``, and the order in which their rows are given."""
+        assert isinstance(self._order, RunOrder)
+        start, stop = self._pool(pool)
+        order = Permutation(stop - start, *self._seeds, self.edges.rank, pool)
+        return self._order.runs(start, stop), order[np.arange(stop - start)]
+
+    def _pooled(self, pool: int) -> Array:
+        """The rows of a pool, mixed or arranged so that each batch has similar lengths."""
+        if self._batching.bucket is None:
+            runs, order = self._buffer(pool)
+            return np.asarray(spans(*runs)[order])
         rows, lengths = self._rows_at(np.arange(*self._pool(pool))), self._batching.lengths
         assert lengths is not None
         # Ranks have the same seeds here, so that at each step their batches are about as long.
@@ -180,16 +226,24 @@ class Epoch:
         longest = lengths[rows].reshape(len(rows), -1).max(axis=1)
         return np.asarray(rows[bucket_order(longest, self.edges.batch_size, seeds)])
 
+    def _last_rows(self) -> Array:
+        """The rows of the last batch, without a spare one."""
+        start = self.edges[self.edges.batches - 1]
+        if self._is_pooled and start < self.edges.stop:
+            pool, within = divmod(start - self.edges.first, self._pool_rows)
+            return self._pooled(pool)[within:]
+        return self._rows_at(np.arange(start, self.edges.stop))
+
     def _choices(self, first: int, step: int) -> Iterator[tuple[int, Choice]]:
         """For each task, the batch after it and its rows, with the shape (batches, batch size)."""
-        held, bucketed = -1, np.empty(0, np.int64)
+        held, pooled = -1, np.empty(0, np.int64)
         in_order = not self._batching.shuffle and self._left is None
         for after, pool, starts, size in self._tasks(first, step):
             shape, lengths = (len(starts), size), np.full(len(starts), size)
-            if self._batching.bucket is not None:
+            if self._is_pooled:
                 if pool != held:
-                    held, bucketed = pool, self._bucketed(pool)
-                yield after, Choice(bucketed[rows_of(starts, lengths)], None, shape)
+                    held, pooled = pool, self._pooled(pool)
+                yield after, Choice(pooled[rows_of(starts, lengths)], None, shape)
                 continue
             starts += self.edges.first
             if step == 1:
@@ -201,20 +255,30 @@ class Epoch:
 
     def _read(self, first: int, step: int) -> Iterator[tuple[int, tuple[Entries, Array]]]:
         """Reads a task at each step. Gives the batch after it, its batches' entries, and their rows."""
-        view, _announced = self._view, self._announce(first, step)
-        if not isinstance(self._order, RunOrder):
-            for after, choice in self._choices(first, step):
-                entries = self._collate(read_fields(view, choice), choice.shape)
-                yield after, (entries, choice.rows.reshape(choice.shape))
-            return
+        _announced = self._announce(first, step)
+        if self._is_buffered:
+            yield from self._read_buffers(first, step)
+        else:
+            yield from ((after, self._read_choice(choice)) for after, choice in self._choices(first, step))
+        if self._task_batches in range(first, self.edges.batches, step):
+            rows = self._last_rows()
+            if self._of_rank is not None:
+                rank, place = self.edges.spare_row()
+                rows = np.append(rows, self._of_rank(rank)._last_rows()[place])
+            yield self.edges.batches, self._read_choice(Choice(rows, None, (1, len(rows))))
+
+    def _read_choice(self, choice: Choice) -> tuple[Entries, Array]:
+        return self._collate(read_fields(self._view, choice), choice.shape), choice.rows.reshape(choice.shape)
+
+    def _read_buffers(self, first: int, step: int) -> Iterator[tuple[int, tuple[Entries, Array]]]:
+        """`_read` for ``shuffle="blocks"``, which reads a pool at a time."""
         stored: dict[str, Any] = {}
         held, rows, order = -1, np.empty(0, np.int64), np.empty(0, np.int64)
         for after, pool, starts, size in self._tasks(first, step):
             if pool != held:
                 stored.clear()  # or two buffers would be alive at once
-                runs = self._order.runs(*self._pool(pool))
-                held, stored, rows = pool, read_fields(view, Choice(*runs, (), True)), spans(*runs)
-                order = Permutation(len(rows), *self._seeds, self.edges.rank, pool)[np.arange(len(rows))]
+                runs, order = self._buffer(pool)
+                held, stored, rows = pool, read_fields(self._view, Choice(*runs, (), True)), spans(*runs)
             picks = order[starts[:, None] + np.arange(size)]
             yield after, (self._collate(self._pick(stored, picks.reshape(-1)), picks.shape), rows[picks])
 
@@ -244,15 +308,13 @@ class Epoch:
         if not view.files.is_remote:
             return None
         choices: Iterator[Choice]
-        if isinstance(order := self._order, RunOrder):
+        if self._is_buffered and isinstance(order := self._order, RunOrder):
             pools = dict.fromkeys(pool for _, pool, _, _ in self._tasks(first, step))
             choices = (Choice(*order.runs(*self._pool(pool)), (), True) for pool in pools)
         else:
             choices = (choice for _, choice in self._choices(first, step))
         covered = view.rows * max((prod(view.frame(name)) for name in view.fields), default=0)
-        scattered = self._batching.shuffle != "blocks" and bool(
-            self._batching.shuffle or self._batching.bucket
-        )
+        scattered = not self._is_buffered and bool(self._batching.shuffle or self._batching.bucket)
         runs = (stored_runs(view, choice) for choice in choices)
         whole = scattered and 4 * covered >= view.files.rows
         every_row = self.edges.world_size == 1 and covered >= view.files.rows
@@ -294,8 +356,7 @@ class Batches(Iterator[Any]):
 
     def __iter__(self) -> Batches:
         if self._ended and self._length:
-            message = "these batches are used up, so this pass is empty; call batches() again for each epoch"
-            warnings.warn(message, H5packWarning, stacklevel=2)
+            raise UsageError("these batches are used up; call batches() again for each epoch")
         return self
 
     def __next__(self) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -57,32 +57,22 @@ def _parts(view: View, name: str) -> Iterator[tuple[Field, Callable[[Any], Value
     """The fields that one gives, each with the function that takes its values from what the view reads."""
     field, frame = view.fields[name], view.frame(name)
     shape = (*frame, *field.shape)
-    take = partial(_with_names, view.files.categories[name]) if field.kind == "category" else _as_is
+
+    def take(values: Any, rows: slice = slice(None)) -> Any:
+        return Coded(values[rows], view.files.categories[name]) if field.kind == "category" else values[rows]
+
+    def take_framed(take: Callable[[Any], Values], values: Any) -> Values:
+        return take(values.reshape(-1, *shape))
+
     if frame and (field.varies or field.kind == "category"):  # a stored row holds only one of these
         for position, own in enumerate(text_names(name, frame)):
             step = replace(field, name=own, original=None, shape=() if field.kind == "text" else field.shape)
-            yield step, partial(_take_every, slice(position, None, prod(frame)), take)
+            yield step, partial(take, rows=slice(position, None, prod(frame)))
     elif field.dtype.kind not in "biufcMm":
         for part in plain_parts(name, field.dtype, shape, "" if len(view.fields) == 1 else f"{name}_"):
             if not part.is_storable:
                 problem = f"{quote(part.field.name)} holds {part.stored}, which no field can hold"
                 raise StoreError(f"{view.describe()}: {problem}")
-            yield part.field, partial(_take_framed, shape, part.take)
+            yield part.field, partial(take_framed, part.take)
     else:
-        yield (replace(field, shape=shape), partial(_take_framed, shape, take)) if frame else (field, take)
-
-
-def _take_every(rows: slice, take: Callable[[Any], Values], values: Any) -> Values:
-    return take(values[rows])
-
-
-def _take_framed(shape: tuple[int, ...], take: Callable[[Any], Values], values: Any) -> Values:
-    return take(values.reshape(-1, *shape))
-
-
-def _with_names(names: Sequence[str], codes: Array) -> Coded:
-    return Coded(codes, names)
-
-
-def _as_is(values: Values) -> Values:
-    return values
+        yield (replace(field, shape=shape), partial(take_framed, take)) if frame else (field, take)

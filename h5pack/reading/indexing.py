@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -127,7 +126,3 @@ def whole_number(value: Any, name: str, least: int | None = None) -> int:
     if least is not None and number < least:
         raise UsageError(f"{name} must be at least {least}, not {number}")
     return number
-
-
-def as_names(names: str | Iterable[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)

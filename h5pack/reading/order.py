@@ -51,6 +51,8 @@ class BatchEdges:
     rank: int = 0
     world_size: int = 1
     drop_last: bool = False
+    #: Whether a rank whose last batch would be empty moves a row there from the batch before.
+    borrows: bool = True
 
     def __post_init__(self) -> None:
         if not 0 <= self.rank < self.world_size:
@@ -62,8 +64,7 @@ class BatchEdges:
 
     @lazy
     def batches(self) -> int:
-        # Batches of one row cannot be made smaller, so there the odd rows are left out as well.
-        if self.drop_last or self.batch_size == 1:
+        if self.drop_last:
             return self.rows // self.world_size // self.batch_size
         return -(-self.rows // (self.world_size * self.batch_size))
 
@@ -77,10 +78,20 @@ class BatchEdges:
         return min(end, self.first + self.batches * self.batch_size)
 
     def __getitem__(self, batch: int) -> int:
-        """Where a batch starts. If a rank's last batch would be empty, it takes a row from the one before."""
-        return (
-            self.stop if batch >= self.batches else min(self.first + batch * self.batch_size, self.stop - 1)
-        )
+        """Where a batch starts."""
+        latest = self.stop - 1 if self.borrows and batch < self.batches else self.stop
+        return min(self.first + batch * self.batch_size, latest)
+
+    def spare_row(self) -> tuple[int, int]:
+        """The row that fills up this rank's smaller share, as a rank and a place in that rank's last batch.
+
+        With the filled last batches of all ranks end to end, each row comes once before any repeats.
+        """
+        shares = np.diff(self.rows * np.arange(self.world_size + 1) // self.world_size)
+        sizes = shares - (self.batches - 1) * self.batch_size
+        filled = np.flatnonzero(np.arange(sizes.max()) < sizes[:, None])
+        spare, earlier = filled[filled >= len(filled)], np.count_nonzero(sizes[: self.rank] < sizes.max())
+        return divmod(int(spare[earlier % len(spare)]), int(sizes.max()))
 
 
 class RunOrder:

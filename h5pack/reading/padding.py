@@ -11,7 +11,6 @@ import numpy as np
 
 from h5pack.errors import UsageError, quote, quote_some
 from h5pack.native.chunks import gather
-from h5pack.reading.files import Files
 from h5pack.reading.readers import open_dataset
 from h5pack.reading.rowmaps import row_slices, rows_of
 from h5pack.reading.scanning import scan_view
@@ -68,7 +67,7 @@ def pad_batches(rows: Ragged, fill: Array, shape: tuple[int, ...]) -> tuple[Iter
     taken: together they can be many times the size of the rows, and fresh memory costs more than copying.
     """
     lengths, inner = rows.lengths.reshape(shape[0], -1), rows.values.shape[1:]
-    longest = lengths.max(axis=1)
+    longest = lengths.max(axis=1, initial=0)
     # A gather copies each row, and after it a run of the fill that has been put behind the values.
     values = np.concatenate([rows.values, np.full((longest.max(), *inner), fill)])
     source, unit = values.reshape(-1).view(np.uint8).data, fill.itemsize * prod(inner)
@@ -88,7 +87,7 @@ def read_lengths(view: View, name: str, dtype: type[np.integer[Any]] = np.int64)
     """The length of each row of a ragged field, or its bytes for text. It saturates a small ``dtype``."""
     if not view.fields[name].varies:
         raise UsageError(f"{quote(name)} is {view.fields[name].describe()}, so all its rows have one length")
-    stored = _stored_lengths(view.files, name, dtype)
+    stored = _stored_lengths(AllRows(view.files), name, dtype)
     if isinstance(view, AllRows):
         return stored
     lengths = np.empty((view.rows, *view.frame(name)), dtype)
@@ -99,9 +98,9 @@ def read_lengths(view: View, name: str, dtype: type[np.integer[Any]] = np.int64)
     return lengths
 
 
-def _stored_lengths(files: Files, name: str, dtype: type[np.integer[Any]]) -> Array:
+def _stored_lengths(view: AllRows, name: str, dtype: type[np.integer[Any]]) -> Array:
     """`read_lengths` for all rows of the files."""
-    view = AllRows(files)
+    files = view.files
     lengths, most = np.empty((files.rows, *view.frame(name)), dtype), np.iinfo(dtype).max
     stored = [member.fields[name].datasets for member in files.members if name in member.fields]
     if all(len(datasets) == 2 for datasets in stored):

@@ -46,23 +46,20 @@ class Selection(Derived):
     def span(self, rows: Array) -> tuple[Array, Array]:
         return self.parent.span(self._map[rows]) if self.overlaps else (rows, rows)
 
-    def segments(self) -> Array:
-        return self._cut(self.parent.segments())
-
-    def gapless_runs(self) -> Array:
-        return self._cut(self.parent.gapless_runs())
+    def segments(self, *, at_sources: bool = True, at_gaps: bool = True) -> Array:
+        firsts = self.parent.segments(at_sources=at_sources, at_gaps=at_gaps)
+        if at_gaps:
+            return self._cut(firsts)
+        if not self._in_order:
+            raise UsageError("these rows were selected out of their order; order them with series(sort=...)")
+        firsts = np.unique(self._map.count_before(firsts))
+        return np.asarray(firsts[firsts < self.rows])
 
     def _cut(self, firsts: Array) -> Array:
         """The rows that follow a gap, or are among these ``firsts`` of the parent."""
         _, _, lengths = cut_at(np.append(firsts, self.parent.rows), *self._map.runs())
         assert lengths is not None
         return np.asarray(np.cumsum(lengths) - lengths)
-
-    def uncut_segments(self) -> Array:
-        if not self._in_order:
-            raise UsageError("these rows were selected out of their order; order them with series(sort=...)")
-        firsts = np.unique(self._map.count_before(self.parent.uncut_segments()))
-        return np.asarray(firsts[firsts < self.rows])
 
     def describe(self) -> str:
         return f"{self._noun} of {self.parent.describe()}"
@@ -86,14 +83,8 @@ class Series(Selection):
         self.segment_mixes_sources = True
         self._firsts = firsts
 
-    def segments(self) -> Array:
-        return self._firsts
-
-    def gapless_runs(self) -> Array:
-        return self._firsts[:1]
-
-    def uncut_segments(self) -> Array:
-        return self._firsts
+    def segments(self, *, at_sources: bool = True, at_gaps: bool = True) -> Array:
+        return self._firsts[: None if at_sources else 1]
 
 
 def select_rows(view: View, index: Any) -> View:

@@ -46,7 +46,7 @@ def split_view(
         raise UsageError(f"there are no rows to split in {view.describe()}")
     parts: Sequence[View]
     if by in ("order", "time"):
-        parts = _cut_each(view, view.uncut_segments() if by == "time" else np.zeros(1, np.int64), cuts)
+        parts = _cut_each(view, view.segments(at_gaps=False) if by == "time" else np.zeros(1, np.int64), cuts)
     else:
         strata = None if stratify is None else Key(view, stratify, "stratify=")
         split = _RandomSplit(view, cuts, seed, strata, stable)

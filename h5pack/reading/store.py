@@ -9,10 +9,10 @@ import numpy as np
 
 from h5pack.errors import UsageError, quote, quote_some
 from h5pack.reading import display
-from h5pack.reading.batches import Batches, BatchOptions, Epoch, Shuffle
+from h5pack.reading.batches import Batches, BatchOptions, Bookmark, Epoch, Shuffle
 from h5pack.reading.dataframes import to_dataframe
 from h5pack.reading.field import FieldView
-from h5pack.reading.indexing import as_names, choose, fetch_all, whole_number
+from h5pack.reading.indexing import choose, fetch_all, whole_number
 from h5pack.reading.scanning import scan_view
 from h5pack.reading.selections import arrange_series, select_rows
 from h5pack.reading.sources import list_sources
@@ -135,7 +135,7 @@ class Store:
             whole_number(length, "length", 1),
             whole_number(stride, "stride", 1),
             across_sources=across_sources,
-            last=as_names(last),
+            last=[last] if isinstance(last, str) else list(last),
             take={} if take is None else take,
             pad_end=pad_end,
         )
@@ -189,24 +189,15 @@ class Store:
         gives each batch rows of similar length in it.
 
         Over all ranks each row comes once, and every rank gets the same number of batches, so the last
-        one or two may be short. ``drop_last`` leaves out the rows that do not fill a batch on every rank,
-        as a ``batch_size`` of 1 always does. ``start_batch`` passes over batches without reading them.
+        one or two may be short, or with a ``batch_size`` of 1 empty. ``drop_last`` leaves out the rows that
+        do not fill a batch on every rank. ``start_batch`` passes over batches without reading them.
         """
         if shuffle in (True, "blocks") and epoch is None:
             raise UsageError("shuffling needs epoch=, or every epoch would have the same order")
-        batching = BatchOptions(
-            self._view,
-            batch_size,
-            shuffle=shuffle,
-            seed=seed,
-            drop_last=drop_last,
-            weights=weights,
-            balance=balance,
-            bucket=bucket,
-            pad=pad,
-        )
-        ranks = whole_number(rank, "rank"), whole_number(world_size, "world_size", 1)
-        batches = Epoch(batching, whole_number(epoch or 0, "epoch", 0), *ranks)
+        view, world_size = self._view, whole_number(world_size, "world_size", 1)
+        batching = BatchOptions(view, batch_size, shuffle, seed, drop_last, weights, balance, bucket, pad)
+        start = Bookmark(whole_number(epoch or 0, "epoch", 0), batching.batch_size, world_size)
+        batches = Epoch(batching, start, whole_number(rank, "rank"))
         return Batches(batches, whole_number(start_batch, "start_batch", 0), with_index)
 
     def stats(self) -> dict[str, Stats]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
@@ -20,13 +19,15 @@ class FieldReader(Protocol):
 Read = tuple[FieldReader, Sequence[str], Array, "Array | None", bool]
 
 
-class View(ABC):
+class View:
     """Views never change, so threads may share them, and they pickle without their data.
 
     The defaults here are those of `AllRows`, on which all other views are built.
     """
 
     files: Files
+    #: The fields as stored. `frame` says how many of their rows make one row here.
+    fields: dict[str, Field]
     rows: int
     #: Whether two rows can share stored values.
     overlaps = False
@@ -37,18 +38,15 @@ class View(ABC):
     #: Whether one segment can hold rows from two sources.
     segment_mixes_sources = False
 
-    @property
-    def fields(self) -> dict[str, Field]:
-        """The fields as stored. `frame` says how many of their rows make one row here."""
-        return self.files.schema
-
-    @abstractmethod
     def frame(self, name: str) -> tuple[int, ...]:
         """The axes that windows put before a field's own: ``(16,)`` in windows of 16 rows."""
+        # Other programs' strings can have further axes, which `Text` cannot.
+        return self.fields[name].shape if self.fields[name].kind == "text" else ()
 
-    @abstractmethod
     def read(self, name: str, starts: Array, lengths: Array | None, stream: bool) -> Any:
         """As `Column.read`, with the axes of the `frame` flattened into the first."""
+        [(reader, _, starts, lengths, stream)] = self.resolve([name], starts, lengths, stream)
+        return reader.read(name, starts, lengths, stream)
 
     def resolve(
         self, names: Sequence[str], starts: Array, lengths: Array | None, stream: bool
@@ -64,21 +62,16 @@ class View(ABC):
         """An inclusive range for each row. Rows whose ranges do not meet share no stored value."""
         return rows, rows
 
-    @abstractmethod
-    def segments(self) -> Array:
-        """The first row of each unbroken run of one source or series. Refuses rows that have no order."""
+    def segments(self, *, at_sources: bool = True, at_gaps: bool = True) -> Array:
+        """The first row of each segment. Refuses rows that have no order.
 
-    def gapless_runs(self) -> Array:
-        """The first row of each run that has no gap, even if it spans sources."""
-        return self.segments()[:1]
+        A segment ends at the edge of a source or series, and at a gap that a selection leaves.
+        """
+        return self.files.segments()[: None if at_sources else 1]
 
-    def uncut_segments(self) -> Array:
-        """As `segments`, but the gaps that a selection leaves do not start new ones."""
-        return self.segments()
-
-    @abstractmethod
     def describe(self) -> str:
         """What the rows are, for `repr`."""
+        return self.files.describe()
 
 
 class AllRows(View):
@@ -86,20 +79,8 @@ class AllRows(View):
 
     def __init__(self, files: Files) -> None:
         self.files = files
+        self.fields = files.schema
         self.rows = files.rows
-
-    def frame(self, name: str) -> tuple[int, ...]:
-        # Other programs' strings can have further axes, which `Text` cannot.
-        return self.fields[name].shape if self.fields[name].kind == "text" else ()
-
-    def read(self, name: str, starts: Array, lengths: Array | None, stream: bool) -> Any:
-        return self.files.read(name, starts, lengths, stream)
-
-    def segments(self) -> Array:
-        return self.files.segments()
-
-    def describe(self) -> str:
-        return self.files.describe()
 
 
 class Derived(View):
@@ -108,19 +89,12 @@ class Derived(View):
     def __init__(self, parent: View, rows: int) -> None:
         self.parent = parent
         self.files = parent.files
+        self.fields = parent.fields
         self.rows = rows
         self.overlaps = parent.overlaps
         self.ascending = parent.ascending
         self.row_mixes_sources = parent.row_mixes_sources
         self.segment_mixes_sources = parent.segment_mixes_sources
 
-    @property
-    def fields(self) -> dict[str, Field]:
-        return self.parent.fields
-
     def frame(self, name: str) -> tuple[int, ...]:
         return self.parent.frame(name)
-
-    def read(self, name: str, starts: Array, lengths: Array | None, stream: bool) -> Any:
-        [(reader, _, starts, lengths, stream)] = self.resolve([name], starts, lengths, stream)
-        return reader.read(name, starts, lengths, stream)

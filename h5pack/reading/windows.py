@@ -29,7 +29,7 @@ class Windows(Derived):
         take: Mapping[str, slice | int],
         pad_end: bool,
     ) -> None:
-        firsts = parent.gapless_runs() if across_sources else parent.segments()
+        firsts = parent.segments(at_sources=not across_sources)
         sizes = np.diff(firsts, append=parent.rows)
         counts = np.maximum((sizes - (1 if pad_end else length)) // stride + 1, 0)
         if len(sizes) and not counts.any():
@@ -44,14 +44,10 @@ class Windows(Derived):
         self._last_rows = (firsts + sizes - 1)[counts > 0]
         if pad_end and PADDING in parent.fields:
             raise UsageError(f"pad_end=True adds the field {quote(PADDING)}, but there is one already")
+        if pad_end:
+            self.fields = parent.fields | {PADDING: Field(PADDING, "array", np.dtype(bool))}
         #: For each field, the steps of a window that it gives. One step alone has no axis.
         self._steps = _choose_steps(list(self.fields), length, last, take)
-
-    @property
-    def fields(self) -> dict[str, Field]:
-        if self._pad_end:
-            return self.parent.fields | {PADDING: Field(PADDING, "array", np.dtype(bool))}
-        return self.parent.fields
 
     def frame(self, name: str) -> tuple[int, ...]:
         steps = self._steps[name]
@@ -100,17 +96,10 @@ class Windows(Derived):
                 low, high = np.minimum(low, each_low), np.maximum(high, each_high)
         return low, high
 
-    def segments(self) -> Array:
-        return self._starts.bounds[:-1]
-
-    def gapless_runs(self) -> Array:
-        return self._first_in_each(self.parent.gapless_runs())
-
-    def uncut_segments(self) -> Array:
-        return self._first_in_each(self.parent.uncut_segments())
-
-    def _first_in_each(self, firsts: Array) -> Array:
-        """The first window in each of the parent's runs that start at ``firsts``."""
+    def segments(self, *, at_sources: bool = True, at_gaps: bool = True) -> Array:
+        if at_sources and at_gaps:
+            return self._starts.bounds[:-1]
+        firsts = self.parent.segments(at_sources=at_sources, at_gaps=at_gaps)
         windows = np.unique(self._starts.count_before(firsts))
         return np.asarray(windows[windows < self.rows])
 
@@ -163,7 +152,7 @@ def _choose_steps(
 def _none_fits(parent: View, length: int, longest: int) -> str:
     """The message for windows that are too long, with the remedies that would work here."""
     problem = f"no window of {length:,} rows fits: the longest unbroken run has {longest:,}"
-    if np.diff(parent.gapless_runs(), append=parent.rows).max() >= length:
+    if np.diff(parent.segments(at_sources=False), append=parent.rows).max() >= length:
         return f"{problem}; across_sources=True lets them span sources, and pad_end=True pads them"
     if parent.rows >= length:
         return f"{problem}; series joins rows that have gaps between them, and pad_end=True pads windows"

@@ -121,11 +121,37 @@ def test_lengths_read_no_values():
         store["r"][:]
 
 
-def test_a_second_pass_warns(store):
+def test_a_second_pass_is_refused(store):
     epoch = store.batches(5000)
     assert len(list(epoch)) == 4
-    with pytest.warns(h5pack.H5packWarning, match="used up"):
-        assert list(epoch) == []
+    with pytest.raises(h5pack.UsageError, match="used up"):
+        list(epoch)
+
+
+@pytest.mark.parametrize(
+    "options", [{"shuffle": False}, {"shuffle": "blocks"}, {"bucket": "tokens", "pad": 0}, {}]
+)
+def test_batches_of_one_give_every_row(store, options):
+    five = store.select(slice(5))
+    ranks = [order(five, 1, rank=rank, world_size=3, **options) for rank in range(3)]
+    assert [list(map(len, own)) for own in ranks] == [[1, 0], [1, 1], [1, 1]]
+    assert sorted(row for own in ranks for rows in own for row in rows) == list(range(5))
+
+
+@pytest.mark.parametrize("shuffle", [True, "blocks"])
+@pytest.mark.parametrize(
+    ("rows", "size", "ranks"), [(43, 8, 2), (33, 8, 4), (17, 1, 7), (47, 4, 5), (7, 9, 6)]
+)
+def test_even_batches_keep_each_ranks_rows_and_repeat_only_at_the_end(store, shuffle, rows, size, ranks):
+    view = store.select(slice(rows))
+    batching = batches.BatchOptions(view._view, size, shuffle, 0, False, None, None, None, None)
+    epochs = [batches.Epoch(batching, batches.Bookmark(0, size, ranks), n, even=True) for n in range(ranks)]
+    even = [[own for _, own in epoch.batches(0, with_index=True)] for epoch in epochs]
+    gathered = np.concatenate([np.stack(step).ravel() for step in zip(*even, strict=True)])
+    assert sorted(gathered[:rows]) == list(range(rows)) and len(gathered) < rows + ranks
+    for rank, own in enumerate(even):
+        plain = np.concatenate(order(view, size, shuffle=shuffle, rank=rank, world_size=ranks))
+        assert np.concatenate(own)[: len(plain)].tolist() == plain.tolist()
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")

@@ -75,7 +75,9 @@ def observe_orders():
         "small": epoch(small, 8, shuffle=True, epoch=2, seed=5),
         "small, a rank": epoch(small, 10, shuffle=True, epoch=1, rank=0, world_size=2),
         "small, drop_last": epoch(small, 8, shuffle=True, epoch=1, rank=2, world_size=3, drop_last=True),
-        "small, single rows": epoch(small, 1, shuffle=True, epoch=0, rank=1, world_size=2, start_batch=9),
+        "small, single rows": epoch(
+            small, 1, shuffle=True, epoch=0, rank=1, world_size=2, start_batch=9, drop_last=True
+        ),
         "large": epoch(large, 999, shuffle=True, epoch=3, seed=-1),
         "large, a rank": epoch(large, 256, shuffle=True, epoch=0, rank=2, world_size=3),
         "blocks": epoch(large, 999, shuffle="blocks", epoch=3, seed=1),

@@ -212,12 +212,12 @@ def test_a_large_permutation_looks_random():
 @given(st.integers(1, 60), st.integers(1, 9), st.integers(1, 7), st.booleans())
 def test_ranks_share_the_rows_in_equally_many_batches(rows, size, ranks, drop_last):
     rows = max(rows, ranks)
-    shares = [BatchEdges(rows, size, rank, ranks, drop_last) for rank in range(ranks)]
+    shares = [BatchEdges(rows, size, rank, ranks, drop_last, size > 1) for rank in range(ranks)]
     assert len({share.batches for share in shares}) == 1
     cuts = [range(share[n], share[n + 1]) for share in shares for n in range(share.batches)]
-    assert all(len(cut) == size if drop_last else 1 <= len(cut) <= size for cut in cuts)
+    assert all(len(cut) == size if drop_last else (size > 1) <= len(cut) <= size for cut in cuts)
     seen = [position for cut in cuts for position in cut]
-    assert len(seen) == len(set(seen)) == rows - (rows % (size * ranks) if drop_last or size == 1 else 0)
+    assert len(seen) == len(set(seen)) == rows - (rows % (size * ranks) if drop_last else 0)
 
 
 @given(st.integers(1, 99), st.integers(1, 20), st.integers(1, 30), st.integers(0, 9))
