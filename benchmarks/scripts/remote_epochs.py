@@ -110,7 +110,7 @@ def read_lance(options):
 
 # Each reader, and what it imports.
 READERS = {
-    "h5pack": (read_h5pack, ["s3fs", "fsspec.implementations.http", "tenacity"]),
+    "h5pack": (read_h5pack, ["s3fs", "fsspec.implementations.http"]),
     "first-rows": (read_first_rows, []),
     "download": (read_download, ["boto3.s3.transfer"]),
     "litdata": (read_litdata, ["litdata", "obstore"]),

@@ -85,14 +85,13 @@ class Client:
         scheme = self.access.scheme
         try:
             import fsspec
-            import tenacity  # noqa: F401
 
             if scheme not in fsspec.available_protocols():
                 raise UsageError(f"{path}: fsspec knows no such kind of URL; try s3://, gs:// or https://")
             kind = fsspec.get_filesystem_class(scheme)
         except ImportError as error:
             package = "'fsspec[http]'" if self.access.is_http else _PACKAGES.get(scheme)
-            advice = f"pip install {package} tenacity" if package else f"fsspec and its back end ({error})"
+            advice = f"pip install {package}" if package else f"fsspec and its back end ({error})"
             raise DataError(
                 f"{scheme}:// needs a package that is not installed: {advice}", path=path
             ) from None

@@ -6,7 +6,6 @@ import random
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 from h5pack.errors import DataError, H5packError
@@ -53,48 +52,21 @@ class _Failure(NamedTuple):
 
 def with_retries(request: Callable[[], T], path: str, access: Access, *, again: bool = True) -> T:
     """The result of a request. Whatever goes wrong becomes a `DataError` that shows no secret."""
-    # Neither the result nor an exception is left with tenacity. The one would stay in memory until the next
-    # garbage collection, and the other quotes the URL.
-    results: list[T] = []
-
-    def attempt() -> _Failure | None:
+    waits = RETRY_SECONDS if again else ()
+    for seconds in (*waits, None):
         try:
-            results.append(request())
+            return request()
         except (H5packError, MemoryError):
             raise
-        except Exception as error:
+        except Exception as error:  # it quotes the URL, so it must not be the context of our own
             error.__traceback__ = None  # fsspec ties it into a cycle, with the callers' frames and buffers
-            return _diagnose(error)
-        return None
-
-    failure = attempt()
-    if failure is not None and failure.may_pass and again:
-        failure = _retry(failure, attempt)
-    if failure is not None:
-        raise failure.kind(access.scrub(failure.problem), path=path)
-    return results.pop()
-
-
-def _retry(first: _Failure, attempt: Callable[[], _Failure | None]) -> _Failure | None:
-    """Go on after a first failure. Setting tenacity up for every request would slow them all."""
-    import tenacity
-
-    def wait(state: Any) -> float:
-        seconds = RETRY_SECONDS[min(state.attempt_number, len(RETRY_SECONDS)) - 1]
+            failure = _diagnose(error)
+        if seconds is None or not failure.may_pass:
+            break
         spread = random.SystemRandom().uniform(0.75, 1.25)  # so that many ranks do not return at once
-        return float(max(seconds * spread, state.outcome.result().retry_after))
-
-    def give_up(state: Any) -> Any:
-        failure = state.outcome.result()
-        return failure._replace(problem=f"{failure.problem} (tried {state.attempt_number} times)")
-
-    failures = chain([first], iter(attempt, None))
-    return tenacity.Retrying(
-        retry=tenacity.retry_if_result(lambda failure: failure is not None and failure.may_pass),
-        wait=wait,
-        stop=tenacity.stop_after_attempt(len(RETRY_SECONDS) + 1),
-        retry_error_callback=give_up,
-    )(lambda: next(failures, None))
+        time.sleep(max(seconds * spread, failure.retry_after))
+    tried = f" (tried {len(waits) + 1} times)" if waits and failure.may_pass else ""
+    raise failure.kind(access.scrub(failure.problem) + tried, path=path)
 
 
 def _diagnose(error: Exception) -> _Failure:
