@@ -5,10 +5,9 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 
 from h5pack.errors import Note, quote
-from h5pack.files.names import glob_matcher
+from h5pack.files.names import format_suffix, glob_matcher
 from h5pack.units import count
 
 # Hidden names that tools leave behind, and that nobody needs to hear about.
@@ -42,32 +41,8 @@ class PathGlobs:
         return False
 
 
-@dataclass
-class PassedOver:
-    """The files that are left out for one reason: how many, the first of them, and their endings."""
-
-    what: str
-    advice: str = ""
-    total: int = 0
-    first: str = ""
-    suffixes: Counter[str] = field(default_factory=Counter)
-
-    def add(self, path: str, suffix: str = "") -> None:
-        self.total += 1
-        self.first = self.first or path
-        if suffix:
-            self.suffixes[suffix] += 1
-
-    def note(self) -> Note:
-        text = f"passed over {count(self.total, 'file')} {self.what}, such as {self.first}"
-        advice = self.advice
-        for suffix, _ in self.suffixes.most_common(1):
-            advice = f"--include {quote('*' + suffix)} reads files by their content"
-        return Note(f"files {self.what}", f"{text} ({advice})" if advice else text)
-
-
 class Filters:
-    """The user's filters, and a count of the files that a search has left out, by reason.
+    """The user's filters, and the files that a search has left out.
 
     ``start`` is always the position in a path at which the search for it began, or None for a named file.
     """
@@ -77,9 +52,8 @@ class Filters:
         self.exclude = PathGlobs(exclude)
         #: How many files and folders those two have left out.
         self.filtered = 0
-        self.unknown = PassedOver("of no known format")
-        self.hidden = PassedOver("with a hidden name", "a hidden file or folder is read if it is named")
-        self.no_content = PassedOver("with no content (pipes, devices or links to no file)")
+        self.unknown: list[str] = []
+        self.hidden: list[str] = []
 
     def includes(self, path: str, start: int | None) -> bool:
         return not self.include or self.include.match(path, start)
@@ -91,17 +65,27 @@ class Filters:
         self.filtered += 1
         return True
 
-    def pass_over(self, reason: PassedOver, path: str, start: int | None) -> None:
-        """Count a file, unless the filters leave it out anyway."""
-        if not self.exclude.match(path, start) and self.includes(path, start):
-            reason.add(path)
+    def allows(self, path: str, start: int | None) -> bool:
+        return not self.exclude.match(path, start) and self.includes(path, start)
 
     def pass_over_hidden(self, path: str, start: int) -> None:
-        if not _LITTER.match(path.rpartition("/")[2]):
-            self.pass_over(self.hidden, path, start)
+        if not _LITTER.match(path.rpartition("/")[2]) and self.allows(path, start):
+            self.hidden.append(path)
 
     def notes(self) -> list[Note]:
-        return [each.note() for each in (self.unknown, self.hidden, self.no_content) if each.total]
+        commonest = Counter(filter(None, map(format_suffix, self.unknown))).most_common(1)
+        by_content = (
+            f"--include {quote('*' + commonest[0][0])} reads files by their content" if commonest else ""
+        )
+        reasons = [
+            (self.unknown, "of no known format", by_content or "a file is read if it is named"),
+            (self.hidden, "with a hidden name", "a hidden file or folder is read if it is named"),
+        ]
+        return [
+            Note(f"files {why}", f"passed over {count(len(paths), 'file')} {why}, such as {paths[0]} ({how})")
+            for paths, why, how in reasons
+            if paths
+        ]
 
     def why_none(self) -> str:
         """What was left out, as the end of an error that no file was found."""

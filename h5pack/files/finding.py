@@ -7,14 +7,14 @@ import re
 import stat
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import numpy as np
 
 from h5pack.errors import DataError, Note, UsageError, quote_some
 from h5pack.files.archives import ARCHIVE_SUFFIXES, archive_kind, list_archive, read_held
+from h5pack.files.doubts import refuse_copies, refuse_lost
 from h5pack.files.filters import Filters, PathGlobs
 from h5pack.files.listing import Home, Listing, ListingBuilder
 from h5pack.files.names import (
@@ -135,8 +135,11 @@ class _Finder:
         ignored = stat_files("", list(ignore))
         self._ignored = set(ignored[ignored["type"] != 0][["device", "inode"]].tolist())
         self._ignored_urls = set(filter(is_url, ignore))
-        #: Files with spare endings, which wait until their argument is known to give nothing else.
-        self._spares: list[tuple[Home, str, int, int, int]] = []
+        #: The files of unknown endings, which wait until their argument is known to give nothing else.
+        self._waiting: list[tuple[Home, str, int, int, int]] = []
+        #: For each search, its part of the listing, and the files that it has left out.
+        self._searches: list[tuple[slice, list[str]]] = []
+        self._left_out: list[str] = []
         self._table_logs: set[str] = set()
         self._notes: dict[str, Note] = {}
 
@@ -192,7 +195,7 @@ class _Finder:
             held = Source(path, len(data), -1, data, origin=pipe.origin)
             if not self._add_members(held, kind, Glob(""), len(path), 0):
                 raise DataError("this is an office document; export it as CSV first", path=path)
-            self._settle_spares(0)
+            self._end_argument(path, (0, 0), is_folder=True)
         else:
             self.found.add(home, path, -1, -1)
 
@@ -202,13 +205,8 @@ class _Finder:
         """Add the files below ``root`` that match a glob, or all of them for an empty one."""
         before = self._counts()
         if os.path.isdir(root or "."):
-            glob, asked = Glob(pattern), _spells_extension(pattern)
-            untouched = deepcopy(self.filters)
-            self._walk(_NAMED if asked else _FOUND, root, len(root), glob, glob.start)
-            if len(self.found) == before[0] and not asked and (self._search.format_given or pattern):
-                # Nothing has a known extension, so the other files must be the ones meant.
-                self.filters, self._spares = untouched, []
-                self._walk(_NAMED, root, len(root), glob, glob.start)
+            glob = Glob(pattern)
+            self._walk(_NAMED if _spells_extension(pattern) else _FOUND, root, len(root), glob, glob.start)
         elif self._add_inside_archive(argument):
             return
         self._end_argument(argument, before, is_folder=not pattern)
@@ -262,7 +260,7 @@ class _Finder:
             if kind == 0:  # such as a broken link: if it looks like data, reading will report it
                 self._consider(home, path, -1, -1, start=start)
             elif kind != stat.S_IFREG:
-                self.filters.pass_over(self.filters.no_content, path, start)
+                self._leave_out(path, start)
             elif (device, inode) not in self._ignored:
                 self._consider(home, path, size, mtime_ns, start=start)
 
@@ -302,7 +300,7 @@ class _Finder:
         if search.everything:
             known = not (home.named and suffix in ARCHIVE_SUFFIXES)
         elif not asked and suffix in ("", ".txt") and _PAPERWORK.match(path.rpartition("/")[2]):
-            self.filters.pass_over(self.filters.unknown, path, start)
+            self.filters.unknown += [path] if included else []
             return
         else:
             known = suffix in search.suffixes and suffix not in ARCHIVE_SUFFIXES
@@ -321,10 +319,13 @@ class _Finder:
             self.filters.filtered += 1
         elif known or asked:
             self.found.add(home, path, size, mtime_ns, slot)
-        elif suffix in search.spare_suffixes:
-            self._spares.append((home, path, size, mtime_ns, slot))
         else:
-            self.filters.unknown.add(path, suffix)
+            self._waiting.append((home, path, size, mtime_ns, slot))
+
+    def _leave_out(self, path: str, start: int) -> None:
+        """Note a pipe, a device or a link to nothing."""
+        if self.filters.allows(path, start):
+            self._left_out.append(path)
 
     def _add_inside_archive(self, argument: str) -> bool:
         """Take ``a.zip/in.csv`` or ``a.zip/*.csv``, since that is how members are shown."""
@@ -351,7 +352,7 @@ class _Finder:
                 if hidden := glob.hidden_part(name):
                     self.filters.pass_over_hidden(root + hidden, start)
             elif member is None:
-                self.filters.pass_over(self.filters.no_content, root + name, start)
+                self._leave_out(root + name, start)
             else:
                 self._consider(contents.home, root + name, *member, start, depth)
         for note in contents.notes:
@@ -375,29 +376,34 @@ class _Finder:
 
     # The end of an argument
 
-    def _settle_spares(self, found_before: int) -> None:
-        """Take the files with spare endings if their argument gave no others."""
-        wanted = len(self.found) == found_before
-        for home, path, *numbers in self._spares:
-            if wanted:
-                self.found.add(home, path, *numbers)
-            else:
-                self.filters.unknown.add(path, format_suffix(path))
-        self._spares = []
-
     def _counts(self) -> tuple[int, int]:
         """How many files have been taken and filtered out so far."""
         return len(self.found), self.filters.filtered
 
     def _end_argument(self, argument: str, before: tuple[int, int], *, is_folder: bool) -> None:
         """An argument that gives nothing is a mistake, unless the user's own filters emptied it."""
-        self._settle_spares(before[0])
+        waiting, self._waiting = self._waiting, []
+        spares = {path for _, path, *_ in waiting if format_suffix(path) in self._search.spare_suffixes}
+        # If nothing has a known ending, the other files must be the ones meant.
+        is_bare, takes_all = (
+            len(self.found) == before[0],
+            self._search.format_given or not (spares or is_folder),
+        )
+        named = {home: replace(home, named=True) for home, *_ in waiting}
+        for home, path, *numbers in waiting:
+            if is_bare and (takes_all or path in spares):
+                self.found.add(named[home] if takes_all else home, path, *numbers)
+            else:
+                self._left_out.append(path)
+        self._searches.append((slice(before[0], len(self.found)), self._left_out))
+        self.filters.unknown += self._left_out
+        self._left_out = []
         if self._counts() == before:
             problem = "there are no files to read in it" if is_folder else "no file matches"
             raise DataError(problem + self.filters.why_none(), path=argument)
 
     def finish(self) -> Listing:
-        """The listing, unless some of its files belong to a Delta, Hudi or Iceberg table."""
+        """The listing, unless it may lack rows, repeat them, or hold those that a table has deleted."""
         listing = self.found.finish([*self._notes.values(), *self.filters.notes()])
         for log in sorted(self._table_logs):
             name = log.rpartition("/")[2]
@@ -410,6 +416,11 @@ class _Finder:
                     f"replaced; export it as Parquet, or read them all with --exclude {name}",
                     path=table.removesuffix("/") or ".",
                 )
+        suffixes = {*self._search.suffixes, *self._search.spare_suffixes}
+        for part, left_out in self._searches:
+            refuse_lost(listing[part], left_out, suffixes)
+            if not self._search.everything:
+                refuse_copies(listing[part], suffixes)
         return listing
 
 

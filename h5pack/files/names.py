@@ -120,9 +120,10 @@ def split_names(joined: bytes) -> list[str]:
 # Globs
 
 _WILDCARD = re.compile(r"[*?\[]")
-# What macOS, Python, Hadoop and Spark leave beside the data.
+# What macOS, Python, Hadoop, Hive and Spark leave beside the data.
 _HIDDEN = re.compile(
-    r"\.|(?:__MACOSX|__pycache__|_SUCCESS|_temporary|_delta_log|_(?:common_)?metadata|_(?:started|committed)_\d+)$"
+    r"\.|_(?:task_)?tmp\.(?:-ext-|\d)"
+    r"|(?:__MACOSX|__pycache__|_SUCCESS|_temporary|_delta_log|_(?:common_)?metadata|_(?:started|committed)_\d+)$"
 )
 # The files by which a folder is known as a table whose log says which of its rows still count.
 _TABLE_LOG = re.compile(r"(?:^|(?<=/))(_delta_log|\.hoodie|metadata(?=/[^/]*\.metadata\.json))/")

@@ -97,14 +97,13 @@ def test_what_a_folder_passes_over():
     make("d/1.csv", "d/part-0", "d/shard.001", "d/.2.csv", "d/.git/3.csv", "d/__MACOSX/4.csv", "d/_SUCCESS")
     make("d/out.h5", "d/labels.csv", "d/notes.md", "d/README.txt", "d/LICENSE")
     make("d/blob", "d/logo.png", data=b"\x89PNG" + bytes(99))
-    os.mkfifo("d/fifo.csv")
+    os.mkfifo("d/fifo")
     listing = find("d", ignore=[os.path.realpath(path) for path in ("d/out.h5", "d/labels.csv", "absent")])
     assert list(listing.paths()) == ["d/1.csv", "d/part-0", "d/shard.001"]
-    unknown, hidden, hollow = (note.text for note in listing.notes)
-    assert "passed over 5 files of no known format" in unknown
+    unknown, hidden = (note.text for note in listing.notes)
+    assert "passed over 6 files of no known format" in unknown
     assert "passed over 1 file with a hidden name, such as d/.2.csv" in hidden
-    assert "passed over 1 file with no content" in hollow and "d/fifo.csv" in hollow
-    assert not find("d/*.csv", exclude=("fifo.*",)).notes
+    assert not find("d/*.csv").notes
     assert paths("d/.2.csv", "d/notes.md", "d/README.txt") == ["d/.2.csv", "d/notes.md", "d/README.txt"]
 
 
@@ -113,8 +112,8 @@ def test_unknown_extensions_are_read_when_asked_for():
     with pytest.raises(DataError, match=r"no files to read.*1 file of no known format.*--include '\*\.log'"):
         find("d")
     assert paths("d", include=("*.log",)) == paths("d", format="csv") == paths("d/*") == ["d/1.log"]
-    make("d/2.csv")
-    assert paths("d/*") == ["d/2.csv"]
+    make("d/a.csv")
+    assert paths("d/*") == ["d/a.csv"]
     assert paths("d/*.log") == ["d/1.log"]
 
 
@@ -130,6 +129,42 @@ def test_spare_endings_are_read_only_where_there_is_nothing_else(root):
     assert "iris.arff" in beside.notes[0].text
 
 
+def exclude_as_advised(root, problem):
+    with pytest.raises(DataError, match=problem) as caught:
+        find(root)
+    return paths(root, exclude=(re.search(r"--exclude '(.*?)'", str(caught.value))[1],))
+
+
+@pytest.mark.parametrize("root", ["d", "d.zip"])
+@pytest.mark.parametrize("odd", ["day3.xlsx", "day3", "more.csv.crdownload", "more.csv.lz4", "june.arff"])
+def test_a_file_of_rows_is_not_passed_over(root, odd):
+    fill(root, "day1.csv", "day2.csv", odd, data=bytes(range(32)) * 9)
+    assert exclude_as_advised(root, f"{odd}: it may hold rows") == [f"{root}/day1.csv", f"{root}/day2.csv"]
+
+
+def test_companions_of_the_sources_are_passed_over():
+    fill("d", "day1.csv", "day1.csv.bak", "day1.png", "plot.png", "fig2.png", "codebook.xlsx", "README.txt")
+    assert paths("d") == ["d/day1.csv"]
+
+
+@pytest.mark.parametrize("root", ["d", "d.zip"])
+@pytest.mark.parametrize("copy", ["a.csv.gz", "a.parquet"])
+def test_a_file_beside_its_copy_is_refused(root, copy):
+    fill(root, "a.csv", "a.more.csv", copy, "other/a.csv", "b.001", "b.002")
+    assert len(exclude_as_advised(root, f"{copy}: it seems to hold the rows of {root}/a.csv again")) == 5
+    assert len(find(f"{root}/a.csv", f"{root}/{copy}")) == 2
+
+
+@pytest.mark.parametrize("archive", ["d/a.zip", "d/a.tar.gz"])
+@pytest.mark.parametrize("unpacked", ["d/in/1.csv", "d/a/in/1.csv"])
+def test_an_archive_beside_its_unpacked_copy_is_refused(archive, unpacked):
+    make(unpacked, data=b"other rows\n")
+    fill(archive, "in/1.csv")
+    assert len(find("d")) == 2
+    make(unpacked)
+    assert exclude_as_advised("d", f"{archive}: it seems to hold the rows of {unpacked}") == [unpacked]
+
+
 @pytest.mark.parametrize("root", ["d", "d.zip", "d.tar.gz"])
 def test_every_ordinary_file_is_a_source_of_bytes(root):
     names = ["cat/1.jpg", "cat/2", "inner.zip", "README"]
@@ -141,7 +176,7 @@ def test_every_ordinary_file_is_a_source_of_bytes(root):
 
 @pytest.mark.parametrize("root", ["d", "d.tar"])
 def test_hidden_names_are_reported_unless_they_are_litter(root):
-    fill(root, "1.csv", "._1.csv", ".1.csv.crc", ".git/config", "_SUCCESS", "a/.old/2.csv")
+    fill(root, "1.csv", "._1.csv", ".1.csv.crc", ".git/config", "_tmp.-ext-1/1.csv", "a/.old/2.csv")
     assert [note.text.partition(" (")[0] for note in find(root).notes] == [
         f"passed over 1 file with a hidden name, such as {root}/a/.old"
     ]
@@ -339,7 +374,7 @@ def test_links_in_a_tar_are_read_as_their_targets():
     assert contents(find("a.tar")) == {f"a.tar/d/{i}.csv": b"1\n" for i in (1, 2, 3)}
 
 
-def test_links_in_a_tar_are_followed_to_the_end_or_reported():
+def test_links_in_a_tar_are_followed_to_the_end_or_refused():
     links = [
         ("b.csv", tarfile.SYMTYPE, "d/c.csv"),
         ("d/c.csv", tarfile.SYMTYPE, "../a.csv"),
@@ -356,10 +391,10 @@ def test_links_in_a_tar_are_followed_to_the_end_or_reported():
             entry = tarfile.TarInfo(name)
             entry.type, entry.linkname = kind, target
             archive.addfile(entry)
-    listing = find("a.tar")
+    listing = find("a.tar", exclude=("gone.*", "lost.*", "round.*", "tube.*"))
     assert contents(listing) == {f"a.tar/{name}.csv": b"1\n" for name in ("a", "b", "d/c", "e")}
-    [note] = listing.notes
-    assert "4 files with no content" in note.text and "a.tar/gone.csv" in note.text
+    with pytest.raises(DataError, match=r"a\.tar/gone\.csv: it may hold rows"):
+        find("a.tar")
 
 
 def test_links_in_a_zip_are_read_as_their_targets():
