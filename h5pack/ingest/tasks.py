@@ -208,7 +208,7 @@ class Tasks:
         self._gil_seconds = float("inf") if plan.transform else 0.0
         self._bundles_large: bool | None = None
         self._processes: Processes | None = None
-        self._sendable = scheduler.workers > 1
+        self._sendable = scheduler.workers > 1 and (plan.transform is None or plan.transform.is_portable)
         self._lock = threading.Lock()
 
     def alone(self) -> bool:

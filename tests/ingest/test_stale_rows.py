@@ -1,14 +1,24 @@
 """Changes after which kept rows could differ from a fresh conversion's. --sync must notice each."""
 
+import argparse
+import functools
 import itertools
 import os
-from contextlib import nullcontext
+import re
+import sqlite3
+import sys
+import threading
+from contextlib import closing, nullcontext
+from dataclasses import make_dataclass
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
+from shell import run
 
 import h5pack
+from h5pack.ingest.fields.transform import Transform
 
 pytestmark = pytest.mark.filterwarnings("ignore::h5pack.H5packWarning")
 _times = itertools.count(1_600_000_000, 10)
@@ -63,6 +73,85 @@ def test_sync_sees_another_closure():
     put({"s/a.csv": "a\n1\n"})
     sync(transform=scale(2))
     assert_sync_is_fresh(transform=scale(3))
+
+
+IMPORTS = {
+    "module": "import knobs\ndef f(d, p): return {'x': d['data'] * knobs.K}",
+    "value": "from knobs import K\ndef f(d, p): return {'x': d['data'] * K}",
+    "late": "def f(d, p):\n from lib import inner\n return {'x': d['data'] * inner.k()}",
+    "call": "import importlib\ndef f(d, p): return {'x': d['data'] * importlib.import_module('knobs').K}",
+}
+
+
+@pytest.mark.parametrize("kind", IMPORTS)
+def test_sync_sees_an_edit_of_a_module_that_the_transform_imports(cli, kind):
+    put({"s/a.csv": "a\n1\n", "p.py": IMPORTS[kind], "lib/inner.py": "import knobs\ndef k(): return knobs.K"})
+    for factor in (2, 3):
+        Path("knobs.py").write_text(f"K = {factor}")
+        os.utime("knobs.py", (1e9, 1e9))  # cached bytecode would pass for this version
+        cli("convert", "s", "-o", "o.h5", "--sync", "--transform", "p.py:f", "--workers", 1)
+    assert values()["x"] == [[3]]
+
+
+AT_A_PROMPT = """
+import collections, dataclasses, enum, logging, random, sys
+from numpy.random import normal
+from h5pack.ingest.fields.transform import Transform
+Mode, Pair = enum.Enum("Mode", "a b"), collections.namedtuple("Pair", "x y")
+log, words = logging.getLogger("prep"), {"one", "two", "three", "four"}
+@dataclasses.dataclass
+class Scale:
+    mode: Mode
+    @property
+    def k(self): return %d
+    def __call__(self, d, p): return log, words, Pair, normal, random.random, p in {"a", "b", "c"}, self.k
+print(Transform(Scale(Mode.a)).settings_crc32)
+"""
+
+
+def test_a_transform_without_a_file_is_known_by_its_code_in_any_process():
+    first, again, edited = (run(sys.executable, "-c", AT_A_PROMPT % factor) for factor in (2, 2, 3))
+    assert first == again != edited and first[0] == edited[0] == 0
+
+
+SETTINGS = {
+    "namespace": lambda k: argparse.Namespace(k=k, lock=threading.Lock()),
+    "set": lambda k: {"a", k},
+    "slots": lambda k: make_dataclass("Settings", ["k"], slots=True)(k),
+    "class": lambda k: type("Settings", (), {"k": k}),
+    "pattern": lambda k: re.compile(str(k)),
+    "frame": lambda k: pd.DataFrame({"k": [k], "text": ["a"]}),
+    "strided": lambda k: np.full(9, k)[::2],
+    "objects": lambda k: np.array([k, None]),
+    "generator": np.random.default_rng,
+    "cached": lambda k: functools.cache(lambda: k),
+    "method": lambda k: {"k": k}.get,
+    "keyword": lambda k: lambda *, factor=k: factor,
+    "tensor": lambda k: pytest.importorskip("torch").full((2,), k / 2).bfloat16(),
+}
+
+
+def settings_of(held):
+    return Transform(lambda d, p: held).settings_crc32
+
+
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_a_transform_is_known_by_what_it_holds(kind):
+    first, again, other = (settings_of(SETTINGS[kind](k)) for k in (2, 2, 3))
+    assert first == again != other
+
+
+def test_a_transform_that_cannot_be_examined_counts_as_changed():
+    with closing(sqlite3.connect(":memory:")) as database:
+        assert settings_of(database) != settings_of(database)
+
+
+def test_sync_sees_a_variable_of_the_environment(monkeypatch):
+    put({"s/a.csv": "a\n1\n"})
+    for factor in "23":
+        monkeypatch.setenv("FACTOR", factor)
+        sync(transform=lambda d, p: {"x": d["data"] * int(os.environ["FACTOR"])})
+    assert values()["x"] == [[3]]
 
 
 def test_resume_does_not_mix_two_versions_of_a_transform():

@@ -1,5 +1,6 @@
 """Transforms in worker processes, and what a conversion leaves in the program that called it."""
 
+import decimal
 import importlib
 import os
 import sys
@@ -7,6 +8,7 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from shell import H5PACK, make_shards, run, run_script, values, write
 
@@ -159,6 +161,36 @@ def test_a_transform_keeps_the_callers_numpy_error_state():
     make_shards(4)
     with np.errstate(all="raise"), pytest.raises(h5pack.DataError, match="divide"):
         h5pack.convert("shards", "out.h5", transform=lambda row, _: {"x": 1 / (row["data"] - 3)}, workers=2)
+
+
+UNDER_SETTINGS = {
+    "decimal": (lambda: decimal.localcontext(decimal.Context(2)), lambda: decimal.Decimal(1) / 3),
+    "pandas": (lambda: pd.option_context("display.precision", 2), lambda: pd.Series([1 / 3])),
+    "numpy": (lambda: np.printoptions(precision=2), lambda: np.array([1 / 3])),
+}
+
+
+@pytest.mark.parametrize("library", UNDER_SETTINGS)
+def test_a_transform_keeps_the_callers_settings_in_a_library(library):
+    make_shards()
+    settings, third = UNDER_SETTINGS[library]
+    with settings():
+        h5pack.convert("shards", "out.h5", transform=lambda *_: {"n": len(str(third()))}, workers=2)
+        assert set(values("out.h5", "n")) == {len(str(third()))}
+
+
+def test_a_seeded_transform_draws_the_same_numbers_with_any_workers():
+    make_shards()
+    rng = np.random.default_rng(0)
+    h5pack.convert("shards", "out.h5", transform=lambda *_: {"x": rng.random()}, workers=2)
+    assert values("out.h5", "x").tolist() == np.random.default_rng(0).random(16).tolist()
+
+
+def test_a_library_that_only_the_transform_imports_does_not_keep_it_in_the_caller(cli):
+    make_shards()
+    write("prep.py", "import os, pandas\ndef f(*_): return {'pid': pandas.Series(os.getpid()).item()}")
+    cli("convert", "shards", "-o", "out.h5", "--transform", "prep.py:f", "--workers", 2)
+    assert len(set(values("out.h5", "pid"))) > 1
 
 
 @pytest.mark.parametrize("sendable", [True, False])

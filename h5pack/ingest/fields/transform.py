@@ -1,52 +1,72 @@
-"""``--transform``: finding the user's function, calling it, and telling when it has changed."""
+"""``--transform``: finding the user's function, and calling it."""
 
 from __future__ import annotations
 
 import importlib
 import importlib.util
-import inspect
 import os
+import pickle
 import sys
 import threading
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
-from numbers import Number
-from pathlib import Path, PurePath
 from types import ModuleType
 from typing import Any
 
 import numpy as np
-from isal import isal_zlib
 
 from h5pack.errors import DataError, UsageError, quote
 from h5pack.formats.objects.values import as_array, as_values
+from h5pack.ingest.fields.fingerprint import Fingerprint
 from h5pack.ingest.recipe import Function
 from h5pack.ingest.rows import Rows
 from h5pack.schema import Array, Block, Coded, Ragged, Text, Values, field_names
 
 # The values of a field that are looked at to see whether its columns have been reordered.
 _SAMPLE_VALUES = 4096
-_MAX_DEPTH = 8
+# These have no settings that change a result, but for NumPy's, which go along with the transform.
+_WITHOUT_SETTINGS = {"h5pack", "h5py", "imagecodecs", "numpy", "scipy", *sys.stdlib_module_names}
+_WITHOUT_SETTINGS -= {"calendar", "contextvars", "csv", "decimal", "locale", "mimetypes"}
 
 
 class Transform:
     """The user's function, given as itself or as MODULE_OR_FILE:FUNC. One thread at a time calls it."""
 
-    def __init__(self, given: str | Function, float_errors: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, given: str | Function) -> None:
+        imported = set(sys.modules)
         self._given = given
-        self._float_errors = float_errors or np.geterr()
-        self._lock = threading.Lock()
         self._folder: str | None = None
-        self._module: ModuleType | None = None
-        self.function = given if callable(given) else self._load(given)
+        module = self._find()
+        with self._finding_neighbours():
+            found = Fingerprint(self.function, module)
+        #: They change with its files and with the values that it holds, and then stored rows are stale.
+        self.code_crc32, self.settings_crc32 = found.code_crc32, found.settings_crc32
+        self._uses_names = found.uses_names
+        self._numpy_settings = np.geterr(), np.get_printoptions()
+        used = {name.partition(".")[0] for name in found.libraries}
+        draws = any("random" in name.split(".") for name in found.libraries)
+        #: Whether a fresh process gives the same results. It would lack the settings that the caller may
+        #: have made in a library, and would draw other random numbers.
+        self.is_portable = not (draws or used & imported - _WITHOUT_SETTINGS)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Transform, (self._given, self._float_errors)
+    def __getstate__(self) -> dict[str, Any]:
+        if callable(self._given) and self._uses_names:
+            raise pickle.PicklingError("another process would import the user's modules afresh")
+        return {**vars(self), "function": None, "_lock": None}
 
-    def _load(self, spec: str) -> Function:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._find()
+
+    def _find(self) -> ModuleType | None:
+        """Set `function`, and give the module that it was named by."""
+        self._lock = threading.Lock()
+        if callable(self._given):
+            self.function = self._given
+            return None
+        spec = self._given
         where, _, name = spec.rpartition(":")
         if not where or not name:
             raise UsageError(f"--transform takes MODULE_OR_FILE:FUNC, such as prep.py:scale; not {spec!r}")
@@ -57,7 +77,7 @@ class Transform:
         imported_before = not is_file and where in sys.modules
         try:
             with self._finding_neighbours():
-                module = self._module = _run_file(where) if is_file else importlib.import_module(where)
+                module: ModuleType = _run_file(where) if is_file else importlib.import_module(where)
         except Exception as error:
             raise UsageError(
                 f"--transform: {where} could not be loaded:\n{_users_traceback(error)}"
@@ -67,48 +87,31 @@ class Transform:
             raise UsageError(f"--transform: {where} has no function {name}")
         if imported_before:  # the caller may have changed its globals, which another import would not see
             self._given = function
-        return function
+        self.function = function
+        return module
 
     @contextmanager
     def _finding_neighbours(self) -> Iterator[None]:
-        """The user's code may import the modules beside it, as a script may."""
+        """The user's code may import the modules beside it, as a script may.
+
+        They are not cached as bytecode, which would miss an edit made within the same second.
+        """
         added = [] if self._folder is None or self._folder in sys.path else [self._folder]
         sys.path += added
+        before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
         try:
             yield
         finally:
+            sys.dont_write_bytecode = before
             sys.path[:] = [folder for folder in sys.path if folder not in added]
-
-    @cached_property
-    def code_crc32(self) -> int | None:
-        """The CRC of the files that name and define the function. A change makes stored rows stale."""
-        paths = [getattr(self._module, "__file__", None)]
-        paths += [each.__code__.co_filename for each in _layers(self.function) if inspect.isfunction(each)]
-        codes = [Path(path).read_bytes() for path in dict.fromkeys(paths) if path and os.path.isfile(path)]
-        return isal_zlib.crc32(b"".join(codes)) if codes else None
-
-    @cached_property
-    def settings_crc32(self) -> int:
-        """The CRC of the plain values that the function holds: arguments, attributes, closure and globals."""
-        held: list[Any] = []
-        for each in _layers(self.function):
-            if inspect.isfunction(each):
-                variables = inspect.getclosurevars(each)
-                held += [each.__defaults__, dict(variables.nonlocals), dict(variables.globals)]
-            else:
-                held += (
-                    [each.args, each.keywords]
-                    if isinstance(each, partial)
-                    else [getattr(each, "__dict__", 0)]
-                )
-        return isal_zlib.crc32(_spell(held).encode(errors="replace"))
 
     def __call__(self, rows: Rows, path: str, *, one_row: bool) -> Rows:
         """With ``one_row`` the function takes and returns a single row, without its first axis."""
         samples = {
             name: _sample(rows.block[name]) for name, heading in rows.headings.items() if heading.columns
         }
-        with self._lock, self._finding_neighbours(), np.errstate(**self._float_errors):
+        errors, printing = self._numpy_settings
+        with self._lock, self._finding_neighbours(), np.errstate(**errors), np.printoptions(**printing):
             block = _call(self.function, rows.block, path, one_row)
         for name, values in block.items():
             if isinstance(values, Text) and isinstance(rows.block.get(name), Coded):
@@ -118,29 +121,6 @@ class Transform:
             if name in block and _is_reordered(before, _sample(block[name])):
                 headings[name] = replace(headings[name], reordered=True)
         return replace(rows, block=block, headings=headings)
-
-
-def _layers(function: Any) -> Iterator[Any]:
-    """A callable, and in turn what it calls: through partials, decorators, methods and ``__call__``."""
-    yield function
-    if isinstance(function, partial):
-        yield from _layers(function.func)
-    elif inspect.ismethod(function):
-        yield from (function.__self__, *_layers(function.__func__))
-    elif hasattr(function, "__wrapped__"):
-        yield from _layers(function.__wrapped__)
-    elif inspect.isfunction(call := type(function).__call__):
-        yield from _layers(call)
-
-
-def _spell(value: Any, depth: int = 0) -> str:
-    """Text that is the same in every run for equal numbers, strings and arrays. Other objects give none."""
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return f"{value.dtype}{value.shape}{isal_zlib.crc32(value.tobytes())}"
-    if isinstance(value, list | tuple | dict) and depth < _MAX_DEPTH:
-        items = sorted(value.items(), key=lambda item: _spell(item[0])) if isinstance(value, dict) else value
-        return f"[{','.join(_spell(each, depth + 1) for each in items)}]"
-    return repr(value) if isinstance(value, Number | str | bytes | np.generic | PurePath | None) else ""
 
 
 def _sample(values: Values) -> Array:
@@ -175,7 +155,6 @@ def _run_file(path: str) -> Any:
     assert spec is not None
     module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
     module.__file__ = path
-    # Compiled from source each time: a cached copy misses an edit made within the same second.
     exec(loader.source_to_code(loader.get_data(path), path), vars(module))
     return module
 
