@@ -150,21 +150,18 @@ def _list_zip(archive: _Archive) -> Contents | None:
     places = array("q")
     home = Home(origin=partial(_zip_member, archive, places))
     entries: dict[str, _Entry] = {}
-    unique_names = _tell_apart(names)
-    for name, info in zip(unique_names, infos, strict=True):
+    by_content = {(name, info.CRC): n for n, (name, info) in enumerate(zip(names, infos, strict=True))}
+    distinct = sorted(by_content.values())  # copies count once
+    names, infos = [names[n] for n in distinct], [infos[n] for n in distinct]
+    for name, spelled, info in zip(_tell_apart(names), names, infos, strict=True):
         member = entries[name] = Member(info.file_size, info.CRC, len(places))
-        places.extend((info.header_offset, info.compress_size, info.compress_type, info.flag_bits))
+        places.extend(
+            (info.header_offset, info.compress_size, info.compress_type, info.flag_bits, name != spelled)
+        )
         if stat.S_ISLNK(info.external_attr >> 16):
             with home.source(f"{path}/{name}", *member).open(decompress=False) as link:
                 entries[name] = _link_target(name, os.fsdecode(link.read(_LONGEST_LINK_BYTES)))
-    contents = Contents(home, _follow_links(entries))
-    if renamed := [(old, new) for old, new in zip(names, unique_names, strict=True) if old != new]:
-        text = (
-            f"{path} holds several files called {quote_some(dict(renamed))}; all are read, the earlier ones "
-            f"under names such as {quote(renamed[0][1])}, which --exclude '*~[0-9]*' leaves out"
-        )
-        contents.notes.append(Note("repeated zip names", text))
-    return contents
+    return Contents(home, _follow_links(entries))
 
 
 def _tell_apart(names: list[str]) -> list[str]:
@@ -436,10 +433,16 @@ class _ZipMember(Origin):
     packed_size: int
     method: int
     flags: int
+    #: A later member has the same name and other bytes.
+    is_repeated: int
 
     is_member = True
 
     def open(self, source: Source, *, peek_only: bool) -> RawFile:
+        if self.is_repeated:
+            problem = "the zip has a later file of the same name, which may be a newer version of this one"
+            remedy = "--exclude '*~[0-9]*' keeps only the last; to keep all, unpack it with `unzip -B`"
+            raise DataError(f"{problem}; {remedy}", path=source.path)
         if self.flags & 1:
             raise DataError("the member is encrypted; unpack the zip first", path=source.path)
         file = self.archive.open_raw()
@@ -457,7 +460,7 @@ class _ZipMember(Origin):
 
 
 def _zip_member(archive: _Archive, places: array[int], slot: int) -> _ZipMember:
-    return _ZipMember(archive, *places[slot : slot + 4])
+    return _ZipMember(archive, *places[slot : slot + 5])
 
 
 class _Unzipped(PieceReader):

@@ -15,13 +15,15 @@ import numpy as np
 
 from h5pack.errors import DataError, Note, quote
 from h5pack.files.source import Source, Stream
-from h5pack.formats.objects.keyed import is_keyed, keyed_records, unkeyed_notes
-from h5pack.formats.objects.records import flatten, records_table
+from h5pack.formats.objects.keyed import is_keyed, keyed_records
+from h5pack.formats.objects.records import MANY_KEYS, flatten, records_table
+from h5pack.formats.objects.rows import object_table
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.registry import HEAD_BYTES
 from h5pack.formats.rules import Rules
 from h5pack.formats.table import BLOCK_BYTES, Job, Table
 from h5pack.formats.table_builder import rules_of
+from h5pack.schema import unique_names
 
 MAX_RECORD_BYTES = 256 << 20
 # Python objects take several times the room of the text that spells them.
@@ -79,21 +81,24 @@ def _check_length(count: int) -> None:
 
 
 class _Decoder(json.JSONDecoder):
-    """Notes the keys that an object repeats, and keeps as text a number that is too large for float64."""
+    """Keeps every value of a repeated key, and keeps as text a number that is too large for float64."""
 
     def __init__(self, *, huge_numbers: bool = True) -> None:
         super().__init__(object_pairs_hook=self._as_dict, parse_float=_as_float if huge_numbers else None)
-        self.repeated: dict[str, str] = {}
+        self.notes: list[Note] = []
 
     def _as_dict(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         record = dict(pairs)
-        if len(record) < len(pairs):
-            for key, value in pairs:
-                if value != record[key]:
-                    self.repeated[f"the first {key}"] = (
-                        "a JSON object repeats this key, and its last value is kept"
-                    )
-        return record
+        if len(record) == len(pairs):
+            return record
+        pairs = [(key, value) for key, value in pairs if value is record[key] or value != record[key]]
+        names = unique_names(key for key, _ in pairs)
+        self.notes += [
+            Note("repeated keys", f"a JSON object repeats the key {quote(key)}, which becomes {quote(name)}")
+            for name, (key, _) in zip(names, pairs, strict=True)
+            if name != key
+        ]
+        return dict(zip(names, (value for _, value in pairs), strict=True))
 
     def decode_line(self, text: str) -> Any:
         value, end = self.raw_decode(text)
@@ -112,9 +117,9 @@ class _Records:
 
     def __init__(self, decoder: _Decoder) -> None:
         self.flat: list[Mapping[str, Any]] = []
-        self._repeated = decoder.repeated
+        self._notes = decoder.notes
         self._label: str | None = None
-        self._notes: list[Note] = []
+        self._whole: Table | None = None
 
     def add(self, value: Any, options: ReadOptions, rules: Rules | None, *, is_whole_file: bool) -> None:
         if isinstance(value, list):
@@ -124,15 +129,14 @@ class _Records:
         elif options.keyed or (is_whole_file and is_keyed(value, options, rules)):
             self._label, records = keyed_records(value)
             self.flat += records
+        elif is_whole_file and len(value) > MANY_KEYS and rules is None:
+            self._whole = object_table(value, options)
         else:
             self.flat.append(flatten(value))
-            if is_whole_file:
-                self._notes = unkeyed_notes(value, options)
 
     def table(self, last: bool, options: ReadOptions, rules: Rules | None) -> Table:
-        table = records_table(self.flat, options, rules, dates=True, label=self._label)
-        notes = [*table.notes, *self._notes]
-        return replace(table, ends_object=last, notes=notes, contents=self._repeated.copy())
+        table = self._whole or records_table(self.flat, options, rules, dates=True, label=self._label)
+        return replace(table, ends_object=last, notes=[*table.notes, *self._notes])
 
 
 def _parse_lines(block: bytes, first: bool, last: bool, options: ReadOptions, rules: Rules | None) -> Table:
@@ -154,7 +158,12 @@ def _parse_lines(block: bytes, first: bool, last: bool, options: ReadOptions, ru
             error.row = len(numbers) + len(skipped)
             skipped.append(error)
     table = records.table(last, options, rules)
-    return replace(table, lines=len(lines), line_numbers=np.array(numbers, np.int64), skipped=skipped)
+    return replace(
+        table,
+        lines=len(lines),
+        line_numbers=np.array(numbers, np.int64) if numbers else None,
+        skipped=skipped,
+    )
 
 
 def _explain(fault: Exception, line: int, remedy: str) -> DataError:

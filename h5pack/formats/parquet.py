@@ -17,7 +17,7 @@ from h5pack.errors import DataError, Note, quote
 from h5pack.files.seeking import random_access
 from h5pack.files.source import Source, Stream
 from h5pack.formats.arrow import extension_of, from_arrow, period_starts
-from h5pack.formats.objects.frames import pandas_attrs
+from h5pack.formats.objects.inner import pandas_attrs
 from h5pack.formats.objects.records import add_cells
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules

@@ -47,6 +47,8 @@ class TableBuilder:
         self.declared = options.declared(self.names)
         self.dropped = {position for position, target in self.declared.items() if target is None}
         self.notes: list[Note] = []
+        self.labels: dict[str, tuple[str, ...]] = {}
+        self.contents: dict[str, str] = {}
         self._originals = {new: old for new, old in zip(names, spelled, strict=True) if new != old}
         self._rules = rules
         self._values: dict[int, Values] = {}
@@ -96,9 +98,8 @@ class TableBuilder:
         for position, values in others.items():
             traits[position] = _traits(values) | self._traits.get(position, 0) if self.rows else 0
         traits[list(labels)] |= Trait.INDEX
-        return Table(
-            self.names, self.rows, others, grid, positions, traits, self._originals, notes=self.notes
-        )
+        table = Table(self.names, self.rows, others, grid, positions, traits, self._originals, self.labels)
+        return replace(table, notes=self.notes, contents=self.contents)
 
     def _stack_commonest(self, labels: set[int]) -> tuple[Array, Array | None]:
         numbers = {

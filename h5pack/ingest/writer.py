@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from types import TracebackType
@@ -14,13 +14,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from h5pack.casting import as_ragged, conform
+from h5pack.casting import as_ragged, conform, widen
 from h5pack.errors import DataError, StoreError, UsageError, quote, quote_some
 from h5pack.formats.accounting import account
-from h5pack.formats.objects.frames import is_pandas
-from h5pack.formats.objects.rows import as_table
-from h5pack.formats.objects.values import as_values
-from h5pack.formats.options import Target
+from h5pack.formats.objects.records import flatten
+from h5pack.formats.objects.rows import object_table
+from h5pack.formats.options import ReadOptions, Target
 from h5pack.formats.rules import Rules
 from h5pack.ingest.commit import Commit
 from h5pack.ingest.destination import Destination
@@ -37,6 +36,8 @@ from h5pack.schema import Block, Field, Ragged, Values, copy_values, count_rows,
 from h5pack.storage.format import Manifest
 from h5pack.storage.ledger import Entry, Segments
 from h5pack.storage.write.store_writer import check_fields
+
+_READING = ReadOptions(layout="concat")
 
 
 class Writer:
@@ -108,7 +109,7 @@ class Writer:
 
     def append(self, row: Mapping[str, Any] | Any, *, source: str | None = None) -> None:
         """Add one row: a dict of arrays, numbers, strings or times. A bare array is the field ``data``."""
-        fields = _flat(row) if isinstance(row, Mapping) else {"data": row}
+        fields = flatten(row) if isinstance(row, Mapping) else {"data": row}
         continues = self._source is not None and (source is None or source == self._source)
         if not (continues and self._release.alive and self._buffer.add(fields)):
             self.extend({name: [value] for name, value in fields.items()}, source=source)
@@ -158,33 +159,29 @@ class Writer:
     def _prepare(self, rows: Any) -> Block:
         found = self._as_rows(rows)
         given = {key: self._typed(key, values) for key, values in found.block.items()}
-        lengths = {key: len(values) for key, values in given.items()}
-        if len(set(lengths.values())) != 1:
-            raise DataError(f"every field needs the same number of rows, but these have {lengths}")
         if not count_rows(given):
             return {}
         if not self._fields:
             self._define(replace(found, block=given))
         if given.keys() != self._fields.keys():
             raise DataError(f"these rows have the fields {quote_some(given)}, not {quote_some(self._fields)}")
+        for key, field in self._fields.items():
+            if field.columns:  # refuses other names
+                widen(field, replace(field, columns=found.headings[key].columns))
         remedy = "name a type that holds it in Writer(dtype=...)"
         return {field.name: conform(given[key], field, remedy=remedy) for key, field in self._fields.items()}
 
     def _as_rows(self, rows: Any) -> Rows:
-        """A copy of the caller's values. Arrays and flat dicts of them are taken as they are."""
-        if not is_pandas(rows, "DataFrame"):
-            given = rows if isinstance(rows, Mapping) else {"data": rows}
-            with suppress(DataError):
-                return Rows(
-                    {str(key): copy_values(as_values(value, str(key))) for key, value in given.items()}
-                )
-        table = account(as_table(rows, "concat"), "the rows")
+        """A copy of the caller's values, under the caller's keys."""
+        table = account(object_table(rows, _READING), "the rows")
         for note in table.notes:
             self._observer.note(note)
         (found,), _ = self._aligner.choose_fields([table], "")
         self._commit.rules = self._aligner.rules
         found = lists_to_arrays(found, tuple(self._fields.values()))
-        keys = {name: found.headings[name].original or name for name in found.block}
+        keys = {
+            name: name if each.original is None else each.original for name, each in found.headings.items()
+        }
         return Rows(
             {keys[name]: copy_values(values) for name, values in found.block.items()},
             {keys[name]: Heading(found.headings[name].columns) for name in found.block},
@@ -247,16 +244,6 @@ class Writer:
             self.close()
         else:
             self._release()
-
-
-def _flat(row: Mapping[Any, Any], prefix: str = "") -> Mapping[str, Any]:
-    """A row's values by dotted names, such as ``obs.state``."""
-    if not prefix and not any(isinstance(value, Mapping) for value in row.values()):
-        return row
-    flat: dict[str, Any] = {}
-    for key, value in row.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
-    return flat
 
 
 def _release(resources: ExitStack, owner: int) -> None:

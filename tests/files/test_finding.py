@@ -404,20 +404,20 @@ def test_links_in_a_zip_are_read_as_their_targets():
     assert contents(find("a.zip")) == {"a.zip/a.csv": b"1\n", "a.zip/d/b.csv": b"1\n"}
 
 
-def test_repeated_names_are_all_read_from_a_zip_and_replaced_in_a_tar():
+def test_a_repeated_name_is_replaced_in_a_tar_and_refused_in_a_zip():
     files = {"a.csv": b"1\n", "./a.csv": b"2\n", "a~1.csv": b"3\n", "././a.csv": b"4\n"}
     pack("z.zip", files)
     pack("t.tar", files)
-    assert contents(find("z.zip", "t.tar")) == {
-        "z.zip/a.csv": b"4\n",
-        "z.zip/a~1.csv": b"3\n",
-        "z.zip/a~2.csv": b"1\n",
-        "z.zip/a~3.csv": b"2\n",
-        "t.tar/a.csv": b"4\n",
-        "t.tar/a~1.csv": b"3\n",
-    }
-    assert ["'a.csv'" in note.text for note in find("z.zip", "t.tar").notes] == [True, True]
-    assert paths("z.zip", exclude=("*~[0-9]*",)) == ["z.zip/a.csv"]
+    assert contents(find("t.tar")) == {"t.tar/a.csv": b"4\n", "t.tar/a~1.csv": b"3\n"}
+    assert ["'a.csv'" in note.text for note in find("t.tar").notes] == [True]
+    with pytest.raises(DataError, match=r"a~2.csv: .*same name.*--exclude"):
+        contents(find("z.zip"))
+    assert contents(find("z.zip", exclude=("*~[0-9]*",))) == {"z.zip/a.csv": b"4\n"}
+
+
+def test_copies_of_one_file_in_a_zip_count_once():
+    pack("z.zip", {"a.csv": b"1\n", "./a.csv": b"1\n"})
+    assert contents(find("z.zip")) == {"z.zip/a.csv": b"1\n"}
 
 
 @pytest.mark.parametrize("name", ["a.zip", "a.tar", "a.tar.gz"])

@@ -2,40 +2,36 @@
 
 from __future__ import annotations
 
-import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from h5pack.formats.objects.records import add_cells
-from h5pack.formats.objects.values import as_values, look_up, unmask
+from h5pack.formats.objects.inner import is_plain_range, level_names, pandas_attrs
+from h5pack.formats.objects.records import add_cells, inner_indexes
+from h5pack.formats.objects.values import as_values, is_pandas, look_up, unmask
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules, Trait
 from h5pack.formats.table import Table
-from h5pack.formats.table_builder import INDEX_NAME, TableBuilder, name_of, offer_index, wants_index
+from h5pack.formats.table_builder import TableBuilder, name_of, offer_index, wants_index
 from h5pack.schema import Array, Coded, Text, Values
-
-
-def is_pandas(value: Any, *classes: str) -> bool:
-    # Another thread may be importing pandas now, and then the value is none of its.
-    pandas = sys.modules.get("pandas")
-    return pandas is not None and any(isinstance(value, getattr(pandas, name, ())) for name in classes)
 
 
 def frame_table(frame: Any, options: ReadOptions, rules: Rules | None) -> Table:
     """A DataFrame or Series. Its index comes first, unless that is a plain range."""
-    contents = pandas_attrs(frame.attrs)
+    attrs = frame.attrs
     if is_pandas(frame, "Series"):
         frame = frame.to_frame("data" if frame.name is None else frame.name)
+    dtypes = frame.dtypes.tolist()
+    if np.dtype(object) in set(dtypes):
+        objects = frame.iloc[:, [dtype == np.dtype(object) for dtype in dtypes]].items()
+        frame = frame.assign(**inner_indexes((name_of(label), cells.tolist()) for label, cells in objects))
+        dtypes = frame.dtypes.tolist()
     index = frame.index
-    kept = index.nlevels if wants_index(rules) or not _is_plain_range(index) else 0
-    labels = [
-        name_of(name) if name is not None else INDEX_NAME if kept == 1 else f"level_{level}"
-        for level, name in enumerate(index.names[:kept])
-    ]
+    labels = level_names(index) if wants_index(rules) or not is_plain_range(index) else []
+    kept = len(labels)
     names = [name_of(label) for label in frame.columns.tolist()]
     labels = [f"{label}_" if label in names else label for label in labels]
     columns = TableBuilder(labels + names, len(frame), options, rules)
@@ -43,7 +39,7 @@ def frame_table(frame: Any, options: ReadOptions, rules: Rules | None) -> Table:
     by_dtype: dict[Any, list[int]] = {}
     singly = list(range(kept))
     doubtful = set() if rules is None else {rules.names[n] for n in np.flatnonzero(rules.traits & Trait.BIG)}
-    for position, dtype in enumerate(frame.dtypes.tolist(), kept):
+    for position, dtype in enumerate(dtypes, kept):
         together = (
             isinstance(dtype, np.dtype) and dtype.kind in "biufc" and columns.names[position] not in doubtful
         )
@@ -67,50 +63,12 @@ def frame_table(frame: Any, options: ReadOptions, rules: Rules | None) -> Table:
             typed = pandas_values(series, columns.names[position])
             if typed is None:
                 holds_gil = True
-                cells = series.tolist()
-                contents |= pandas_extras(columns.names[position], cells)
-                add_cells(columns, position, cells, options)
+                add_cells(columns, position, series.tolist(), options)
             else:
                 columns.add(position, typed)
+    columns.contents |= pandas_attrs(attrs)
     table = columns.table(index=range(kept), block=block)
-    return offer_index(replace(table, holds_gil=holds_gil, contents=contents), rules)
-
-
-def pandas_attrs(attrs: Iterable[Any], prefix: str = "") -> dict[str, str]:
-    """The keys of ``DataFrame.attrs`` as entries of `Table.contents`."""
-    why = "a store has no place for the attrs of pandas; copy them into columns to keep them"
-    return {f"{prefix}attrs[{name_of(key)}]": why for key in attrs}
-
-
-def pandas_extras(name: str, value: Any) -> dict[str, str]:
-    """For `Table.contents`: what pandas objects hold beside their values, when they serve as arrays.
-
-    ``value`` is a dict's entry or a column's cells, so it may be such an object, a list of them, or neither.
-    """
-    cells = value if isinstance(value, list | tuple) else [value]
-    if not any(kind.__module__.startswith("pandas") for kind in set(map(type, cells))):
-        return {}
-    extras: dict[str, str] = {}
-    for cell in cells:
-        if not is_pandas(cell, "DataFrame", "Series"):
-            continue
-        extras |= pandas_attrs(cell.attrs, f"{name}.")
-        if not _is_plain_range(cell.index):
-            remedy = "reset_index() makes it a column"
-            extras[f"{name}.index"] = f"pandas objects inside other objects give only their values; {remedy}"
-        if cell is not value and cell.ndim == 2 and not _is_plain_range(cell.columns):
-            extras[f"{name}.columns"] = "each of these DataFrames is read as one array, without names"
-    return extras
-
-
-def _is_plain_range(index: Any) -> bool:
-    if index.nlevels > 1 or index.name is not None:
-        return False
-    if is_pandas(index, "RangeIndex"):
-        return bool(index.step == 1 or len(index) < 2)
-    if not isinstance(index.dtype, np.dtype) or index.dtype.kind not in "iu":
-        return not len(index)
-    return np.array_equal(index, np.arange(len(index)))
+    return offer_index(replace(table, holds_gil=holds_gil), rules)
 
 
 def pandas_values(series: Any, name: str) -> Values | None:

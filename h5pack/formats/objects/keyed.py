@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from h5pack.errors import DataError, Note
+from h5pack.errors import DataError, quote_some
 from h5pack.formats.objects.records import MANY_KEYS, flatten, is_records, spell
 from h5pack.formats.objects.values import as_values
 from h5pack.formats.options import ReadOptions
@@ -29,12 +29,13 @@ def is_keyed(mapping: Mapping[Any, Any], options: ReadOptions, rules: Rules | No
     return _holds_like_records(mapping)
 
 
-def unkeyed_notes(mapping: Mapping[Any, Any], options: ReadOptions) -> list[Note]:
-    """A warning for a dict that is read as a field for each key, if it may well hold samples."""
-    if len(mapping) <= MANY_KEYS or options.layout != "auto" or len(set(map(type, mapping.values()))) > 1:
-        return []
-    doubt = "may hold samples, but is read as columns (say so with --concat, or --stack for one row)"
-    return [Note("keyed", f"a dict with {len(mapping):,} keys {doubt}; --keyed gives a row for each key")]
+def refuse_if_unclear(mapping: Mapping[Any, Any], options: ReadOptions) -> None:
+    """Refuse a dict of many like entries, which may be samples or fields, unless a flag says which."""
+    if len(mapping) > MANY_KEYS and options.layout == "auto" and len(set(map(type, mapping.values()))) == 1:
+        raise DataError(
+            f"its {len(mapping):,} keys, such as {quote_some(mapping, 3)}, may name samples or fields; "
+            "--keyed gives a row for each key, --concat takes each for a column, and --stack makes one row"
+        )
 
 
 def _holds_like_records(mapping: Mapping[Any, Any]) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from h5pack.errors import DataError, Note, quote
+from h5pack.formats.missing import means_missing
+from h5pack.formats.objects.inner import column_names, index_levels, left_out
 from h5pack.formats.objects.lazy import as_lazy
 from h5pack.formats.objects.values import MAX_NESTING, as_array, as_values, check_nesting, is_missing
 from h5pack.formats.options import ReadOptions
@@ -24,9 +26,9 @@ from h5pack.schema import Text, Values
 #: A dict or tuple with more entries than this may hold samples, and not the fields of one.
 MANY_KEYS = 100
 
-_MISSING = frozenset(["", "na", "n/a", "nan", "null", "none", "#n/a", "?"])
 _PLAIN = frozenset([int, float, str, bool, list, type(None)])
 _TEXT = frozenset([str])
+_WORDS = frozenset([str, bytes])  # Python 2 wrote text as bytes
 _NOT_TEXT = Trait.BOOL | Trait.INT | Trait.FLOAT | Trait.TIME | Trait.NESTED
 
 
@@ -83,6 +85,11 @@ def transpose(records: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     return {key: [record.get(key) for record in records] for key in keys}
 
 
+def inner_indexes(columns: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """More columns, such as ``x.index``, for the indexes of the pandas objects that these hold."""
+    return {f"{name}.{level}": labels for name, rows in columns for level, labels in index_levels(rows)}
+
+
 def records_table(
     records: Sequence[Mapping[str, Any]],
     options: ReadOptions,
@@ -96,6 +103,7 @@ def records_table(
     With ``dates``, strings may be dates. The key ``label`` holds row labels, which stay out of ``data``.
     """
     cells = transpose(records)
+    cells |= inner_indexes(cells.items())
     names = list(rules.names) if rules else []
     parents = {name[:dot] for name in (*names, *cells) for dot in _dots(name)}
     found: dict[int, list[Any]] = {}
@@ -134,13 +142,17 @@ def add_cells(
     types = set(map(type, cells))
     as_text = known & Trait.TEXT or columns.must_be_text(position)
     as_text = as_text or str(columns.declared.get(position)) in ("text", "category")
-    if str in types and not as_text:
+    if types & _WORDS and not as_text:
         cells = _without_missing_words(cells, types, known, options)
         types = set(map(type, cells))
         if dates and types - {type(None)} == {str} and _add_dates(columns, position, cells, options):
             return
     if list in types or tuple in types:
         check_nesting(cells, name)
+    if not types <= _PLAIN:
+        columns.contents |= left_out(name, cells)
+        if labels := column_names(cells):
+            columns.labels[name] = labels
 
     values: Values | None = None
     refused = False
@@ -163,20 +175,15 @@ def add_cells(
     columns.add(position, values)
 
 
-def _means_missing(word: str, options: ReadOptions) -> bool:
-    return word in options.na or word.strip().lower() in _MISSING
-
-
 def _without_missing_words(cells: list[Any], types: set[type], known: int, options: ReadOptions) -> list[Any]:
     """Among numbers and dates, words such as ``NA`` are missing values. Among other words they are words."""
-    typed = known & ~Trait.GAP or types - {str, type(None), float} or _has_float(cells, types)
-    if typed and all(_means_missing(cell, options) for cell in cells if type(cell) is str):
-        return [None if type(cell) is str else cell for cell in cells]
+    has_float = float in types and any(type(cell) is float and cell == cell for cell in cells)
+    is_binary = bytes in types and known & Trait.NESTED
+    if is_binary or not (known & ~Trait.GAP or types - _WORDS - {type(None), float} or has_float):
+        return cells
+    if all(means_missing(name_of(cell), options.na) for cell in cells if type(cell) in _WORDS):
+        return [None if type(cell) in _WORDS else cell for cell in cells]
     return cells
-
-
-def _has_float(cells: list[Any], types: set[type]) -> bool:
-    return float in types and any(type(cell) is float and cell == cell for cell in cells)
 
 
 def _add_dates(columns: TableBuilder, position: int, cells: list[Any], options: ReadOptions) -> bool:
@@ -184,7 +191,7 @@ def _add_dates(columns: TableBuilder, position: int, cells: list[Any], options: 
     from h5pack.formats.csv.cells import read_time
     from h5pack.formats.csv.column_types import Column, find_distinct
 
-    words = (cell.strip() for cell in cells if cell and not _means_missing(cell, options))
+    words = (cell.strip() for cell in cells if cell and not means_missing(cell, options.na))
     if not read_time(next(words, ""), options.date_format):
         return False
     distinct, codes = find_distinct(cell or "" for cell in cells)

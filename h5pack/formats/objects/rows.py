@@ -12,15 +12,9 @@ from typing import Any, cast
 import numpy as np
 
 from h5pack.errors import DataError, quote
-from h5pack.formats.objects.frames import (
-    frame_table,
-    is_pandas,
-    named_parts,
-    pandas_extras,
-    pandas_values,
-    structured_table,
-)
-from h5pack.formats.objects.keyed import KEY_NAME, is_keyed, keyed_records, storable_keys, unkeyed_notes
+from h5pack.formats.objects.frames import frame_table, named_parts, pandas_values, structured_table
+from h5pack.formats.objects.inner import column_names, index_levels, is_plain_range, left_out, pandas_objects
+from h5pack.formats.objects.keyed import KEY_NAME, is_keyed, keyed_records, refuse_if_unclear, storable_keys
 from h5pack.formats.objects.lazy import Lazy, Stacked, as_lazy
 from h5pack.formats.objects.records import (
     MANY_KEYS,
@@ -30,7 +24,14 @@ from h5pack.formats.objects.records import (
     records_table,
     transpose,
 )
-from h5pack.formats.objects.values import are_alike_arrays, as_array, as_grid, as_values
+from h5pack.formats.objects.values import (
+    are_alike_arrays,
+    as_array,
+    as_grid,
+    as_values,
+    is_pandas,
+    is_reordering,
+)
 from h5pack.formats.options import Layout, ReadOptions
 from h5pack.formats.rules import Rules
 from h5pack.formats.table import BLOCK_BYTES, MAX_COLUMNS, Job, Table
@@ -52,13 +53,8 @@ class _Repeated:
     held_bytes: int = 0
 
 
-def as_table(obj: Any, layout: Layout = "auto") -> Table:
-    """One object as one table. Real tables are left for the pipeline to stack."""
-    return object_table(obj, ReadOptions(layout=layout))
-
-
 def object_table(obj: Any, options: ReadOptions, rules: Rules | None = None) -> Table:
-    """`as_table` under any options."""
+    """One object as one table. Real tables are left for the pipeline to stack."""
     plan = plan_table(obj, options, rules)
     return _job(plan, 0, plan.rows, 0).run()
 
@@ -159,11 +155,13 @@ def plan_table(obj: Any, options: ReadOptions, rules: Rules | None) -> Table:
     if isinstance(obj, Mapping):
         return _mapping_table(obj, options, rules)
     if is_records(obj):
-        return _records_table([flatten(record) for record in obj], options, rules)
+        return records_table([flatten(record) for record in obj], options, rules)
     if _is_tuples(obj):
         return _dict_table(_tuple_columns(obj), options)
     if isinstance(obj, tuple) and 1 < len(obj) <= MANY_KEYS:
         return _dict_table(named_values(obj), options)
+    if pandas_objects(obj):
+        return _dict_table([("data", obj)], options)
     try:
         return _bare_table(obj, options.layout)
     except DataError as error:
@@ -171,15 +169,6 @@ def plan_table(obj: Any, options: ReadOptions, rules: Rules | None) -> Table:
         if error.column is None:
             raise
         raise DataError(f"this {type(obj).__name__} holds no rows of data: {reason}") from None
-
-
-def _records_table(
-    records: list[Mapping[str, Any]], options: ReadOptions, rules: Rules | None, label: str | None = None
-) -> Table:
-    table = records_table(records, options, rules, label=label)
-    arrays = [table.names[position] for position, values in table.others.items() if type(values) is Ragged]
-    extras = (pandas_extras(name, [record.get(name) for record in records]) for name in arrays)
-    return replace(table, contents=dict(ChainMap(*extras)))
 
 
 def named_values(obj: Any) -> Iterable[tuple[str, Any]]:
@@ -192,11 +181,12 @@ def named_values(obj: Any) -> Iterable[tuple[str, Any]]:
 def _mapping_table(mapping: Mapping[Any, Any], options: ReadOptions, rules: Rules | None) -> Table:
     """A field for each key or, if the entries are samples, their keys beside what their list would give."""
     if not is_keyed(mapping, options, rules):
-        return replace(_dict_table(named_items(mapping), options), notes=unkeyed_notes(mapping, options))
+        refuse_if_unclear(mapping, options)
+        return _dict_table(named_items(mapping), options)
     values = list(mapping.values())
     if is_records(values):
         label, records = keyed_records(mapping)
-        return _records_table(records, options, rules, label)
+        return records_table(records, options, rules, label=label)
     columns = _tuple_columns(values) if _is_tuples(values) else [("data", values)]
     return _dict_table([(KEY_NAME, storable_keys(mapping)), *columns], replace(options, layout="concat"))
 
@@ -235,8 +225,8 @@ def _length(value: Any) -> int | None:
     """The first length of an array or list. None for a scalar."""
     if isinstance(value, np.ndarray):
         return len(value) if value.ndim else None
-    sized = isinstance(value, list | tuple | range | Lazy) or is_pandas(value, "Series", "Index")
-    return len(value) if sized else None
+    sized = isinstance(value, list | tuple | range | Lazy | Ragged | Coded)
+    return len(value) if sized or is_pandas(value, "DataFrame", "Series", "Index") else None
 
 
 def _rows(value: Any, name: str) -> Any:
@@ -271,7 +261,7 @@ def _is_many(value: Any) -> bool:
 
 def _bare_table(obj: Any, layout: Layout) -> Table:
     """An array, list or scalar that has no name, as the field ``data``."""
-    table = partial(Table, ("data",), holds_gil=_is_many(obj), contents=pandas_extras("data", obj))
+    table = partial(Table, ("data",), holds_gil=_is_many(obj))
     if _length(obj) is None or layout in ("stack", "ragged"):
         if obj is None:
             raise DataError("it is only None", column="data")
@@ -283,53 +273,75 @@ def _bare_table(obj: Any, layout: Layout) -> Table:
     return table(len(values), {0: values})
 
 
-def _leaves(
-    items: Iterable[tuple[str, Any]], labels: dict[str, tuple[str, ...]], extras: dict[str, str]
-) -> Iterator[tuple[str, Any]]:
-    """Open up the tables inside a dict. A DataFrame of numbers stays one array, and gets ``labels``.
-
-    What pandas objects hold beside their values is added to ``extras``.
-    """
+def _leaves(items: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Open up the tables inside a dict. A DataFrame of numbers stays whole, to be one array."""
     for name, value in items:
         value = _unwrap(value)
-        extras |= pandas_extras(name, value)
         if isinstance(value, Lazy) and value.dtype.names:
             value = value.whole()
         if isinstance(value, Mapping):
-            yield from _leaves(named_items(value, f"{name}."), labels, extras)
+            yield from _leaves(named_items(value, f"{name}."))
         elif isinstance(value, np.ndarray) and value.dtype.names:
             yield from named_parts(value, f"{name}.")
         elif is_records(value):
             columns = transpose([flatten(record) for record in value])
-            for key, cells in columns.items():
-                extras |= pandas_extras(f"{name}.{key}", cells)
-                yield f"{name}.{key}", cells
-        elif not is_pandas(value, "DataFrame"):
-            yield name, value
-        elif (grid := as_grid(value)) is not None:
-            labels[name] = tuple(map(name_of, value.columns))
-            yield name, grid
-        else:
+            yield from ((f"{name}.{key}", cells) for key, cells in columns.items())
+        elif is_pandas(value, "DataFrame") and as_grid(value) is None:
             yield from ((f"{name}.{name_of(key)}", series) for key, series in value.items())
+        else:
+            yield name, value
+
+
+def _line_up(entries: dict[int, Any]) -> None:
+    """Give pandas objects that label the same rows in different orders the order of the first."""
+    first = None
+    for position, value in entries.items():
+        if is_pandas(value, "DataFrame", "Series") and not is_plain_range(value.index):
+            first = value.index if first is None else first
+            if not value.index.equals(first) and is_reordering(value.index, first):
+                entries[position] = value.loc[first]
+
+
+def _indexes(entries: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The indexes that hold data, as more entries. One that several entries share comes once."""
+    seen: list[Any] = []
+    for name, rows in entries.items():
+        for level, labels in index_levels(rows):
+            if isinstance(labels, list):
+                yield f"{name}.{level}", labels
+            elif not any(map(labels.equals, seen)):
+                seen.append(labels)
+                yield f"{name}.{level}", labels
 
 
 def _dict_table(items: Iterable[tuple[str, Any]], options: ReadOptions) -> Table:
     """Named values as a field each: rows if their first lengths agree, and else one row."""
-    labels: dict[str, tuple[str, ...]] = {}
-    extras: dict[str, str] = {}
-    leaves = list(islice(_leaves(items, labels, extras), MAX_COLUMNS + 1))
+    leaves = list(islice(_leaves(items), MAX_COLUMNS + 1))
     check_width(len(leaves))
     names = tuple(unique_names(name for name, _ in leaves))
     dropped = options.dropped(names)
     kept = {position: value for position, (_, value) in enumerate(leaves) if position not in dropped}
-    lengths = [_length(value) for _, value in leaves]
-    rows = _count_rows(names, lengths, dropped, options.layout) if leaves else 0
+    rows = (
+        _count_rows(names, [_length(value) for _, value in leaves], dropped, options.layout) if leaves else 0
+    )
+
+    _line_up(kept)
+    labelled = {
+        names[n]: [value] if rows is None else value for n, value in kept.items() if pandas_objects(value)
+    }
+    if indexes := dict(_indexes(labelled)):
+        kept |= {
+            n: labels[0] if rows is None else labels for n, labels in enumerate(indexes.values(), len(names))
+        }
+        names = tuple(unique_names((*names, *indexes)))
+        dropped = options.dropped(names)
+        kept = {position: value for position, value in kept.items() if position not in dropped}
 
     others: dict[int, Any] = {}
     for position, value in kept.items():
         if rows is None:
             others[position] = _one_row(value, names[position])
-        elif lengths[position] is None:
+        elif _length(value) is None:
             row = _one_row(value, names[position])
             others[position] = _Repeated(row, rows * row.nbytes)
         else:
@@ -338,10 +350,10 @@ def _dict_table(items: Iterable[tuple[str, Any]], options: ReadOptions) -> Table
         names,
         1 if rows is None else rows,
         others,
-        labels=labels,
+        labels={name: labels for name, value in labelled.items() if (labels := column_names(value))},
         one_row=rows is None,
         holds_gil=len(kept) >= _MANY_OBJECTS or any(map(_is_many, kept.values())),
-        contents=extras,
+        contents=dict(ChainMap(*map(left_out, labelled, labelled.values()))),
     )
 
 
@@ -357,7 +369,7 @@ def _count_rows(
         if len(set(kept.values())) > 1:
             by_length = {length: names[position] for position, length in kept.items()}
             listed = ", ".join(f"{quote(name)} has {length}" for length, name in list(by_length.items())[:6])
-            raise DataError(f"--concat needs arrays of one length, but {listed}; --drop leaves some out")
+            raise DataError(f"rows need arrays of one length, but {listed}; --drop leaves some out")
         return next(iter(kept.values()), None)
     # Dropping a key may bring the rest into line, but never turns rows into one row.
     for group in (arrays, kept):

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import datetime
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
 from h5pack.casting import as_rectangle, cast
-from h5pack.errors import DataError, quote
+from h5pack.errors import DataError, quote, quote_some
 from h5pack.formats.objects.lazy import as_lazy
 from h5pack.schema import Array, Coded, Ragged, Text, Values
 
@@ -25,6 +25,12 @@ _TIMES = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
 _COARSE_UNITS = {"Y": "D", "M": "D", "W": "D", "generic": "s"}
 
 
+def is_pandas(value: Any, *classes: str) -> bool:
+    # Another thread may be importing pandas now, and then the value is none of its.
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and any(isinstance(value, getattr(pandas, name, ())) for name in classes)
+
+
 def as_array(value: Any) -> Array | None:
     """The NumPy array that a tensor, sparse matrix or other array stands for. None for anything else."""
     if isinstance(value, np.ndarray):
@@ -36,9 +42,9 @@ def as_array(value: Any) -> Array | None:
         return np.asarray(tensor.numpy())
     if (lazy := as_lazy(value)) is not None:
         return lazy.whole()
-    if (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.Series | pandas.Index):
+    if is_pandas(value, "Series", "Index"):
         return np.asarray(value if isinstance(value.dtype, np.dtype) else value.astype(object))
-    if pandas and isinstance(value, pandas.DataFrame):
+    if is_pandas(value, "DataFrame"):
         grid = as_grid(value)
         return np.asarray(value.astype(object)) if grid is None else grid
     if hasattr(value, "__array__") and not isinstance(value, np.generic):
@@ -79,13 +85,6 @@ def as_values(rows: Any, name: str, depth: int = 0) -> Values:
 
     An array may come back as it is. The values of a list never share memory with its items.
     """
-    if type(rows) is list and len(rows) == 1:  # a shortcut for files that hold one sample each
-        cell = rows[0]
-        if isinstance(cell, (np.ndarray, np.generic)) and cell.dtype.kind in "biufc" and cell.size:
-            if not hasattr(cell, "mask"):
-                return np.array(cell, order="C")[None]
-        elif type(cell) in (float, bool) or (type(cell) is int and abs(cell) < 2**63):
-            return np.array(rows)
     if isinstance(rows, Ragged | Coded):
         return rows
     if depth > MAX_NESTING:
@@ -249,6 +248,8 @@ def _from_times(cells: Sequence[Any], name: str) -> Array:
             else np.datetime64(cell)
         )
 
+    if len({cell.tzinfo is None for cell in cells if isinstance(cell, datetime.datetime)}) > 1:
+        raise DataError("only some of its times name their zone; --drop leaves them out", column=name)
     times = [None if cell is None else convert(cell) for cell in cells]
     dtypes = {time.dtype for time in times if time is not None}
     if len({dtype.kind for dtype in dtypes}) > 1:
@@ -267,7 +268,7 @@ def _from_arrays(cells: Sequence[Any], name: str, depth: int) -> Values:
     if all(isinstance(cell, _LISTS) for cell in cells):
         values = as_values([item for cell in cells for item in cell], name, depth + 1)
     else:
-        cells = [cell if (array := as_array(cell)) is None else array for cell in cells]
+        cells = [cell if (array := as_array(cell)) is None else array for cell in _by_name(cells, name)]
         if all(isinstance(cell, np.ndarray) and not cell.ndim for cell in cells):
             return as_values([cell[()] for cell in cells], name, depth + 1)
         values = join_exactly([as_values(cell, name, depth + 1) for cell in cells], name)
@@ -277,6 +278,33 @@ def _from_arrays(cells: Sequence[Any], name: str, depth: int) -> Values:
         )
         raise DataError(f"{what} cannot be stored; --drop leaves them out", column=name)
     return _in_rows(values, cells)
+
+
+def named_axis(cell: Any) -> Any:
+    """The labels of a row's last axis, if they are names: a DataFrame's columns or a Series' words."""
+    if is_pandas(cell, "DataFrame"):
+        return None if is_pandas(cell.columns, "RangeIndex") else cell.columns
+    return cell.index if is_pandas(cell, "Series") and cell.index.inferred_type == "string" else None
+
+
+def _by_name(cells: Sequence[Any], name: str) -> Iterator[Any]:
+    """The cells, with the named columns of each in the order of the first that has any."""
+    first = None
+    for row, cell in enumerate(cells):
+        names = named_axis(cell)
+        first = names if first is None else first
+        if names is None or names.equals(first):
+            yield cell
+        elif is_reordering(names, first):
+            yield cell[first]
+        else:
+            problem = f"it has the labels {quote_some(names)} here, but {quote_some(first)} before"
+            raise DataError(f"{problem}; --drop leaves it out", column=name, row=row)
+
+
+def is_reordering(index: Any, other: Any) -> bool:
+    """Whether two of pandas' indexes hold the same labels, each once."""
+    return len(index) == len(other) and index.is_unique and bool(index.isin(other).all())
 
 
 def _in_rows(elements: Array, cells: Sequence[Any]) -> Values:

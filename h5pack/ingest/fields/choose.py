@@ -135,7 +135,7 @@ class FieldChoice:
         """The table's fields. ``traits`` are those of the rules, joined with the table's own."""
         block: Block = {}
         for planned in self._planned:
-            if traits is not None and planned.heading.columns is not None:
+            if traits is not None and not planned.heading.loose:
                 block[planned.name] = self._gather(table, planned, traits)
             elif len(planned.positions) == 1:
                 block[planned.name] = self._column(table, int(planned.positions[0]), traits)

@@ -43,8 +43,8 @@ def test_a_json_file_that_is_one_dict_follows_the_same_rules(indent):
     Path("twice.json").write_text((Path("a.json").read_text() + "\n") * 2)
     assert pack("twice.json")["data"].shape == (2, 300)
     Path("b.json").write_text(json.dumps(dict(zip(NAMES, VECTORS.tolist(), strict=True)), indent=indent))
-    with warns("--keyed"):
-        assert len(pack("b.json")) == 150
+    assert "--keyed" in refusal("b.json")
+    assert len(pack("b.json", concat=True)) == len(pack("b.json", stack=True)) == 150
     same(pack("b.json", keyed=True), key=NAMES, data=VECTORS)
 
 
@@ -58,10 +58,9 @@ def test_few_keys_are_fields_unless_keyed():
     same(pack(path, keyed=True), key=np.array([3, 5]), data=GRID[:2])
 
 
-def test_many_named_arrays_are_fields_with_a_warning():
+def test_many_named_arrays_need_a_flag():
     path = dump(dict(zip(NAMES, VECTORS, strict=True)))
-    with warns("--keyed"):
-        assert len(pack(path)) == 150
+    assert "--keyed" in refusal(path)
     assert len(pack(path, concat=True)) == 150
     same(pack(path, keyed=True), key=NAMES, data=VECTORS)
     np.savez("a.npz", **dict(zip(NAMES, VECTORS, strict=True)))
@@ -112,10 +111,10 @@ def test_a_square_matrix_must_name_its_format_to_be_sure():
     same(pack("a.npz"), x=DENSE[:, :3])
 
 
-def test_members_beside_a_sparse_matrix_are_stored_or_named():
+def test_members_beside_a_sparse_matrix_must_fit_it():
     np.savez("a.npz", **sparse_parts("a_", "csr"), **sparse_parts("b_", "csr", DENSE[:2]), y=np.arange(3))
-    with warns("'b' is not stored"):
-        same(pack("a.npz"), a=DENSE, y=np.arange(3))
+    assert "'b' has 2; --drop" in refusal("a.npz")
+    same(pack("a.npz", drop="b"), a=DENSE, y=np.arange(3))
     same(pack("a.npz", drop="a,y"), b=DENSE[:2])
 
 
@@ -124,15 +123,15 @@ def test_too_few_row_pointers_are_no_rows_of_zeros():
     assert "row pointers" in refusal("a.npz")
 
 
-def test_every_member_of_an_npz_is_stored_or_named():
+def test_every_member_of_an_npz_is_stored_or_dropped():
     np.save(file := io.BytesIO(), GRID)
     with zipfile.ZipFile("a.npz", "w") as archive:
         archive.writestr("x.npy", file.getvalue())
         archive.writestr("x", file.getvalue() * 2)
         archive.writestr("about.txt", "words")
-    assert "--drop" in refusal("a.npz")
-    with warns("the rest of x_2"):
-        same(pack("a.npz", drop="about.txt"), x=GRID, x_2=GRID)
+    assert "'x_2': more follows its array; --drop" in refusal("a.npz")
+    assert "'about.txt'" in refusal("a.npz", drop="x_2")
+    same(pack("a.npz", drop="x_2,about.txt"), x=GRID)
 
 
 def test_the_attrs_of_a_frame_are_named():
@@ -149,17 +148,44 @@ def test_the_index_of_an_inner_series_is_named(wrap, index):
         pack(dump(wrap(pd.Series(GRID[:, 0], index))))
 
 
-def test_frames_in_a_list_are_never_rounded():
-    with warns("data.columns"):
-        same(pack(dump([pd.DataFrame({"a": [1], "b": [0.5]})])), data=np.array([[[1, 0.5]]]))
+def test_an_inner_index_that_holds_data_is_a_field():
+    days = pd.date_range("2020", periods=4, name="day", unit="s")
+    series, stamps = pd.Series(GRID[:, 0], days), days.to_numpy()
+    pair = dump((pd.DataFrame(GRID, days), series))
+    same(pack(pair), x=GRID, y=GRID[:, 0], **{"x.day": stamps})
+    same(pack(pair, drop="x.day"), x=GRID, y=GRID[:, 0])
+    same(pack(dump([series] * 2)), data=np.array([series] * 2), **{"data.day": np.array([stamps] * 2)})
+    for one_row in ({"v": series, "n": 1}, [{"v": series}], pd.DataFrame({"v": [series]})):
+        rows = pack(dump(one_row))
+        same({"v": rows["v"], "day": rows["v.day"]}, v=GRID[None, :, 0], day=stamps[None])
+
+
+def test_inner_pandas_objects_line_up_by_their_labels():
+    x, y = pd.Series([1, 2, 3], list("abc")), pd.Series([30, 10, 20], list("cab"))
+    same(pack(dump((x, y))), x=np.array([1, 2, 3]), y=np.array([10, 20, 30]), **{"x.index": list("abc")})
+    for rows, field in (([x, y], "data"), ([{"v": x}, {"v": y}], "v")):
+        same(pack(dump(rows)), **{field: np.array([[1, 2, 3], [10, 20, 30]])})
+        assert columns(field) == list("abc")
+    assert "the labels 'c', 'a', 'z' here" in refusal(dump([x, y.rename({"b": "z"})]))
+
+
+def test_times_with_and_without_a_zone_do_not_mix():
+    times = [pd.Timestamp("2020-01-01"), pd.Timestamp("2020-01-01", tz="Asia/Tokyo")]
+    assert "zone" in refusal(dump({"t": times, "n": [1, 2]}))
+
+
+def test_frames_in_a_list_are_matched_by_name_and_never_rounded():
+    frame = pd.DataFrame({"a": [1], "b": [0.5]})
+    same(pack(dump([frame, frame[["b", "a"]]])), data=np.array([[[1, 0.5]]] * 2))
+    assert columns() == ["a", "b"]
     refusal(dump([pd.DataFrame({"a": [2**60 + 1], "b": [0.5]})] * 2))
 
 
 @pytest.mark.parametrize("text", ['{"a": 1, "a": 2}\n', '[\n{"a": 1,\n"a": 2}]'])
-def test_a_repeated_json_key_is_named(text):
+def test_a_repeated_json_key_keeps_both_values(text):
     Path("a.json").write_text(text)
-    with warns("repeats this key"):
-        same(pack("a.json"), data=np.array([[2]]))
+    with warns("becomes 'a_2'"):
+        same(pack("a.json"), data=np.array([[1, 2]]))
 
 
 @pytest.mark.parametrize("text", ['{"a": 0.5}\n{"a": 12E400}\n', '[\n{"a": 0.5}, {"a": 12E400}]'])

@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 from objects import dump, pack, refusal, same
 
 import h5pack
-from h5pack.formats.objects.rows import as_table, object_jobs
+from h5pack.formats.objects.rows import object_jobs, object_table
 from h5pack.formats.objects.values import as_values
 from h5pack.formats.options import ReadOptions
 
@@ -235,9 +235,10 @@ def test_each_piece_of_a_large_array_skips_only_its_own_bad_rows():
             assert_array_equal(store.locate(slice(None)).row, np.delete(np.arange(2500), bad))
 
 
-def test_as_table_marks_an_added_axis():
-    assert as_table(GRID, "auto").one_row is False
-    for table in (as_table(GRID[0], "auto"), as_table(GRID, "ragged"), as_table({"x": GRID, "y": 1}, "auto")):
+def test_a_table_marks_an_added_axis():
+    assert object_table(GRID, ReadOptions()).one_row is False
+    for obj, layout in ((GRID[0], "auto"), (GRID, "ragged"), ({"x": GRID, "y": 1}, "auto")):
+        table = object_table(obj, ReadOptions(layout=layout))
         assert (table.one_row, table.rows, len(table.column(0)), table.traits) == (True, 1, 1, None)
 
 

@@ -254,14 +254,30 @@ def test_arrow_codes_text_as_python_does(words):
         (np.eye(3, 2), np.arange(3)),
         np.ones(2, [("a", "f4"), ("b", "i2")]),
         {f"k{n}": {"n": n} for n in range(150)},
+        pd.Series([1.5, 2.5], ["p", "q"], name="v"),
+        {"x": pd.DataFrame({"a": [1, 2], "b": [3, 4]}, ["p", "q"])},
+        [(np.eye(2), 0), (np.eye(2), 1)],
     ],
-    ids=["frame", "nested", "records", "pair", "structured", "keyed"],
+    ids=["frame", "nested", "records", "pair", "structured", "keyed", "series", "inner frame", "pairs"],
 )
 def test_a_writer_stores_what_convert_stores_of_the_pickle(rows):
     with h5pack.Writer("written.h5") as writer:
         writer.extend(rows)
     same(plain.read("written.h5"), **pack(dump(rows)))
     assert plain.manifest("written.h5")["fields"] == plain.manifest("out.h5")["fields"]
+
+
+def test_a_writer_refuses_columns_in_another_order():
+    frame = pd.DataFrame({"a": [1], "b": [2]})
+    with h5pack.Writer("written.h5") as writer:
+        writer.extend({"x": frame})
+        with pytest.raises(h5pack.DataError, match="columns 'b', 'a' here"):
+            writer.extend({"x": frame[["b", "a"]]})
+
+
+@pytest.mark.parametrize("word", ["<NA>", "#DIV/0!", " NaT", b"NaN", b""])
+def test_the_words_that_are_missing_in_csv_are_missing_among_numbers(word):
+    same(pack(dump([{"a": 1}, {"a": word}])), data=np.array([[1], [np.nan]]))
 
 
 def reverse_columns(fields, path):
