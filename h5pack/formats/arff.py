@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from h5pack.errors import DataError, quote, quote_some
+from h5pack.errors import DataError, Note, quote, quote_some
 from h5pack.files.source import Source, Stream
+from h5pack.formats.decoding import Decoder, encoding_at_start
 from h5pack.formats.lines import MEMORY_FACTOR, Parsed, read_lines, read_number, runs_of
 from h5pack.formats.objects.values import as_values
 from h5pack.formats.options import ReadOptions
@@ -47,12 +48,14 @@ class _Attribute:
 
 
 def read_arff(source: Source, stream: Stream, options: ReadOptions, rules: Rules | None) -> Iterator[Job]:
-    lines = read_lines(stream, options)
+    text = Decoder(stream, encoding_at_start(stream.peek(4096), options.encoding))
+    lines = read_lines(text)
     attributes, lines_above = _read_header(lines)
     width = len(attributes)
     for run, last in runs_of(lines, block_bytes_for(width) // (8 * width)):
         nbytes = MEMORY_FACTOR * (sum(map(len, run)) + width * len(run))
-        yield Job(partial(_table, attributes, run, lines_above, last, options, rules), nbytes)
+        notes = [note._replace(text=f"{source.path}: {note.text}") for note in text.notes]
+        yield Job(partial(_table, attributes, run, lines_above, last, notes, options, rules), nbytes)
         lines_above = 0
 
 
@@ -227,6 +230,7 @@ def _table(
     lines: list[str],
     lines_above: int,
     last: bool,
+    notes: list[Note],
     options: ReadOptions,
     rules: Rules | None,
 ) -> Table:
@@ -237,6 +241,7 @@ def _table(
     for position, cells in enumerate(zip(*parsed.rows, strict=True)):
         if position not in columns.dropped:
             columns.add(position, attributes[position].collect(list(cells)))
+    columns.notes += notes
     contents = (
         {"{weight}": "declare an attribute for the weights of rows to keep them"}
         if reader.has_weights

@@ -15,6 +15,7 @@ import numpy as np
 
 from h5pack.errors import DataError, Note, quote
 from h5pack.files.source import Source, Stream
+from h5pack.formats.decoding import UTF8, Decoder, encoding_at_start
 from h5pack.formats.objects.keyed import is_keyed, keyed_records
 from h5pack.formats.objects.records import MANY_KEYS, flatten, records_table
 from h5pack.formats.objects.rows import object_table
@@ -39,9 +40,9 @@ _Parts = Iterator[tuple[Callable[[ReadOptions, Rules | None], Table], int]]
 
 def read_jsonl(source: Source, stream: Stream, options: ReadOptions, rules: Rules | None) -> Iterator[Job]:
     head = stream.peek(HEAD_BYTES)
-    encoding = options.encoding or json.detect_encoding(head)
-    pieces = _recoded(stream, encoding)
+    encoding = encoding_at_start(head, options.encoding) or UTF8
     spans_lines = _DOCUMENT.match(head.decode(encoding, "replace").lstrip("\ufeff"))
+    pieces = iter(partial(Decoder(stream, encoding).read, BLOCK_BYTES), b"")
     for parse, nbytes in _cut_document(pieces, options, rules) if spans_lines else _cut_lines(pieces):
         if rules is None:
             table = parse(options, None)
@@ -65,14 +66,6 @@ def _cut_lines(pieces: Iterator[bytes]) -> _Parts:
         rest += piece[cut:]
         _check_length(len(rest))
         piece = following
-
-
-def _recoded(stream: Stream, encoding: str) -> Iterator[bytes]:
-    """The file in pieces, as UTF-8."""
-    pieces = iter(partial(stream.read, BLOCK_BYTES), b"")
-    if codecs.lookup(encoding).name in ("utf-8", "utf-8-sig"):
-        return pieces
-    return (text.encode() for text in codecs.iterdecode(pieces, encoding))
 
 
 def _check_length(count: int) -> None:

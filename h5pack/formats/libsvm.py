@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from h5pack.errors import DataError, quote
 from h5pack.files.seeking import random_access
 from h5pack.files.source import Source, Stream
+from h5pack.formats.decoding import UTF8, Decoder, encoding_at_start
 from h5pack.formats.lines import MEMORY_FACTOR, Parsed, read_lines, read_number, runs_of
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules, Trait
@@ -49,10 +50,13 @@ class _Shape:
 
 
 def read_libsvm(source: Source, stream: Stream, options: ReadOptions, rules: Rules | None) -> Iterator[Job]:
+    encoding = encoding_at_start(stream.peek(4096), options.encoding) or UTF8
+    file: Any
     with random_access(source, stream) as file:
-        shape = _survey(read_lines(file, options), rules)
+        shape = _survey(read_lines(Decoder(file, encoding)), rules)
         file.seek(0)
-        for run, last in runs_of(read_lines(file, options), BLOCK_BYTES // (8 * max(shape.width, 8))):
+        lines = read_lines(Decoder(file, encoding))
+        for run, last in runs_of(lines, BLOCK_BYTES // (8 * max(shape.width, 8))):
             nbytes = MEMORY_FACTOR * sum(map(len, run)) + 8 * shape.width * len(run)
             yield Job(partial(_table, shape, run, last, options), nbytes)
 

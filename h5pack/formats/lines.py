@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import codecs
 import io
-import json
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from h5pack.errors import DataError, quote
+from h5pack.formats.decoding import Decoder
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.table import BLOCK_BYTES, Table
 
@@ -27,17 +27,14 @@ _RUN_CHARACTERS = BLOCK_BYTES // 4
 _WHOLE = re.compile(r"[-+]?[0-9]+")
 
 
-def read_lines(file: Any, options: ReadOptions) -> Iterator[str]:
-    """The lines without their endings. Bytes that the encoding lacks become lone surrogates."""
-    data = file.read(_RUN_CHARACTERS)
-    letters = codecs.getincrementaldecoder(options.encoding or json.detect_encoding(data))("surrogateescape")
-    decoder, rest = io.IncrementalNewlineDecoder(letters, translate=True), ""
+def read_lines(text: Decoder) -> Iterator[str]:
+    """The lines without their endings. Bytes that are not UTF-8 become lone surrogates."""
+    letters = codecs.getincrementaldecoder("utf-8-sig")("surrogateescape")
+    decoder = io.IncrementalNewlineDecoder(letters, translate=True)
+    data, rest = text.read(_RUN_CHARACTERS), ""
     while data:
-        following = file.read(_RUN_CHARACTERS)
-        try:
-            *lines, last = decoder.decode(data, final=not following).split("\n")
-        except UnicodeDecodeError as error:
-            raise DataError(f"this is not {error.encoding} text; --encoding names another") from None
+        following = text.read(_RUN_CHARACTERS)
+        *lines, last = decoder.decode(data, final=not following).split("\n")
         if lines:
             lines[0], rest = rest + lines[0], ""
         rest += last

@@ -84,8 +84,9 @@ def test_large_integers_are_never_rounded():
     assert "would round" in refusal(write(f"1 1:{2**53 + 1}\n"))
 
 
-def test_another_encoding_is_named():
-    assert "--encoding" in refusal(write(ARFF, encoding="cp1252"))
+def test_a_code_page_is_detected_or_named():
+    with pytest.warns(h5pack.H5packWarning, match="Windows-1252"):
+        assert pack(write(ARFF, encoding="cp1252"))["note"][0].endswith("é")
     assert pack("in.txt", encoding="cp1252")["note"][0].endswith("é")
 
 

@@ -2,7 +2,7 @@
 
 | Module | Job |
 |---|---|
-| ``textfile``, ``encoding`` | Open the file, and cut it into blocks of whole rows in UTF-8 |
+| ``textfile``, ``totals`` | Open the file, cut it into blocks of whole rows, and pass over its totals |
 | ``detection``, ``layout``, ``header`` | Find its ``dialect``: delimiter and quotes, titles, header |
 | ``sample``, ``plan`` | Find the type of each column, and so the way to read it |
 | ``parser``, ``converter`` | Split a block into cells, and make a table of them |

@@ -89,8 +89,11 @@ EXACT_LIMIT = 2**53
 
 _PLAIN = re.compile(r"[+-]?(?:(\d+)(\.\d*)?|(\.\d+))([eE][+-]?\d+)?", re.ASCII)
 _GROUPED = re.compile(
-    "[+-]?[1-9]\\d{0,2}([,'\u2019\u00a0\u202f\u2009])\\d{3}(?:\\1\\d{3})*(?:\\.\\d*)?", re.ASCII
+    "[+-]?[1-9]\\d{0,2}([,' \u2019\u00a0\u202f\u2009])\\d{3}(?:\\1\\d{3})*(?:\\.\\d*)?", re.ASCII
 )
+#: Accountants' negatives: ``(2.50)`` and ``2.50-``. Without a mark, ``2-`` may be a grade or an open range.
+_NEGATIVE = re.compile(r"\((\d[^()]*)\)|(\d+[.,][\d.,]*\d)-", re.ASCII)
+_FORTRAN = re.compile(r"[+-]?\d*\.\d*[dD][+-]?\d+", re.ASCII)
 _INFINITY = re.compile(r"[+-]?inf(?:inity)?", re.ASCII | re.IGNORECASE)
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}", re.ASCII)
 _SWAP_MARKS = str.maketrans(",.", ".,")
@@ -129,6 +132,10 @@ def read_number(cell: str, *, comma: bool = False) -> Number | None:
     if match is None:
         if cell.startswith("\u2212"):
             cell = "-" + cell[1:]
+        elif negative := _NEGATIVE.fullmatch(cell):
+            cell = "-" + (negative[1] or negative[2])
+        elif _FORTRAN.fullmatch(cell):
+            cell = cell.lower().replace("d", "e")
         if _INFINITY.fullmatch(cell):
             return Number(float(cell), Trait.FLOAT, cell)
         if grouped := _GROUPED.fullmatch(cell):

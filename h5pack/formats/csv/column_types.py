@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from decimal import Decimal
 from itertools import islice
@@ -41,10 +41,8 @@ _TIME = Trait.TIME | Mark.SWAPPABLE
 _EARLY_CELLS = 300
 _NO_TIME = -(2**63)
 _ADDRESS = re.compile(r"[12]\d\d(?:\.[012]\d\d){3}")
-_ADORNED = re.compile(
-    r"-?[$€£¥] ?-?[\d.,]+|-?[\d.,]+ ?[$€£¥%]|-?\d[\d.,]* [a-zA-Zµ°/]{1,4}"
-    r"|\([\d.,]+\)|[\d.,]+-|-?\d{1,3}( \d{3})+[.,]\d+"
-)
+_ADORNED = re.compile(r"-?[$€£¥] ?-?[\d.,]+|-?[\d.,]+ ?[$€£¥%]|-?\d[\d.,]* [a-zA-Zµ°/]{1,4}|[\d.,]+-")
+_TELEPHONE = re.compile(r"\+?\d{3}( \d{3}){2,}")
 _VECTOR = re.compile(r"\[((?:[-+.,\s\d]|e|nan|inf)*)\]", re.ASCII | re.IGNORECASE)
 _SHORT_YEAR = re.compile(r"\d\d?/\d\d?/\d\d(?: .*)?")
 
@@ -225,6 +223,8 @@ class Column:
                 traits |= number.traits
             found.append(number)
 
+        if not self.kind and not self.known & _NUMBER and (doubt := _doubt_of_spelling(numbers)):
+            return ColumnValues(None, Trait.TEXT) if faults else self._demote(doubt)
         if not self.kind and (code := next((n for n in found if n and n.leading_zero), None)):
             if not traits & Trait.FLOAT or faults:
                 return ColumnValues(None, Trait.TEXT)
@@ -340,12 +340,23 @@ class Column:
                     )
                 else:
                     return self._demote(f"nanoseconds cannot hold {quote(cell)}; --na reads it as missing")
-        warning = None
-        if both & Mark.ZONED and both & Mark.UNZONED:
-            warning = (
-                f"column {quote(self.name)} has times with and without an offset; those without count as UTC"
-            )
+        warning, zones = None, Mark.ZONED | Mark.UNZONED
+        if both & zones == zones:
+            if not self.kind and self.known & zones != zones:
+                flag = quote(f"{self.name}=datetime")
+                return self._demote(f"only some times have an offset; --dtype {flag} takes the rest for UTC")
+            warning = f"in column {quote(self.name)}, times without an offset count as UTC"
         return ColumnValues(values.view(f"datetime64[{unit}]"), traits | Trait.TIME, faults, warning)
+
+
+def _doubt_of_spelling(numbers: Collection[str]) -> str | None:
+    """Why a column's first cells that read as numbers may mean something else, if they may."""
+    brackets = [cell for cell in numbers if cell.startswith("(")]
+    if brackets and (len(brackets) == len(numbers) or any(cell.startswith("-") for cell in numbers)):
+        return f"the brackets of {quote(brackets[0])} may not mean a minus; --dtype reads them as one"
+    if numbers and all(map(_TELEPHONE.fullmatch, numbers)):
+        return "its groups of digits may be telephone numbers; --dtype reads them as thousands"
+    return None
 
 
 def _starts_vector(cells: Iterable[str]) -> bool:

@@ -23,7 +23,7 @@ from h5pack.formats.csv.header import (
     typed_share,
     usual_width,
 )
-from h5pack.formats.csv.layout import Layout, find_layout, is_padded, past_comments
+from h5pack.formats.csv.layout import Layout, TopLines, is_padded, past_comments
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
 
@@ -31,7 +31,7 @@ from h5pack.formats.rules import Rules
 _DELIMITERS = ("\t", ";", "||", "|", ",", "::", BLANKS)
 _TRIAL_ROWS = 100
 #: So many lines of quoted prose can pass for rows by chance.
-LINES_BY_CHANCE = 2
+_LINES_BY_CHANCE = 2
 _EXCEL_HINT = re.compile(rb'"?sep=([^\r\n])"?[,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
 
 
@@ -111,7 +111,7 @@ class Reading:
 
     def _has_stray_quote(self, record: Record) -> bool:
         text = self._text[record.start : record.stop] if record.quoted else b""
-        allowed = 0 if self.dialect.delimiter == "\t" else LINES_BY_CHANCE
+        allowed = 0 if self.dialect.delimiter == "\t" else _LINES_BY_CHANCE
         return self._options.quote is None and count_swallowed(text, self._grammar, self._width) > allowed
 
     def _has_loose_quote(self, record: Record) -> bool:
@@ -188,7 +188,8 @@ class Reading:
 
     def _blanks_part_columns(self) -> bool:
         """Whether blanks part columns, and are not just the spaces in one column of names or times."""
-        lines, rows = self.seen.splitlines(), self.rows
+        # A blank between digits is likelier to part two columns than thousands.
+        lines, rows = re.sub(rb"(?<=\d) (?=\d{3}\b)", b"_", self.seen).splitlines(), self.rows
         if typed_share([[line] for line in lines[1:20] or lines if line.strip()]) > 0.5:
             return False
         if self._typed == 1:
@@ -217,10 +218,11 @@ def count_swallowed(text: bytes, grammar: Grammar, width: int) -> int:
     rows = list(takewhile(lambda row: len(row) == width, map(grammar.split_plainly, lines)))
     if len(rows) < len(lines):
         return 0
-    kinds = ({kind_of(cell) for cell in column[:_TRIAL_ROWS]} - {GAP} for column in zip(*rows, strict=True))
-    if any(len(found) == 1 and WORD not in found for found in kinds):
+    columns = (Counter(map(kind_of, column[:_TRIAL_ROWS])) for column in zip(*rows, strict=True))
+    if any(not kinds[WORD] and kinds.total() - kinds[GAP] > 1 for kinds in columns):
         return len(rows)
-    return len(rows) if grammar.delimiter == b"\t" and not any(map(has_typed_cell, rows)) else 0
+    typed = any(has_typed_cell([cell.strip(grammar.quote) for cell in row]) for row in rows)
+    return len(rows) if grammar.delimiter == b"\t" and not typed else 0
 
 
 def _quotings(text: bytes, options: ReadOptions, preferred: tuple[str, bool]) -> list[tuple[str, bool]]:
@@ -257,7 +259,7 @@ def _best_reading(text: bytes, options: ReadOptions, preferred: tuple[str, bool]
     return max((Reading(text, dialect, options) for dialect in dialects), key=Reading.score)
 
 
-def detect(head: bytes, encoding: str, options: ReadOptions, reference: Rules | None) -> Layout | None:
+def detect(head: bytes, options: ReadOptions, reference: Rules | None) -> Layout | None:
     """The layout of a file that starts with the whole lines ``head``, or None if they hold no cells."""
     start = len(BOM) if head.startswith(BOM) else 0
     for _ in range(options.skip_rows):
@@ -283,7 +285,7 @@ def detect(head: bytes, encoding: str, options: ReadOptions, reference: Rules | 
                 Note("delimiter", "read as one column with decimal commas; --delimiter , reads two columns")
             )
 
-    layout = find_layout(head, start, dialect, encoding, options, reference)
+    layout = TopLines(head, start, dialect, options, reference).lay_out()
     if layout:
         layout.notes += notes
         layout.tried = best.seen

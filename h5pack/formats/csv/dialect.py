@@ -9,6 +9,7 @@ from typing import Any
 
 from h5pack.errors import UsageError, quote
 from h5pack.formats.csv.grammar import BLANKS, Bytes, Grammar, grammar_of
+from h5pack.formats.decoding import encoding_name
 from h5pack.formats.options import ReadOptions
 
 # Past these sizes text is refused, so that a file that is no table cannot fill the memory.
@@ -66,10 +67,6 @@ class Dialect:
     def header_rows(self) -> int:
         return 1 + self.subheaders if self.header else 0
 
-    @property
-    def encoding_name(self) -> str:
-        return (self.encoding or "utf-8").upper().replace("CP1252", "Windows-1252")
-
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
@@ -83,7 +80,7 @@ class Dialect:
         above = self.top_lines - self.header_rows
         parts = [
             separated if self.width > 1 else "one column",
-            self.encoding_name,
+            encoding_name(self.encoding),
             header if self.header else "no header",
             f"{above} {'line' if above == 1 else 'lines'} passed over at the top" if above > 0 else "",
             {'"': "", "": "quotes as plain text"}.get(self.quote, f"cells quoted with {self.quote}"),
@@ -130,7 +127,3 @@ def check_flags(options: ReadOptions) -> None:
             raise UsageError("--names has an empty name; give every column one, as in --names a,b,c")
         if count > 1:
             raise UsageError(f"--names has {quote(name)} more than once")
-    try:
-        "".encode(options.encoding or "utf-8")
-    except LookupError:
-        raise UsageError(f"--encoding {options.encoding!r} is not known; try utf-8 or cp1252") from None

@@ -166,11 +166,11 @@ class Grammar:
         are missing values or the end of the file.
         """
         # A final CR may be half of a CRLF.
-        cut = _after_last_line_end(data, len(data) - data.endswith(b"\r"))
+        cut = after_last_line_end(data, len(data) - data.endswith(b"\r"))
         if self.quote and data.find(self.quote, 0, cut) >= 0:
             quotes = self.find_quoted(data)
             while (before := int(np.searchsorted(quotes, cut))) % 2:
-                cut = _after_last_line_end(data, int(quotes[before - 1]))
+                cut = after_last_line_end(data, int(quotes[before - 1]))
         if keep_blanks and cut:
             filled = len(data[:cut].rstrip(b"\r\n"))
             end = LINE_END.match(data, filled)
@@ -219,7 +219,7 @@ class Grammar:
         return position == 0 or data.endswith(borders, 0, position)
 
 
-def _after_last_line_end(data: Bytes, stop: int) -> int:
+def after_last_line_end(data: Bytes, stop: int) -> int:
     feed = data.rfind(b"\n", 0, stop)
     return max(feed, data.rfind(b"\r", feed + 1, stop)) + 1
 

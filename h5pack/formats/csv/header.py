@@ -19,6 +19,7 @@ GAP, WORD, NUMBER, BOOL, TIME = "gap", "word", "number", "bool", "time"
 _ROWS, _COLUMNS = 60, 100
 _MAX_SUBHEADERS = 4
 _BRACKETED = re.compile(rb"\(.+\)|\[.+\]")
+_FOOTNOTE = re.compile(r"\(\d\d?\)|\(1000\)")
 _YEAR = re.compile(rb"(1[89]|2[01])\d\d")
 _INTEGER = re.compile(rb"[+-]?\d{1,100}")
 
@@ -39,7 +40,7 @@ def _kind_of_short(cell: bytes, na: tuple[str, ...]) -> str:
     if means_missing(text, na):
         return GAP
     if read_number(text) or read_number(text, comma=True):
-        return NUMBER
+        return WORD if _FOOTNOTE.fullmatch(text) else NUMBER
     if text.lower() in BOOLEANS:
         return BOOL
     return TIME if read_time(text) else WORD

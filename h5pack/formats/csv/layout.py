@@ -66,27 +66,13 @@ def is_padded(head: bytes, grammar: Grammar) -> bool:
     return bool(lines) and (all(counts) or 2 * sum(counts) > sum(line.count(mark) for line in lines))
 
 
-def find_layout(
-    head: bytes, start: int, dialect: Dialect, encoding: str, options: ReadOptions, known: Rules | None
-) -> Layout | None:
-    """The layout of ``head`` from ``start`` on, under the delimiter and the quoting of ``dialect``."""
-    return _Top(head, start, dialect, encoding, options, known).lay_out()
-
-
-class _Top:
+class TopLines:
     """Sorts a file's first lines into comments, titles, header and data. ``known`` is of earlier files."""
 
     def __init__(
-        self,
-        head: bytes,
-        start: int,
-        dialect: Dialect,
-        encoding: str,
-        options: ReadOptions,
-        known: Rules | None,
+        self, head: bytes, start: int, dialect: Dialect, options: ReadOptions, known: Rules | None
     ) -> None:
-        self.head, self.dialect, self.encoding = head, dialect, encoding
-        self.options, self.known = options, known
+        self.head, self.dialect, self.options, self.known = head, dialect, options, known
         self.header_rows = given_header_rows(options)
         self.notes: list[Note] = []
         self.start, self.comment = self._pass_comments(start)
@@ -112,6 +98,7 @@ class _Top:
         return [record.cells for record in grammar.first_records(text, count)] or [[]]
 
     def lay_out(self) -> Layout | None:
+        """The layout under the delimiter and the quoting of ``dialect``, or None if there are no cells."""
         records = self.dialect.grammar.first_records(self.head[self.start :], _ROWS)
         if not records:
             self._check_quotes()
@@ -142,7 +129,7 @@ class _Top:
         return count_line_ends(self.head[: self.start]) + record.line
 
     def _show(self, row: Row) -> str:
-        return quote(self._decode(self.dialect.grammar.delimiter.join(row[:20])))
+        return quote(_decode(self.dialect.grammar.delimiter.join(row[:20])))
 
     def _report_titles(self, titles: list[Record], *, sure: bool) -> None:
         first, last, shown = self._line(titles[0]), self._line(titles[-1]), self._show(titles[0].cells)
@@ -256,7 +243,7 @@ class _Top:
     def _is_known_header(self, row: Row) -> bool:
         """Whether a row has the names of ``--names`` or of the earlier files."""
         known = self.known
-        if self.options.names and tuple(map(self._decode, row)) == self.options.names:
+        if self.options.names and tuple(map(_decode, row)) == self.options.names:
             return True
         if known is None or (known.dialect and not known.dialect["header"]):
             return False
@@ -359,8 +346,9 @@ class _Top:
     def _name(self, header: Row) -> tuple[tuple[str, ...], dict[str, str]]:
         joined = b"\n".join(header)
         if joined.count(b"\n") == len(header) - 1:
-            return name_columns(self._decode(joined).split("\n"))
-        return name_columns([self._decode(cell) for cell in header])
+            return name_columns(_decode(joined).split("\n"))
+        return name_columns([_decode(cell) for cell in header])
 
-    def _decode(self, cell: bytes) -> str:
-        return cell.decode(self.encoding, "replace")
+
+def _decode(cell: bytes) -> str:
+    return cell.decode(errors="replace")

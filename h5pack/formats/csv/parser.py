@@ -11,7 +11,7 @@ import numpy as np
 from h5pack.errors import DataError, Note, quote
 from h5pack.formats.csv.cells import read_number
 from h5pack.formats.csv.converter import Converter
-from h5pack.formats.csv.detection import LINES_BY_CHANCE, count_swallowed
+from h5pack.formats.csv.detection import count_swallowed
 from h5pack.formats.csv.dialect import MAX_PADDED_CELLS, Dialect
 from h5pack.formats.csv.grammar import Bytes, Record, Row, count_line_ends, end_of_rows
 from h5pack.formats.csv.header import has_typed_cell
@@ -56,13 +56,10 @@ class Parser:
         table = None if split is None else self.convert(split)
         if split is None or table is None:
             return None
-        notes: dict[str, Note] = {}
-        if any(
-            self._check_quotes(bytes(block[start:stop]), line, notes) for start, stop, line in split.suspects
-        ):
+        if any(self._check_quotes(bytes(block[start:stop]), line) for start, stop, line in split.suspects):
             return None
         line_ends = split.line_count - 1 + count_line_ends(block[end_of_rows(block) :])
-        return self._with_lines(table, line_ends, split.lines, notes)
+        return self._with_lines(table, line_ends, split.lines, {})
 
     def split_quickly(
         self, data: memoryview, parts: Array, *ways: Array, limit: int | None = None
@@ -143,9 +140,7 @@ class Parser:
     def _fit(self, record: Record, data: bytes, rows: PlainSplit) -> Row:
         """A row's cells, made to fit if they can be; or none, with a fault noted."""
         cells, width = record.cells, self.dialect.width
-        if record.quoted and (
-            fault := self._check_quotes(data[record.start : record.stop], record.line, rows.notes)
-        ):
+        if record.quoted and (fault := self._check_quotes(data[record.start : record.stop], record.line)):
             rows.faults.append(fault)
             return []
         if len(cells) == width:
@@ -208,24 +203,17 @@ class Parser:
                 return False
         return True
 
-    def _check_quotes(self, text: bytes, line: int, notes: dict[str, Note]) -> DataError | None:
-        """An error if a row's quotes hold what look like other rows. If that may be chance, a note."""
-        dialect, options = self.dialect, self.plan.options
-        if options.quote is not None:
-            return None
+    def _check_quotes(self, text: bytes, line: int) -> DataError | None:
+        """An error if a row's quotes hold what look like other rows."""
+        dialect = self.dialect
         swallowed = count_swallowed(text, dialect.grammar, dialect.width + dialect.trailing)
+        if not swallowed or self.plan.options.quote is not None:
+            return None
+        problem = f"a quote opens here and takes in {swallowed} lines that look like rows"
         advice = (
             f"--quote none reads each line as a row, and --quote {quote(dialect.quote)} keeps them as one"
         )
-        if swallowed > LINES_BY_CHANCE:
-            problem = f"a quote opens here and takes in {swallowed} lines that look like rows"
-            return DataError(f"{problem}; {advice}", line=line)
-        if swallowed:
-            problem = (
-                f"quotes join {swallowed} lines that look like rows, {quote(text.decode(errors='replace'))}"
-            )
-            notes.setdefault("quotes", Note("quotes", f"{problem}; {advice}"))
-        return None
+        return DataError(f"{problem}; {advice}", line=line)
 
     def _with_lines(self, table: Table, line_ends: int, lines: Array, notes: dict[str, Note]) -> Table:
         """The table with the line of each row, and with the notes on lines."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -17,12 +16,13 @@ from h5pack.files.fetching import fetch_ahead
 from h5pack.formats.csv.cells import Mark, decimal_unsure
 from h5pack.formats.csv.detection import known_dialect, starts_like
 from h5pack.formats.csv.dialect import Dialect, check_flags
-from h5pack.formats.csv.encoding import UTF8, is_utf8
 from h5pack.formats.csv.grammar import count_line_ends
 from h5pack.formats.csv.parser import Parser
 from h5pack.formats.csv.plan import ColumnPlan
 from h5pack.formats.csv.sample import SAMPLE_BYTES, SAMPLE_FILES, Sample
 from h5pack.formats.csv.textfile import Block, TextFile
+from h5pack.formats.csv.totals import may_end_in_totals, next_rows
+from h5pack.formats.decoding import UTF8, is_utf8
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.registry import detect_format
 from h5pack.formats.rules import Rules
@@ -32,8 +32,6 @@ from h5pack.schema import Array, Text
 if TYPE_CHECKING:
     from h5pack.files.bundle import Bundle
     from h5pack.files.source import Source, Stream
-
-_TOTALS = re.compile(r"^(?:grand )?(?:totals?|sum):?$", re.IGNORECASE | re.MULTILINE)
 
 #: A block, or the error that waits in its place, and the bookmark after it.
 _Cut: TypeAlias = "tuple[Block | DataError, dict[str, Any] | None]"
@@ -70,6 +68,8 @@ def learn_rules(
     if sample is None:
         return None, []
     rules, found = sample.settle()
+    if model is None:
+        sample.check_points(rules)
     return rules, notes + found
 
 
@@ -121,7 +121,7 @@ def read_text(
 def _next_cut(file: TextFile) -> _Cut:
     """The next block and its bookmark. An error is returned, so that its job can raise it in order."""
     try:
-        return file.next_block(), file.bookmark()
+        return next_rows(file), file.bookmark()
     except DataError as error:
         return error, None
 
@@ -178,22 +178,11 @@ def _make_table(
         table = replace(table, lines=table.lines + top_lines, line_numbers=lines + top_lines)
         for fault in table.skipped:
             fault.line = fault.line and fault.line + top_lines
-    if block.is_last and table.rows and _has_totals(table, np.array([table.rows - 1])):
-        text = f"{parser.path}: the last row looks like a row of totals, and was stored like the others"
-        notes = [*notes, Note("totals", text)]
     if order is not None:
         table = _reordered(table, order)
     if parser.plan.own_decimal and table.traits is not None:
         table = replace(table, traits=table.traits & ~np.uint32(Mark.DECIMAL_MARK) | rules.traits)
     return replace(table, names=rules.names, originals=rules.originals, notes=[*notes, *table.notes])
-
-
-def _has_totals(table: Table, rows: Array) -> bool:
-    """Whether one of these rows is labelled as a sum of the others."""
-    labels = table.others.get(0)
-    if not isinstance(labels, Text) or len(table.names) == 1:
-        return False
-    return bool(_TOTALS.search("\n".join(labels[rows].tolist())))
 
 
 def _reordered(table: Table, order: Array) -> Table:
@@ -239,7 +228,7 @@ def read_many(files: Bundle, options: ReadOptions, rules: Rules | None) -> tuple
     if any(_needs_detection(split.cells.take(position, position + 1), dialect) for position in cut):
         return None
     table = parser.convert(split)
-    if table is None or _has_totals(table, np.cumsum(split.counts) - 1):
+    if table is None or may_end_in_totals(table, np.cumsum(split.counts) - 1):
         return None
     return replace(table, originals=rules.originals, lines=table.rows), split.counts
 

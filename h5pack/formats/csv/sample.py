@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -9,11 +10,13 @@ import numpy as np
 from h5pack.errors import DataError, Note, quote_some
 from h5pack.formats.csv.cells import Mark, is_unsure
 from h5pack.formats.csv.converter import Converter
+from h5pack.formats.csv.dialect import Dialect
 from h5pack.formats.csv.grammar import Bytes, Row, count_line_ends, end_of_rows
 from h5pack.formats.csv.parser import Parser, one_part
 from h5pack.formats.csv.plan import ColumnPlan
 from h5pack.formats.csv.split import Cells
 from h5pack.formats.csv.textfile import Block, TextFile
+from h5pack.formats.csv.totals import next_rows
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules, Trait
 from h5pack.schema import Array
@@ -21,6 +24,7 @@ from h5pack.schema import Array
 SAMPLE_ROWS = 10_000
 SAMPLE_BYTES = 8 << 20
 SAMPLE_FILES = 256
+_THOUSANDS = re.compile(rb"\d\.\d{3}\b")
 
 
 class Sample:
@@ -34,6 +38,7 @@ class Sample:
         self._plan = ColumnPlan.of(self.rules, options)
         self._blocks: list[tuple[Parser, Array | None, Bytes]] = []
         self._rows = self._bytes = 0
+        self._path = first.source.path
 
     @property
     def is_full(self) -> bool:
@@ -44,7 +49,7 @@ class Sample:
         assert file.layout is not None
         order = self.rules.match(file.layout.names)
         while not self.is_full and not file.at_end:
-            self.add(file.next_block(), file.top, order)
+            self.add(next_rows(file), file.top, order)
 
     def add(self, block: Block, top: bytes, order: Array | None = None) -> None:
         """Take in a block. ``top`` is its file's lines above the rows; ``order`` is from `Rules.match`."""
@@ -71,8 +76,6 @@ class Sample:
         dialect = dict(self.rules.dialect or {})
         if self._plan.options.decimal == "," or self._spread_comma(traits, notes):
             dialect["decimal"] = ","
-        elif dialect["delimiter"] == ";" and not self._plan.options.decimal:
-            notes += self._doubts_of_points(traits)
         return replace(self.rules, traits=traits, dialect=dialect), notes
 
     def _traits_of_numbers(self) -> Array | None:
@@ -109,15 +112,19 @@ class Sample:
                 rows += [[row[place] for place in places] for row in found] if places else found
         return Cells.from_rows(rows)
 
-    def _doubts_of_points(self, traits: Array) -> list[Note]:
-        """A warning if all fractions are like ``1.234``. Who writes semicolons often means 1234 by that."""
-        pointed = traits & (Trait.TEXT | Trait.TIME | Trait.FLOAT) == Trait.FLOAT
-        pointed &= self._plan.kept
-        if not pointed.any() or (traits & Mark.POINT).any():
-            return []
-        names = quote_some(self.rules.names[position] for position in np.flatnonzero(pointed))
-        text = f"points in {names} were read as decimal points; if they mark thousands, use --decimal ,"
-        return [Note("decimal", text)]
+    def check_points(self, rules: Rules) -> None:
+        """Refuse fractions that are all like ``1.234``. Who writes semicolons often means 1234 by that."""
+        traits, dialect = rules.traits, Dialect.from_json(rules.dialect or {})
+        if dialect.delimiter != ";" or dialect.decimal == "," or self._plan.options.decimal:
+            return
+        pointed = self._plan.kept & (traits & (Trait.TEXT | Trait.TIME | Trait.FLOAT) == Trait.FLOAT)
+        spelled = (_THOUSANDS.search(data) for _, _, data in self._blocks)
+        if pointed.any() and not (traits & Mark.POINT).any() and any(spelled):
+            names = quote_some(rules.names[position] for position in np.flatnonzero(pointed))
+            advice = "--decimal . reads 1.234 as a fraction, and --decimal , as 1234"
+            raise DataError(
+                f"the points in {names} could mark decimals or thousands; {advice}", path=self._path
+            )
 
     def _spread_comma(self, traits: Array, notes: list[Note]) -> bool:
         """Where some columns have decimal commas and none has points, ``1.234`` and ``1,234`` follow suit."""

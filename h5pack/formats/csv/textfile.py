@@ -9,20 +9,9 @@ from h5pack.errors import DataError, Note
 from h5pack.formats import table
 from h5pack.formats.csv.detection import detect, known_dialect, review_quoting, starts_like
 from h5pack.formats.csv.dialect import MAX_ROW_BYTES, USUAL_QUOTING, Dialect, check_flags
-from h5pack.formats.csv.encoding import (
-    ENCODING_ADVICE,
-    UTF8,
-    WESTERN,
-    Recoder,
-    count_ascii,
-    detect_encoding,
-    encoding_at_start,
-    first_utf8_line,
-    is_utf8,
-    to_utf8,
-)
 from h5pack.formats.csv.grammar import Bytes, Grammar, count_line_ends, lines_of, unclosed_quote
 from h5pack.formats.csv.layout import Layout
+from h5pack.formats.decoding import Decoder, encoding_at_start, is_utf8
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
 from h5pack.native import extension
@@ -39,13 +28,23 @@ class Block(NamedTuple):
 
     data: Bytes
     dialect: Dialect
-    #: Whether the data is UTF-8 already, whatever the file's encoding.
-    recoded: bool
+    #: What is wrong with the data if it is not UTF-8.
+    fault: str
+    is_first: bool
     is_last: bool
 
     def as_utf8(self) -> Bytes:
-        encoding = self.dialect.encoding
-        return to_utf8(self.data, UTF8 if self.recoded else encoding, encoding)
+        return _checked(self.data, self.fault) if self.dialect.encoding else self.data
+
+
+def _checked(data: Bytes, fault: str) -> Bytes:
+    """The data, if it is UTF-8."""
+    try:
+        if not is_utf8(data):
+            data.decode()
+    except UnicodeDecodeError as error:
+        raise DataError(fault, line=count_line_ends(data[: error.start]) + 1) from None
+    return data
 
 
 class Splitter:
@@ -54,7 +53,7 @@ class Splitter:
     ``buffer`` holds what has been read and not handed out. It starts ``offset`` bytes into the stream.
     """
 
-    def __init__(self, stream: Stream | Recoder, *, offset: int = 0, size: int = -1) -> None:
+    def __init__(self, stream: Decoder, *, offset: int = 0, size: int = -1) -> None:
         self.buffer = bytearray()
         self.offset = offset
         self.at_end = False
@@ -122,40 +121,39 @@ class TextFile:
 
     def __init__(self, source: Source, stream: Stream, options: ReadOptions, reference: Rules | None) -> None:
         check_flags(options)
-        self._path, self._stream, self._options = source.path, stream, options
-        self._notes: list[Note] = []
-        self._encoding = encoding_at_start(stream.peek(4096), options.encoding)
-        self._recoded = self._encoding not in (None, UTF8)
-        self._size = -1 if stream.compressed or self._recoded else source.size
-        readable = Recoder(stream, self._encoding) if self._encoding and self._recoded else stream
-        self._splitter = Splitter(readable, size=self._size)
+        self.source, self.options, self.reference = source, options, reference
+        self.notes: list[Note] = []
+        usual = (reference.dialect or {}).get("encoding") if reference else None
+        self._text = Decoder(stream, encoding_at_start(stream.peek(4096), options.encoding), usual)
+        self._seekable = stream.seekable()
+        self._size = -1 if stream.compressed else source.size
+        self._splitter = Splitter(self._text, size=self._size)
         self._splitter.fill(max(table.BLOCK_BYTES, _HEAD_BYTES))
 
         self.top = b""
         self.layout = self._find_layout(reference)
         self.dialect = self.layout.dialect if self.layout else Dialect()
+        self.dialect = replace(self.dialect, encoding=self._text.encoding)
         #: Uses of quotes that have not been seen yet. The first of each can change how quotes are read.
         self._untried: list[bytes] = []
         if self.layout is not None:
-            self.top = bytes(self._label(self._splitter.buffer[: self.dialect.top_bytes]).as_utf8())
+            self.top = bytes(_checked(self._splitter.buffer[: self.dialect.top_bytes], self._text.fault))
             self._splitter.drop(self.dialect.top_bytes)
-            self._notes += self.layout.notes
+            self.notes += self._text.notes + self.layout.notes
             if self.dialect.quoting == USUAL_QUOTING:
                 self._untried = [mark for mark in (b'"', b'\\"') if mark not in self.layout.tried]
 
     def _find_layout(self, reference: Rules | None) -> Layout | None:
         """The layout of the earlier files if this one starts as they do, or else a detected one."""
-        if reference is not None and (dialect := known_dialect(reference, self._options)):
+        if reference is not None and (dialect := known_dialect(reference, self.options)):
             self._splitter.fill(dialect.top_bytes + 32 * dialect.width)  # enough for a row of any numbers
             if starts_like(self._splitter.buffer, dialect):
                 return Layout(dialect, reference.names)
-        head = self._read_head()
-        self._note_encoding(head)
-        return detect(head, UTF8 if self._recoded else self._encoding or UTF8, self._options, reference)
+        return detect(self._read_head(), self.options, reference)
 
     def _read_head(self) -> bytes:
         """The first whole lines: enough for detection, however many comments come first."""
-        splitter, size, skipped = self._splitter, _HEAD_BYTES, self._options.skip_rows
+        splitter, size, skipped = self._splitter, _HEAD_BYTES, self.options.skip_rows
         while True:
             splitter.fill(size + 1)
             data = splitter.buffer
@@ -186,29 +184,6 @@ class TextFile:
             _, stop = next(lines_of(splitter.buffer, max(splitter.buffer.find(b'"', stop), stop)), (0, stop))
         return bytes(splitter.buffer[start:stop])
 
-    def _note_encoding(self, data: Bytes) -> None:
-        """Settle the encoding at the first bytes that are not ASCII, and hold a guess to the later ones."""
-        if self._recoded or self._encoding == UTF8 or (start := count_ascii(data)) == len(data):
-            return
-        if self._encoding:
-            if line := first_utf8_line(data):
-                problem = f"this is UTF-8, but earlier lines are in another encoding; {ENCODING_ADVICE}"
-                raise DataError(problem, line=line)
-        # One line of UTF-8 settles it. chardet would let one bad byte garble all the others.
-        elif is_utf8(data) or first_utf8_line(data) or detect_encoding(data[start : start + 4096]) == UTF8:
-            self._encoding = UTF8
-        else:
-            self._encoding = WESTERN
-            text = "the text is not UTF-8, and was read as Windows-1252; --encoding names another encoding"
-            self._notes.append(Note("encoding", text))
-
-    def _label(self, data: Bytes) -> Block:
-        """These whole lines as a block, with the encoding brought up to date."""
-        self._note_encoding(data)
-        if self.dialect.encoding != self._encoding:
-            self.dialect = replace(self.dialect, encoding=self._encoding)
-        return Block(data, self.dialect, self._recoded, self.at_end)
-
     def _review_quoting(self) -> None:
         """Try the ways of quoting on the rows where a quote, or one after a backslash, first shows."""
         splitter = self._splitter
@@ -226,9 +201,9 @@ class TextFile:
                 stop = start + Dialect(quote="").grammar.find_cut(splitter.buffer[start:stop])
             rows = self._with_quotes_closed(start, stop)
             # Cells that were read as quoted cannot turn out to be plain text.
-            options = self._options if mark == b'"' else replace(self._options, quote='"')
+            options = self.options if mark == b'"' else replace(self.options, quote='"')
             self.dialect, notes = review_quoting(rows, self.dialect, options)
-            self._notes += notes
+            self.notes += notes
             self._untried.remove(mark)
             if self.dialect.quoting != USUAL_QUOTING:
                 self._untried = []
@@ -236,32 +211,41 @@ class TextFile:
 
     def take_notes(self) -> list[Note]:
         """The notes made since the last call, each with the file's name."""
-        notes, self._notes = self._notes, []
-        return [note._replace(text=f"{self._path}: {note.text}") for note in notes]
+        notes, self.notes = self.notes, []
+        return [note._replace(text=f"{self.source.path}: {note.text}") for note in notes]
 
     @property
     def at_end(self) -> bool:
         return self._splitter.at_end and not self._splitter.buffer
 
     def next_block(self) -> Block:
-        self._splitter.top_up()
+        splitter = self._splitter
+        splitter.top_up()
         self._review_quoting()
-        return self._label(self._splitter.take_rows(self.dialect))
+        is_first, data = splitter.offset == self.dialect.top_bytes, splitter.take_rows(self.dialect)
+        if self.dialect.width > 1 and not splitter.buffer[:100].strip():
+            splitter.fill(len(splitter.buffer) + 100)  # to see whether any row follows
+            if splitter.at_end and not splitter.buffer.strip():
+                data += splitter.take(len(splitter.buffer))
+        if self.dialect.encoding != self._text.encoding:
+            self.dialect = replace(self.dialect, encoding=self._text.encoding)
+            self.notes += self._text.notes
+        return Block(data, self.dialect, self._text.fault, is_first, self.at_end)
 
     def bookmark(self) -> dict[str, Any] | None:
         """What `go_to` needs to go on from here in a later run, or None if the stream cannot seek."""
-        if self._recoded or not self._stream.seekable():
+        if not self._seekable:
             return None
         return {
             "offset": self._splitter.offset,
-            "encoding": self._encoding,
+            "encoding": self._text.encoding,
             "quoting": list(self.dialect.quoting),
             "untried": [mark.decode() for mark in self._untried],
         }
 
     def go_to(self, bookmark: dict[str, Any]) -> None:
-        self._stream.seek(bookmark["offset"])
-        self._splitter = Splitter(self._stream, offset=bookmark["offset"], size=self._size)
-        self._encoding, self._untried = bookmark["encoding"], [mark.encode() for mark in bookmark["untried"]]
+        self._text.seek(bookmark["offset"], bookmark["encoding"])
+        self._splitter = Splitter(self._text, offset=bookmark["offset"], size=self._size)
+        self._untried = [mark.encode() for mark in bookmark["untried"]]
         quote, backslash = bookmark["quoting"]
         self.dialect = replace(self.dialect, quote=quote, backslash=backslash)

@@ -81,48 +81,6 @@ def test_the_summary_says_what_was_detected(cli):
     assert "semicolon-separated, UTF-16, with a header, 1 line passed over at the top, decimal comma" in said
 
 
-def test_a_guessed_encoding_is_reported():
-    assert convert(CLEAN.encode("cp1252"), warns="Windows-1252") == COLUMNS
-    assert convert("n,word\n1,表|示\n".encode("shift_jis"), encoding="shift_jis") == {
-        "n": [1],
-        "word": ["表|示"],
-    }
-
-
-def test_names_that_start_like_a_binary_format_hide_no_encoding():
-    assert convert("BMI,s\n1,café\n") == {"BMI": [1], "s": ["café"]}
-
-
-def test_a_byte_order_mark_wins_over_the_flag():
-    assert convert(CLEAN.encode("utf-16"), encoding="cp1252") == COLUMNS
-    assert convert(CLEAN.encode("utf-16-be"), encoding="utf-16") == COLUMNS
-
-
-def test_bytes_that_an_encoding_lacks_are_refused_with_their_line():
-    content = CLEAN.encode("utf-16") + b"\x00\xd8" + "1,2,x\n".encode("utf-16-le")
-    assert "line 4: this is not valid UTF-16 text" in refusal(content)
-    assert "line 3: this is not valid SHIFT_JIS" in refusal(b"n,s\n1,a\n2,\xff\n", encoding="shift_jis")
-
-
-def test_the_encoding_is_settled_at_the_first_block_that_shows_it(monkeypatch):
-    monkeypatch.setattr(table, "BLOCK_BYTES", 4096)
-    start, many = "n,word\n" + "1,plain\n" * 20_000, b"3,plain\n" * 1000
-    latin, utf8 = "2,café\n".encode("cp1252"), "2,café\n".encode()
-    assert convert(start.encode() + latin, warns="Windows-1252")["word"][-1] == "café"
-    assert "line 21003: this is UTF-8, but" in refusal(start.encode() + latin + many + utf8)
-    assert "line 21003: this is not valid UTF-8" in refusal(start.encode() + utf8 + many + latin)
-    assert "line 21004: this is UTF-8, but" in refusal(start.encode() + latin + many + latin + utf8 + latin)
-
-
-@pytest.mark.parametrize(("before", "after"), [(1, 0), (0, 1), (50, 0), (0, 50), (20, 20)])
-@pytest.mark.parametrize("bad_lines", [1, 50])
-@pytest.mark.parametrize(("word", "bad"), [("café", b"caf\xe9"), ("привет", b"\xd0")])
-def test_bad_bytes_among_utf8_are_refused_and_garble_nothing(before, after, bad_lines, word, bad):
-    good = f"1,{word}\n".encode()
-    content = b"n,word\n" + good * before + (b"2," + bad + b"\n") * bad_lines + good * after
-    assert f"line {before + 2}: this is not valid UTF-8" in refusal(content)
-
-
 def test_quoted_text_is_exact_at_any_size():
     texts = ["a,b", 'say "hi"', "two\r\nlines", "\n", " padded ", "NA", "#hash"] * 30_000
     with open("big.csv", "w", newline="") as file:
@@ -325,10 +283,6 @@ def test_a_skipped_row_gets_no_advice_to_skip_it(bad):
     with pytest.warns(h5pack.H5packWarning, match="line 202") as caught:
         h5pack.convert(write(content), "out.h5", on_error="skip-row")
     assert "--on-error" not in str(caught[0].message)
-
-
-def test_a_row_of_totals_is_kept_and_reported():
-    assert convert("name,n\na,1\nb,2\nTotal,3\n", warns="totals")["n"] == [1, 2, 3]
 
 
 def test_skipped_rows_end_segments():

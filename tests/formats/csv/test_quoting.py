@@ -85,9 +85,9 @@ def test_a_stray_quote_among_good_ones_is_an_error(before, choice, monkeypatch):
     assert convert(content, quote='"')["s"][-1] == "screw\n3,hook\n4,a nail of 5"
 
 
-def test_two_lines_of_prose_that_look_like_rows_stay_one_cell():
+def test_two_quoted_lines_that_look_like_rows_need_the_flag():
     content = 'n,s\n1,"about\n5,000 people"\n'
-    assert convert(content, warns="0.csv: quotes join 2 lines")["s"] == ["about\n5,000 people"]
+    assert "line 2, row 0: a quote opens here and takes in 2 lines" in refusal(content)
     assert convert(content, quote='"')["s"] == ["about\n5,000 people"]
     assert convert(content, quote="none")["n"] == [1, 5]
 

@@ -59,11 +59,20 @@ def test_numbers_are_as_python_reads_them():
         (["1,234,567", "1,000"], [1234567, 1000]),
         (["1\u00a0234,5", "2"], [1234.5, 2]),
         (["1'234.5"], [1234.5]),
+        (["1 234,5", "12 000"], [1234.5, 12000]),
+        (["(2.50)", "2.50-", "(1,234.5)", "(7)", "3"], [-2.5, -2.5, -1234.5, -7, 3]),
+        (["1.234,50-", "(2,5)"], [-1234.5, -2.5]),
+        (["1.0D+00", "-.25d-1"], [1, -0.025]),
         (["192.168.100.200", "192.168.100.201"], ["192.168.100.200", "192.168.100.201"]),
     ],
 )
 def test_a_column_settles_its_decimal_mark(cells, expected):
     assert values(*cells) == expected
+
+
+@pytest.mark.parametrize("cells", [["(0.05)", "(0.1)"], ["-1.5", "(0.2)"], ["601 234 567"], ["1", "3", "2-"]])
+def test_what_may_be_no_number_is_kept_as_it_is_written(cells):
+    assert values(*cells, warns="kept as text") == cells
 
 
 def test_an_unsettled_decimal_mark():
@@ -78,7 +87,7 @@ def test_an_unsettled_decimal_mark():
 
 def test_points_between_semicolons_may_mark_thousands():
     content = "n;a\n1;10.844\n2;8.127\n"
-    assert convert(content, warns="use --decimal ,")["a"] == [10.844, 8.127]
+    assert "0.csv: the points in 'a' could mark decimals or thousands; --decimal" in refusal(content)
     assert convert(content, decimal=",")["a"] == [10844, 8127]
     assert convert(content, decimal=".")["a"] == [10.844, 8.127]
     assert convert(content + "3;0.5\n")["a"] == [10.844, 8.127, 0.5]
@@ -208,9 +217,9 @@ def test_dates_in_doubt():
     assert values("01/02/2024", date_format="%m/%d/%Y") == ["2024-01-02"]
     assert values("13/02/2024", date_format="%m/%d/%Y", warns="--date-format") == ["13/02/2024"]
     assert values("20240131", date_format="%Y%m%d") == ["2024-01-31"]
-    assert (
-        values("2024-01-31 10:00Z", "2024-01-31 10:00", warns="count as UTC") == ["2024-01-31T10:00:00"] * 2
-    )
+    mixed = ["2024-01-31 11:00+01", "2024-01-31 10:00"]
+    assert values(*mixed, warns="--dtype 'x=datetime'") == mixed
+    assert values(*mixed, dtype={"x": "datetime"}, warns="count as UTC") == ["2024-01-31T10:00:00"] * 2
 
 
 @pytest.mark.parametrize(
