@@ -1,9 +1,8 @@
-"""The one scheduler: it runs tasks on worker threads, and commits their results in order.
+"""The one scheduler: it runs tasks on worker threads, and hands their results to the caller in order.
 
 A task is a generator of steps, such as the blocks of one file. Workers take turns to call `next` on it
-("drawing" a step), and then run the steps in parallel. Whoever finishes the step that is next in order
-commits it, and goes on to the "chores" that the commit defers, such as encoding and writing its rows.
-So a block usually stays with one worker from start to end.
+("drawing" a step), and then run the steps in parallel. The caller does only what must be done in order,
+and leaves the rest to the workers as "chores", such as encoding and writing the rows.
 """
 
 from __future__ import annotations
@@ -49,7 +48,7 @@ def usable_cores() -> int:
 
 @dataclass(frozen=True, slots=True)
 class Step(Generic[T]):
-    """Work that any thread may do, and the decoded bytes that its result holds until it is committed."""
+    """Work that any thread may do, and the decoded bytes that its result holds until it is used."""
 
     run: Callable[[], T]
     nbytes: int = 0
@@ -98,43 +97,27 @@ class Scheduler:
             self._closed = True
             self._work_waits.notify_all()
 
-    def run(
-        self, tasks: Iterable[Task[T]], commit: Callable[[T], None], alone: Callable[[], bool] = bool
-    ) -> None:
-        """Call ``commit`` with the result of every step: in order, one at a time, from any thread.
+    def results(self, tasks: Iterable[Task[T]], alone: Callable[[], bool] = bool) -> Generator[T]:
+        """The result of every step, in order. The first error in that order is raised in its place.
 
         The calling thread does the first step itself, and every further one while ``alone()`` is true.
-        The first error in that order ends the run, and is raised here.
         """
         with self._queue(tasks) as queue:
-            for result in self._results(queue):
-                commit(result)
-                del result  # it may be as large as memory
-                if self.workers > 1 and not alone():
-                    break
-                self.finish_chores()
-            with self._lock:
-                queue.release()
-                queue.commit = commit
-                self._offer_to_workers(queue)
-            queue.finished.wait()
-            if queue.error is not None:
-                raise queue.error
-
-    def results(self, tasks: Iterable[Task[T]], alone: Callable[[], bool] = bool) -> Generator[T]:
-        """The result of every step, in order. Workers start to run ahead once ``alone()`` is false."""
-        with self._queue(tasks) as queue:
-            for result in self._results(queue):
-                if queue not in self._offered and not alone():
-                    with self._lock:
-                        self._offer_to_workers(queue)
-                yield result
+            while slot := self._next_slot(queue):
+                yield slot.result()
+                if queue in self._offered:
+                    continue
+                if self.workers == 1 or alone():
+                    self.finish_chores()
+                    continue
+                with self._lock:
+                    self._offered.insert(0, queue)  # a nested queue goes first, as the outer one waits for it
 
     def in_order(self, jobs: Iterable[tuple[Callable[[], T], int]]) -> Generator[T]:
         """Run (function, bytes that its result holds) pairs in parallel, and yield the results in order."""
         return self.results([Task(Step(*job) for job in jobs)])
 
-    # Chores: work that a commit leaves behind, such as encoding. They start in order, before any step.
+    # Chores: work that the caller leaves behind, such as encoding. They start in order, before any step.
 
     def defer(self, chore: Work) -> None:
         """Queue a chore. The next free worker runs it before any step."""
@@ -142,7 +125,7 @@ class Scheduler:
             self._chores.append(chore)
 
     def hand_over_chores(self) -> None:
-        """Outside a run: wake workers for the chores, and do those that they cannot keep up with."""
+        """Outside `results`: wake workers for the chores, and do those that they cannot keep up with."""
         with self._lock:
             self._wake()
         self._do_chores(leaving=2 * (self.workers - 1))
@@ -192,11 +175,6 @@ class Scheduler:
 
     # Threads. Each one that finds work wakes the next, so only as many start as there is work for.
 
-    def _offer_to_workers(self, queue: _Queue) -> None:
-        self._offered.insert(0, queue)  # a nested run goes first, as the outer run is waiting for it
-        queue.tidy()
-        self._wake()
-
     def _wake(self) -> None:
         if self.workers > max(self._threads, 1):
             self._threads += 1
@@ -219,21 +197,22 @@ class Scheduler:
             return chore
         return next(filter(None, (queue.claim() for queue in self._offered)), None)
 
-    def _results(self, queue: _Queue) -> Iterator[Any]:
-        """Yield the queue's results in order. While the next is not ready, this thread runs steps too."""
+    def _next_slot(self, queue: _Queue) -> _Slot | None:
+        """Wait for the queue's next result. This thread runs steps too, unless workers have just that one."""
         while True:
             with self._lock:
                 queue.release()
-                self._work_waits.notify()
-                while not (slot := queue.take()) and not (work := queue.claim()):
-                    if queue.finished.is_set():
-                        return
+                if queue in self._offered:
+                    self._wake()
+                helps = self._offered != [queue]
+                while not (slot := queue.take()) and not (work := queue.claim() if helps else None):
+                    if queue.finished:
+                        return None
                     self._work_ended.wait()
             if slot:
-                yield slot.result()
-            elif work:
-                work()
-            slot = work = None
+                return slot
+            assert work is not None
+            work()
 
     @contextmanager
     def _queue(self, tasks: Iterable[Task[Any]]) -> Iterator[_Queue]:
@@ -249,7 +228,7 @@ class Scheduler:
         finally:
             with self._lock:
                 self._offered = [other for other in self._offered if other is not queue]
-                queue.finished.set()
+                queue.finished = True
                 self._work_ended.wait_for(lambda: queue.busy <= {threading.get_ident()}, patience)
             queue.close()
 
@@ -290,9 +269,7 @@ class _Queue:
         work_ended: threading.Condition,
         work_waits: threading.Condition,
     ) -> None:
-        self.commit: Callable[[Any], None] | None = None
-        self.error: BaseException | None = None
-        self.finished = threading.Event()
+        self.finished = False
         #: The threads that are at work for this queue.
         self.busy: set[int] = set()
         self._tasks: Iterator[Task[Any]] | None = tasks
@@ -318,26 +295,23 @@ class _Queue:
         if self._taken:
             self._held_bytes -= self._open[0].slots.popleft().nbytes
             self._taken = None
-            self.tidy()
+            self._tidy()
 
-    def tidy(self) -> None:
+    def _tidy(self) -> None:
         """Forget the tasks that are finished, and set `finished` if none is left."""
         while self._open and self._open[0].ended and not self._open[0].slots:
             self._open.popleft()
-        if not self._open and self._tasks is None:
-            self.finished.set()
+        self.finished |= not self._open and self._tasks is None
 
     def claim(self) -> Work | None:
-        """The next work that memory allows: a commit, else a step, else opening another task."""
-        work = None if self.finished.is_set() else self._choose()
+        """The next work that memory allows: a step, else opening another task."""
+        work = None if self.finished else self._choose()
         if work is None:
             return None
         self.busy.add(threading.get_ident())
         return partial(self._do, work)
 
     def _choose(self) -> Work | None:
-        if self.commit and (slot := self.take()):
-            return partial(self._commit, slot)
         for each in self._open:
             if each.ended or (each.drawing and each.task.slow):
                 continue
@@ -365,18 +339,8 @@ class _Queue:
         finally:
             with self._work_ended:
                 self.busy.discard(threading.get_ident())
-                self.tidy()
+                self._tidy()
                 self._work_ended.notify_all()
-
-    def _commit(self, slot: _Slot) -> None:
-        assert self.commit is not None
-        try:
-            self.commit(slot.result())
-        except BaseException as error:
-            self.error = error
-            self.finished.set()
-        with self._work_ended:
-            self.release()
 
     def _open_task(self, tasks: Iterator[Task[Any]]) -> None:
         try:
@@ -404,7 +368,7 @@ class _Queue:
             each.slots.append(slot)
             self._held_bytes += slot.nbytes
             self._work_waits.notify()
-        if self.finished.is_set():
+        if self.finished:
             each.task.steps.close()
             return
         try:

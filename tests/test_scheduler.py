@@ -3,6 +3,7 @@
 import random
 import threading
 import time
+from contextlib import closing
 from functools import partial
 
 import pytest
@@ -10,6 +11,12 @@ import pytest
 from h5pack.scheduler import Scheduler, Step, Task
 
 WORKERS = [1, 2, 7]
+
+
+def run(scheduler, tasks, use):
+    with closing(scheduler.results(tasks)) as results:
+        for result in results:
+            use(result)
 
 
 def slowly(value):
@@ -27,34 +34,26 @@ def tasks_of(values, nbytes=0):
 
 
 @pytest.mark.parametrize("workers", WORKERS)
-def test_results_are_committed_in_order_and_one_at_a_time(workers):
+def test_results_come_in_order(workers):
     values = [[(task, step) for step in range(task % 5)] for task in range(60)]
-    seen, alone = [], threading.Lock()
-
-    def commit(value):
-        assert alone.acquire(blocking=False)
-        seen.append(slowly(value))
-        alone.release()
-
     with Scheduler(workers) as scheduler:
-        scheduler.run(tasks_of(values), commit)
-        assert seen == list(scheduler.results(tasks_of(values))) == [each for own in values for each in own]
+        assert list(scheduler.results(tasks_of(values))) == [each for own in values for each in own]
 
 
 @pytest.mark.parametrize("workers", WORKERS)
 def test_the_first_error_in_order_is_raised_and_nothing_after_it_is_committed(workers):
     seen = []
     with Scheduler(workers) as scheduler, pytest.raises(KeyError):
-        scheduler.run(tasks_of([[0, 1, 2], [3, KeyError()], [ValueError()], [4]]), seen.append)
+        run(scheduler, tasks_of([[0, 1, 2], [3, KeyError()], [ValueError()], [4]]), seen.append)
     assert seen == [0, 1, 2, 3]
 
 
 def test_steps_of_one_task_run_side_by_side():
     together = threading.Barrier(3, timeout=30)
-    steps = (Step(run) for run in [int, together.wait, together.wait, together.wait])
+    steps = (Step(work) for work in [int, together.wait, together.wait, together.wait])
     seen = []
     with Scheduler(3) as scheduler:
-        scheduler.run([Task(steps)], seen.append)
+        run(scheduler, [Task(steps)], seen.append)
     assert sorted(seen) == [0, 0, 1, 2]
 
 
@@ -71,7 +70,7 @@ def test_a_slow_commit_holds_the_workers_within_memory():
             yield Step.done(number, step_bytes)
 
     with Scheduler(4, 2_000_000) as scheduler:
-        scheduler.run((Task(steps(task), slow=True) for task in range(10)), commit)
+        run(scheduler, (Task(steps(task), slow=True) for task in range(10)), commit)
     assert 2 < max(ahead) <= 2_000_000 // step_bytes
 
 
@@ -89,7 +88,7 @@ def test_the_files_of_unfinished_tasks_are_closed(workers):
 
     with Scheduler(workers) as scheduler, pytest.raises(ZeroDivisionError):
         counts = iter(range(20, -1, -1))
-        scheduler.run((Task(steps(task), slow=True) for task in range(9)), lambda _: 1 / next(counts))
+        run(scheduler, (Task(steps(task), slow=True) for task in range(9)), lambda _: 1 / next(counts))
     assert not opened
 
 
@@ -97,7 +96,7 @@ def test_the_files_of_unfinished_tasks_are_closed(workers):
 def test_chores_are_all_done_and_a_failed_one_is_never_forgotten(workers):
     done = []
     with Scheduler(workers) as scheduler:
-        scheduler.run(tasks_of([range(40)]), lambda value: scheduler.defer(partial(done.append, value)))
+        run(scheduler, tasks_of([range(40)]), lambda value: scheduler.defer(partial(done.append, value)))
         scheduler.finish_chores()
         assert sorted(done) == list(range(40))
         scheduler.defer(partial(slowly, OSError("full")))

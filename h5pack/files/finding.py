@@ -148,14 +148,14 @@ class _Finder:
     def add_local(self, arguments: list[str]) -> None:
         statuses = stat_files("", arguments)
         if STDIN in arguments or not self._add_plain_files(_NAMED, arguments, statuses):
-            for argument, (kind, size, mtime_ns, *_) in zip(arguments, statuses.tolist(), strict=True):
-                self._add_argument(argument, kind, size, mtime_ns)
+            for argument, (kind, size, mtime_ns, stamp, *_) in zip(arguments, statuses.tolist(), strict=True):
+                self._add_argument(argument, kind, size, mtime_ns, stamp)
 
-    def _add_argument(self, argument: str, kind: int, size: int, mtime_ns: int) -> None:
+    def _add_argument(self, argument: str, kind: int, size: int, mtime_ns: int, stamp: int) -> None:
         if argument == STDIN or kind not in (0, stat.S_IFREG, stat.S_IFDIR):
             self._add_pipe(argument)
         elif kind == stat.S_IFREG:
-            self._consider(_NAMED, argument, size, mtime_ns)
+            self._consider(_NAMED, argument, size, mtime_ns, stamp)
         elif kind == stat.S_IFDIR:
             self._add_search(argument, argument.removesuffix("/") + "/", "")
         elif is_glob(argument):
@@ -256,13 +256,13 @@ class _Finder:
         paths, statuses = list(map(folder.__add__, taken)), stat_files(folder, taken)
         if self._add_plain_files(home, paths, statuses):
             return
-        for path, (kind, size, mtime_ns, device, inode) in zip(paths, statuses.tolist(), strict=True):
+        for path, (kind, size, mtime_ns, stamp, device, inode) in zip(paths, statuses.tolist(), strict=True):
             if kind == 0:  # such as a broken link: if it looks like data, reading will report it
                 self._consider(home, path, -1, -1, start=start)
             elif kind != stat.S_IFREG:
                 self._leave_out(path, start)
             elif (device, inode) not in self._ignored:
-                self._consider(home, path, size, mtime_ns, start=start)
+                self._consider(home, path, size, mtime_ns, stamp, start)
 
     def _add_plain_files(self, home: Home, paths: list[str], statuses: Array) -> bool:
         """A shortcut for the usual case, in which `_consider` would take every one as it is."""
@@ -276,7 +276,7 @@ class _Finder:
             path.endswith(self._plain_endings) for path in paths
         ):
             return False
-        self.found.add_many(home, paths, statuses["size"], statuses["mtime_ns"])
+        self.found.add_many(home, paths, statuses["size"], statuses["mtime_ns"], statuses["stamp"])
         return True
 
     # Files and archives

@@ -26,11 +26,12 @@ class Home:
 
     named: bool = False
     #: None for local files. A function gives the origin from a source's slot, such as its place in a zip.
+    #: The slot of a local file is its `Source.stamp`.
     origin: Origin | Callable[[int], Origin] | None = None
 
     def source(self, path: str, size: int, mtime_ns: int, slot: int) -> Source:
         origin = self.origin(slot) if callable(self.origin) else self.origin
-        return Source(path, size, mtime_ns, None, self.named, origin)
+        return Source(path, size, mtime_ns, None, self.named, origin, -1 if origin else slot)
 
 
 class _Paths:
@@ -109,6 +110,12 @@ class Listing:
         """A slice that is sent to a worker takes along only what its own sources need."""
         return {**vars(self), "_paths": self._paths.only(self._path_numbers), "_homes": self._used_homes()}
 
+    @property
+    def stamps(self) -> Array:
+        """The `Source.stamp` of each."""
+        local = [number for number, home in self._homes.items() if home.origin is None]
+        return np.where(np.isin(self._home_numbers, local), self._slots, -1)
+
     def path(self, index: int) -> str:
         return self._paths[self._path_numbers.item(index)]
 
@@ -156,9 +163,9 @@ class ListingBuilder:
         if len(self._page) == _PAGE:
             self._close_page()
 
-    def add_many(self, home: Home, paths: list[str], sizes: Array, mtimes: Array) -> None:
+    def add_many(self, home: Home, paths: list[str], sizes: Array, mtimes: Array, slots: Array) -> None:
         numbers = np.zeros((len(paths), 4), np.int64)
-        numbers[:, 0], numbers[:, 1] = sizes, mtimes
+        numbers[:, 0], numbers[:, 1], numbers[:, 3] = sizes, mtimes, slots
         numbers[:, 2] = self._homes.setdefault(home, len(self._homes))
         self._numbers.frombytes(numbers.tobytes())
         self._page += paths

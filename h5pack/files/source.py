@@ -14,7 +14,7 @@ from h5pack.files.names import format_suffix
 from h5pack.files.stream import PieceReader, RawFile, Stream, unreadable
 from h5pack.units import KIB
 
-__all__ = ["STDIN", "ChangedError", "Origin", "Pipe", "Source", "Stream"]
+__all__ = ["STDIN", "ChangedError", "Held", "Origin", "Pipe", "Source", "Stream"]
 
 STDIN = "-"
 
@@ -63,6 +63,9 @@ class Source:
     #: Given by name, not found in a folder or an archive.
     named: bool = True
     origin: Origin | None = field(default=None, repr=False, compare=False)
+    #: For a local file, a number made of its inode and the time of that inode's last change. Unlike
+    #: ``mtime_ns`` no program can set it back, so an equal stamp shows that the file is unchanged. Else -1.
+    stamp: int = field(default=-1, repr=False, compare=False)
 
     @classmethod
     def local(cls, path: str) -> Source:
@@ -170,6 +173,16 @@ class _LocalFile(PieceReader):
         if descriptor >= 0:
             os.close(descriptor)
         super().close()
+
+
+class Held(Origin):
+    """The bytes of a pipe, read into memory so that they can be read again."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def open(self, source: Source, *, peek_only: bool) -> RawFile:
+        return io.BytesIO(self._data)
 
 
 class Pipe(Origin):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import time
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -16,22 +16,24 @@ from h5pack.formats.objects.values import as_values
 from h5pack.formats.table import BLOCK_BYTES
 from h5pack.ingest.commit import Commit
 from h5pack.ingest.destination import Destination, group_path, open_destination
-from h5pack.ingest.fields.align import Outgrown
 from h5pack.ingest.fields.cast import cast_fields
 from h5pack.ingest.fields.fit import Fitter
-from h5pack.ingest.joins.attach import Attachment
+from h5pack.ingest.fields.single import SingleField
+from h5pack.ingest.loop import Sink, read_rows
 from h5pack.ingest.options import Options, Path
-from h5pack.ingest.plan import Plan, attached_plan
+from h5pack.ingest.plan import Plan
+from h5pack.ingest.planning import attached_plan
 from h5pack.ingest.recipe import Recipe, as_path, parse_pairs
-from h5pack.ingest.rows import Rows
+from h5pack.ingest.rows import Result, Rows
 from h5pack.ingest.search import find_readable
 from h5pack.ingest.summary import Observer, summarize
 from h5pack.scheduler import DEFAULT_MEMORY, Scheduler
-from h5pack.schema import Schema, copy_values, field_names
+from h5pack.schema import copy_values, field_names
 from h5pack.signals import relaying_signals
 from h5pack.storage.existing import inspect
 from h5pack.storage.format import Manifest
-from h5pack.storage.ledger import Segments
+from h5pack.storage.history import Addition
+from h5pack.storage.ledger import Entry, Role, Segments
 
 
 def attach(
@@ -74,7 +76,10 @@ def run_attach(
     ):
         manifest = _check(destination, fields, options.recipe, overwrite=overwrite)
         with closing(Commit(destination, scheduler, observer, in_place=True)) as commit:
-            manifest = _NewFields(fields, options, commit, scheduler, observer).write(manifest)
+            commit.start(copy.deepcopy(manifest))
+            for name, source in fields.items():
+                _write_field(name, source, options, commit, scheduler, observer)
+            manifest = commit.finish()
         nbytes = os.path.getsize(destination.path)
     facts = {"attached": list(fields), "bytes": nbytes, "seconds": time.monotonic() - began}
     return summarize(options.output, manifest, observer, **facts)
@@ -96,91 +101,63 @@ def _check(
     return store.manifest
 
 
-class _NeedsWiderType(Exception):
-    """A late value of a source needs a wider type, so all new fields are written again."""
+def plan_addition(name: str, addition: Addition, options: Options) -> Plan:
+    """The plan that reads the values of an added field from its source."""
+    recipe = Recipe.parse(addition.flags)
+    listing = find_readable([str(addition.source)], ignore={os.path.realpath(options.output)})
+    own = Plan(
+        options, Recipe(layout="concat"), listing, single=SingleField(name, recipe), notes=listing.notes
+    )
+    return attached_plan(own, name, recipe)
 
 
-class _NewFields:
-    """Writes the new fields, one after another, in one transaction."""
-
-    def __init__(
-        self,
-        fields: Mapping[str, Any],
-        options: Options,
-        commit: Commit,
-        scheduler: Scheduler,
-        observer: Observer,
-    ) -> None:
-        self._fields = fields
-        self._recipe = options.recipe
-        self._commit = commit
-        self._scheduler = scheduler
-        self._observer = observer
-        self._schemas: dict[str, Schema | None] = {}
-        self._plans: dict[str, Plan] = {}
-        for name, source in fields.items():
-            if isinstance(source, str | os.PathLike):
-                listing = find_readable([os.fspath(source)], ignore={os.path.realpath(options.output)})
-                self._plans[name] = attached_plan(
-                    Plan(options, Recipe(layout="concat"), listing), name, self._recipe
-                )
-                for note in (*listing.notes, *self._plans[name].notes):
-                    observer.note(note)
-        # What comes from an iterator or a pipe cannot be read again.
-        self._frozen = any(isinstance(rows, Iterator) for rows in fields.values())
-        self._frozen |= any(plan.has_pipe for plan in self._plans.values())
-
-    def write(self, manifest: Manifest) -> Manifest:
-        while True:
-            self._commit.start(copy.deepcopy(manifest))
-            try:
-                for name in self._fields:
-                    self._write_field(name, manifest.rows)
-            except _NeedsWiderType:
-                continue
-            return self._commit.finish()
-
-    def _write_field(self, name: str, wanted: int) -> None:
-        fitter, writer, done = (
-            Fitter(self._schemas.get(name), frozen=self._frozen, skip=False),
-            self._commit.writer,
-            0,
+def _write_field(
+    name: str, source: Any, options: Options, commit: Commit, scheduler: Scheduler, observer: Observer
+) -> None:
+    rows = commit.manifest.rows
+    if isinstance(source, str | os.PathLike):
+        addition = Addition(os.fspath(source), os.getcwd(), options.recipe.to_json(), rows)
+        plan = plan_addition(name, addition, options)
+        observer.note(*plan.notes)
+        field = _NewField(
+            replace(addition, source=None if plan.has_pipe else redact(os.fspath(source))), commit
         )
-        with closing(self._blocks(name)) as blocks:
-            for rows in filter(None, blocks):
-                rows = fitter.fit(cast_fields(rows, self._recipe))
-                if fitter.widened:
-                    self._schemas[name] = fitter.schema
-                    raise _NeedsWiderType
-                if not done:
-                    writer.add_field(*fitter.schema or ())
-                if (done := done + len(rows)) <= wanted:
-                    writer.write_field(name, rows.block[name])
-                    self._scheduler.hand_over_chores()
-                    self._commit.checkpoint_if_due()
-                elif name not in self._plans:
-                    raise DataError(f"{quote(name)} has more rows than the store's {wanted:,}")
-        if done != wanted:
-            raise DataError(f"{quote(name)} has {done:,} rows, but the store has {wanted:,}")
+        read_rows(plan, field, scheduler, observer)
+    else:
+        field, fitter = _NewField(Addition(rows=rows), commit), Fitter(None, frozen=True, skip=False)
+        for block in filter(None, _python_blocks(name, source)):
+            field.take(Result(fitter.fit(cast_fields(block, options.recipe)), schema=fitter.schema or ()))
+            scheduler.hand_over_chores()
+            if field.rows > rows:
+                raise DataError(f"{quote(name)} has more rows than the store's {rows:,}")
+    if field.rows != rows:
+        raise DataError(f"{quote(name)} has {field.rows:,} rows, but the store has {rows:,}")
+    commit.writer.add_sources(field.entries)
 
-    def _blocks(self, name: str) -> Generator[Rows]:
-        if name not in self._plans:
-            yield from _python_blocks(name, self._fields[name])
-            return
-        with closing(Attachment(name, self._plans[name], self._scheduler, self._observer.note)) as source:
-            try:
-                yield from source.blocks
-            except Outgrown as outgrown:
-                if self._frozen:
-                    raise DataError(
-                        f"a late value of {quote(name)} needs another type; name it with --dtype"
-                    ) from None
-                self._plans[name], self._schemas[name] = (
-                    replace(self._plans[name], rules=outgrown.rules),
-                    None,
-                )
-                raise _NeedsWiderType from None
-            self._commit.writer.add_sources(source.entries)
+
+class _NewField(Sink):
+    """Writes a field beside the rows that the store has, and only counts any further values."""
+
+    def __init__(self, addition: Addition, commit: Commit) -> None:
+        self.rows = 0
+        self.entries: list[Entry] = []
+        self._addition = addition
+        self._commit = commit
+
+    def take(self, result: Result) -> None:
+        self.entries += [
+            each._replace(role=Role.ATTACHED) for each in result.entries if each.role == Role.ROWS
+        ]
+        for name, values in result.rows.block.items() if len(result.rows) else ():
+            if not self.rows:
+                self._commit.writer.add_field(result.schema[0], self._addition)
+            self.rows += len(values)
+            if self.rows <= self._addition.rows:
+                self._commit.writer.write_field(name, values)
+                self._commit.checkpoint_if_due()
+
+    def restart(self, plan: Plan) -> None:
+        self.rows, self.entries = 0, []
 
 
 def _python_blocks(name: str, given: Any) -> Iterator[Rows]:

@@ -8,11 +8,12 @@ from dataclasses import replace
 import numpy as np
 
 from h5pack.errors import DataError
+from h5pack.formats.rules import Rules
 from h5pack.formats.table import Table
 from h5pack.ingest.fields.align import Aligner, Outgrown
 from h5pack.ingest.fields.cast import cast_fields
 from h5pack.ingest.fields.stack import join_rows, make_ragged, reshape_fields, stack
-from h5pack.ingest.joins.paths import add_fields, fields_of_paths
+from h5pack.ingest.joins.paths import join_paths
 from h5pack.ingest.plan import Plan
 from h5pack.ingest.rows import Result, Rows
 from h5pack.schema import Array, Block
@@ -27,9 +28,14 @@ class Builder:
 
     def __init__(self, plan: Plan) -> None:
         self.aligner = Aligner(
-            plan.recipe, plan.rules, plan.adopt, lenient=plan.model is not None, folder_keys=plan.partitions
+            plan.recipe,
+            plan.rules,
+            plan.adopt,
+            lenient=plan.model is not None,
+            folder_keys=plan.joins.partitions,
+            apart=plan.columns_apart,
         )
-        self.aligner.settled |= plan.kept is not None
+        self.aligner.settled |= plan.update.kept is not None
         self._plan = plan
         self._recipe = plan.recipe
 
@@ -37,7 +43,7 @@ class Builder:
         """The result of one table, where a file is not stacked or transformed and so can be streamed."""
         try:
             result = self._fields([table], path)
-            return replace(result, rows=self._finish(result.rows, [path]))
+            return replace(result, rows=self._finish(result.rows, [path], result.rules))
         except DataError as error:
             return Result(error=error, lines=table.lines, member=table.member)
         except Outgrown as outgrown:
@@ -55,7 +61,7 @@ class Builder:
             path, result = files[0][0], results[0]
             if self._recipe.sample_key:
                 result = _combine(results, stack(join_rows([each.rows for each in results])))
-            return replace(result, rows=self._finish(result.rows, [path]))
+            return replace(result, rows=self._finish(result.rows, [path], result.rules))
         except DataError as error:
             return Result(error=error.within(path), member=member)
         except Outgrown as outgrown:
@@ -73,7 +79,7 @@ class Builder:
                 block = block if table.one_row else stack(block, len(paths))
                 block = stack(block, len(starts)) if recipe.sample_key else block
             segments = Segments(np.column_stack([starts, np.arange(len(starts)) * files_a_row, starts * 0]))
-            rows = self._finish(Rows(block, rows.headings, segments, paths), paths)
+            rows = self._finish(Rows(block, rows.headings, segments, paths), paths, rules)
         except DataError:
             return None
         except Outgrown as outgrown:
@@ -138,15 +144,17 @@ class Builder:
             stacked.append(replace(first, block=block))
         return join_rows(stacked)
 
-    def _finish(self, rows: Rows, files: list[str]) -> Rows:
+    def _finish(self, rows: Rows, files: list[str], rules: Rules | None) -> Rows:
         """Apply --ragged and --shape, and add fields from labels and ``files`` (paths without groups)."""
         if not len(rows):
             return rows
-        plan = self._plan
-        if self._recipe.layout == "ragged":
+        joins, recipe = self._plan.joins, self._recipe
+        if recipe.layout == "ragged":
             rows = replace(rows, block=make_ragged(rows.block))
-        added = fields_of_paths(rows, files, self._recipe, plan.partitions, plan.labels)
-        return reshape_fields(add_fields(rows, added, self._recipe), self._recipe)
+        if self._plan.single:
+            return self._plan.single.of(rows, rules or self.aligner.rules)
+        rows = join_paths(reshape_fields(rows, recipe), files, recipe, joins.partitions)
+        return joins.labels.join(rows, files, recipe) if joins.labels else rows
 
 
 def _objects(filled: list[tuple[Table, Rows]]) -> Iterator[list[tuple[Table, Rows]]]:

@@ -19,8 +19,8 @@ from h5pack.ingest.merge import common_rules, merge_stores, read_part
 from h5pack.ingest.parts import part_of, plan_digest, with_common_rules
 from h5pack.ingest.plan import Plan
 from h5pack.ingest.resume import Stale, check_checkpoint
-from h5pack.ingest.summary import Observer
-from h5pack.ingest.write import write_plan
+from h5pack.ingest.storing import Storing
+from h5pack.ingest.summary import Collector, Observer
 from h5pack.processes import Process, Unsendable
 from h5pack.scheduler import Scheduler
 from h5pack.sending import pickle_with_code
@@ -71,7 +71,7 @@ def write_on_cluster(
                 os.rmdir(folder)
             raise
     finished = [read_part(path, "/") for path in parts]
-    manifest = merge_stores(finished, "/", destination, options, plan.tuning, scheduler, observer)
+    manifest = merge_stores(finished, "/", destination, options, plan.blank.tuning, scheduler, observer)
     shutil.rmtree(folder)
     return manifest
 
@@ -160,15 +160,10 @@ def _run_part(task: bytes, folder: str) -> list[Note] | BaseException:
     return warnings
 
 
-class _Collector(Observer):
-    def announce(self, note: Note) -> None:
-        """Only collect the note: the process that started the conversion prints it."""
-
-
 def _convert_part(plan: Plan) -> list[Note]:
-    options, observer = plan.options, _Collector()
+    options, observer = plan.options, Collector()
     with Scheduler(options.workers, options.memory) as scheduler, open_destination(options) as destination:
-        write_plan(plan, destination, scheduler, observer)
+        Storing(plan, destination, scheduler, observer).write()
     return [note for note in observer.notes.values() if note.warning and note.topic != "resume"]
 
 

@@ -207,13 +207,13 @@ class Commit:
         if self.rules is not None:
             self.manifest.rules = self.rules.to_json()
 
-    def finish(self, attached: Sequence[Entry] = (), *, resumed: bool = False) -> Manifest:
-        """Record the attached files, and publish. ``resumed``: the checkpoint had every row already."""
+    def finish(self, *, resumed: bool = False) -> Manifest:
+        """Publish the store. ``resumed``: the checkpoint had every row already."""
         self._consistent = False  # from here on there is nothing to save
         with self._writing():
-            self.writer.add_sources(attached)
             self._record_rules()
             if self._seed is None:
+                self.writer.add_attributes(self._destination.attributes)
                 self.writer.commit()
                 self.keeps = False
             else:
@@ -230,7 +230,10 @@ class Commit:
         with closing(self._destination.open(in_place=False)) as output:
             try:
                 saved = _find_checkpoint(output) if resumed else None
-                return interleave(output, saved, seed, self._scheduler, self._observer, CHECKPOINT_SECONDS)
+                writer = interleave(output, saved, seed, self._scheduler, self._observer, CHECKPOINT_SECONDS)
+                writer.add_attributes(self._destination.attributes)
+                writer.commit()
+                return writer.manifest
             finally:
                 self._scheduler.drop_chores()
 

@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -15,22 +14,27 @@ from h5pack.errors import DataError, StoreError, UsageError, quote
 from h5pack.files.listing import Listing
 from h5pack.files.urls import redact
 from h5pack.formats.options import ReadOptions
+from h5pack.ingest.attach import plan_addition
 from h5pack.ingest.destination import group_path
 from h5pack.ingest.fields.transform import Transform
 from h5pack.ingest.identity import is_file
+from h5pack.ingest.loop import Sink, read_rows
 from h5pack.ingest.options import Options
-from h5pack.ingest.plan import Plan, read_options, with_joins, with_rules, with_samples
+from h5pack.ingest.plan import Joins, Plan, read_options
+from h5pack.ingest.planning import side_plan, with_joins, with_samples
+from h5pack.ingest.reader import with_rules
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.rows import Result
-from h5pack.ingest.run import Enough, Run
 from h5pack.ingest.search import find_readable
 from h5pack.ingest.shuffle import shuffled_positions
 from h5pack.ingest.stores import open_whole
+from h5pack.ingest.summary import Collector
 from h5pack.reading.blocks import read_block
 from h5pack.reading.store import Store
 from h5pack.scheduler import Scheduler
 from h5pack.schema import Array, first_difference
 from h5pack.storage.existing import Existing, inspect
+from h5pack.storage.history import Run
 from h5pack.storage.ledger import Entry, Role
 
 _MAX_DIFFERENCES = 20
@@ -56,34 +60,45 @@ def compare_sources(
     positions = (
         None if manifest.shuffle_seed is None else shuffled_positions(manifest.rows, manifest.shuffle_seed)
     )
-    ends = [*manifest.runs[1:], {"first_source": len(existing.entries), "first_row": manifest.rows}]
-    differences = [
-        f"the first {n:,} rows were not converted from files" for n in [manifest.runs[0]["first_row"]] if n
-    ]
+    first = manifest.runs[0].first_row
+    differences = [f"the first {first:,} rows were not converted from files"] if first else []
     with Scheduler(workers) as scheduler, open_whole(path, where) as store:
-        for run, end in zip(manifest.runs, ends, strict=True):
-            recipe = Recipe.parse(run["recipe"])
-            if recipe.transform is not None:
-                if transform is None:
-                    raise UsageError(f"the store was made with --transform {recipe.transform}; give it again")
-                file, _, function = transform.rpartition(":")
-                recipe = replace(
-                    recipe,
-                    transform=f"{os.path.abspath(file)}:{function}" if os.path.isfile(file) else transform,
-                )
-            entries = existing.entries[run["first_source"] : end["first_source"]]
-            rows = range(run["first_row"], end["first_row"])
-            if not rows and all(entry.role != Role.ROWS for entry in entries):
-                continue  # an empty part, or an append that skipped every file
-            try:
-                with _inside(run["folder"]):
-                    plan = _plan_again(options, recipe, run, entries, existing)
-                    _compare_run(Run(plan, scheduler), store, rows, positions, differences)
-            except DataError as error:
-                differences.append(str(error))
-            if len(differences) >= _MAX_DIFFERENCES:
-                return [*differences[:_MAX_DIFFERENCES], "and perhaps more"]
-    return differences
+        for run, numbers, rows in existing.runs():
+            recipe = _with_transform(Recipe.parse(run.recipe), transform)
+            entries = existing.entries[numbers.start : numbers.stop]
+            if rows or any(entry.role == Role.ROWS for entry in entries):  # else it skipped every file
+                with _reporting(differences), _inside(run.folder):
+                    comparison = _Comparison(store, rows, positions, differences)
+                    comparison.read(_plan_again(options, recipe, run, entries, existing), scheduler)
+        for name, added in manifest.added.items():
+            if added.source is not None:
+                with _reporting(differences), _inside(added.folder):
+                    plan = replace(plan_addition(name, added, options), schema=(manifest.field(name),))
+                    _Comparison(store, range(added.rows), None, differences).read(plan, scheduler)
+    return (
+        differences
+        if len(differences) < _MAX_DIFFERENCES
+        else [*differences[:_MAX_DIFFERENCES], "and perhaps more"]
+    )
+
+
+def _with_transform(recipe: Recipe, transform: str | None) -> Recipe:
+    if recipe.transform is None:
+        return recipe
+    if transform is None:
+        raise UsageError(f"the store was made with --transform {recipe.transform}; give it again")
+    file, _, function = transform.rpartition(":")
+    return replace(
+        recipe, transform=f"{os.path.abspath(file)}:{function}" if os.path.isfile(file) else transform
+    )
+
+
+@contextmanager
+def _reporting(differences: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        differences.append(str(error))
 
 
 @contextmanager
@@ -97,29 +112,21 @@ def _inside(folder: str) -> Iterator[None]:
         os.chdir(here)
 
 
-def _plan_again(
-    options: Options, recipe: Recipe, run: dict[str, Any], entries: list[Entry], store: Existing
-) -> Plan:
-    listing = _find_again(
-        [entry for entry in entries if entry.role == Role.ROWS], read_options(recipe, options)
-    )
-    attachments, rest = {}, [entry for entry in entries if entry.role == Role.ATTACHED]
-    for name, files in run["attached"].items():
-        attachments[name] = Plan(
-            replace(options, on_error="stop"), Recipe(na=recipe.na), _find_again(rest[:files], ReadOptions())
-        )
-        rest = rest[files:]
-    added = set(store.manifest.added if store.manifest else ())
+def _plan_again(options: Options, recipe: Recipe, run: Run, entries: list[Entry], store: Existing) -> Plan:
+    added = store.manifest.added if store.manifest else {}
+    attached, rest = {}, [entry for entry in entries if entry.role == Role.ATTACHED]
+    for name, files in run.attached.items():
+        if not (name in added and run.first_row < added[name].rows):  # else `attach` has replaced its values
+            attached[name] = side_plan(options, recipe, _find_again(rest[:files], ReadOptions()))
+        del rest[:files]
     plan = Plan(
         options,
         recipe,
-        listing,
-        schema=tuple(each for each in store.schema if each.name in attachments or each.name not in added),
-        model=store,
-        reading_version=run.get("reading", 1),
+        _find_again([entry for entry in entries if entry.role == Role.ROWS], read_options(recipe, options)),
         transform=None if recipe.transform is None else Transform(recipe.transform),
-        partitions=run.get("partitions", {}),
-        attachments=attachments,
+        joins=Joins(run.partitions, attached=attached),
+        schema=tuple(each for each in store.schema if each.name in attached or each.name not in added),
+        model=store,
     )
     return with_rules(with_joins(with_samples(plan)))
 
@@ -151,28 +158,38 @@ def _find_again(entries: list[Entry], options: ReadOptions) -> Listing:
     return listing.take(np.array([numbers[entry.path] for entry in entries], np.int64))
 
 
-def _compare_run(
-    run: Run, store: Store, rows: range, positions: Array | None, differences: list[str]
-) -> None:
-    """Add to ``differences`` where a run's rows are not those ``rows`` of the store."""
-    start = rows.start
+class _Comparison(Sink):
+    """Adds to ``differences`` where the rows that it takes are not those ``rows`` of the store."""
 
-    def compare(result: Result) -> None:
-        nonlocal start
-        if result.error is not None:
-            raise result.error
-        own, start = slice(start, start + len(result.rows)), start + len(result.rows)
-        if own.start == own.stop or start > rows.stop:
+    def __init__(self, store: Store, rows: range, positions: Array | None, differences: list[str]) -> None:
+        self._store = store
+        self._rows = rows
+        self._positions = positions
+        self._differences = differences
+        self._known = len(differences)
+        self._next = rows.start
+
+    def read(self, plan: Plan, scheduler: Scheduler) -> None:
+        read_rows(plan, self, scheduler, Collector())
+        if (given := self._next - self._rows.start) != len(self._rows) and not self.full:
+            self._differences.append(
+                f"the sources give {given:,} rows where the store has {len(self._rows):,}"
+            )
+
+    def take(self, result: Result) -> None:
+        rows, positions = result.rows, self._positions
+        own = slice(self._next, self._next + len(rows))
+        self._next = own.stop
+        if not len(rows) or own.stop > self._rows.stop:
             return
-        stored = read_block(store, own if positions is None else positions[own], result.rows.block)
-        for name, values in result.rows.block.items():
-            if (row := first_difference(values, stored[name])) is not None:
+        stored = read_block(self._store, own if positions is None else positions[own], rows.block)
+        for name in rows.block:
+            if (row := first_difference(rows.block[name], stored[name])) is not None:
                 there = own.start + row if positions is None else positions[own.start + row]
                 error = DataError(f"field {quote(name)} differs from the store's row {there}", row=row)
-                differences.append(str(result.rows.locate(error)))
-        if len(differences) >= _MAX_DIFFERENCES:
-            raise Enough
+                self._differences.append(str(rows.locate(error)))
+        self.full = len(self._differences) >= _MAX_DIFFERENCES
 
-    run.each(compare)
-    if start != rows.stop:
-        differences.append(f"the sources give {start - rows.start:,} rows where the store has {len(rows):,}")
+    def restart(self, plan: Plan) -> None:
+        self._next = self._rows.start
+        del self._differences[self._known :]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,10 @@ from h5pack.storage.write.output import Keep, Output
 _WORK_SUFFIXES = (".partial", ".runs", ".rows")
 #: What may lie beside an output while it is written.
 SIDE_SUFFIXES = (".lock", ".parts", ".journal", ".partial.journal", ".runs.journal", *_WORK_SUFFIXES)
+
+
+class OutputExists(StoreError):
+    """There is a store at the output, and no flag says what to do with it."""
 
 
 def group_path(group: str | None) -> str:
@@ -89,7 +94,7 @@ class Destination:
             existing = inspect(self.name, self.group, with_ledger=update)
         except StoreError:
             if self.group == "/" and not update:  # it is damaged or busy, but that is beside the point
-                raise StoreError(exists) from None
+                raise OutputExists(exists) from None
             raise
         if existing.occupied and existing.manifest is None and not self._overwrite:
             raise StoreError(
@@ -97,13 +102,18 @@ class Destination:
                 f"--overwrite would delete {quote_some(existing.contents, 12)}"
             )
         if (existing.occupied or self.group == "/") and not (self._overwrite or update):
-            raise StoreError(exists)
+            raise OutputExists(exists)
         return existing
 
     @property
     def store(self) -> Existing | None:
         """The store that is there, unless it is to be overwritten."""
         return self.existing if self.existing and self.existing.manifest and not self._overwrite else None
+
+    @property
+    def attributes(self) -> dict[str, dict[str, Any]]:
+        """The attributes that other programs gave to the fields of the store that is being updated."""
+        return self.store.attributes if self.store else {}
 
     @property
     def appended(self) -> Existing | None:
@@ -189,7 +199,7 @@ def open_destination(options: Options) -> Iterator[Destination]:
                 "a remote output is uploaded whole, so it takes no --append, --sync or --to-group"
             )
         if not options.overwrite and remote.exists(path):
-            raise StoreError(f"{redact(path)} exists; --overwrite replaces it")
+            raise OutputExists(f"{redact(path)} exists; --overwrite replaces it")
         path = f".{os.path.basename(redact(path))}.upload"
     modes = {"overwrite": options.overwrite or is_remote, "append": options.append, "sync": options.sync}
     with Destination(path, options.to_group, **modes) as destination:

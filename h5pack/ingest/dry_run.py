@@ -8,19 +8,20 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from h5pack.casting import cast
 from h5pack.errors import DataError, Note
+from h5pack.formats.rules import Rules
 from h5pack.hashing import hash_rows
 from h5pack.ingest.commit import Commit
 from h5pack.ingest.destination import Destination
+from h5pack.ingest.loop import Sink, read_rows
 from h5pack.ingest.plan import Plan
 from h5pack.ingest.rows import Result, Rows
-from h5pack.ingest.run import Enough, Restart, Run
 from h5pack.ingest.summary import Observer, label_in_data, summarize
 from h5pack.reading.opening import open as open_store
 from h5pack.scheduler import Scheduler
@@ -42,88 +43,58 @@ _CODECS = ("none", "blosc", "gzip")
 _BASE_MEMORY_BYTES = 120 * MIB
 
 
-@dataclass
-class _FirstRows:
-    schema: Schema = ()
-    rules: dict[str, Any] | None = None
-    blocks: list[Block] = field(default_factory=list)
-    #: What was read, which may be more than ``blocks`` keeps.
-    rows: int = 0
-    raw_bytes: int = 0
-    source_bytes: int = 0
-    seconds: float = 0.0
-    complete: bool = True
-    #: The rows of each source.
-    source_rows: Counter[int] = field(default_factory=Counter)
+class _FirstRows(Sink):
+    """Keeps the first rows, and measures how much source and time they took."""
+
+    def __init__(self, plan: Plan, limit_bytes: int) -> None:
+        self._limit_bytes = limit_bytes
+        self.restart(plan)
+
+    def restart(self, plan: Plan) -> None:
+        self.schema: Schema = ()
+        self.rules: Rules | None = None
+        self.blocks: list[Block] = []
+        #: What was read, which may be more than ``blocks`` keeps.
+        self.rows = self.raw_bytes = self.source_bytes = 0
+        self.seconds = 0.0
+        #: The rows of each source.
+        self.source_rows = Counter[int]()
+        self._sources, self._began = 0, time.monotonic()
+
+    def take(self, result: Result) -> None:
+        enough = self.raw_bytes >= self._limit_bytes or (self.rows and self.seconds >= _SAMPLE_SECONDS)
+        # Stop only once more input has been read: all slices of a large pickle belong to the same bytes.
+        if enough and result.done_bytes > self.source_bytes > 0:
+            self.full = True
+            return
+        if rows := result.rows:
+            self.blocks += [] if enough else [rows.block]
+            self.rows += len(rows)
+            self.raw_bytes += result.nbytes
+            starts, numbers, _ = rows.segments.table.T
+            lengths = np.diff(starts, append=len(rows))
+            for number, length in zip(numbers.tolist(), lengths.tolist(), strict=True):
+                self.source_rows[self._sources + number] += length
+        self._sources += len(result.entries)
+        self.schema, self.rules = result.schema, result.rules
+        self.source_bytes, self.seconds = result.done_bytes, time.monotonic() - self._began
 
 
 def dry_run(plan: Plan, scheduler: Scheduler, observer: Observer) -> dict[str, Any]:
     """The summary of a dry run. Trial stores are written to the system's temporary folder, and removed."""
-    facts = {
-        "files": len(plan.listing),
-        "files_passed_over": plan.passed_over,
-        "source_bytes": plan.total_bytes,
-    }
-    sample = _read_first_rows(plan, scheduler, observer) if len(plan.listing) else _FirstRows()
-    manifest = Manifest(tuning=plan.tuning, rules=sample.rules).with_schema(sample.schema)
-    for note in label_in_data(manifest):
-        observer.note(note)
-    forecast = _forecast(plan, sample, scheduler) if sample.rows else None
-    return summarize(
-        plan.options.output,
-        manifest,
-        observer,
-        **facts,
-        dry_run=True,
-        access=plan.tuning.access,
-        forecast=forecast,
-    )
-
-
-def _read_first_rows(plan: Plan, scheduler: Scheduler, observer: Observer) -> _FirstRows:
-    while True:
-        try:
-            sample = _read_start(plan, scheduler, observer)
-        except Restart as restart:
-            plan = restart.plan
-            continue
+    sample = _FirstRows(plan, min(_SAMPLE_BYTES, scheduler.memory_bytes // 4))
+    if len(plan.listing):
+        read_rows(plan, sample, scheduler, observer)
         if not sample.rows:
             raise DataError("the sources hold no rows")
-        for note in _hints(plan, sample):
-            observer.note(note)
-        return sample
-
-
-def _read_start(plan: Plan, scheduler: Scheduler, observer: Observer) -> _FirstRows:
-    run, sample, began, sources = Run(plan, scheduler), _FirstRows(), time.monotonic(), 0
-    limit = min(_SAMPLE_BYTES, scheduler.memory_bytes // 4)
-
-    def take(result: Result) -> None:
-        nonlocal sources
-        enough = sample.raw_bytes >= limit or (sample.rows and sample.seconds >= _SAMPLE_SECONDS)
-        # Stop only once more input has been read: all slices of a large pickle belong to the same bytes.
-        if enough and run.done_bytes > sample.source_bytes > 0:
-            sample.complete = False
-            raise Enough
-        if result.error is not None and plan.options.on_error != "skip-file":
-            raise result.error
-        for note in result.notes:
-            observer.note(note)
-        if rows := result.rows:
-            sample.blocks += [] if enough else [rows.block]
-            sample.rows += len(rows)
-            sample.raw_bytes += result.nbytes
-            starts, numbers, _ = rows.segments.table.T
-            for number, length in zip(
-                numbers.tolist(), np.diff(starts, append=len(rows)).tolist(), strict=True
-            ):
-                sample.source_rows[sources + number] += length
-        sources += len(result.entries)
-        sample.source_bytes, sample.seconds = run.done_bytes, time.monotonic() - began
-
-    run.each(take)
-    sample.schema, sample.rules = run.schema or (), run.rules.to_json() if run.rules else None
-    return sample
+        observer.note(*_hints(plan, sample))
+    manifest = replace(plan.blank, rules=sample.rules.to_json() if sample.rules else None).with_schema(
+        sample.schema
+    )
+    observer.note(*label_in_data(manifest))
+    facts = {"files": len(plan.listing), "source_bytes": plan.total_bytes, "access": manifest.tuning.access}
+    forecast = _forecast(plan, sample, scheduler) if sample.rows else None
+    return summarize(plan.options.output, manifest, observer, **facts, dry_run=True, forecast=forecast)
 
 
 def _hints(plan: Plan, sample: _FirstRows) -> Iterator[Note]:
@@ -150,13 +121,13 @@ def _hints(plan: Plan, sample: _FirstRows) -> Iterator[Note]:
 
 def _forecast(plan: Plan, sample: _FirstRows, scheduler: Scheduler) -> dict[str, Any]:
     """Totals are None for a pipe, whose length is unknown."""
-    scale = 1.0 if sample.complete else plan.total_bytes / sample.source_bytes
+    scale = plan.total_bytes / sample.source_bytes if sample.full else 1.0
     if plan.recipe.max_rows:
         scale = min(scale, plan.recipe.max_rows / sample.rows)
     kept_bytes = sum(map(count_bytes, sample.blocks))
-    tunings = [replace(plan.tuning, compression=codec) for codec in _CODECS]
+    tunings = [replace(plan.blank.tuning, compression=codec) for codec in _CODECS]
     codecs: list[dict[str, Any]] = []
-    for tuning in dict.fromkeys([plan.tuning, *tunings]):
+    for tuning in dict.fromkeys([plan.blank.tuning, *tunings]):
         fixed, growing, write_seconds, read_rate = _try_tuning(sample, tuning, scheduler)
         codecs.append(
             {
@@ -173,7 +144,7 @@ def _forecast(plan: Plan, sample: _FirstRows, scheduler: Scheduler) -> dict[str,
     largest = int(plan.listing.sizes.max()) if held_whole else 0
     return {
         "rows": round(scale * sample.rows) if scale else None,
-        "exact": sample.complete,
+        "exact": not sample.full,
         "bytes": codecs[0]["bytes"],
         "seconds": seconds * (2 if plan.options.shuffle else 1) if scale else None,
         "memory_bytes": _BASE_MEMORY_BYTES + min(in_flight, scheduler.memory_bytes) + largest,
@@ -194,7 +165,8 @@ def _try_tuning(sample: _FirstRows, tuning: Tuning, scheduler: Scheduler) -> tup
             for block in sample.blocks:
                 commit.take(Result(Rows(block)))
                 scheduler.hand_over_chores()
-            commit.finish([Entry("")])
+            commit.take(Result(entries=[Entry("")]))
+            commit.finish()
             seconds = time.monotonic() - began
         rows, batches = sum(map(count_rows, sample.blocks)), 0
         with open_store(path) as store:

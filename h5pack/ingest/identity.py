@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import os
 import re
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from functools import cache
-from itertools import islice, product
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,10 +22,23 @@ from h5pack.files.listing import Listing
 from h5pack.files.source import Source
 from h5pack.files.urls import is_url
 from h5pack.formats.table import BLOCK_BYTES
-from h5pack.ingest.joins.paths import key_of
+from h5pack.ingest.joins.paths import key_of, values_of_path
+from h5pack.ingest.recipe import Recipe
 from h5pack.schema import Array
 from h5pack.storage.existing import Existing
 from h5pack.storage.ledger import UNKNOWN, Entry, Role
+
+
+class Recorded(NamedTuple):
+    """A file that a store has: its number, the folder that its path starts from, and its entry."""
+
+    number: int
+    folder: str
+    entry: Entry
+
+    @property
+    def path(self) -> str:
+        return os.path.join(self.folder, self.entry.path)
 
 
 class Known(NamedTuple):
@@ -34,22 +48,32 @@ class Known(NamedTuple):
     unchanged: Array
 
 
-def is_unchanged(source: Source, entry: Entry) -> bool:
-    """Equal size and time are trusted. A file that was only touched or copied is recognised by its CRC."""
+def entry_of(source: Source, crc32: int = UNKNOWN) -> Entry:
+    return Entry(source.path, source.size, source.mtime_ns, crc32, stamp=source.stamp)
+
+
+def is_unchanged(source: Source, entry: Entry, *, doubt: bool = False) -> bool:
+    """Equal size, time and stamp are trusted, and otherwise the CRC decides.
+
+    If no CRC was recorded, another stamp counts as a change only with ``doubt``, for callers that can read
+    the file again.
+    """
     if source.is_pipe or source.size != entry.size:
         return False
-    return source.mtime_ns == entry.mtime_ns != UNKNOWN or has_crc32(source, entry.crc32)
+    same_time = source.mtime_ns == entry.mtime_ns != UNKNOWN
+    if entry.crc32 == UNKNOWN:
+        return same_time and (not doubt or entry.stamp in (source.stamp, UNKNOWN))
+    trusted = entry.stamp == source.stamp or (entry.stamp == UNKNOWN and not doubt)
+    return (same_time and trusted) or crc32_of(source) == entry.crc32
 
 
-def has_crc32(source: Source, crc32: int, nbytes: int = 1 << 62) -> bool:
-    """Whether the file's raw bytes, or the first ``nbytes`` of them, have this CRC."""
-    if crc32 == UNKNOWN:
-        return False
-    running = 0
+def crc32_of(source: Source, nbytes: int = 1 << 62) -> int:
+    """The CRC of the file's raw bytes, or of the first ``nbytes`` of them."""
+    crc32 = 0
     with source.open(decompress=False) as stream:
         while nbytes and (data := stream.read(min(nbytes, BLOCK_BYTES))):
-            running, nbytes = isal_zlib.crc32(data, running), nbytes - len(data)
-    return running == crc32
+            crc32, nbytes = isal_zlib.crc32(data, crc32), nbytes - len(data)
+    return crc32
 
 
 def is_file(entry: Entry) -> bool:
@@ -57,131 +81,182 @@ def is_file(entry: Entry) -> bool:
     return entry.role != Role.GROUP and (entry.size != UNKNOWN or is_url(entry.path))
 
 
-def recorded_files(store: Existing) -> Iterator[tuple[int, str, Entry]]:
-    """Each file that a store has: its number, the folder that its path starts from, and its entry."""
-    runs = (store.manifest.runs if store.manifest else None) or [{"first_source": 0, "folder": ""}]
-    starts = [0, *(run["first_source"] for run in runs[1:]), len(store.entries)]
-    for run, start, stop in zip(runs, starts, starts[1:], strict=False):
-        folder = run["folder"]
-        yield from (
-            (n, folder, entry) for n, entry in enumerate(store.entries[start:stop], start) if is_file(entry)
-        )
+def recorded_files(store: Existing) -> Iterator[Recorded]:
+    for run, numbers, _ in store.runs():
+        yield from (Recorded(n, run.folder, store.entries[n]) for n in numbers if is_file(store.entries[n]))
 
 
-def attached_files(store: Existing) -> dict[str, list[Entry]]:
-    """The files that ``--attach`` read for each field, over all of a store's runs."""
-    files: dict[str, list[Entry]] = {}
-    for run in store.manifest.runs if store.manifest else ():
-        rest = (entry for entry in store.entries[run["first_source"] :] if entry.role == Role.ATTACHED)
-        for name, count in run["attached"].items():
-            files.setdefault(name, []).extend(islice(rest, count))
+def attached_files(store: Existing) -> dict[str, list[int]]:
+    """The numbers of the files that ``--attach`` read for each field, over all of a store's runs."""
+    files: dict[str, list[int]] = {}
+    for run, numbers, _ in store.runs():
+        rest = [number for number in numbers if store.entries[number].role == Role.ATTACHED]
+        for name, count in run.attached.items():
+            files.setdefault(name, []).extend(rest[:count])
+            del rest[:count]
     return files
 
 
-def find_known(listing: Listing, store: Existing) -> Known:
-    """A file is known by its path, by where that leads through links, or by its content if it has moved."""
-    recorded, here, entries = list(recorded_files(store)), os.getcwd(), store.entries
+def find_known(
+    listing: Listing, store: Existing, recipe: Recipe, *, attached: str | None = None, doubt: bool = False
+) -> Known:
+    """Find files among a store's sources or, with ``attached``, among the files of that field.
+
+    A file is known by its path, by where that leads through links, or by its name and content.
+    """
+    others = {n for name, numbers in attached_files(store).items() if name != attached for n in numbers}
+    recorded = [
+        each
+        for each in recorded_files(store)
+        if (each.entry.role == Role.ATTACHED) == (attached is not None) and each.number not in others
+    ]
+    here, entries = os.getcwd(), store.entries
     by_path = {entry.path: number for number, folder, entry in recorded if folder == here}
     numbers = np.array([by_path.get(path, -1) for path in listing.paths()], np.int64)
-    facts = np.array([*(entry[1:] for entry in entries), (UNKNOWN,) * 4], np.int64)
-    doubted = np.zeros(len(listing), bool)
+    facts = np.array([*(entry[1:] for entry in entries), (UNKNOWN,) * 5], np.int64)
+    search = _Search(listing, recorded, recipe, numbers)
     if len(rest := np.flatnonzero((numbers < 0) | (facts[numbers, 3] == Role.SKIPPED))):
-        _Search(listing, recorded, numbers, doubted).look_for(rest.tolist())
-    sizes, mtimes = facts[numbers, :2].T
-    possible = (numbers >= 0) & ~doubted & (sizes == listing.sizes)
-    unchanged = possible & (mtimes == listing.mtimes) & (mtimes != UNKNOWN)
+        search.look_for(rest.tolist())
+    search.tell_repeats_apart()
+    sizes, mtimes, _, _, stamps = facts[numbers].T
+    possible = (numbers >= 0) & ~search.doubted & (sizes == listing.sizes)
+    unchanged = possible & (mtimes == listing.mtimes) & (mtimes != UNKNOWN) & (stamps == listing.stamps)
     for file in np.flatnonzero(possible & ~unchanged).tolist():
-        unchanged[file] = is_unchanged(listing[file], entries[numbers[file]])
+        unchanged[file] = is_unchanged(listing[file], entries[numbers[file]], doubt=doubt)
     return Known(numbers, unchanged)
 
 
 class _Search:
     """Finds the entries of files whose paths are not spelled as they were, and fills in ``numbers``."""
 
-    def __init__(
-        self, listing: Listing, recorded: list[tuple[int, str, Entry]], numbers: Array, doubted: Array
-    ) -> None:
+    def __init__(self, listing: Listing, recorded: list[Recorded], recipe: Recipe, numbers: Array) -> None:
+        #: The files that are taken to have changed, whatever their size and time.
+        self.doubted = np.zeros(len(listing), bool)
         self._listing = listing
         self._recorded = recorded
+        self._recipe = recipe
         self._numbers = numbers
-        self._doubted = doubted
         self._real_folder = cache(os.path.realpath)
 
     def look_for(self, files: list[int]) -> None:
         taken = set(self._numbers.tolist())
         by_place = {
-            self._place(folder, entry.path, may_be_link=number not in taken): number
-            for number, folder, entry in self._recorded
+            self._place(each, may_be_link=each.number not in taken): each.number for each in self._recorded
         }
         lost: dict[int, Source] = {}
         for file in files:
             source = self._listing[file]
-            found = -1 if source.is_pipe else by_place.get(self._place("", source.path), -1)
+            found = (
+                -1 if source.is_pipe else by_place.get(self._place(Recorded(-1, "", Entry(source.path))), -1)
+            )
             self._numbers[file] = max(self._numbers[file], found)
             if self._numbers[file] < 0 and not source.is_pipe:
                 lost[file] = source
         self._from_other_working_folders(lost)
-        self._from_renamed_folders(lost)
+        self._from_other_folders({file: each for file, each in lost.items() if self._numbers[file] < 0})
 
-    def _place(self, folder: str, path: str, *, may_be_link: bool = True) -> str:
-        if is_url(path):
-            return path
-        head, name = os.path.split(os.path.join(folder, path))
+    def tell_repeats_apart(self) -> None:
+        """A file that is both listed and stored several times gets its entries in their order."""
+        known = self._numbers[self._numbers >= 0]
+        if len(np.unique(known)) == len(known):
+            return
+        places = {
+            each.number: self._place(each) for each in self._recorded if each.entry.role != Role.SKIPPED
+        }
+        copies: dict[str | None, deque[int]] = defaultdict(deque)
+        for number, place in places.items():
+            copies[place].append(number)
+        for file, number in enumerate(self._numbers.tolist()):
+            if waiting := copies[places.get(number)]:
+                self._numbers[file] = waiting.popleft()
+
+    def _place(self, file: Recorded, *, may_be_link: bool = True) -> str:
+        if is_url(file.entry.path):
+            return file.entry.path
+        head, name = os.path.split(file.path)
         place = os.path.join(self._real_folder(head), name)
         return os.path.realpath(place) if may_be_link and os.path.islink(place) else place
 
     def _from_other_working_folders(self, lost: dict[int, Source]) -> None:
         """The working folder is a copy of an earlier one if any file has the same path and content."""
         by_spelling = {os.path.normpath(source.path): file for file, source in lost.items()}
-        pairs: dict[str, list[tuple[int, int, Entry]]] = {}
-        for number, folder, entry in self._recorded:
-            if (file := by_spelling.get(os.path.normpath(entry.path))) is not None:
-                pairs.setdefault(folder, []).append((file, number, entry))
+        pairs: dict[str, list[tuple[int, Recorded]]] = {}
+        for each in self._recorded:
+            if (file := by_spelling.get(os.path.normpath(each.entry.path))) is not None:
+                pairs.setdefault(each.folder, []).append((file, each))
         for folder, alike in pairs.items():
-            copied = any(_same_content(lost[file], entry) for file, _, entry in alike)
+            copied = any(_same_content(lost[file], each) for file, each in alike)
             if copied or not os.path.isdir(folder):
-                for file, number, _ in alike:
-                    self._numbers[file], self._doubted[file] = number, not copied
+                for file, each in alike:
+                    self._numbers[file], self.doubted[file] = each.number, not copied
 
-    def _from_renamed_folders(self, lost: dict[int, Source]) -> None:
-        """A file has moved if it keeps its name, time and content, and is no longer where it was.
+    def _from_other_folders(self, lost: dict[int, Source]) -> None:
+        """Find the folders that were moved or copied, by their files with the same name and content.
 
-        Its neighbours have then moved with it, whether or not they have changed.
+        One such file is enough if it has kept its time; else it may be another day's, and equal by chance.
+        The other files of a folder that is gone have moved with it, whether or not they have changed.
         """
-        by_facts = {
-            (os.path.basename(source.path), source.size, source.mtime_ns): file
-            for file, source in lost.items()
-            if self._numbers[file] < 0
-        }
-        moves: dict[str, str] = {}
-        for number, folder, entry in self._recorded if by_facts else ():
-            file = by_facts.get((os.path.basename(entry.path), entry.size, entry.mtime_ns))
-            gone = file is not None and not os.path.exists(os.path.join(folder, entry.path))
-            if file is not None and gone and lost[file].is_local and has_crc32(lost[file], entry.crc32):
-                self._numbers[file] = number
-                old, new = Path(folder, entry.path), Path(lost[file].path).absolute()
+        moves: dict[Path, Path] = {}
+        for (old, new), twins in self._find_twins(lost).items():
+            if len(twins) > 1 or lost[twins[0][0]].mtime_ns == twins[0][1].entry.mtime_ns:
+                for file, each in twins:
+                    self._numbers[file] = each.number
+                if not old.exists():
+                    moves[old] = new
+        by_place = {Path(source.path).absolute(): file for file, source in lost.items()} if moves else {}
+        for each in self._recorded if moves else ():
+            for old in moves.keys() & Path(each.path).parents:
+                moved = by_place.get(moves[old] / Path(each.path).relative_to(old))
+                if moved is not None and self._numbers[moved] < 0:
+                    self._numbers[moved] = each.number
+
+    def _find_twins(self, lost: dict[int, Source]) -> dict[tuple[Path, Path], list[tuple[int, Recorded]]]:
+        """The lost files that equal one that is no longer listed, by the two folders in which they differ."""
+        taken = set(self._numbers.tolist())
+        alike: dict[tuple[str, int], dict[object, deque[Recorded]]] = defaultdict(lambda: defaultdict(deque))
+        for each in self._recorded if lost else ():
+            if each.number not in taken:
+                entry = each.entry
+                # Beside its original, a copy gives rows of its own if its path gives other values.
+                said = values_of_path(entry.path, self._recipe) if os.path.exists(each.path) else None
+                content = entry.mtime_ns if entry.crc32 == UNKNOWN else entry.crc32
+                alike[os.path.basename(entry.path), entry.size][content, said].append(each)
+        twins: dict[tuple[Path, Path], list[tuple[int, Recorded]]] = defaultdict(list)
+        for file, source in lost.items():
+            if not source.is_local or not (
+                by_content := alike.get((os.path.basename(source.path), source.size))
+            ):
+                continue
+            keys = product(
+                (crc32_of(source), source.mtime_ns), (values_of_path(source.path, self._recipe), None)
+            )
+            waiting = next(filter(None, map(by_content.get, keys)), None)
+            if waiting and (waiting[0].entry.crc32 != UNKNOWN or _same_content(source, waiting[0])):
+                each = waiting.popleft()
+                old, new = Path(each.path), Path(source.path).absolute()
                 while old.name == new.name and old.name:
                     old, new = old.parent, new.parent
-                if not old.exists():
-                    moves[f"{old}/"] = f"{new}/"
-        by_place = {str(Path(source.path).absolute()): file for file, source in lost.items()} if moves else {}
-        for (start, moved), (number, folder, entry) in product(moves.items(), self._recorded):
-            file = by_place.get(moved + str(Path(folder, entry.path)).removeprefix(start))
-            if file is not None and self._numbers[file] < 0:
-                self._numbers[file] = number
+                twins[old, new].append((file, each))
+        return twins
 
 
-def _same_content(source: Source, entry: Entry) -> bool:
-    """Compare by CRC. Size and time, which another file may share, count only if none was recorded."""
+def _same_content(source: Source, other: Recorded) -> bool:
+    """Compare by CRC. Size and time, which another file may share, count only if there is none to be had."""
+    entry = other.entry
+    if entry.crc32 == UNKNOWN and os.path.isfile(other.path):
+        original = Source.local(other.path)
+        entry = entry._replace(crc32=crc32_of(original)) if is_unchanged(original, entry) else entry
     return is_unchanged(source, entry if entry.crc32 == UNKNOWN else entry._replace(mtime_ns=UNKNOWN))
 
 
-def leave_out_known(listing: Listing, store: Existing, sample_key: str | None) -> Listing:
+def leave_out_known(
+    listing: Listing, store: Existing, recipe: Recipe, *, attached: str | None = None
+) -> Listing:
     """The files that a store does not have yet. One that it has, but that has changed since, is an error.
 
     A file that was skipped is tried again once it has changed, and so are the other files of its sample.
     """
-    numbers, unchanged = find_known(listing, store)
+    numbers, unchanged = find_known(listing, store, recipe, attached=attached)
     skipped = np.array([*(entry.role == Role.SKIPPED for entry in store.entries), False])[numbers]
     if (changed := (numbers >= 0) & ~unchanged & ~skipped).any():
         raise DataError(
@@ -189,7 +264,7 @@ def leave_out_known(listing: Listing, store: Existing, sample_key: str | None) -
             path=listing.path(int(changed.argmax())),
         )
     new = ~unchanged
-    if sample_key is not None:
+    if (sample_key := recipe.sample_key) is not None:
         keys = [key_of(path, sample_key) for path in listing.paths()]
         new_keys = {keys[file] for file in np.flatnonzero(new).tolist()}
         new |= skipped & np.array([key in new_keys for key in keys], bool)

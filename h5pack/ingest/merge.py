@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial, reduce
-from itertools import islice
 from typing import Any, NamedTuple
 
 from h5pack.casting import conform, widen
@@ -19,7 +17,7 @@ from h5pack.files.urls import is_url, redact
 from h5pack.formats.rules import Rules, Trait
 from h5pack.ingest.commit import Commit
 from h5pack.ingest.destination import Destination, group_path, open_destination
-from h5pack.ingest.identity import is_unchanged, recorded_files
+from h5pack.ingest.identity import attached_files, is_unchanged, recorded_files
 from h5pack.ingest.options import Options, Path, choose_tuning
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.rows import Result, Rows, Steps
@@ -34,6 +32,7 @@ from h5pack.signals import relaying_signals
 from h5pack.storage.chunking import Tuning
 from h5pack.storage.existing import Existing, inspect
 from h5pack.storage.format import Manifest
+from h5pack.storage.history import Run
 from h5pack.storage.ledger import Entry, Role
 
 _FLAGS = {"to_group", "overwrite", "shuffle", "seed", "workers", "memory", *vars(Tuning())}
@@ -52,7 +51,7 @@ def merge(
     return run_merge(Options.parse(parts, output, flags), group, Observer())
 
 
-class Part(NamedTuple):
+class Input(NamedTuple):
     """A finished store that is to be merged. Its ``path`` may be a URL with secrets."""
 
     path: str
@@ -91,7 +90,7 @@ def _find_parts(options: Options, destination: Destination) -> list[str]:
     return list(listing.paths())
 
 
-def read_part(path: str, group: str) -> Part:
+def read_part(path: str, group: str) -> Input:
     records = inspect(path, group, with_ledger=True)
     if records.manifest is None or records.manifest.cursor is not None:
         raise StoreError(
@@ -101,24 +100,23 @@ def read_part(path: str, group: str) -> Part:
         raise StoreError(
             f"{redact(path)} is shuffled, so it has no segments to merge; `h5pack convert` joins such stores"
         )
-    return Part(path, records.manifest, records)
+    return Input(path, records.manifest, records)
 
 
-def _refuse_stale(parts: list[Part]) -> None:
+def _refuse_stale(parts: list[Input]) -> None:
     """Refuse a part whose sources have changed since. Skipped if all parts saw the same file times."""
-    if len({part.manifest.part and part.manifest.part.get("times") for part in parts}) == 1:
+    if len({part.manifest.part and part.manifest.part.times for part in parts}) == 1:
         return
     for part in parts:
-        for _, folder, entry in recorded_files(part.records):
-            path = os.path.join(folder, entry.path)
-            if os.path.isfile(path) and not is_unchanged(Source.local(path), entry):
+        for file in recorded_files(part.records):
+            if os.path.isfile(file.path) and not is_unchanged(Source.local(file.path), file.entry):
                 raise StoreError(
-                    f"{redact(part.path)} was made before {entry.path} changed; convert that part again"
+                    f"{redact(part.path)} was made before {file.entry.path} changed; convert that part again"
                 )
 
 
 def merge_stores(
-    parts: list[Part],
+    parts: list[Input],
     group: str,
     destination: Destination,
     options: Options,
@@ -138,7 +136,7 @@ def merge_stores(
         runs=runs,
         skipped_rows=sum(each.skipped_rows for each in manifests),
         skipped_files=sum(each.skipped_files for each in manifests),
-        added=list(dict.fromkeys(name for each in manifests for name in each.added)),
+        added={name: added.without_source() for each in manifests for name, added in each.added.items()},
     )
     nbytes, total = sum(part.records.file_bytes for part in parts), sum(each.rows for each in manifests)
     seed = (options.seed or 0) if options.shuffle else None
@@ -148,40 +146,36 @@ def merge_stores(
         for part in parts:
             commit.define(schema, part.records.categories)
             commit.writer.add_skipped(part.records.skipped)
-
-        def take(results: list[Result]) -> None:
-            commit.take(*results)
-            commit.checkpoint_if_due()
-            observer.progress("merging", nbytes * commit.manifest.rows // total, nbytes)
-
-        scheduler.run(
-            (Task(_copy(part, group, schema, own, stack)) for part, own in zip(parts, entries, strict=True)),
-            take,
+        tasks = (
+            Task(_copy(part, group, schema, own, stack)) for part, own in zip(parts, entries, strict=True)
         )
-        return commit.finish(attached)
+        with closing(scheduler.results(tasks)) as steps:
+            for (result,) in steps:
+                commit.take(result)
+                commit.checkpoint_if_due()
+                observer.progress("merging", nbytes * commit.manifest.rows // total, nbytes)
+        commit.take(Result(entries=attached))
+        return commit.finish()
 
 
-def _joined_runs(
-    parts: list[Part], one_run: bool
-) -> tuple[list[dict[str, Any]], list[list[Entry]], list[Entry]]:
+def _joined_runs(parts: list[Input], one_run: bool) -> tuple[list[Run], list[list[Entry]], list[Entry]]:
     """The merged store's runs, each part's sources, and the attached files that one run lists last."""
-    runs: list[dict[str, Any]] = []
+    runs: list[Run] = []
     entries, sources, rows = [], 0, 0
     attached: dict[str, list[Entry]] = {}
     for _, manifest, records in parts:
         for run in manifest.runs if not (one_run and runs) else ():
-            first = {"first_source": run["first_source"] + sources, "first_row": run["first_row"] + rows}
-            runs.append({**copy.deepcopy(run), **first})
-        rest = (entry for entry in records.entries if entry.role == Role.ATTACHED)
-        for name, files in manifest.runs[0]["attached"].items() if one_run else ():
-            attached.setdefault(name, []).extend(islice(rest, files))
-            runs[0]["attached"][name] = len(attached[name])
+            runs.append(replace(run, first_source=run.first_source + sources, first_row=run.first_row + rows))
+        for name, numbers in attached_files(records).items() if one_run else ():
+            attached.setdefault(name, []).extend(records.entries[number] for number in numbers)
         entries.append([entry for entry in records.entries if not one_run or entry.role != Role.ATTACHED])
         sources, rows = sources + len(entries[-1]), rows + manifest.rows
+    if attached:
+        runs[0] = replace(runs[0], attached={name: len(files) for name, files in attached.items()})
     return runs, entries, [entry for own in attached.values() for entry in own]
 
 
-def _copy(part: Part, group: str, schema: Schema, entries: list[Entry], stack: ExitStack) -> Steps:
+def _copy(part: Input, group: str, schema: Schema, entries: list[Entry], stack: ExitStack) -> Steps:
     if part.manifest.rows:
         store = stack.enter_context(open_whole(part.path, group))
         sources = range(len(part.records.entries))
@@ -205,7 +199,7 @@ def common_rules(manifests: list[Manifest]) -> Rules | None:
     return reduce(Rules.joined, rules) if rules else None
 
 
-def _check_spellings(parts: list[Part], rules: Rules) -> None:
+def _check_spellings(parts: list[Input], rules: Rules) -> None:
     """Refuse parts that guessed different decimal marks, or orders of day and month, for one column."""
     from h5pack.formats.csv.cells import contradicted
 
@@ -220,13 +214,13 @@ def _check_spellings(parts: list[Part], rules: Rules) -> None:
             )
 
 
-def _common_schema(parts: list[Part], rules: Rules | None) -> Schema:
+def _common_schema(parts: list[Input], rules: Rules | None) -> Schema:
     filled = [(redact(path), manifest.schema) for path, manifest, _ in parts if manifest.rows]
     if not filled:
         raise DataError("the parts hold no rows")
     first, schema = filled[0]
     runs = parts[0][1].runs
-    recipe = Recipe.parse(runs[0]["recipe"] if runs else {})
+    recipe = Recipe.parse(runs[0].recipe if runs else {})
     for path, other in filled[1:]:
         theirs = {field.name: field for field in other}
         try:

@@ -10,7 +10,8 @@ from isal import isal_zlib
 
 from h5pack.errors import UsageError
 from h5pack.ingest.plan import Plan
-from h5pack.ingest.tasks import first_rules
+from h5pack.ingest.reader import first_rules
+from h5pack.storage.history import Part
 
 
 def with_common_rules(plan: Plan) -> Plan:
@@ -37,11 +38,5 @@ def part_of(plan: Plan, index: int, count: int, digest: str | None = None) -> Pl
     ends = np.concatenate([[0], np.cumsum(np.maximum(plan.listing.sizes, 1))])[starts]
     owners = np.floor((ends[:-1] + ends[1:]) / (2 * ends[-1]) * count)
     first, last = np.searchsorted(owners, [index, index + 1])
-    # The times are kept apart from the digest, as machines may have copies of the files.
-    part = {
-        "index": index,
-        "count": count,
-        "plan": digest or plan_digest(plan),
-        "times": isal_zlib.crc32(mtimes),
-    }
-    return replace(plan.take(np.arange(starts[first], starts[last])), part=part)
+    part = Part(index, count, digest or plan_digest(plan), isal_zlib.crc32(mtimes))
+    return replace(plan.take(np.arange(starts[first], starts[last])), blank=replace(plan.blank, part=part))

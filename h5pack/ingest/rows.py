@@ -1,4 +1,4 @@
-"""The values that pass from a task to the commit. None of them is ever changed."""
+"""The values that pass from a task to a sink. None of them is ever changed."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from h5pack.errors import DataError, Note
 from h5pack.formats.options import Target
 from h5pack.formats.rules import Rules
 from h5pack.scheduler import Step
-from h5pack.schema import Array, Block, Field, count_bytes, count_rows, take_rows
-from h5pack.storage.ledger import UNKNOWN, Entry, Segments
+from h5pack.schema import Array, Block, Field, Schema, count_bytes, count_rows, take_rows
+from h5pack.storage.ledger import UNKNOWN, Entry, Role, Segments, member_path
 
 if TYPE_CHECKING:
     from h5pack.storage.write.originals import Copied
@@ -120,10 +120,27 @@ class Position:
     raw_bytes: int = 0
     raw_crc32: int = UNKNOWN
     bookmark: dict[str, Any] | None = None
-    #: The lines and rows so far, and the HDF5 group that they are in. Only the run knows these.
+    #: The lines and rows so far, and the HDF5 group that they are in. Only `numbered` knows these.
     lines: int = 0
     rows: int = 0
     member: str | None = None
+
+    def open_entries(self) -> list[Entry]:
+        """The records of the HDF5 group, if any, and of the file that are under way."""
+        if self.member is None:
+            return [self.source]
+        return [Entry(member_path(self.source.path, self.member), role=Role.GROUP), self.source]
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a resumed conversion goes on: after that many files, and from ``position`` in the next."""
+
+    files: int = 0
+    position: Position | None = None
+    #: The rows that it has stored, and the attached rows that it has used.
+    rows: int = 0
+    attached_rows: int = 0
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -133,7 +150,7 @@ class Result:
     rows: Rows = Rows()
     error: DataError | None = None
     notes: Sequence[Note] = ()
-    #: Set when the rows showed something that the rules did not know.
+    #: From a task, set only if the rows showed something new. For a sink, all that is known.
     rules: Rules | None = None
     #: The lines that were read, and the HDF5 group that the rows are from.
     lines: int = 0
@@ -153,6 +170,9 @@ class Result:
     holds_gil: bool = False
     #: The rows of attached files that these rows, and the skipped ones among them, used up.
     attached_rows: int = 0
+    #: For a sink: the fields that all rows have, and the bytes of the sources that have been read.
+    schema: Schema = ()
+    done_bytes: int = 0
 
     @property
     def nbytes(self) -> int:

@@ -11,6 +11,7 @@ import os
 import time
 import weakref
 from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -157,8 +158,8 @@ def interleave(
     scheduler: Scheduler,
     observer: Observer,
     checkpoint_seconds: float,
-) -> Manifest:
-    """The second pass: write the shuffled store, going on from the checkpoint ``saved`` if it is of use."""
+) -> StoreWriter:
+    """The second pass: write the shuffled rows, going on from the checkpoint ``saved`` if it is of use."""
     records = inspect(f"{output.path}.runs", "/", with_ledger=True)
     assert records.manifest is not None
     ranges = _Ranges(_RowsFile(output.path), records, seed)
@@ -175,21 +176,17 @@ def interleave(
         writer.add_sources(records.entries)
         writer.add_skipped(records.skipped)
     due, total = time.monotonic() + checkpoint_seconds, records.manifest.rows
-
-    def commit(result: _Shuffled) -> None:
-        nonlocal due
-        scheduler.check_chores()
-        if not isinstance(result, int):
-            writer.write(*result)
-            observer.progress("shuffling", ranges.nbytes * writer.manifest.rows // total, ranges.nbytes)
-        elif time.monotonic() >= due or writer.needs_checkpoint:
-            writer.manifest.cursor = {"hash": result}
-            writer.checkpoint()
-            due = time.monotonic() + checkpoint_seconds
-
-    scheduler.run(ranges.tasks(low, scheduler.memory_bytes // 5), commit)
-    writer.commit()
-    return writer.manifest
+    with closing(scheduler.results(ranges.tasks(low, scheduler.memory_bytes // 5))) as results:
+        for result in results:
+            scheduler.check_chores()
+            if not isinstance(result, int):
+                writer.write(*result)
+                observer.progress("shuffling", ranges.nbytes * writer.manifest.rows // total, ranges.nbytes)
+            elif time.monotonic() >= due or writer.needs_checkpoint:
+                writer.manifest.cursor = {"hash": result}
+                writer.checkpoint()
+                due = time.monotonic() + checkpoint_seconds
+    return writer
 
 
 class _Ranges:

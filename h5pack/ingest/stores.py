@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import glob
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from h5pack.files.listing import Home, Listing, ListingBuilder
-from h5pack.files.source import Origin
+from h5pack.files.source import Origin, Source
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.table import BLOCK_BYTES, Job, Table
 from h5pack.ingest.joins.labels import Labels
-from h5pack.ingest.joins.paths import add_fields, key_of
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.rows import Heading, Result, Rows, Steps
 from h5pack.scheduler import Step
 from h5pack.schema import Array
-from h5pack.storage.existing import Existing
-from h5pack.storage.ledger import UNKNOWN, Entry
+from h5pack.storage.existing import Existing, read_origins
+from h5pack.storage.ledger import UNKNOWN, Entry, Role, Segments
 
 if TYPE_CHECKING:
     from h5pack.reading.store import Store
@@ -74,6 +73,15 @@ def view_categories(views: Sequence[Store]) -> dict[str, Sequence[str]]:
     return dict(categories_of(views[0]))
 
 
+def in_source_order(records: Existing, path: str, group: str) -> tuple[Segments, Array | None]:
+    """The segments of a store's rows in their sources' order and, if it is shuffled, where each lies."""
+    if records.segments is not None:
+        return records.segments, None
+    origins = read_origins(path, group)
+    places = np.lexsort(origins.T[::-1])
+    return Segments.of_origins(origins[places]), places
+
+
 def open_whole(path: str, group: str) -> Store:
     """Open the store in exactly that group, whose name is not taken as a glob."""
     from h5pack.reading.opening import open as open_store
@@ -98,6 +106,8 @@ class Copier:
             if field.name not in leave_out
         }
         self._originals = _find_originals(store)
+        #: The copied fields that `h5pack attach` added.
+        self.added = self._headings.keys() & (records.manifest.added if records.manifest else {})
 
     def steps(self, sources: range, paths: Sequence[str], finish: Callable[[Rows], Rows]) -> Steps:
         """Steps that read the rows of those sources, which are now called ``paths``, and ``finish`` them."""
@@ -140,20 +150,35 @@ def _find_originals(store: Store) -> dict[str, Original]:
     }
 
 
-@dataclass(frozen=True, eq=False)
-class KeptRows:
-    """The files of a listing whose rows an older store has. Their labels are joined anew."""
+class OldFiles:
+    """The files of a listing that an older store has, and where their entries and rows are in it."""
 
-    copier: Copier
-    entries: Sequence[Entry]
-    #: For each file, the number of its entry, and of the first of its HDF5 groups. -1 if it is not kept.
-    numbers: Array
-    firsts: Array
-    #: The fields among the copied ones that `h5pack attach` added.
-    added: list[str]
+    def __init__(self, records: Existing, numbers: Array) -> None:
+        self.entries = records.entries
+        #: For each file, the number of its entry, and of the first of its HDF5 groups. -1 if it has none.
+        self.numbers = numbers
+        follow_no_group = np.flatnonzero([True, *(entry.role != Role.GROUP for entry in self.entries)])
+        self.firsts = follow_no_group[np.searchsorted(follow_no_group, numbers + 1) - 1]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # worker processes only read sources
+    def entries_of(self, file: int, source: Source) -> list[Entry]:
+        """The entries of a file's groups and then its own, with the path, time and stamp that it has now."""
+        *groups, own = self.entries[self.firsts[file] : self.numbers[file] + 1]
+        groups = [each._replace(path=source.path + each.path.removeprefix(own.path)) for each in groups]
+        return [*groups, own._replace(path=source.path, mtime_ns=source.mtime_ns, stamp=source.stamp)]
+
+    def count_rows(self, segments: Segments, rows: int) -> int:
+        """How many of the store's ``rows`` are from these files."""
+        starts, found = np.append(segments.table[:, 0], rows), self.numbers >= 0
+        lines = np.searchsorted(segments.table[:, 1], [self.firsts[found], self.numbers[found] + 1])
+        return int(np.diff(starts[lines], axis=0).sum())
+
+
+class KeptRows(OldFiles):
+    """Files whose rows are copied from the older store, and not read. Their labels are joined anew."""
+
+    def __init__(self, records: Existing, numbers: Array, copier: Copier) -> None:
+        super().__init__(records, numbers)
+        self._copier = copier
 
     def runs(self, first: int) -> list[tuple[int, int]]:
         """From that file on, the runs of files that are neighbours in the store too."""
@@ -161,23 +186,21 @@ class KeptRows:
         follows = (np.diff(kept) == 1) & (self.firsts[kept[1:]] == self.numbers[kept[:-1]] + 1)
         return [(run[0], run[-1] + 1) for run in np.split(kept, np.flatnonzero(~follows) + 1) if len(run)]
 
-    def steps(self, start: int, stop: int, listing: Listing, recipe: Recipe, labels: Labels | None) -> Steps:
+    def steps(self, start: int, stop: int, listing: Listing, labels: Labels | None, recipe: Recipe) -> Steps:
         """The steps of one of those runs."""
         entries: list[Entry] = []
         files: list[str] = []
         for file, source in enumerate(listing[start:stop], start):
-            *groups, own = self.entries[self.firsts[file] : self.numbers[file] + 1]
-            entries += [each._replace(path=source.path + each.path.removeprefix(own.path)) for each in groups]
-            entries.append(own._replace(path=source.path, mtime_ns=source.mtime_ns))
-            files += [source.path] * (len(groups) + 1)
+            entries += (own := self.entries_of(file, source))
+            files += [source.path] * len(own)
 
         def label(rows: Rows) -> Rows:
             if labels is None:
                 return rows
-            keys = [key_of(files[number], recipe.sample_key) for number in rows.segments.table[:, 1].tolist()]
-            joined = {name: values for name, values in labels.of(keys).items() if name not in self.added}
-            return add_fields(rows, [joined], recipe)
+            # A field that `h5pack attach` has put in the place of a label stays.
+            wanted = {name: values for name, values in labels.block.items() if name not in self._copier.added}
+            return replace(labels, block=wanted).join(rows, files, recipe)
 
         sources = range(self.firsts[start], self.numbers[stop - 1] + 1)
-        yield from self.copier.steps(sources, [entry.path for entry in entries], label)
+        yield from self._copier.steps(sources, [entry.path for entry in entries], label)
         yield Step.done([Result(entries=entries, files=int(stop - start), copied=True)])

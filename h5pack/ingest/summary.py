@@ -23,10 +23,11 @@ class Observer:
     def __init__(self) -> None:
         self.notes: dict[str, Note] = {}
 
-    def note(self, note: Note) -> None:
-        if note.topic not in self.notes:
-            self.notes[note.topic] = note
-            self.announce(note)
+    def note(self, *notes: Note) -> None:
+        for note in notes:
+            if note.topic not in self.notes:
+                self.notes[note.topic] = note
+                self.announce(note)
 
     def announce(self, note: Note) -> None:
         if note.warning:
@@ -34,6 +35,13 @@ class Observer:
 
     def progress(self, stage: str, done_bytes: int, total_bytes: int) -> None:
         """``total_bytes`` is 0 if it is not known."""
+
+
+class Collector(Observer):
+    """Only collects notes."""
+
+    def announce(self, note: Note) -> None:
+        pass
 
 
 def summarize(output: str, manifest: Manifest, observer: Observer, **facts: Any) -> dict[str, Any]:

@@ -2,38 +2,44 @@
 
 from __future__ import annotations
 
-import copy
 import json
-from collections.abc import Mapping
-from contextlib import closing
+import os
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
 from dataclasses import fields, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from h5pack.errors import Note, StoreError, UsageError
-from h5pack.files.source import Source
+from h5pack.formats.registry import READER_VERSIONS
 from h5pack.formats.rules import Rules, Trait
-from h5pack.ingest.build import Builder
 from h5pack.ingest.commit import Commit
 from h5pack.ingest.destination import Destination
 from h5pack.ingest.identity import attached_files, find_known, is_file
+from h5pack.ingest.joins.carried import Carried
+from h5pack.ingest.majority import with_usual_fields
 from h5pack.ingest.options import Options, choose_tuning
-from h5pack.ingest.plan import Plan, check_added_fields, list_plan, with_joins, with_rules
+from h5pack.ingest.plan import Plan, Update
+from h5pack.ingest.planning import check_added_fields, list_plan, with_joins
+from h5pack.ingest.reader import first_rules
 from h5pack.ingest.recipe import Recipe
-from h5pack.ingest.run import Restart
-from h5pack.ingest.stores import Copier, KeptRows, open_whole
+from h5pack.ingest.search import formats_among
+from h5pack.ingest.stores import Copier, KeptRows, OldFiles, in_source_order, open_whole
+from h5pack.ingest.storing import Storing
 from h5pack.ingest.summary import Observer
-from h5pack.ingest.tasks import first_rules, first_tables
-from h5pack.ingest.write import write_plan
+from h5pack.reading.store import Store
 from h5pack.scheduler import Scheduler
-from h5pack.schema import Array, first_difference
+from h5pack.schema import Array
+from h5pack.storage.existing import Existing
 from h5pack.storage.format import Manifest
 from h5pack.storage.ledger import Role
 from h5pack.storage.moves import follow_moves
 
 # These choose the files, or give fields that are joined anew. They do not change the rows of a source.
 _APART_FROM_ROWS = {"include", "exclude", "labels", "attach"}
+_NEW_READER = "this version of h5pack may read them differently"
 # The traits that give a column's type, and not its spelling. A sync keeps them, so types never narrow.
 _KINDS = Trait.GAP | Trait.BOOL | Trait.INT | Trait.FLOAT | Trait.BIG | Trait.TEXT
 
@@ -51,14 +57,10 @@ class Sync:
         plan = list_plan(options, destination)
         if plan.has_pipe:
             raise UsageError("--sync needs sources that can be read again, unlike a pipe; use --append")
-        plan = with_joins(plan)
-        self.plan = replace(
-            plan, tuning=choose_tuning(plan.tuning if plan.model else self._manifest.tuning, **options.tuning)
-        )
-        self._numbers, self._unchanged = find_known(plan.listing, self._old)
-        self._numbers[self._roles[self._numbers] == Role.ATTACHED] = -1
-        self._unchanged &= self._numbers >= 0
-        if plan.transform or plan.partitions or plan.recipe.path_field or plan.recipe.sample_key:
+        tuning = choose_tuning(plan.blank.tuning if plan.model else self._manifest.tuning, **options.tuning)
+        self.plan = plan = replace(with_joins(plan), blank=Manifest(tuning=tuning))
+        self._numbers, self._unchanged = find_known(plan.listing, self._old, plan.recipe, doubt=True)
+        if plan.transform or plan.joins.partitions or plan.recipe.path_field or plan.recipe.sample_key:
             old_paths = [*(entry.path for entry in self._old.entries), ""]
             self._unchanged &= [
                 old_paths[n] == path for n, path in zip(self._numbers, plan.listing.paths(), strict=True)
@@ -71,7 +73,7 @@ class Sync:
         runs = self._manifest.runs
         if (
             not runs
-            or runs[0]["first_row"]
+            or runs[0].first_row
             or not all(is_file(e) or e.role == Role.GROUP for e in self._old.entries)
         ):
             raise StoreError(
@@ -86,19 +88,22 @@ class Sync:
         if plan.model and not set(manifest.schema) <= set(plan.model_schema):
             return "the fields differ from those of --like"
         for run in manifest.runs:
-            if changed := _changed_flags(Recipe.parse(run["recipe"]), plan.recipe):
+            if changed := _changed_flags(Recipe.parse(run.recipe), plan.recipe):
                 return f"the options have changed ({', '.join(changed)})"
-            if "reading" not in run:  # h5pack 1.0 kept one digest for all side inputs
-                if (plan.transform or "labels" in run["recipe"]) and run["digest"] != plan.digest():
-                    return "the labels or the transform may have changed"
-            elif run["code"] != plan.transform_crc32s:
+            if run.readers != READER_VERSIONS and (run.readers is None or self._uses_new_reader(run.readers)):
+                return _NEW_READER
+            if run.code != plan.transform_crc32s:
                 return "the transform has changed"
-            if run.get("partitions", {}) != plan.partitions:
+            if run.partitions != plan.joins.partitions:
                 return "the partition folders give other fields"
-        kept = np.flatnonzero(self._unchanged)
-        if len(kept) and any(run.get("reading", 1) == 1 for run in manifest.runs):
-            return None if _reads_as_before(plan, plan.listing[kept[0]]) else "this h5pack reads them better"
         return None
+
+    def _uses_new_reader(self, versions: Mapping[str, int]) -> bool:
+        """Whether a file may have been read by another version of its reader than today's."""
+        plans = [self.plan, *self.plan.joins.attached.values()]
+        formats = {format for plan in plans for format in formats_among(plan.listing, plan.reading)}
+        changed = {name for name in READER_VERSIONS if versions.get(name, 1) != READER_VERSIONS[name]}
+        return bool(formats & changed or self.plan.joins.labels)
 
     def facts(self, manifest: Manifest) -> dict[str, Any]:
         """What the summary says of the sync."""
@@ -119,17 +124,17 @@ class Sync:
 
     def write(self, scheduler: Scheduler) -> Manifest:
         """The store's manifest afterwards. A dry run only decides what it would do."""
-        for note in self.plan.notes:
-            self._observer.note(note)
+        options = self.plan.options
+        self._observer.note(*self.plan.notes)
         known, attached = self._known_beginning()
         if known == len(self.plan.listing) and not any(len(each.listing) for each in attached.values()):
-            return self._manifest if self.plan.options.dry_run else self._leave_as_it_is(scheduler)
-        if self.plan.options.shuffle:
+            return self._manifest if options.dry_run else self._leave_as_it_is(scheduler)
+        rows_may_differ = self._reason is not None
+        if options.shuffle:
             self._reason = self._reason or "a shuffled store keeps no source's rows together"
         kept = self._kept_files()
-        plan = with_rules(self.plan)
-        for note in plan.notes:
-            self._observer.note(note)
+        plan = with_usual_fields(self.plan)
+        self._observer.note(*plan.notes)
         rules = old_rules = Rules.from_json(self._manifest.rules) if self._manifest.rules else None
         if old_rules and plan.rules and kept.any():
             rules = replace(old_rules.joined(plan.rules), frozen=plan.frozen)
@@ -137,27 +142,82 @@ class Sync:
             self._reason = _why_rules_differ(
                 old_rules, rules, first_rules(plan), only_added=known is not None
             )
-        if self._reason or not kept.all():
+        if not self._unchanged.all():
             check_added_fields(plan.recipe, self._old)
-        if self.plan.options.dry_run:
+        if options.dry_run:
             return self._manifest
-        same_options = not _changed_flags(Recipe.parse(self._manifest.runs[-1]["recipe"]), plan.recipe)
-        floor = self._manifest.schema if same_options else ()
-        categories = {**self._old.categories, **plan.categories}
-        plan = replace(plan, floor=floor, categories=categories, moves=self._moves())
-        if self._reason is None and kept.any():
-            try:
-                return self._update(replace(plan, rules=rules), kept, known, attached, scheduler)
-            except Restart as restart:
-                self._reason = "a type has to widen"
-                check_added_fields(plan.recipe, self._old)
-                plan = replace(plan, rules=restart.plan.rules, options=replace(plan.options, resume=False))
+
+        with ExitStack() as stack:
+            open_old = cache(
+                lambda: stack.enter_context(open_whole(self._destination.path, self._destination.group))
+            )
+            plan = afresh = self._afresh(plan, old_rules, open_old, compare=rows_may_differ)
+            if self._reason is None and kept.any():
+                plan = replace(afresh, rules=rules, update=replace(afresh.update, afresh=afresh))
+                if known is not None and known < len(plan.listing):
+                    plan = self._appending(plan, known, attached)
+                else:
+                    plan = self._copying(plan, kept, open_old())
+            storing = Storing(plan, self._destination, scheduler, self._observer)
+            manifest = storing.write()
+        if storing.plan.update.afresh is None:
+            self._rows_kept = 0
+            self._reason = self._reason or (None if plan is afresh else "a type has to widen")
         if self._reason is not None:
             self._observer.note(Note("afresh", f"all sources were read again: {self._reason}", warning=False))
-        if same_options and plan.rules and old_rules and plan.rules.names == old_rules.names:
-            plan = replace(plan, rules=plan.rules.with_traits(old_rules.traits & np.uint32(_KINDS)))
-        self._rows_kept = 0
-        return write_plan(plan, self._destination, scheduler, self._observer)
+        return manifest
+
+    def _afresh(
+        self, plan: Plan, old_rules: Rules | None, open_old: Callable[[], Store], *, compare: bool
+    ) -> Plan:
+        """The plan that reads every source, and keeps the store's types, codes and added fields."""
+        old, destination = self._old, self._destination
+        if not _changed_flags(Recipe.parse(self._manifest.runs[-1].recipe), plan.recipe):
+            plan = replace(plan, floor=old.schema)
+            if (
+                plan.rules
+                and old_rules
+                and plan.rules.names == old_rules.names
+                and self._reason != _NEW_READER
+            ):
+                plan = replace(plan, rules=plan.rules.with_traits(old_rules.traits & np.uint32(_KINDS)))
+        added = {name: each for name, each in self._manifest.added.items() if name not in plan.joins.attached}
+        carried = None
+        if added:
+            files = OldFiles(old, np.where(self._unchanged, self._numbers, -1))
+            order = in_source_order(old, destination.path, destination.group)
+            compared = (
+                {each.name for each in old.schema} - self._joined_fields() - {*added} if compare else None
+            )
+            carried = Carried(
+                open_old(), [self._manifest.field(name) for name in added], files, order, compared
+            )
+        additions = {name: each.without_source() for name, each in added.items()}
+        return replace(
+            plan,
+            blank=replace(plan.blank, moves=self._moves(), added=additions),
+            categories={**old.categories, **plan.categories},
+            update=Update(carried=carried),
+        )
+
+    def _appending(self, plan: Plan, known: int, attached: Mapping[str, Plan]) -> Plan:
+        """The plan that adds the files after the first ``known`` in place."""
+        plan = plan.take(np.arange(known, len(plan.listing)), attached)
+        update = Update(onto=self._renewed(known), afresh=plan.update.afresh)
+        return replace(plan, schema=self._manifest.schema, update=update)
+
+    def _copying(self, plan: Plan, kept: Array, store: Store) -> Plan:
+        """The plan of a new store, for which the rows of the ``kept`` files are copied from the old one."""
+        copier = Copier(store, self._old, leave_out=self._joined_fields() - {*plan.blank.added})
+        rows = KeptRows(self._old, np.where(kept, self._numbers, -1), copier)
+        assert self._old.segments is not None
+        self._rows_kept = rows.count_rows(self._old.segments, self._manifest.rows)
+        return replace(plan, update=replace(plan.update, kept=rows))
+
+    def _joined_fields(self) -> set[str]:
+        """The old fields that came from labels or attached files."""
+        last = self._manifest.runs[-1]
+        return {*(last.labels.fields if last.labels else ()), *last.attached, *self._manifest.added}
 
     def _moves(self) -> dict[str, str]:
         """What the new store needs to tell the path that each source had at first."""
@@ -176,15 +236,18 @@ class Sync:
         """
         plan, known = self.plan, len(self._old_files)
         same = np.array_equal(self._numbers[:known], self._old_files) and self._unchanged[:known].all()
-        if self._reason or not same or known not in plan.unit_starts or plan.tuning != self._manifest.tuning:
+        if (
+            self._reason
+            or not same
+            or known not in plan.unit_starts
+            or plan.blank.tuning != self._manifest.tuning
+        ):
             return None, {}
-        labels, manifest = plan.labels and plan.labels.crc32, self._manifest
+        labels, manifest = plan.joins.labels, self._manifest
         for run in manifest.runs:
-            if (manifest.skipped_rows or manifest.skipped_files) and run.get("skipping") != plan.skipping:
+            if (manifest.skipped_rows or manifest.skipped_files) and run.skipping != plan.skipping:
                 return None, {}
-            if "reading" in run and (run["labels"] and run["labels"]["crc32"]) != labels:
-                return None, {}
-            if ("labels" in run["recipe"]) != bool(plan.labels):
+            if (run.labels and run.labels.crc32) != (labels and labels.crc32):
                 return None, {}
         attached = self._new_attached_files()
         return (None, {}) if attached is None else (known, attached)
@@ -192,13 +255,14 @@ class Sync:
     def _new_attached_files(self) -> dict[str, Plan] | None:
         """If each field's attached files begin with just those that the store has, the rest of them."""
         stored, new = attached_files(self._old), {}
-        if stored.keys() - {*self._manifest.added} != self.plan.attachments.keys():
+        if stored.keys() - {*self._manifest.added} != self.plan.joins.attached.keys():
             return None
-        for name, each in self.plan.attachments.items():
-            (numbers, unchanged), known = find_known(each.listing, self._old), len(stored[name])
-            layout = self._manifest.runs[-1].get("attached_as", {}).get(name, each.recipe.layout)
-            found = [self._old.entries[number] for number in numbers[numbers >= 0].tolist()]
-            if found != stored[name] or not unchanged[:known].all() or layout != each.recipe.layout:
+        for name, each in self.plan.joins.attached.items():
+            numbers, unchanged = find_known(each.listing, self._old, each.recipe, attached=name, doubt=True)
+            known, layout = len(stored[name]), self._manifest.runs[-1].attached_as.get(name)
+            if numbers[:known].tolist() != stored[name] or not unchanged[:known].all():
+                return None
+            if layout != each.recipe.layout:
                 return None
             new[name] = replace(each, listing=each.listing[known:])
         return new
@@ -224,46 +288,34 @@ class Sync:
         ]
         return np.repeat(whole, sizes)
 
-    def _update(
-        self, plan: Plan, kept: Array, known: int | None, attached: Mapping[str, Plan], scheduler: Scheduler
-    ) -> Manifest:
-        """Append the new files if they come last, and else write a new store beside the old one."""
-        destination, old = self._destination, self._old
-        if known is not None and known < len(plan.listing):
-            rest = replace(plan, attachments={}).take(np.arange(known, len(plan.listing)))
-            rest = replace(rest, attachments=attached, schema=self._manifest.schema)
-            return write_plan(rest, destination, scheduler, self._observer, onto=old)
-        last = self._manifest.runs[-1]
-        labelled = last["labels"]["fields"] if last.get("labels") else []
-        if "reading" not in last and "labels" in last["recipe"] and plan.labels:
-            labelled = list(plan.labels.block)
-        added = [name for name in self._manifest.added if name not in plan.attachments]
-        joined = {*labelled, *last["attached"], *self._manifest.added} - {*added}
-        numbers = np.where(kept, self._numbers, -1)
-        not_groups = np.flatnonzero(np.append(True, self._roles[:-1] != Role.GROUP))
-        firsts = not_groups[np.searchsorted(not_groups, numbers + 1) - 1]
-        assert old.segments is not None
-        lengths = np.diff(old.segments.table[:, 0], append=self._manifest.rows)
-        owners = not_groups[np.searchsorted(not_groups, old.segments.table[:, 1] + 1)] - 1
-        self._rows_kept = int(lengths[np.isin(owners, numbers)].sum())
-        with open_whole(destination.path, destination.group) as store:
-            rows = KeptRows(Copier(store, old, joined), old.entries, numbers, firsts, added)
-            return write_plan(replace(plan, kept=rows), destination, scheduler, self._observer)
+    def _renewed(self, known: int) -> Existing:
+        """The store's records, with the paths, times and stamps that its ``known`` files have now."""
+        plan, entries = self.plan, list(self._old.entries)
+        found = [(self._numbers[:known], plan.listing)]
+        found += [
+            (np.array(numbers), plan.joins.attached[name].listing)
+            for name, numbers in attached_files(self._old).items()
+            if name in plan.joins.attached
+        ]
+        for numbers, listing in found:
+            files = OldFiles(self._old, numbers)
+            for file, source in enumerate(listing[: len(numbers)]):
+                entries[files.firsts[file] : numbers[file] + 1] = files.entries_of(file, source)
+        recipe = plan.recipe.to_json()
+        runs = [replace(run, folder=os.getcwd(), recipe=recipe) for run in self._manifest.runs]
+        return replace(
+            self._old, entries=entries, manifest=replace(self._manifest, runs=runs, moves=self._moves())
+        )
 
     def _leave_as_it_is(self, scheduler: Scheduler) -> Manifest:
-        """No rows change. Record the new times of touched files, so that they need not be read again."""
-        entries, times = self._old.entries, self.plan.listing.mtimes.tolist()
-        touched = {
-            n: time
-            for n, time in zip(self._numbers.tolist(), times, strict=True)
-            if entries[n].mtime_ns != time
-        }
-        if touched and self._destination.is_free():
+        """No rows change. Record the files that were moved or touched, so that they are known next time."""
+        renewed = self._renewed(len(self.plan.listing))
+        assert renewed.manifest is not None
+        moved = any(run.folder != os.getcwd() for run in self._manifest.runs)
+        if (moved or renewed.entries != self._old.entries) and self._destination.is_free():
             with closing(Commit(self._destination, scheduler, self._observer, in_place=True)) as commit:
-                commit.start(copy.deepcopy(self._manifest))
-                commit.writer.restamp_sources(
-                    [e._replace(mtime_ns=touched.get(n, e.mtime_ns)) for n, e in enumerate(entries)]
-                )
+                commit.start(renewed.manifest)
+                commit.writer.replace_sources(renewed.entries)
                 commit.finish()
         self._destination.sweep()
         self._destination.touch()
@@ -279,21 +331,6 @@ def _why_rules_differ(old: Rules, joined: Rules, first: Rules | None, *, only_ad
     if not only_added and (old.traits & ~first.traits & np.uint32(Trait.SPELLING)).any():
         return "a file that is gone may have decided how numbers or dates are spelled"
     return None
-
-
-def _reads_as_before(plan: Plan, source: Source) -> bool:
-    """Whether the start of a source gives the table that it gave h5pack 1.0."""
-    tables = []
-    for each in (plan, replace(plan, reading_version=1)):
-        with closing(first_tables(each, Builder(each), source)) as own:
-            tables.append(next((table for table in own if table.rows), None))
-    new, old = tables
-    if new is None or old is None:
-        return new is old
-    if (new.names, new.rows, new.others.keys()) != (old.names, old.rows, old.others.keys()):
-        return False
-    pairs = [(new.grid, old.grid), *((values, old.others[n]) for n, values in new.others.items())]
-    return all(one is None or other is None or first_difference(one, other) is None for one, other in pairs)
 
 
 def _changed_flags(old: Recipe, new: Recipe) -> list[str]:

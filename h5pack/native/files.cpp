@@ -29,7 +29,7 @@ constexpr int64_t unreadable = -1, changed = -2;
 
 // One row of STATUS in files.py.
 struct Status {
-    int64_t type, size, mtime_ns;
+    int64_t type, size, mtime_ns, stamp;
     uint64_t device, inode;
 };
 
@@ -49,14 +49,16 @@ private:
     int number_;
 };
 
-int64_t mtime_ns(const struct stat& status) {
 #ifdef __APPLE__
-    const timespec& time = status.st_mtimespec;
-#else
-    const timespec& time = status.st_mtim;
+#define st_mtim st_mtimespec
+#define st_ctim st_ctimespec
 #endif
-    return static_cast<int64_t>(static_cast<uint64_t>(time.tv_sec) * 1'000'000'000 + time.tv_nsec);
-}
+
+uint64_t nanoseconds(const timespec& time) { return static_cast<uint64_t>(time.tv_sec) * 1'000'000'000 + time.tv_nsec; }
+
+int64_t mtime_ns(const struct stat& status) { return static_cast<int64_t>(nanoseconds(status.st_mtim)); }
+
+int64_t stamp(const struct stat& status) { return (nanoseconds(status.st_ctim) ^ (status.st_ino << 24)) & INT64_MAX; }
 
 // The file's CRC-32, or why there is none.
 int64_t read_file(const char* path, uint8_t* into, int64_t size, int64_t listed_mtime_ns, Crc32 crc32) {
@@ -105,7 +107,7 @@ PyObject* py_stat_files(PyObject*, PyObject* arguments) try {
                 for (size_t i = run * STAT_RUN; i < std::min((run + 1) * STAT_RUN, starts.size()); ++i) {
                     struct stat found;
                     if (fstatat(base, starts[i], &found, 0) < 0) continue;
-                    statuses.data<Status>()[i] = {found.st_mode & S_IFMT, found.st_size, mtime_ns(found),
+                    statuses.data<Status>()[i] = {found.st_mode & S_IFMT, found.st_size, mtime_ns(found), stamp(found),
                                                   static_cast<uint64_t>(found.st_dev), found.st_ino};
                 }
             }

@@ -16,8 +16,8 @@ from h5pack.native.libraries import find_functions
 #: What `read_files` gives in place of a CRC-32.
 UNREADABLE, CHANGED = -1, -2
 
-#: What `stat_files` tells of a file. ``type`` is as from `stat.S_IFMT`.
-STATUS = np.dtype([("type", "i8"), ("size", "i8"), ("mtime_ns", "i8"), ("device", "u8"), ("inode", "u8")])
+#: What `stat_files` tells of a file. ``type`` is as from `stat.S_IFMT`, and ``stamp`` is a `Source.stamp`.
+STATUS = np.dtype({"names": ["type", "size", "mtime_ns", "stamp", "device", "inode"], "formats": [*"qqqqQQ"]})
 
 
 def stat_files(folder: str, names: list[str]) -> Array:
@@ -29,8 +29,8 @@ def stat_files(folder: str, names: list[str]) -> Array:
     for number, name in enumerate(names):
         with suppress(OSError):
             found = os.stat(folder + name)
-            kind = stat.S_IFMT(found.st_mode)
-            statuses[number] = kind, found.st_size, found.st_mtime_ns, found.st_dev, found.st_ino
+            kind, stamp = stat.S_IFMT(found.st_mode), (found.st_ctime_ns ^ found.st_ino << 24) % 2**63
+            statuses[number] = kind, found.st_size, found.st_mtime_ns, stamp, found.st_dev, found.st_ino
     return statuses
 
 

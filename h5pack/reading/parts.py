@@ -25,12 +25,10 @@ def order_parts(parts: Sequence[tuple[str, Manifest]]) -> list[int]:
         )
     positions: dict[int, int] = {}
     for position, (name, part) in enumerate(shares):
-        index, count = part.get("index"), part.get("count")
-        if not (isinstance(index, int) and isinstance(count, int) and 0 <= index < count):
-            raise StoreError(f"{name}: the record of which part it is has been damaged; convert it again")
-        if (count, part.get("plan")) != (model["count"], model.get("plan")):
+        index, count = part.index, part.count
+        if (count, part.plan) != (model.count, model.plan):
             raise StoreError(
-                f"{name} (part {index}/{count}) and {first} (part {model['index']}/{model['count']}) "
+                f"{name} (part {index}/{count}) and {first} (part {model.index}/{model.count}) "
                 "come from different conversions; every part needs the same sources and options"
             )
         if index in positions:
@@ -38,7 +36,7 @@ def order_parts(parts: Sequence[tuple[str, Manifest]]) -> list[int]:
                 f"{shares[positions[index]][0]} and {name} are both part {index}/{count}; give it once"
             )
         positions[index] = position
-    count = model["count"]
+    count = model.count
     if len(positions) < count:
         absent = count - len(positions)
         shown = [f"{n}/{count}" for n in islice((n for n in range(count) if n not in positions), 8)]

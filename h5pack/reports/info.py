@@ -56,7 +56,7 @@ def _record(file: OpenFile, group: str, store: Inventory, complete: bool) -> Rec
             each.needs_plugin for dataset in store.datasets.values() for each in dataset.filters
         ),
         "shuffle_seed": manifest.shuffle_seed,
-        "part": manifest.part and {key: manifest.part.get(key) for key in ("index", "count")},
+        "part": manifest.part and {"index": manifest.part.index, "count": manifest.part.count},
         "dialect": (manifest.rules or {}).get("dialect"),
         "segments": store.segments,
         "source_count": len(store.source_paths),

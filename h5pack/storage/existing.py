@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any
 
 import h5py
 
 from h5pack.errors import StoreError
-from h5pack.schema import Schema
+from h5pack.schema import Array, Schema
 from h5pack.storage import format as layout
+from h5pack.storage.history import Run
 from h5pack.storage.journal import read_superblock
 from h5pack.storage.ledger import Entry, Segments, read_entries
 from h5pack.storage.read.handle import open_file
@@ -30,6 +33,8 @@ class Existing:
     entries: list[Entry] = field(default_factory=list)
     segments: Segments | None = None
     skipped: list[str] = field(default_factory=list)
+    #: The attributes that other programs gave to fields and their datasets, by path.
+    attributes: dict[str, dict[str, Any]] = field(default_factory=dict)
     file_bytes: int = 0
 
     @property
@@ -39,6 +44,16 @@ class Existing:
     @property
     def schema(self) -> Schema:
         return self.manifest.schema if self.manifest else ()
+
+    def runs(self) -> list[tuple[Run, range, range]]:
+        """Each run, with the numbers of its entries and of its rows."""
+        if self.manifest is None:
+            return []
+        runs = [*self.manifest.runs, Run(len(self.entries), self.manifest.rows)]
+        return [
+            (run, range(run.first_source, after.first_source), range(run.first_row, after.first_row))
+            for run, after in pairwise(runs)
+        ]
 
 
 def is_hdf5(path: str) -> bool:
@@ -75,9 +90,29 @@ def read_existing(node: h5py.HLObject, place: str, *, with_ledger: bool) -> Exis
             existing.entries = read_entries(node)
             existing.skipped = layout.read_text(node, layout.SKIPPED).tolist()
             existing.segments = Segments(node[layout.SEGMENTS][:]) if layout.SEGMENTS in node else None
+            existing.attributes = _added_attributes(node, manifest.schema)
     except (KeyError, OSError, RuntimeError) as error:
         raise StoreError(f"{place}: the store's records are damaged ({error})") from error
     return existing
+
+
+def _added_attributes(group: h5py.Group, schema: Schema) -> dict[str, dict[str, Any]]:
+    """All but h5pack's own, and references, which mean nothing in another file."""
+    found: dict[str, dict[str, Any]] = {}
+    for each in schema:
+        own = {"columns", "categories", *(["units"] if each.dtype.kind in "Mm" else [])}
+        for path in {each.name, *(path for path, *_ in layout.datasets_of(each))}:
+            attributes = group[path].attrs if path in group else {}  # the first pass of a shuffle has none
+            for name in set(attributes) - own - {"DIMENSION_LIST", "REFERENCE_LIST"}:
+                found.setdefault(path, {})[name] = attributes[name]
+    return found
+
+
+def read_origins(path: str, group: str) -> Array:
+    """For each row of a shuffled store, the number of its source and its row there."""
+    with closing(open_file(path, cache=False)) as opened, opened.open_h5py() as file:
+        origins: Array = file[group][layout.ORIGINS][:]
+    return origins
 
 
 def _check_parents(file: h5py.File, path: str, group: str) -> None:

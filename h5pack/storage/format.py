@@ -18,6 +18,7 @@ import numpy as np
 from h5pack.errors import StoreError
 from h5pack.schema import DType, Field, Kind, Schema, Text
 from h5pack.storage.chunking import Cache, Tuning, chunks_per_row, plan_cache, plan_chunks
+from h5pack.storage.history import Addition, Part, Run, parse_record
 
 FORMAT = 1
 FORMAT_ATTRIBUTE = "h5pack_format"
@@ -26,6 +27,7 @@ RECORDS = "_h5pack"
 MANIFEST = "_h5pack/manifest"
 SOURCE_PATHS = "_h5pack/sources/paths"
 SOURCE_FACTS = "_h5pack/sources/facts"
+SOURCE_STAMPS = "_h5pack/sources/stamps"
 SEGMENTS = "_h5pack/segments"
 ORIGINS = "_h5pack/origins"
 SKIPPED = "_h5pack/skipped"
@@ -60,28 +62,27 @@ class Manifest:
     chunks: dict[str, list[int]] = field(default_factory=dict)
     cache: Cache = field(default_factory=lambda: plan_cache(0, 1 << 20))
     shuffle_seed: int | None = None
-    #: ``index``, ``count`` and ``plan`` (a digest) of a part made with ``--part``.
-    part: dict[str, Any] | None = None
+    part: Part | None = None
     skipped_rows: int = 0
     skipped_files: int = 0
-    #: How source columns are parsed, and the options of each run that added rows.
+    #: How source columns are parsed.
     rules: dict[str, Any] | None = None
-    runs: list[dict[str, Any]] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
     #: Where an unfinished conversion stands. A finished store has none.
     cursor: dict[str, Any] | None = None
     #: The fields that `h5pack attach` added, which no source gives.
-    added: list[str] = field(default_factory=list)
+    added: dict[str, Addition] = field(default_factory=dict)
     #: Where ``--sync`` has seen sources move from. See `h5pack.storage.moves`.
     moves: dict[str, str] = field(default_factory=dict)
     #: In the scratch store of ``--shuffle``, where its rows are.
     sorted_runs: list[list[Any]] = field(default_factory=list)
 
     def to_json(self) -> bytes:
-        record = {**vars(self), "tuning": asdict(self.tuning), "cache": asdict(self.cache)}
-        optional = ("added", "moves", "sorted_runs")
+        record = {**vars(self), "added": list(self.added), "additions": self.added}
+        optional = ("added", "additions", "moves", "sorted_runs")
         record = {key: value for key, value in record.items() if value or key not in optional}
         fields = [{**vars(each), "dtype": each.dtype.str} for each in record.pop("schema")]
-        return json.dumps({"fields": fields, **record}, separators=(",", ":")).encode()
+        return json.dumps({"fields": fields, **record}, separators=(",", ":"), default=asdict).encode()
 
     @classmethod
     def from_json(cls, data: bytes) -> Manifest:
@@ -95,25 +96,30 @@ class Manifest:
                 chunks={path: [_typed(n, int) for n in shape] for path, shape in record["chunks"].items()},
                 cache=Cache(_typed(record["cache"]["nbytes"], int), _typed(record["cache"]["slots"], int)),
                 shuffle_seed=_typed(record["shuffle_seed"], int | None),
-                part=_typed(record["part"], dict | None),
+                part=record["part"] and parse_record(Part, record["part"]),
                 skipped_rows=_typed(record["skipped_rows"], int),
                 skipped_files=_typed(record["skipped_files"], int),
                 rules=_typed(record["rules"], dict | None),
-                runs=[_typed(run, dict) for run in record["runs"]],
+                runs=[Run.from_json(run) for run in record["runs"]],
                 cursor=_typed(record["cursor"], dict | None),
-                added=[_typed(name, str) for name in record.get("added", [])],
+                added={
+                    _typed(name, str): parse_record(Addition, record.get("additions", {}).get(name, {}))
+                    for name in record.get("added", [])
+                },
                 moves={now: _typed(first, str) for now, first in record.get("moves", {}).items()},
                 sorted_runs=_typed(record.get("sorted_runs", []), list),
             )
+            manifest._check()
         except (AttributeError, KeyError, OverflowError, RecursionError, TypeError) as error:
             raise ValueError(f"{type(error).__name__}: {error}") from error
-        manifest._check()
         return manifest
 
     def _check(self) -> None:
         counts = (self.rows, self.skipped_rows, self.skipped_files, self.cache.nbytes, self.cache.slots)
         if not all(0 <= number < 1 << 63 for number in counts):
             raise ValueError("a count is out of range")
+        if self.part and not 0 <= _typed(self.part.index, int) < _typed(self.part.count, int):
+            raise ValueError("it is no part of its conversion")
         if len({each.name for each in self.schema}) < len(self.schema):
             raise ValueError("two fields have one name")
         for path, _, shape, _ in (dataset for each in self.schema for dataset in datasets_of(each)):

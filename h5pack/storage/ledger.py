@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import chain, repeat
 from typing import NamedTuple
 
 import h5py
@@ -31,6 +32,8 @@ class Entry(NamedTuple):
     mtime_ns: int = UNKNOWN
     crc32: int = UNKNOWN
     role: int = Role.ROWS
+    #: The `Source.stamp` of a local file.
+    stamp: int = UNKNOWN
 
 
 def member_path(path: str, member: str | None) -> str:
@@ -40,7 +43,8 @@ def member_path(path: str, member: str | None) -> str:
 
 def read_entries(group: h5py.Group) -> list[Entry]:
     paths = layout.read_text(group, layout.SOURCE_PATHS).tolist()
-    return list(map(Entry, paths, *group[layout.SOURCE_FACTS][:].T.tolist()))
+    stamps = group[layout.SOURCE_STAMPS][:].tolist() if layout.SOURCE_STAMPS in group else []
+    return list(map(Entry, paths, *group[layout.SOURCE_FACTS][:].T.tolist(), chain(stamps, repeat(UNKNOWN))))
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +68,17 @@ class Segments:
         """Each row's source, and its row there."""
         lines = self.table.take(np.searchsorted(self.table[:, 0], rows, side="right") - 1, axis=0)
         return np.column_stack([lines[:, 1], lines[:, 2] + rows - lines[:, 0]])
+
+    def find(self, origins: Array, rows: int) -> Array:
+        """The row with each of these origins, or -1. The segments hold ``rows``, in their sources' order."""
+        starts, sources, firsts = self.table.T
+        scale = max(int(firsts.max(initial=0)), int(origins[:, 1].max(initial=0))) + 1
+        lines = np.searchsorted(sources * scale + firsts, origins[:, 0] * scale + origins[:, 1], "right") - 1
+        found = starts[lines] + origins[:, 1] - firsts[lines]
+        inside = (
+            (lines >= 0) & (sources[lines] == origins[:, 0]) & (found < np.append(starts[1:], rows)[lines])
+        )
+        return np.where(inside, found, -1)
 
     def between(self, start: int, stop: int) -> Segments:
         """The segments of those rows, counted from ``start``."""

@@ -37,7 +37,7 @@ def samples():
 @pytest.mark.parametrize("joined", [True, False])
 def test_samples_are_stacked_in_natural_order(samples, joined, monkeypatch):
     if not joined:
-        monkeypatch.setattr("h5pack.ingest.tasks.read_many", lambda *_: None)
+        monkeypatch.setattr("h5pack.ingest.reader.read_many", lambda *_: None)
     rows = convert("csv", sample_key=KEY)
     assert_array_equal(rows["data"], samples)
     assert rows["key"] == [str(n) for n in range(11)]

@@ -121,3 +121,17 @@ def test_a_sync_that_only_drops_rows_keeps_the_field():
 def test_a_bare_dtype_is_for_every_new_field():
     h5pack.attach("out.h5", {"y": range(ROWS), "emb": EMB}, dtype="float16")
     assert values("out.h5", "y").dtype == values("out.h5", "emb").dtype == np.float16
+
+
+def test_verifying_compares_a_field_with_the_file_that_it_came_from():
+    h5pack.attach("out.h5", {"emb": "emb.npy"}, dtype="float16")
+    assert compare_sources("out.h5", None) == []
+    np.save("emb.npy", EMB + (EMB == 7))
+    assert compare_sources("out.h5", None) == ["emb.npy, row 2: field 'emb' differs from the store's row 2"]
+
+
+@pytest.mark.parametrize("flags", [{"attach": {"y": "emb.npy"}}, {"field": {"y": "b"}}])
+def test_verifying_passes_over_a_field_that_was_replaced_by_an_array(flags):
+    h5pack.convert("in", "out.h5", overwrite=True, **flags)
+    h5pack.attach("out.h5", {"y": ["new"] * ROWS}, overwrite=True)
+    assert compare_sources("out.h5", None) == []

@@ -9,7 +9,7 @@ import plain
 import pytest
 
 import h5pack
-from h5pack.ingest import tasks
+from h5pack.ingest import reader, tasks
 
 OBJECTS = {
     "even halves": lambda values: values[:140_000],
@@ -28,12 +28,12 @@ def test_a_bundle_gives_the_store_that_single_files_give(monkeypatch, kind, flag
     os.mkdir("in")
     for number, values in enumerate(np.random.default_rng(0).random((9, 140_001))):
         Path(f"in/{number}.pkl").write_bytes(pickle.dumps(OBJECTS[kind](values)))
-    bundled, read_many = [], tasks.read_many
+    bundled, read_many = [], reader.read_many
     monkeypatch.setattr(tasks, "_MIN_TASK_BYTES", 4 << 20)
-    monkeypatch.setattr(tasks, "read_many", lambda *given: bundled.append(read_many(*given)) or bundled[-1])
+    monkeypatch.setattr(reader, "read_many", lambda *given: bundled.append(read_many(*given)) or bundled[-1])
     h5pack.convert("in", "fast.h5", **flags)
     assert len(bundled) > 1 and all(bundled)
-    monkeypatch.setattr(tasks, "read_many", lambda *_: None)
+    monkeypatch.setattr(reader, "read_many", lambda *_: None)
     h5pack.convert("in", "plain.h5", **flags)
     assert plain.exact(plain.read("fast.h5")) == plain.exact(plain.read("plain.h5"))
     with h5pack.open("fast.h5") as fast, h5pack.open("plain.h5") as slow:

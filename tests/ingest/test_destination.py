@@ -47,14 +47,21 @@ def test_a_link_named_like_a_side_file_is_not_written_through(cli):
     assert Path("notes.txt").read_bytes()[:100] == b"my own notes\n"
 
 
-@pytest.mark.parametrize("output", ["taken.h5", "missing/out.h5", "folder"])
+@pytest.mark.parametrize("output", ["missing/out.h5", "folder"])
 def test_dry_run_refuses_an_output_that_the_real_run_refuses(cli, output):
     write("a.csv", "x,y\n1,2\n")
-    make_store("taken.h5")
     os.mkdir("folder")
     dry = cli("convert", "a.csv", "-o", output, "--dry-run", code=None)
     real = cli("convert", "a.csv", "-o", output, code=None)
     assert dry.returncode == real.returncode, real.stderr
+
+
+def test_dry_run_beside_a_store_says_what_a_real_run_needs(cli):
+    write("a.csv", "x,y\n1,2\n")
+    make_store("taken.h5")
+    before = Path("taken.h5").read_bytes()
+    assert "--overwrite" in cli("convert", "a.csv", "-o", "taken.h5", "--dry-run").stdout
+    assert Path("taken.h5").read_bytes() == before
 
 
 def rows(path, field="data", **options):

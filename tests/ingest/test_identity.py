@@ -2,15 +2,19 @@
 
 import os
 import pickle
+import shutil
 import time
 import zlib
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from shell import make_store, values, write
 
 import h5pack
+from h5pack.ingest.compare import compare_sources
 
 
 def rows(path, field="data", **options):
@@ -119,3 +123,114 @@ def test_open_and_merge_put_the_same_glob_in_the_same_order():
     make_store("parts/B.h5", 2.0, rows=1)
     h5pack.merge("parts/*.h5", "out.h5")
     assert values("parts/*.h5").tolist() == values("out.h5").tolist()
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+@pytest.mark.parametrize("how", ["in place", "another folder in its place"])
+def test_sync_sees_an_edit_that_keeps_size_and_time(suffix, how):
+    def save(folder, value):
+        os.makedirs(folder, exist_ok=True)
+        getattr(pd.DataFrame({"a": [value], "b": [2]}), f"to_{suffix}")(f"{folder}/a.{suffix}", index=False)
+        os.utime(f"{folder}/a.{suffix}", (1e9, 1e9))
+
+    save("in", 1)
+    save("other", 7)
+    h5pack.convert("in", "out.h5", sync=True)
+    if how == "in place":
+        save("in", 7)
+    else:
+        shutil.rmtree("in")
+        os.rename("other", "in")
+    h5pack.convert("in", "out.h5", sync=True)
+    assert rows("out.h5") == [[7, 2]]
+
+
+def test_append_refuses_an_edit_that_keeps_size_and_time():
+    for value in (1, 7):
+        write("a.csv", f"a,b\n{value},2\n")
+        os.utime("a.csv", (1e9, 1e9))
+        with pytest.raises(h5pack.DataError, match="has changed") if value == 7 else nullcontext():
+            h5pack.convert("a.csv", "out.h5", append=True)
+
+
+@pytest.mark.parametrize("adds", [False, True])
+def test_sync_records_that_a_folder_has_moved(adds):
+    write("old/a.csv", "a,b\n1,2\n")
+    h5pack.convert("old", "out.h5", sync=True)
+    os.rename("old", "new")
+    if adds:
+        write("new/b.csv", "a,b\n3,4\n")
+    inode = os.stat("out.h5").st_ino
+    assert h5pack.convert("new", "out.h5", sync=True)["rows_added"] == adds
+    assert os.stat("out.h5").st_ino == inode
+    assert compare_sources("out.h5", None) == []
+    os.utime("new/a.csv", (1e9, 1e9))
+    assert h5pack.convert("new", "out.h5", append=True)["rows_added"] == 0
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+@pytest.mark.parametrize("copy", [shutil.copytree, os.rename])
+def test_append_knows_a_folder_that_was_copied_or_moved(suffix, copy):
+    os.mkdir("old")
+    getattr(pd.DataFrame({"a": [1], "b": [2]}), f"to_{suffix}")(f"old/a.{suffix}", index=False)
+    h5pack.convert("old", "out.h5")
+    copy("old", "new")
+    assert h5pack.convert("new", "out.h5", append=True)["rows_added"] == 0
+
+
+def test_append_knows_a_copy_of_several_files_that_has_new_times():
+    for number in range(2):
+        write(f"old/{number}.csv", f"a,b\n{number},2\n")
+        os.utime(f"old/{number}.csv", (1e9, 1e9))
+    h5pack.convert("old", "out.h5")
+    shutil.copytree("old", "new", copy_function=shutil.copy)
+    assert h5pack.convert("new", "out.h5", append=True)["rows_added"] == 0
+
+
+@pytest.mark.filterwarnings("ignore:field 'y' has new categories")
+def test_append_takes_an_equal_file_whose_path_gives_another_value():
+    for kind in ("cat", "owl"):
+        write(f"{kind}/a.csv", "a,b\n1,2\n")
+        os.utime(f"{kind}/a.csv", (1e9, 1e9))
+        h5pack.convert(kind, "out.h5", append=True, path_field=r"y=(\w+)/")
+    assert rows("out.h5", "y") == [0, 1]
+
+
+@pytest.mark.parametrize("how", ["named twice", "two links"])
+@pytest.mark.filterwarnings("ignore:a.csv is named 2 times")
+def test_sync_keeps_the_attached_values_of_a_repeated_source(how):
+    write("a.csv", "a,b\n1,2\n3,4\n")
+    first = again = ["a.csv", "a.csv"]
+    if how == "two links":
+        os.mkdir("in")
+        os.symlink("../a.csv", "in/1.csv")
+        os.symlink("../a.csv", "in/2.csv")
+        first, again = "in", os.path.abspath("in")
+    h5pack.convert(first, "out.h5", sync=True)
+    h5pack.attach("out.h5", {"fold": np.arange(4)})
+    for compression in ("none", "gzip"):
+        h5pack.convert(again, "out.h5", sync=True, compression=compression)
+        assert rows("out.h5", "fold") == [0, 1, 2, 3]
+
+
+def test_a_file_that_two_arguments_give_is_refused():
+    write("in/a.csv", "a,b\n1,2\n")
+    with pytest.raises(h5pack.UsageError, match=r"give in/a\.csv 2 times"):
+        h5pack.convert(["in", "in/a.csv"], "out.h5")
+
+
+def test_an_attached_file_is_new_as_a_source():
+    for day in (1, 2, 3):
+        write(f"day{day}.csv", f"v\n{day}\n")
+    for day in (1, 2):
+        h5pack.convert(f"day{day}.csv", "out.h5", attach={"next": f"day{day + 1}.csv"}, append=True)
+    assert (rows("out.h5"), rows("out.h5", "next")) == ([[1], [2]], [2, 3])
+
+
+def test_sync_after_attaching_a_field_from_the_sources():
+    os.mkdir("in")
+    np.savez("in/a.npz", x=np.ones((2, 2)), y=[1, 2])
+    h5pack.convert("in", "out.h5", sync=True, drop="y")
+    h5pack.attach("out.h5", {"y": "in"})
+    assert h5pack.convert("in", "out.h5", sync=True, drop="y")["rows_added"] == 0
+    assert rows("out.h5", "y") == [1, 2]

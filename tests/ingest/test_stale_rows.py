@@ -180,14 +180,15 @@ def test_sync_reads_kept_files_again_when_the_evidence_for_a_spelling_changes(fi
     assert_sync_is_fresh()
 
 
-def test_sync_never_drops_an_attached_field_silently():
+def test_a_sync_that_converts_afresh_keeps_an_attached_field():
     put({"s/a.csv": "a,b\n1,2\n", "s/b.csv": "b,a\n3,4\n"})
     sync()
     h5pack.attach("o.h5", {"e": np.arange(2)})
     put({"s/a.csv": None})
-    with pytest.raises(h5pack.UsageError, match="--attach e=SOURCE"):
-        sync()
-    assert "e" in values()
+    assert h5pack.convert("s", "o.h5", sync=True)["sync"]["afresh"]
+    with pytest.raises(h5pack.UsageError, match=r"b\.csv now gives other rows; give --attach e=SOURCE"):
+        sync(header=False, names="a,b")
+    assert h5pack.open("o.h5")["e"][:].tolist() == [1]
 
 
 def test_sync_keeps_values_that_attach_put_over_labels():

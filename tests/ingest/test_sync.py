@@ -11,7 +11,7 @@ import pytest
 from shell import write
 
 import h5pack
-from h5pack.ingest import tasks
+from h5pack.ingest import reader
 from h5pack.ingest.compare import compare_sources
 
 
@@ -28,7 +28,7 @@ def shards():
 @pytest.fixture
 def parsed(monkeypatch):
     """The sources that are read in this process, from when the list was last cleared."""
-    paths, read_jobs, read_bundle = set(), tasks.read_jobs, tasks.read_bundle
+    paths, read_jobs, read_bundle = set(), reader.read_jobs, reader.read_bundle
 
     def one(source, *rest):
         paths.add(source.path)
@@ -38,8 +38,8 @@ def parsed(monkeypatch):
         paths.update(source.path for source in sources)
         return read_bundle(sources)
 
-    monkeypatch.setattr(tasks, "read_jobs", one)
-    monkeypatch.setattr(tasks, "read_bundle", many)
+    monkeypatch.setattr(reader, "read_jobs", one)
+    monkeypatch.setattr(reader, "read_bundle", many)
     return paths
 
 
@@ -264,3 +264,24 @@ def test_rows_from_python_are_never_dropped():
         writer.append(np.ones(2))
     with pytest.raises(h5pack.StoreError, match="would drop"):
         sync()
+
+
+@pytest.mark.parametrize("flags", [{}, {"shuffle": True}])
+def test_attributes_of_fields_are_kept(flags):
+    sync(**flags)
+    with h5py.File("out.h5", "a") as file:
+        file["data"].attrs["unit"] = "metre"
+        file["kind"].attrs["order"] = [1, 2]
+    os.remove("in/s2.csv")
+    sync(**flags)
+    with h5py.File("out.h5") as file:
+        assert (file["data"].attrs["unit"], file["kind"].attrs["order"].tolist()) == ("metre", [1, 2])
+
+
+def test_added_fields_follow_their_rows_when_a_store_is_shuffled_anew():
+    sync(shuffle=True)
+    h5pack.attach("out.h5", {"sum": plain.read("out.h5")["data"] @ [10, 1]})
+    os.remove("in/s2.csv")
+    sync(shuffle=True, seed=5)
+    stored = plain.read("out.h5")
+    assert stored["sum"].tolist() == (stored["data"] @ [10, 1]).tolist() and len(stored["sum"]) == 4

@@ -30,7 +30,8 @@ class Aligner:
 
     Without ``rules``, the first table with rows suggests them, and ``adopt`` may adjust them. Until then it
     is not `settled`, and only one thread may use it. With ``lenient``, flags may name absent columns.
-    ``--drop`` may always name the ``folder_keys``, which become fields later.
+    ``--drop`` may always name the ``folder_keys``, which become fields later. With ``apart``, each
+    column is a field of its own.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class Aligner:
         *,
         lenient: bool,
         folder_keys: Collection[str] = (),
+        apart: bool = False,
     ) -> None:
         self.rules = rules
         self.settled = rules is not None
@@ -48,6 +50,7 @@ class Aligner:
         self._adopt = adopt
         self._lenient = lenient
         self._folder_keys = folder_keys
+        self._apart = apart
         self._choices: dict[object, FieldChoice] = {}
 
     def choose_fields(self, tables: list[Table], path: str) -> tuple[list[Rows], Rules | None]:
@@ -130,6 +133,8 @@ class Aligner:
                 spec for spec in self._recipe.drop if spec not in self._folder_keys or spec in table.names
             ]
             recipe = replace(self._recipe, drop=tuple(drop))
+            if rules and self._apart:
+                rules = rules.with_traits(np.array(Trait.INDEX, np.uint32))
             choice = FieldChoice(recipe, table, rules, lenient=self._lenient or bool(self._choices))
             if len(self._choices) < _MAX_CHOICES:
                 self._choices[key] = choice

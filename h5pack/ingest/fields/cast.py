@@ -13,7 +13,7 @@ import numpy as np
 from h5pack.casting import CastError, cast_values
 from h5pack.errors import DataError, quote, quote_some
 from h5pack.formats.options import Target
-from h5pack.ingest.fields.columns import Selector
+from h5pack.ingest.fields.selector import Selector
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.rows import Rows
 from h5pack.schema import Coded, Field, Ragged, Text, Values

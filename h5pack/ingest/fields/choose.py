@@ -11,7 +11,7 @@ from h5pack.casting import cast_values
 from h5pack.errors import DataError, UsageError, quote, quote_some
 from h5pack.formats.rules import Rules, Trait
 from h5pack.formats.table import Table
-from h5pack.ingest.fields.columns import Selector, declared_columns
+from h5pack.ingest.fields.selector import Selector, declared_columns
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.rows import Heading
 from h5pack.schema import Array, Block, Field, Ragged, Text, Values, field_names

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from array import array
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import takewhile
 from urllib.parse import unquote
 
@@ -14,12 +14,12 @@ import numpy as np
 from h5pack.errors import DataError, quote
 from h5pack.files.listing import Listing
 from h5pack.files.names import stem
-from h5pack.ingest.fields.cast import cast_fields
-from h5pack.ingest.joins.labels import Labels
+from h5pack.formats.missing import means_missing
+from h5pack.ingest.fields.selector import declared_columns
+from h5pack.ingest.joins.join import for_each_row, for_each_segment, join
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.rows import Rows
 from h5pack.schema import Array, Block, Coded, Text, Values, field_names
-from h5pack.storage.ledger import Segments
 from h5pack.units import count
 
 #: In place of the type of a partition key that ``--drop`` names.
@@ -30,49 +30,43 @@ _MISSING_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,18}")
 
 
-def fields_of_paths(
-    rows: Rows, files: Sequence[str], recipe: Recipe, partitions: Mapping[str, str], labels: Labels | None
-) -> list[Block]:
-    """Fields with a value for each segment of the rows. ``files`` are their paths without HDF5 groups."""
-    if not (recipe.sample_key or recipe.path_field or partitions or labels):
-        return []
-    numbers = rows.segments.table[:, 1].tolist()
-    paths, files = [rows.paths[n] for n in numbers], [files[n] for n in numbers]
-    blocks: list[Block] = [
-        {name: Coded.of(capture(pattern, path, "--path-field") for path in paths)}
-        for name, pattern in recipe.path_field
-    ]
-    for name, kind in partitions.items():
-        # Some programs write the key into the files as well.
-        is_stored = name in rows.block or any(name in (each.columns or ()) for each in rows.headings.values())
-        if kind != DROPPED and not is_stored:
-            blocks.append({name: _partition_values(files, name, kind)})
-    keys = [key_of(path, recipe.sample_key) for path in files] if recipe.sample_key or labels else []
-    if recipe.sample_key:
-        blocks.append({"key": Text.of(keys)})
-    if labels:
-        blocks.append(labels.of(keys))
-    return blocks
-
-
-def add_fields(rows: Rows, blocks: list[Block], recipe: Recipe) -> Rows:
-    """The rows with further fields, given with a value for each segment."""
-    added: Block = {}
-    for name, values in (item for block in blocks for item in block.items()):
-        if name in rows.block or name in added:
-            raise DataError(f"two fields are called {quote(name)}; rename the source's with --field")
-        added[name] = values
-    if not added:
+def join_paths(rows: Rows, files: Sequence[str], recipe: Recipe, partitions: Mapping[str, str]) -> Rows:
+    """The rows with the fields that their paths give. ``files`` are those paths without HDF5 groups."""
+    if not (recipe.path_field or partitions or recipe.sample_key):
         return rows
-    starts = rows.segments.table[:, 0]
-    segments = Segments(np.column_stack([np.arange(len(starts)), rows.segments.table[:, 1:]]))
-    added = cast_fields(Rows(added, segments=segments, paths=rows.paths), recipe).block
-    each_row = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(rows)))
-    return rows.with_fields({name: values[each_row] for name, values in added.items()})
+    paths, files = for_each_segment(rows, rows.paths), for_each_segment(rows, files)
+    blocks: dict[str, Block] = {
+        "--path-field": {
+            name: Coded.of(capture(pattern, path, "--path-field") for path in paths)
+            for name, pattern in recipe.path_field
+        },
+        # Some programs write a partition's key into its files as well.
+        "a partition folder": {
+            name: _partition_values(files, name, kind, recipe.na)
+            for name, kind in partitions.items()
+            if kind != DROPPED and not _has(rows, name)
+        },
+    }
+    if recipe.sample_key:
+        blocks["--sample-key"] = {"key": Text.of(key_of(path, recipe.sample_key) for path in files)}
+    for flag, block in blocks.items():
+        rows = join(rows, for_each_row(rows, block), recipe, flag)
+    return rows
 
 
-def find_partitions(paths: Iterable[str], arguments: Sequence[str], taken: Collection[str]) -> dict[str, str]:
-    """The keys of folders such as ``year=2023``, each with its type: int64 or category.
+def values_of_path(path: str, recipe: Recipe) -> tuple[object, ...]:
+    """All that a path gives to the rows of its file."""
+    patterns = [pattern for _, pattern in recipe.path_field] + [recipe.sample_key or "()"]
+    captures = [match and match[1] for pattern in patterns for match in [re.search(pattern, path)]]
+    return *captures, *_partitions_of(os.path.dirname(path)).items()
+
+
+def _has(rows: Rows, name: str) -> bool:
+    return name in rows.block or any(name in (each.columns or ()) for each in rows.headings.values())
+
+
+def find_partitions(paths: Iterable[str], arguments: Sequence[str], recipe: Recipe) -> dict[str, str]:
+    """The keys of folders such as ``year=2023``, each with its type: int64, float64, category or `DROPPED`.
 
     A folder that every argument names is where the data lies, and says nothing of its rows.
     """
@@ -85,11 +79,22 @@ def find_partitions(paths: Iterable[str], arguments: Sequence[str], taken: Colle
         below = parts[len(named) :] if parts[: len(named)] == named else parts
         for name, value in _partitions_of("/".join(below)).items():
             found.setdefault(name, []).append(value)
-    return {
-        name: "int64" if all(map(_WHOLE_NUMBER.fullmatch, values)) else "category"
-        for name, values in found.items()
-        if name not in taken
-    }
+    taken = {name for name, _ in (*recipe.path_field, *recipe.attach, *recipe.field)}
+    kinds = {name: _kind_of(values, recipe.na) for name, values in found.items() if name not in taken}
+    names = tuple(kinds)
+    for position, target in declared_columns(recipe, names).items():
+        if target is None or str(target) in ("text", "category"):
+            kinds[names[position]] = DROPPED if target is None else "category"
+    return kinds
+
+
+def _kind_of(values: list[str], na: tuple[str, ...]) -> str:
+    present = [value for value in values if not means_missing(value, na)]
+    if not present or not all(map(_WHOLE_NUMBER.fullmatch, present)):
+        return "category"
+    if len(present) == len(values):
+        return "int64"
+    return "float64" if all(abs(int(value)) <= 2**53 for value in present) else "category"
 
 
 def _partitions_of(folder: str) -> dict[str, str]:
@@ -98,19 +103,22 @@ def _partitions_of(folder: str) -> dict[str, str]:
     return dict(zip(field_names(unquote(match[1]) for match in matches), values, strict=True))
 
 
-def _partition_values(paths: list[str], name: str, kind: str) -> Values:
+def _partition_values(paths: list[str], name: str, kind: str, na: tuple[str, ...]) -> Values:
     folders = list(map(os.path.dirname, paths))
     known = {folder: _partitions_of(folder).get(name, "") for folder in dict.fromkeys(folders)}
     if kind == "category":
-        return Coded.of(map(known.__getitem__, folders))
+        missing = {word.strip().lower() for word in na}
+        return Coded.of("" if known[folder].lower() in missing else known[folder] for folder in folders)
     for folder, value in known.items():
-        if not _WHOLE_NUMBER.fullmatch(value):
+        if kind == "float64" and means_missing(value, na):
+            known[folder] = "nan"
+        elif not _WHOLE_NUMBER.fullmatch(value):
             raise DataError(
                 f"it is in no folder {name}=NUMBER, as other sources are; --drop {name} leaves that field "
                 f"out, and --dtype {name}=category lets it be missing",
                 path=paths[folders.index(folder)],
             )
-    return np.array([int(known[folder]) for folder in folders], np.int64)
+    return np.array([known[folder] for folder in folders]).astype(kind)
 
 
 def capture(pattern: str, path: str, flag: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from h5pack.schema import Block, Coded, Field, Schema, Text, Values, count_rows
 from h5pack.signals import uninterrupted
 from h5pack.storage import format as layout
 from h5pack.storage.format import Manifest
-from h5pack.storage.ledger import Entry, Segments
+from h5pack.storage.history import Addition
+from h5pack.storage.ledger import UNKNOWN, Entry, Segments
 from h5pack.storage.write.arrays import Slabs
 from h5pack.storage.write.fields import (
     Categories,
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 MAX_FIELDS = 10_000
 
 _ENTRIES_PER_WRITE = 4096
+_SOURCE_RECORDS = (layout.SOURCE_PATHS, layout.SOURCE_FACTS, layout.SOURCE_STAMPS)
 
 
 @dataclass(frozen=True)
@@ -86,10 +88,14 @@ class StoreWriter:
         for field in (
             text_record(layout.SOURCE_PATHS),
             table_record(layout.SOURCE_FACTS, layout.FACT_COLUMNS),
+            Field(layout.SOURCE_STAMPS, "array", np.dtype(np.int64)),
             text_record(layout.SKIPPED),
             segments if self.manifest.shuffle_seed is None else origins,
         ):
             self._records[field.name] = open_record(self._group, field, self._slabs, self._length(field.name))
+        stamps = self._records[layout.SOURCE_STAMPS]
+        if len(stamps) < self.sources:  # h5pack 1 recorded none
+            stamps.write(np.full(self.sources - len(stamps), UNKNOWN))
 
     def _open_fields(self, stored_rows: int) -> None:
         for field in self.manifest.schema:
@@ -137,7 +143,7 @@ class StoreWriter:
             self._open_fields(0)
             self._open_categories(schema)
 
-    def add_field(self, field: Field) -> None:
+    def add_field(self, field: Field, addition: Addition) -> None:
         """Begin a field for the rows that the store has. `write_field` must then give it a value for each.
 
         A field that it replaces is deleted last. Writes into that field's space would all wait in memory.
@@ -157,8 +163,7 @@ class StoreWriter:
             else:
                 manifest.schema += (field,)
             manifest.chunks |= manifest.with_schema((field,)).chunks
-            if name not in manifest.added:
-                manifest.added.append(name)
+            manifest.added[name] = addition
             self._growing = name
             self._open_field(field, 0)
             self._open_categories((field,))
@@ -216,17 +221,26 @@ class StoreWriter:
 
     def _write_entries(self) -> None:
         if self._entries:
-            paths, *facts = zip(*self._entries, strict=True)
+            paths, *facts, stamps = zip(*self._entries, strict=True)
             self._records[layout.SOURCE_PATHS].write(Text.of(paths))
             self._records[layout.SOURCE_FACTS].write(np.array(facts, np.int64).T)
+            self._records[layout.SOURCE_STAMPS].write(np.array(stamps, np.int64))
             self._entries = []
 
-    def restamp_sources(self, entries: Sequence[Entry]) -> None:
-        """Record other sizes, times and CRCs for the sources that the store has."""
-        self._slabs.finish()
-        facts = self._records[layout.SOURCE_FACTS]
-        facts.reopen(0)
-        facts.write(np.array([entry[1:] for entry in entries], np.int64))
+    def replace_sources(self, entries: Sequence[Entry]) -> None:
+        """Record the store's sources anew, as they have been moved or touched."""
+        for path in _SOURCE_RECORDS:
+            self._records[path].flush()
+            self._slabs.finish()
+            self._records[path].reopen(0)
+        self._entries = list(entries)
+
+    def add_attributes(self, attributes: Mapping[str, Mapping[str, Any]]) -> None:
+        """Give fields and their datasets, by path, those of these attributes that they lack."""
+        for path, given in attributes.items():
+            if path in self._group:
+                own = self._group[path].attrs
+                own.update({name: value for name, value in given.items() if name not in own})
 
     def add_skipped(self, messages: Sequence[str]) -> None:
         if messages:
@@ -240,7 +254,7 @@ class StoreWriter:
     def mark(self) -> Mark:
         """Where the writer stands now."""
         lengths = {path: len(record) for path, record in self._records.items()}
-        lengths[layout.SOURCE_PATHS] = lengths[layout.SOURCE_FACTS] = self.sources
+        lengths |= dict.fromkeys(_SOURCE_RECORDS, self.sources)
         return Mark(self.manifest.rows, lengths, self.manifest.skipped_rows)
 
     def rewind(self, mark: Mark) -> None:

@@ -54,7 +54,7 @@ def test_parts_merge_into_the_whole(case):
 def test_resume_after_a_bad_row_is_mended(case, monkeypatch):
     paths, flags, expected = case
     monkeypatch.setattr(commit, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr("h5pack.ingest.write.WORTH_KEEPING_SECONDS", 0)
+    monkeypatch.setattr("h5pack.ingest.storing.WORTH_KEEPING_SECONDS", 0)
     monkeypatch.setattr(table, "BLOCK_BYTES", 128)
     last = Path(paths[-1])
     good = last.read_text()

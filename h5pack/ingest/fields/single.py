@@ -1,0 +1,42 @@
+"""The one field that attached files give."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from h5pack.errors import DataError, quote_some
+from h5pack.formats.rules import Rules, Trait
+from h5pack.ingest.fields.cast import cast_fields
+from h5pack.ingest.recipe import Recipe
+from h5pack.ingest.rows import Heading, Rows
+
+_OWN_TYPES = {Trait.INT: np.int64, Trait.BOOL: np.bool_}
+
+
+@dataclass(frozen=True)
+class SingleField:
+    """Takes the only field of some rows, or the one called ``name``, in the type that ``recipe`` gives it."""
+
+    name: str
+    recipe: Recipe = Recipe()  # noqa: RUF009
+
+    def of(self, rows: Rows, rules: Rules | None) -> Rows:
+        names = [name for name in rows.block if name != "index"] or ["index"]
+        if self.name not in names and len(names) > 1:
+            problem = f"--attach {self.name} needs one field, or one of its name, but has {quote_some(names)}"
+            raise rows.locate(DataError(problem))
+        name = self.name if self.name in names else names[0]
+        values, old = rows.block[name], rows.headings.get(name, Heading())
+        heading = Heading(old.columns, loose=old.loose)
+        if rules and old.columns and len(old.columns) == 1 and isinstance(values, np.ndarray):
+            # A table of one column is that column, in its own type.
+            seen = rules.traits[rules.find(old.columns[0]) or 0] & (
+                Trait.BOOL | Trait.INT | Trait.FLOAT | Trait.GAP
+            )
+            own = _OWN_TYPES.get(int(seen)) if values.dtype == np.float64 else None
+            values, heading = values[..., 0].astype(own or values.dtype), Heading()
+        return cast_fields(
+            replace(rows, block={self.name: values}, headings={self.name: heading}), self.recipe
+        )

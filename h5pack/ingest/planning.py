@@ -1,0 +1,302 @@
+"""Making a plan. All that can be found out, or found wrong, before a row is converted is found here."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from h5pack.errors import DataError, Note, StoreError, UsageError
+from h5pack.files.listing import Listing
+from h5pack.files.urls import is_url, redact
+from h5pack.formats.options import Layout
+from h5pack.formats.registry import FORMAT_OPTIONS
+from h5pack.hashing import hash_rows
+from h5pack.ingest.destination import SIDE_SUFFIXES, Destination, group_path
+from h5pack.ingest.fields.selector import is_declared_text
+from h5pack.ingest.fields.single import SingleField
+from h5pack.ingest.fields.transform import Transform
+from h5pack.ingest.identity import find_known, leave_out_known
+from h5pack.ingest.joins.carried import lacks_added_field
+from h5pack.ingest.joins.paths import DROPPED, capture, find_partitions, group_samples, key_of
+from h5pack.ingest.label_files import read_labels
+from h5pack.ingest.majority import with_usual_fields
+from h5pack.ingest.options import Options, choose_tuning
+from h5pack.ingest.plan import Joins, Plan, Update, read_options
+from h5pack.ingest.reader import with_rules
+from h5pack.ingest.recipe import Recipe
+from h5pack.ingest.search import find_readable, formats_among
+from h5pack.ingest.stores import list_views, view_categories
+from h5pack.schema import Schema
+from h5pack.storage.existing import Existing, inspect
+from h5pack.storage.format import Manifest
+from h5pack.storage.ledger import Role
+
+# Keeps the choice of --sample-files apart from the order of --shuffle under the same seed.
+_SAMPLING_SALT = 0x5A3F
+
+
+def make_plan(options: Options, destination: Destination) -> tuple[Plan, int]:
+    """The plan of a new store or an append, and how many files are left out because the store has them."""
+    listed = list_plan(options, destination)
+    plan = _without_known(listed, destination.appended) if destination.appended else listed
+    if len(plan.listing):
+        plan = with_usual_fields(with_joins(plan))
+    return plan, len(listed.listing) - len(plan.listing)
+
+
+def list_plan(options: Options, destination: Destination) -> Plan:
+    """What is known without reading a source: the recipe, and the files in their samples."""
+    appended = destination.appended
+    model = appended or (_read_model(options.like) if options.like else None)
+    recipe = _inherit(options.recipe, model, appending=appended is not None)
+    old = model.manifest if model else None
+    ignored = {destination.path + suffix for suffix in SIDE_SUFFIXES} | {redact(options.output)}
+    ignored |= set() if destination.replaces_foreign_file else {destination.path}
+    attached = {
+        name: side_plan(options, recipe, find_readable([source], ignore=ignored))
+        for name, source in recipe.attach
+    }
+    others = [path for each in attached.values() for path in each.listing.paths()]
+    others += [recipe.labels] if recipe.labels else []
+    ignored.update(map(os.path.realpath, others))
+    reading = read_options(recipe, options)
+    listing = list_views(options.views) if options.views else find_readable(options.sources, reading, ignored)
+    destination.refuse_inputs(listing, others)
+    tuning = choose_tuning(old.tuning if old else None, fixed=appended is not None, **options.tuning)
+    plan = Plan(
+        options,
+        recipe,
+        listing,
+        transform=None if recipe.transform is None else Transform(recipe.transform),
+        joins=Joins(_partitions(listing, options, recipe, old), attached=attached),
+        schema=old.schema if old else None,
+        model=model,
+        blank=Manifest(tuning=tuning),
+        categories=view_categories(options.views) | _first_categories(recipe, model),
+        update=Update(onto=appended),
+        notes=[*_repeats(listing, options), *listing.notes],
+    )
+    _refuse_idle_flags(plan)
+    return _sampled(with_samples(plan))
+
+
+def side_plan(options: Options, recipe: Recipe, listing: Listing) -> Plan:
+    """The plan of attached files, of which no row may be skipped."""
+    return Plan(replace(options, on_error="stop"), Recipe(na=recipe.na), listing)
+
+
+def _refuse_idle_flags(plan: Plan) -> None:
+    """Refuse a reading flag that applies to none of the sources."""
+    given = [name for name in FORMAT_OPTIONS if getattr(plan.options.recipe, name) != getattr(Recipe, name)]
+    if not given:
+        return
+    formats = {"open stores"} if plan.options.views else formats_among(plan.listing, plan.reading)
+    for name in given:
+        if formats and not formats & {*FORMAT_OPTIONS[name]}:
+            raise UsageError(
+                f"--{name.replace('_', '-')} applies only to {', '.join(FORMAT_OPTIONS[name])} sources, "
+                f"and these are {', '.join(sorted(formats))}; leave it out"
+            )
+
+
+def with_samples(plan: Plan) -> Plan:
+    """The plan with the files of each sample together."""
+    key = plan.recipe.sample_key
+    if key is None:
+        return plan
+    listing, samples = group_samples(plan.listing, key, equal=plan.recipe.layout != "ragged")
+    return replace(plan, listing=listing, samples=samples)
+
+
+def with_joins(plan: Plan) -> Plan:
+    """The plan with its labels read, and the rules of its attached files."""
+    recipe, listing, labels = plan.recipe, plan.listing, None
+    for _, pattern in recipe.path_field if recipe.from_group is None else ():
+        for path in listing.paths():
+            capture(pattern, path, "--path-field")
+    if recipe.labels is not None:
+        firsts = listing.take(plan.unit_starts[:-1]).paths()
+        keys = dict.fromkeys(key_of(path, recipe.sample_key) for path in firsts)
+        labels = read_labels(keys, _with_model_text(plan), plan.options)
+    attached = {name: _attached(plan, name) for name in plan.joins.attached}
+    return replace(plan, joins=replace(plan.joins, labels=labels, attached=attached))
+
+
+def _repeats(listing: Listing, options: Options) -> list[Note]:
+    """A file that is named twice is read twice. One that comes twice in any other way is refused."""
+    if len(options.sources) < 2 or listing.has_pipe:
+        return []
+    recipe, named = options.recipe, Counter(map(os.path.normpath, options.sources))
+    counts = Counter(map(os.path.normpath, listing.paths()))
+    repeated = {path: times for path, times in counts.items() if times > 1}
+    for path, times in repeated.items():
+        if named[path] != times or recipe.include or recipe.exclude or recipe.attach:
+            raise UsageError(
+                f"the sources give {path} {times} times, which would repeat its rows; give it once, "
+                "and quote the globs of flags, as in --exclude '*.tmp'"
+            )
+    return [Note("repeats", f"{path} is named {n} times, and read each time") for path, n in repeated.items()]
+
+
+def _read_model(like: str) -> Existing:
+    """``--like FILE`` or, for a store in a group, ``--like FILE:GROUP``."""
+    path, _, group = like.rpartition(":")
+    if is_url(like):  # a colon in its login, port or query starts no group
+        found = re.fullmatch(r"(.+?://[^/]*/[^?]*\.\w+):([^?:@]*)(\?.*)?", like)
+        path, group = (found[1] + (found[3] or ""), found[2]) if found else (like, "")
+    elif os.path.exists(like) or not path:
+        path, group = like, ""
+    model = inspect(path, group_path(group))
+    if not model.schema:
+        shown = redact(path)
+        if group:
+            raise StoreError(f"--like: {shown} has no store in group {group}; `h5pack info` lists its stores")
+        raise StoreError(f"--like: {shown} is not an h5pack store; for one in a group, write {shown}:GROUP")
+    return model
+
+
+def _inherit(recipe: Recipe, model: Existing | None, *, appending: bool) -> Recipe:
+    """Fill in the recipe from the model's. Flags that name code or side files must be given again."""
+    if model is None or model.manifest is None:
+        return recipe
+    older = Recipe.parse(model.manifest.runs[-1].recipe if model.manifest.runs else {})
+    if older.transform is not None and recipe.transform is None:
+        raise UsageError(
+            f"the store was made with --transform {older.transform}, which is run only when you name it; "
+            "give it again"
+        )
+    if not appending:
+        return recipe.inheriting(older)
+    if older.labels is not None and recipe.labels is None:
+        raise UsageError(f"the store was made with --labels {older.labels}; give the labels again")
+    for name, source in older.attach:
+        if name not in dict(recipe.attach):
+            raise UsageError(f"the store was made with --attach {name}={source}; give --attach {name} again")
+    for name, source in recipe.attach:
+        if name not in {each.name for each in model.schema}:
+            raise UsageError(
+                f"--attach {name}: the store has no such field, and --append adds only rows; "
+                f"`h5pack attach STORE {name}={redact(source)}` adds a field"
+            )
+    return recipe.inheriting(older)
+
+
+def check_added_fields(recipe: Recipe, store: Existing) -> None:
+    """New rows need values for the fields that `h5pack attach` gave the old ones."""
+    for name in store.manifest.added if store.manifest else ():
+        if name not in dict(recipe.attach):
+            raise lacks_added_field(name)
+
+
+def _first_categories(recipe: Recipe, model: Existing | None) -> dict[str, Sequence[str]]:
+    known: dict[str, Sequence[str]] = dict(model.categories) if model else {}
+    for name, names in recipe.categories:
+        if list(names[: len(known.get(name, ()))]) != list(known.get(name, ()))[: len(names)]:
+            raise UsageError(f"--categories {name} would change the store's codes; begin with its own names")
+        known[name] = max(names, known.get(name, ()), key=len)
+    return known
+
+
+def _partitions(listing: Listing, options: Options, recipe: Recipe, model: Manifest | None) -> dict[str, str]:
+    found = find_partitions(listing.paths(), options.sources, recipe)
+    if model is None:
+        return found
+    stored = model.runs[-1].partitions if model.runs else {}
+    known = {*stored, *(name for each in model.schema for name in (each.name, *(each.columns or ())))}
+    for name, kind in found.items():
+        if name not in known and kind != DROPPED:
+            raise UsageError(
+                f"the store has no field for the folders {name}=...; add {name} to --drop to leave their "
+                "values out, or convert all sources again"
+            )
+    return {name: kind for name, kind in found.items() if kind == DROPPED} | stored
+
+
+def _sampled(plan: Plan) -> Plan:
+    """The plan for only the files or samples that ``--sample-files`` picks."""
+    wanted, units = plan.recipe.sample_files, len(plan.unit_starts) - 1
+    if wanted is None or wanted == units:
+        return plan
+    if wanted > units:
+        note = Note(
+            "sample-files", f"--sample-files asks for {wanted:,}, but there are {units:,}; all are taken"
+        )
+        return replace(plan, notes=[*plan.notes, note])
+    plan.check_attached_one_to_one("with --sample-files")
+    chosen = np.zeros(units, bool)
+    chosen[np.argsort(hash_rows(np.arange(units), plan.options.seed or 0, _SAMPLING_SALT))[:wanted]] = True
+    return plan.take(np.flatnonzero(np.repeat(chosen, np.diff(plan.unit_starts))))
+
+
+def _without_known(plan: Plan, store: Existing) -> Plan:
+    _refuse_cut_files(plan, store)
+    new = leave_out_known(plan.listing, store, plan.recipe)
+    if len(new):
+        check_added_fields(plan.recipe, store)
+    attached = {
+        name: replace(each, listing=leave_out_known(each.listing, store, each.recipe, attached=name))
+        for name, each in plan.joins.attached.items()
+    }
+    return with_samples(replace(plan, listing=new).with_attached(attached))
+
+
+def _refuse_cut_files(plan: Plan, store: Existing) -> None:
+    """An append would pass over the rest of the file at which ``--max-rows`` stopped."""
+    for run, sources, rows in store.runs():
+        if run.recipe.get("max_rows") == len(rows):
+            cut = max(number for number in sources if store.entries[number].role == Role.ROWS)
+            if cut in find_known(plan.listing, store, plan.recipe).numbers:
+                raise DataError(
+                    "--max-rows stopped at this file, so the store may lack some of its rows; --sync in "
+                    "place of --append converts all sources, and --exclude passes it over",
+                    path=store.entries[cut].path,
+                )
+
+
+def _with_model_text(plan: Plan) -> Recipe:
+    """The recipe, with a ``--dtype`` for each field that the model store has as text."""
+    texts = tuple((each.name, "text") for each in plan.model_schema if each.kind in ("text", "category"))
+    return replace(plan.recipe, dtype=(*plan.recipe.dtype, *texts))
+
+
+def _attached(plan: Plan, name: str) -> Plan:
+    """Attached files give plain rows: a 1-D array is a column, and only --stack and --ragged carry over."""
+    own = plan.joins.attached[name]
+    own = replace(own, recipe=replace(own.recipe, layout=_attached_layout(plan, name)))
+    return attached_plan(own, name, _with_model_text(plan), plan.model_schema, frozen=plan.frozen)
+
+
+def attached_plan(own: Plan, name: str, recipe: Recipe, schema: Schema = (), *, frozen: bool = False) -> Plan:
+    """The plan of the files that give the field ``name``, with their rules.
+
+    Cells are read in the type that the recipe or schema gives them, if float64 would change them.
+    """
+    own = replace(own, single=own.single or SingleField(name))
+    learned = with_rules(own, frozen=frozen)
+    if learned.rules is None:
+        return learned
+    kept = [str(each.dtype) for each in schema if each.name == name and each.kind == "array"]
+    if is_declared_text(recipe, name):
+        target = "text"
+    elif kept in (["int64"], ["uint64"]) and len(learned.rules.names) == 1:
+        target = kept[0]
+    else:
+        return learned
+    return with_rules(replace(own, recipe=replace(own.recipe, dtype=(("*", target),))), frozen=frozen)
+
+
+def _attached_layout(plan: Plan, name: str) -> Layout:
+    files = len(plan.joins.attached[name].listing)
+    if files != len(plan.listing) or plan.recipe.layout not in ("stack", "ragged"):
+        return "concat"
+    # An append keeps the layout of the first run, even with a single file.
+    for run in plan.model.manifest.runs if plan.model and plan.model.manifest else ():
+        layout: Layout | None = run.attached_as.get(name)
+        if layout is not None:
+            return layout
+    return plan.recipe.layout if files > 1 else "concat"
