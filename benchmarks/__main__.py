@@ -13,7 +13,7 @@ import time
 import traceback
 from pathlib import Path
 
-from benchmarks import arrays, chart, remote, safety, scale, text, updating, views
+from benchmarks import arrays, chart, remote, safety, scale, text, updating, views, writing
 from benchmarks.harness import HEADER, ROOT, Bench, describe_machine, results_folder
 
 
@@ -31,6 +31,7 @@ BENCHMARKS = {
         *(arrays.pickles, arrays.small_pickles, arrays.large_pickles, arrays.frames),
         *(arrays.memory, arrays.startup),
         *(text.disk, safety.checkpoints, safety.append),
+        *(writing.cold_sources, writing.writer, writing.disk_threads),
         *(scale.workers, scale.many_workers, scale.shuffle, scale.remote, scale.planning),
         *(updating.sync_idle, updating.sync, updating.attach, updating.attach_fields),
         *(views.views, views.padding, views.view_setup),
@@ -51,6 +52,9 @@ def parse_arguments() -> argparse.Namespace:
     in_memory = "/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir()
     parser.add_argument("names", nargs="*", metavar="NAME", help="default: all, and then the chart")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to check that everything runs")
+    parser.add_argument(
+        "--scale", type=float, default=1, help="share of the size of those that write to disk"
+    )
     parser.add_argument("--rounds", type=int, help="default: 5, or 1 with --quick")
     parser.add_argument("--work", type=Path, default=in_memory, help="a RAM-backed folder with 10 GB free")
     parser.add_argument("--disk", type=Path, default=ROOT / "build", help="a folder on a real disk")
@@ -68,7 +72,9 @@ def run(name: str, inputs: Path, options: argparse.Namespace) -> Bench:
         tempfile.TemporaryDirectory(prefix="h5pack-bench-", dir=options.disk) as disk,
     ):
         rounds = options.rounds or (1 if options.quick else 5)
-        bench = Bench(inputs, Path(outputs).resolve(), Path(disk).resolve(), rounds, options.quick)
+        bench = Bench(
+            inputs, Path(outputs).resolve(), Path(disk).resolve(), rounds, options.quick, options.scale
+        )
         BENCHMARKS[name](bench)
     if bench.rows:
         bench.save(name)

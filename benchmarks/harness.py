@@ -114,6 +114,7 @@ class Bench:
     disk: Path
     rounds: int
     quick: bool
+    scale: float = 1
     rows: list[Row] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 

@@ -1,8 +1,10 @@
 """What all tests share: a scratch working folder, the command line, and the public sample files."""
 
+import os
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -51,3 +53,14 @@ def public():
     if not folder.is_dir():
         pytest.skip("the public sample files are absent")
     return folder
+
+
+@pytest.fixture
+def direct_io(tmp_path):
+    """Skip the test unless its folder is on a disk that takes direct I/O."""
+    from h5pack.files.disks import open_direct
+
+    with tempfile.TemporaryFile(dir=tmp_path) as file:
+        if (direct := open_direct(file.fileno())) is None:
+            pytest.skip("needs a file system with direct I/O")
+        os.close(direct)

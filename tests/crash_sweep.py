@@ -5,6 +5,7 @@ It works in the current folder. Each run is a fork of this process, which has do
 The last line of output counts the kills by phase and by system call.
 """
 
+import fcntl
 import json
 import os
 import random
@@ -24,7 +25,7 @@ import h5pack
 from h5pack.formats import table
 from h5pack.reports.verify import verify
 from h5pack.storage.journal import Journal, write_all
-from h5pack.storage.write import safefile
+from h5pack.storage.write import safefile, tail
 
 CALLS = ["pwrite", "fsync", "ftruncate", "replace", "unlink"]
 OUT = "out/s.h5"
@@ -47,6 +48,11 @@ SCENARIOS = {
         {"sources": ALL, "compression": "gzip"},
         {"fields": {"kind": "emb.npy"}, "overwrite": True},
     ),
+}
+#: The same, with all new bytes written by direct I/O as those of a large store are.
+SCENARIOS |= {
+    f"{name}-direct": SCENARIOS[name]
+    for name in ("create", "shuffle", "append", "replace-group", "attach-over")
 }
 
 
@@ -105,10 +111,11 @@ def watched(name, steps, stop):
     real = getattr(os, name)
 
     def call(*arguments, **keywords):
-        if stop and len(steps) == stop[0]:
+        if stop and len(steps) >= stop[0]:
             if name == "pwrite" and stop[1]:
                 descriptor, data, offset = arguments
-                real(descriptor, data[: int(len(data) * stop[1])], offset)
+                unit = 4096 if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT else 1
+                real(descriptor, data[: int(len(data) * stop[1]) // unit * unit], offset)
             os.kill(os.getpid(), signal.SIGKILL)
         steps.append(name)
         return real(*arguments, **keywords)
@@ -238,6 +245,8 @@ if __name__ == "__main__":
     from h5pack.ingest import commit
 
     commit.CHECKPOINT_SECONDS = 0
+    if sys.argv[1].endswith("-direct"):
+        safefile.CACHED_BYTES, tail.WINDOW_BYTES = 0, 16384
     make_sources()
     sweep = Sweep(sys.argv[1])
     if sys.argv[2] == "commit":

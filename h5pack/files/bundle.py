@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
+import io
+import os
 from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from isal import isal_zlib
 
 from h5pack.errors import DataError
+from h5pack.files import cold
+from h5pack.files.disks import is_cached
 from h5pack.files.listing import Listing
-from h5pack.files.source import ChangedError, Source
+from h5pack.files.seeking import read_into
+from h5pack.files.source import ChangedError, LocalFile, Source
 from h5pack.native.files import CHANGED, UNREADABLE, read_files
 from h5pack.schema import Array
+
+# Each holds two descriptors, in every worker.
+_FILES_AHEAD = 6
 
 
 class Bundle(NamedTuple):
@@ -48,7 +58,39 @@ def read_bundle(sources: Listing | Iterable[Source]) -> Bundle | None:
 def _read_local(listing: Listing) -> Bundle | None:
     offsets = np.zeros(len(listing) + 1, np.int64)
     np.cumsum(listing.sizes, out=offsets[1:])
-    data, outcomes = read_files(listing.path_list(), offsets, listing.mtimes)
+    paths = listing.path_list()
+    with suppress(OSError):  # which the plain way meets too
+        if _is_cold(paths[-1], int(listing.sizes[-1])):
+            if offsets[-1] >= len(paths) * cold.MIN_RUN_BYTES // 4:
+                return _read_direct(listing, offsets)
+            _ask_for(paths)
+    data, outcomes = read_files(paths, offsets, listing.mtimes)
     if (outcomes == CHANGED).any():
         raise ChangedError.of(listing.path(int(np.argmax(outcomes == CHANGED))))
     return None if (outcomes == UNREADABLE).any() else Bundle(data, offsets, outcomes)
+
+
+def _is_cold(path: str, size: int) -> bool:
+    with io.FileIO(path) as file:
+        return size > 0 and not is_cached(file.fileno(), range(size))
+
+
+def _ask_for(paths: list[str]) -> None:
+    """Have the system fetch all these small files at once."""
+    for path in paths:
+        with io.FileIO(path) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
+
+
+def _read_direct(listing: Listing, offsets: Array) -> Bundle:
+    """Read larger files round the page cache, the later ones while the first are being copied."""
+    data, crc32s = np.empty(offsets[-1], np.uint8), []
+    files: list[LocalFile] = []
+    with ExitStack() as stack:
+        for number, (start, stop) in enumerate(pairwise(offsets.tolist())):
+            for source in listing[len(files) : number + _FILES_AHEAD]:
+                files.append(stack.enter_context(LocalFile(source)))
+                files[-1].request()
+            with files[number] as file:
+                crc32s.append(isal_zlib.crc32(read_into(file, data[start:stop])))
+    return Bundle(data, offsets, np.array(crc32s, np.int64))

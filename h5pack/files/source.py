@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from h5pack.errors import DataError
+from h5pack.files.cold import ColdReader
 from h5pack.files.names import format_suffix
 from h5pack.files.stream import PieceReader, RawFile, Stream, unreadable
-from h5pack.units import KIB
+from h5pack.units import KIB, MIB
 
 __all__ = ["STDIN", "ChangedError", "Held", "Origin", "Pipe", "Source", "Stream"]
 
@@ -20,6 +21,8 @@ STDIN = "-"
 
 # A local file up to this size is read whole and closed when it is opened.
 _SMALL_BYTES = 64 * KIB
+# A longer read takes the plain way, as joining it from pieces would hold it in memory twice.
+_JOINED_BYTES = 16 * MIB
 
 
 class ChangedError(DataError):
@@ -112,7 +115,7 @@ class Source:
         try:
             if self.origin is not None:
                 return self.origin.open(self, peek_only=peek_only)
-            return io.BytesIO(self._read_local()) if 0 <= self.size <= _SMALL_BYTES else _LocalFile(self)
+            return io.BytesIO(self._read_local()) if 0 <= self.size <= _SMALL_BYTES else LocalFile(self)
         except OSError as error:
             raise unreadable(error, self.path) from error
 
@@ -143,33 +146,44 @@ class Source:
             os.close(descriptor)
 
 
-class _LocalFile(PieceReader):
+class LocalFile(PieceReader):
     """Hands out no byte without checking that the file was still unchanged after it was read."""
 
     is_near = True
     _descriptor = -1
+    _cold: ColdReader | None = None
 
     def __init__(self, source: Source) -> None:
         self._source = source
         self._descriptor = os.open(source.path, os.O_RDONLY)
         super().__init__(source.size if source.size >= 0 else os.fstat(self._descriptor).st_size)
+        self._cold = ColdReader(self._descriptor, self.size)
 
     def seekable(self) -> bool:
         return True
 
+    def request(self) -> None:
+        """Start reading the file round the page cache, as it will soon be read from start to end."""
+        if self._cold:
+            self._cold.request(0, self.size)
+
     def read_piece(self, limit: int) -> bytes:
-        piece = os.pread(self._descriptor, limit, self.position)
+        ready = self._cold.read(self.position, limit) if self._cold and limit <= _JOINED_BYTES else None
+        piece = os.pread(self._descriptor, limit, self.position) if ready is None else ready.tobytes()
         self._source.check_unchanged(self._descriptor)
         return piece
 
     def readinto(self, buffer: Any, /) -> int:
-        count = os.preadv(self._descriptor, [buffer], self.position)
+        count = self._cold and self._cold.read_into(self.position, buffer)
+        count = count or os.preadv(self._descriptor, [buffer], self.position)
         self._source.check_unchanged(self._descriptor)
         self.position += count
         return count
 
     def close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, -1
+        if self._cold:
+            self._cold.close()
+        descriptor, self._descriptor, self._cold = self._descriptor, -1, None
         if descriptor >= 0:
             os.close(descriptor)
         super().close()

@@ -9,8 +9,8 @@ import socket
 from contextlib import suppress
 
 from h5pack.errors import StoreError
+from h5pack.files.disks import find_mount
 
-_MOUNTS = "/proc/self/mountinfo"
 # With these options of NFS and Lustre, a lock is granted but other machines never learn of it.
 _LOCAL_LOCKS = {"nolock", "local_lock=all", "local_lock=flock", "localflock"}
 
@@ -69,7 +69,7 @@ class OutputLock:
         locked = try_lock(self._descriptor, exclusive=True)
         if locked is False:
             return "is being written by another process; wait for it to finish"
-        if locked and not _locks_are_local(self._descriptor):
+        if locked and _LOCAL_LOCKS.isdisjoint(find_mount(self._descriptor).options):
             return None
         host, _, process = os.pread(self._descriptor, 512, 0).decode(errors="replace").rpartition(" ")
         if not new and (host != socket.gethostname() or (not locked and _is_running(process))):
@@ -86,15 +86,6 @@ class OutputLock:
         with suppress(FileNotFoundError):
             os.unlink(self._path)
         unlock_and_close(self._descriptor)
-
-
-def _locks_are_local(descriptor: int) -> bool:
-    device = os.fstat(descriptor).st_dev
-    with suppress(OSError), open(_MOUNTS, errors="replace") as mounts:
-        for words in map(str.split, mounts):
-            if words[2] == f"{os.major(device)}:{os.minor(device)}":
-                return not _LOCAL_LOCKS.isdisjoint(words[-1].split(","))
-    return False
 
 
 def _is_running(process: str) -> bool:

@@ -33,6 +33,11 @@ from h5pack.ingest import commit
 commit.CHECKPOINT_SECONDS = 0
 main()
 """
+# What has even a small store written by direct I/O.
+DIRECT = """
+from h5pack.storage.write import safefile, tail
+safefile.CACHED_BYTES, tail.WINDOW_BYTES = 0, 65536
+"""
 # A transform that changes nothing, and does at the sixth file what the file `trouble` says.
 PREP = """
 import os, signal, time
@@ -74,9 +79,9 @@ def start():
     Path("prep.py").write_text(PREP)
     processes = []
 
-    def launch(*arguments, max_file_bytes=resource.RLIM_INFINITY):
+    def launch(*arguments, max_file_bytes=resource.RLIM_INFINITY, direct=False):
         limit = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({max_file_bytes},) * 2)"
-        command = [sys.executable, "-c", limit + MAIN, *arguments]
+        command = [sys.executable, "-c", limit + DIRECT * direct + MAIN, *arguments]
         processes.append(subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True))
         return processes[-1]
 
@@ -111,12 +116,12 @@ def assert_resumes(start, arguments):
 
 
 @pytest.mark.parametrize("append", [False, True])
-@pytest.mark.parametrize("share", [0.4, 0.9])
-def test_a_full_disk(start, append, share):
+@pytest.mark.parametrize(("share", "direct"), [(0.4, False), (0.9, False), (0.6, True)])
+def test_a_full_disk(start, append, share, direct):
     if append:
         h5pack.convert("in/0.npy", "out/s.h5")
     arguments = CONVERT + ["--append"] * append
-    said = finish(start(*arguments, max_file_bytes=int(share * DATA.nbytes)), 1)
+    said = finish(start(*arguments, max_file_bytes=int(share * DATA.nbytes), direct=direct), 1)
     assert "s.h5: File too large" in said
     assert "--resume" in said
     if append:

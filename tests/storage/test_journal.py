@@ -66,8 +66,8 @@ def test_a_superblock_that_was_written_in_part_is_completed(stopped):
     old = Journal.from_bytes(Path(f"{stopped}.journal").read_bytes()).superblock
     with open(stopped, "r+b") as file:
         start, new = read_superblock(file.fileno())
-        second_change = [n for n in range(9, len(old)) if old[n] != new[n]][1]
-        os.pwrite(file.fileno(), old[second_change:], start + second_change)
+        last_change = max(n for n in range(9, len(old)) if old[n] != new[n])
+        os.pwrite(file.fileno(), old[last_change:], start + last_change)
     h5pack.open(stopped, group="g").close()
     assert Path(stopped).read_bytes() == Path("s.h5").read_bytes()
 

@@ -16,15 +16,15 @@ import pytest
 from plain import CODECS, exact
 
 from h5pack import DataError, StoreError, Writer, attach
+from h5pack.files import disks
 from h5pack.ingest.destination import Destination
 from h5pack.scheduler import Scheduler
 from h5pack.schema import Coded, Field, Ragged, Text
 from h5pack.storage import format as layout
-from h5pack.storage import locks
 from h5pack.storage.chunking import Tuning
 from h5pack.storage.existing import inspect
 from h5pack.storage.ledger import Entry, Segments
-from h5pack.storage.write import store_writer
+from h5pack.storage.write import safefile, store_writer, tail
 from h5pack.storage.write.store_writer import StoreWriter
 
 
@@ -84,7 +84,11 @@ def make(group=None, **options):
 
 @pytest.mark.parametrize("codec", CODECS)
 @pytest.mark.parametrize("mode", ["new", "append", "replace"])
-def test_any_order_of_writes_checkpoints_rewinds_and_crashes(mode, codec):
+@pytest.mark.parametrize("direct", [False, True])
+def test_any_order_of_writes_checkpoints_rewinds_and_crashes(monkeypatch, mode, codec, direct):
+    if direct:
+        monkeypatch.setattr(safefile, "CACHED_BYTES", 0)
+        monkeypatch.setattr(tail, "WINDOW_BYTES", 16384)
     choose = random.Random(f"{mode}{codec}")
     group = "g" if mode == "replace" else "/"
     if mode != "new":
@@ -242,7 +246,7 @@ os._exit(0)"""
 def test_a_lock_file_counts_where_locks_do_not_reach(any_file_system, monkeypatch, mount, holder):
     device = os.stat(".").st_dev
     Path("mounts").write_text(f"36 35 {os.major(device)}:{os.minor(device)} / /mnt rw - nfs a:/b {mount}\n")
-    monkeypatch.setattr(locks, "_MOUNTS", "mounts")
+    monkeypatch.setattr(disks, "_MOUNTS", os.path.abspath("mounts"))
     Path("s.h5.lock").write_text(holder)
     if any_file_system or "none" not in mount:
         with pytest.raises(StoreError, match=f"on {holder[:5]}.*delete .*s.h5.lock"):

@@ -12,13 +12,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import h5py
 import numpy as np
-from h5py._objects import phil
 
 from h5pack.errors import StoreError
 from h5pack.scheduler import Scheduler
 from h5pack.schema import Array
 from h5pack.storage.codecs import load_plugins
-from h5pack.storage.write.encoding import Encoded, Encoding, Position
+from h5pack.storage.write.encoding import Encoded, Encoding, Position, Stretch
 from h5pack.storage.write.safefile import SafeFile
 from h5pack.units import KIB, MIB
 
@@ -66,9 +65,8 @@ class Slabs:
             encoded = encode()
         finally:
             with self._in_turn(number):
-                addresses = writer.index(encoded, stop, self._file)
-        for places, chunks in zip(addresses, encoded, strict=True):
-            self._file.fill(places, chunks)
+                placed = writer.index(encoded, stop, self._file)
+        self._file.fill(placed)
         self._file.check()
 
     @contextmanager
@@ -195,12 +193,11 @@ class ArrayWriter:
                 return encoded
         return self.encoding.encode(pieces, rows.start)
 
-    def index(self, encoded: list[Encoded], length: int, file: SafeFile) -> list[Array]:
-        """Grow the dataset to ``length``, enter these chunks in its index, and give their addresses."""
+    def index(self, encoded: list[Encoded], length: int, file: SafeFile) -> list[Stretch]:
+        """Grow the dataset to ``length``, enter these chunks in its index, and give their places."""
         identifier = self.dataset.id
         identifier.set_extent((length, *self.encoding.row_shape))
         for chunks in encoded:
             if chunks.checksums is not None and not chunks.checksums.all():
                 self.blank_chunks += [chunks.positions[n] for n in np.flatnonzero(chunks.checksums == 0)]
-        with phil:  # h5py's lock, which before 3.16 its direct chunk calls do not take
-            return [file.reserve(identifier.write_direct_chunk, chunks) for chunks in encoded]
+        return [each for chunks in encoded for each in file.reserve(identifier.write_direct_chunk, chunks)]

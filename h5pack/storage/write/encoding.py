@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import product
+from itertools import pairwise, product
 from math import prod
+from typing import NamedTuple
 
 import h5py
 import numpy as np
@@ -30,11 +31,48 @@ class Encoded:
     #: The checksum of each uncompressed chunk. It is kept apart, so that the rows need not be copied.
     checksums: Array | None = None
 
-    def between(self, first: int, last: int) -> tuple[Array, Array | None]:
-        """The data and checksums of the chunks from ``first`` to before ``last``."""
-        if self.data.ndim == 1:
-            return self.data[self.offsets[first] : self.offsets[last]], None
-        return self.data[first:last], None if self.checksums is None else self.checksums[first:last]
+    def placed(self, addresses: Array) -> Iterator[Stretch]:
+        """The chunks at these addresses, with neighbours together."""
+        shifts = addresses - self.offsets[:-1]
+        gaps = (shifts[1:] != shifts[:-1]).nonzero()[0] + 1
+        for first, last in pairwise([0, *gaps.tolist(), len(addresses)]):
+            part = slice(*self.offsets[[first, last]]) if self.data.ndim == 1 else slice(first, last)
+            checksums = None if self.checksums is None else self.checksums[part]
+            yield Stretch(addresses.item(first), self.data[part], checksums)
+
+
+class Stretch(NamedTuple):
+    """Chunks that lie end to end in the file. If there are checksums, each follows its row of ``data``."""
+
+    address: int
+    data: Array
+    checksums: Array | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes + (0 if self.checksums is None else self.checksums.nbytes)
+
+    def stored(self) -> Array:
+        """The bytes as the file has them."""
+        out = np.empty(self.nbytes, np.uint8)
+        self.copy_to(out, 0)
+        return out
+
+    def copy_to(self, out: Array, skip: int) -> None:
+        """Fill ``out`` with the bytes as the file has them, leaving out the first ``skip``."""
+        if self.checksums is None:
+            out[:] = self.data.reshape(-1)[skip : skip + len(out)]
+            return
+        size, sums = self.data.shape[1], self.checksums.view(np.uint8).reshape(-1, 4)
+        step = size + 4
+        first, last = -(-skip // step), (skip + len(out)) // step
+        if first < last:
+            whole = out[first * step - skip : last * step - skip].reshape(-1, step)
+            whole[:, :size], whole[:, size:] = self.data[first:last], sums[first:last]
+        for cut in {first - 1, last} - {-1, len(sums)}:
+            for part, at in ((self.data[cut], cut * step - skip), (sums[cut], cut * step + size - skip)):
+                shared = part[max(0, -at) : max(0, len(out) - at)]
+                out[max(0, at) :][: len(shared)] = shared
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,8 @@ class Output:
 
     @property
     def size(self) -> int:
-        return os.fstat(self._descriptor).st_size
+        """How long the file is once all that was written has reached it."""
+        return max(os.fstat(self._descriptor).st_size, self._file.size if self._file else 0)
 
     def start(self) -> None:
         """Begin afresh, dropping any checkpoint."""
@@ -166,5 +167,5 @@ class Output:
         with suppress(OSError, RuntimeError):  # what HDF5 had left to write is being dropped anyway
             self._close_hdf5()
         if self._file is not None:
-            self._file.settle()
+            self._file.stop()
             self._file = None

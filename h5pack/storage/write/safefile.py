@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from h5py._objects import phil
 
+from h5pack.files.disks import open_direct
 from h5pack.native.chunks import write_chunks
-from h5pack.schema import Array
 from h5pack.storage.journal import (
     PAGE_BYTES,
     Journal,
@@ -22,9 +23,12 @@ from h5pack.storage.journal import (
     save_journal,
     write_all,
 )
-from h5pack.storage.write.encoding import Encoded
+from h5pack.storage.write import tail
+from h5pack.storage.write.encoding import Encoded, Stretch
 from h5pack.units import MIB
 
+# This much goes through the page cache before direct writes begin, so a small store is there for its reader.
+CACHED_BYTES = 32 * MIB
 # Start an fsync after this many bytes. The kernel's own limit on dirty pages can freeze a small machine.
 _FLUSH_BYTES = 64 * MIB
 _MAX_QUEUED_BYTES = 16 * MIB
@@ -39,7 +43,8 @@ class SafeFile:
     raises the error later. ``state`` must have been applied to the file.
 
     Chunks do not pass through HDF5. It is given a stand-in of the same size, for which it finds a place and
-    updates its index, and any thread may then `fill` that place.
+    updates its index, and any thread may then `fill` that place. The end of a large file is written by a
+    `Tail`, where the file system has direct I/O.
     """
 
     def __init__(self, path: str, descriptor: int, state: Journal) -> None:
@@ -57,6 +62,13 @@ class SafeFile:
         self._error: OSError | None = None
         self._dirty_bytes = 0
         self._flusher: threading.Thread | None = None
+        self._tail: tail.Tail | None = None
+        self._cached_end = os.fstat(descriptor).st_size + CACHED_BYTES
+        self._place_tail()
+
+    @property
+    def size(self) -> int:
+        return self._size
 
     @property
     def held_bytes(self) -> int:
@@ -64,15 +76,17 @@ class SafeFile:
         return (len(self._pages) - self._pages_at_checkpoint) * PAGE_BYTES
 
     def check(self) -> None:
-        if self._error is not None:
-            raise self._error
+        if error := self._error or (self._tail and self._tail.error):
+            raise error
 
     def checkpoint(self, *, publish: bool) -> None:
         """Make the present state the one that survives a crash. HDF5 must have closed the file.
 
         Unless ``publish`` is set, readers go on seeing the file as it was before the first write.
         """
-        self.settle()
+        if self._tail is not None:
+            self._tail.flush()
+        self.stop()
         self.check()
         if os.fstat(self._descriptor).st_size < self._size:
             os.ftruncate(self._descriptor, self._size)
@@ -89,43 +103,68 @@ class SafeFile:
         self._floor, self._safe_end = floor, journal.end
         self._pages = {n: page for n, page in self._pages.items() if n * PAGE_BYTES < floor}
         self._pages_at_checkpoint = len(self._pages)
+        self._place_tail()
 
-    def settle(self) -> None:
-        """Wait for the flush in the background, if there is one."""
-        if self._flusher is not None:
-            self._flusher.join()
+    def stop(self) -> None:
+        """Wait for the work in the background, and drop the tail with all that it has not written."""
+        self._join_flusher()
+        if (ended := self._tail) is not None:
+            self._tail, self._tail_start = None, sys.maxsize
+            ended.close()
+            self._error = self._error or ended.error
 
-    def reserve(self, write_chunk: Callable[[Any, memoryview], None], chunks: Encoded) -> Array:
-        """The address of each chunk, once ``write_chunk`` has given HDF5 a stand-in for it."""
+    def reserve(self, write_chunk: Callable[[Any, memoryview], None], chunks: Encoded) -> list[Stretch]:
+        """The chunks with their addresses, once ``write_chunk`` has given HDF5 a stand-in for each."""
         sizes = (chunks.offsets[1:] - chunks.offsets[:-1]).tolist()
         if max(sizes) > len(self._stand_in):
             self._stand_in = memoryview(_STAND_IN_MARK.ljust(2 * max(sizes)))
         self._reserved = []
-        for position, size in zip(chunks.positions, sizes, strict=True):
-            write_chunk(position, self._stand_in[:size])
+        with phil:  # h5py's lock, which before 3.16 its direct chunk calls do not take
+            for position, size in zip(chunks.positions, sizes, strict=True):
+                write_chunk(position, self._stand_in[:size])
         assert len(self._reserved) == len(sizes)
-        return np.array(self._reserved)
+        placed = []
+        for stretch in chunks.placed(np.array(self._reserved)):
+            if (end := self._tail_for(stretch.address + stretch.nbytes)) is not None:
+                if (before := self._tail_start - stretch.address) > 0:
+                    stored = stretch.stored()
+                    placed.append(Stretch(stretch.address, stored[:before]))
+                    stretch = Stretch(self._tail_start, stored[before:])
+                end.reserve(stretch.address)
+            placed.append(stretch)
+        return placed
 
-    def fill(self, addresses: Array, chunks: Encoded) -> None:
-        """Write chunks to the places reserved for them, with one call for all that are neighbours."""
-        shifts = addresses - chunks.offsets[:-1]
-        gaps = (shifts[1:] != shifts[:-1]).nonzero()[0] + 1
-        for first, last in pairwise([0, *gaps.tolist(), len(addresses)]):
-            address, (data, checksums) = addresses.item(first), chunks.between(first, last)
-            if address >= self._held_end:
-                self._chunk_writes.add(partial(self._write_chunks, address, data, checksums), data.nbytes)
-                continue
-            if checksums is not None:
-                data = np.hstack([data, checksums.view(np.uint8).reshape(-1, 4)])
-            self._put(data.reshape(-1).data, address)
+    def fill(self, placed: list[Stretch]) -> None:
+        """Write chunks to the places reserved for them."""
+        for stretch in placed:
+            if self._tail is not None and stretch.address >= self._tail_start:
+                self._tail.fill(stretch)
+            elif stretch.address >= self._held_end:
+                self._chunk_writes.add(partial(self._write_chunks, stretch), stretch.nbytes)
+            else:
+                self._put(stretch.stored().data, stretch.address)
         self._chunk_writes.run()
 
-    def _write_chunks(self, address: int, data: Array, checksums: Array | None) -> None:
+    def _write_chunks(self, stretch: Stretch) -> None:
         try:
-            write_chunks(self._descriptor, address, data, checksums)
+            write_chunks(self._descriptor, *stretch)
         except OSError as error:
             self._error = self._error or error
-        self._flush_behind(data.nbytes)
+        self._flush_behind(stretch.nbytes)
+
+    def _place_tail(self) -> None:
+        start = max(self._size, self._cached_end)
+        self._tail_start = start + -start % tail.WINDOW_BYTES
+
+    def _tail_for(self, end: int) -> tail.Tail | None:
+        """The tail, if bytes that end here reach into it. The first that do open it."""
+        if end > self._tail_start and self._tail is None:
+            direct = open_direct(self._descriptor, os.O_WRONLY)
+            if direct is None:
+                self._tail_start = sys.maxsize
+            else:
+                self._tail = tail.Tail(direct, self._descriptor, self._tail_start)
+        return self._tail if end > self._tail_start else None
 
     @property
     def _held_end(self) -> int:
@@ -155,11 +194,15 @@ class SafeFile:
 
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")
+        start, size = self._position, len(view)
+        pending = self._tail.pending(start, size) if self._tail else []  # before they can reach the disk
         with self._lock:
-            view[:] = self._read_disk(self._position, len(view))
-            for number, inside, outside in _page_spans(self._position, len(view)):
-                if number in self._pages:
-                    view[outside] = self._pages[number][inside]
+            view[:] = self._read_disk(start, size)
+            for base, inside, outside in tail.spans(start, size, PAGE_BYTES):
+                if page := self._pages.get(base // PAGE_BYTES):
+                    view[outside] = page[inside]
+        for address, data in pending:
+            view[address - start :][: len(data)] = data
         self._position += len(view)
         return len(view)
 
@@ -175,6 +218,10 @@ class SafeFile:
         return end - start
 
     def _put(self, data: memoryview, start: int) -> None:
+        if (end := self._tail_for(start + len(data))) is not None:
+            before = max(0, self._tail_start - start)
+            end.write(data[before:], start + before)
+            data = data[:before]
         if start < self._held_end:
             self._hold(data[: self._held_end - start], start)
         self._send(data[max(0, self._safe_end - start) :], max(start, self._safe_end))
@@ -191,9 +238,9 @@ class SafeFile:
 
     def _hold(self, data: memoryview, start: int) -> None:
         with self._lock:
-            for number, inside, outside in _page_spans(start, len(data)):
-                if number not in self._pages:
-                    self._pages[number] = bytearray(self._read_disk(number * PAGE_BYTES, PAGE_BYTES))
+            for base, inside, outside in tail.spans(start, len(data), PAGE_BYTES):
+                if (number := base // PAGE_BYTES) not in self._pages:
+                    self._pages[number] = bytearray(self._read_disk(base, PAGE_BYTES))
                 self._pages[number][inside] = data[outside]
 
     def _read_disk(self, start: int, size: int) -> bytes:
@@ -211,10 +258,14 @@ class SafeFile:
         with self._lock:
             self._dirty_bytes += nbytes
             if self._dirty_bytes >= _FLUSH_BYTES:
-                self.settle()
+                self._join_flusher()
                 self._dirty_bytes = 0
                 self._flusher = threading.Thread(target=self._sync, name="h5pack-flush")
                 self._flusher.start()
+
+    def _join_flusher(self) -> None:
+        if self._flusher is not None:
+            self._flusher.join()
 
     def _sync(self) -> None:
         try:
@@ -254,11 +305,3 @@ class _WriteQueue:
                     self._running = False
                     self._nbytes -= nbytes
                     self._changed.notify_all()
-
-
-def _page_spans(start: int, size: int) -> Iterator[tuple[int, slice, slice]]:
-    """Each page that a range touches: its number, and the shared bytes within the page and the range."""
-    for number in range(start // PAGE_BYTES, -(-(start + size) // PAGE_BYTES)):
-        base = number * PAGE_BYTES
-        low, high = max(start, base), min(start + size, base + PAGE_BYTES)
-        yield number, slice(low - base, high - base), slice(low - start, high - start)
