@@ -60,7 +60,7 @@ def _read_local(listing: Listing) -> Bundle | None:
     np.cumsum(listing.sizes, out=offsets[1:])
     paths = listing.path_list()
     with suppress(OSError):  # which the plain way meets too
-        if _is_cold(paths[-1], int(listing.sizes[-1])):
+        if paths and _is_cold(paths[-1], int(listing.sizes[-1])):
             if offsets[-1] >= len(paths) * cold.MIN_RUN_BYTES // 4:
                 return _read_direct(listing, offsets)
             _ask_for(paths)
