@@ -20,6 +20,7 @@ from h5pack.reading.splits import split_view
 from h5pack.reading.stats import Stats, compute_stats
 from h5pack.reading.view import View
 from h5pack.reading.windows import Windows
+from h5pack.schema import Array
 from h5pack.units import MIB
 
 
@@ -56,6 +57,14 @@ class Store:
     def sources(self) -> list[str]:
         """The sources that these rows come from, each once and in stored order, as `locate` names them."""
         return list_sources(self._view)
+
+    @property
+    def stored_rows(self) -> Array:
+        """Each row's number in the store as it was opened. A window has that of its first row.
+
+        ``h5pack.attach(path, fields, rows=view.stored_rows)`` writes values back to those rows.
+        """
+        return self._view.stored_rows(np.arange(len(self)))
 
     @property
     def attrs(self) -> dict[str, Any]:

@@ -162,6 +162,7 @@ def check(view, model, random):
         assert view.sources == [] and list(view.batches(3, shuffle=True, epoch=0, pad=0)) == []
         return
     first = model.covered.reshape(len(n), -1)[:, 0]
+    assert np.array_equal(view.stored_rows, first)
     sources, rows = pickle.loads(pickle.dumps(view)).locate(slice(None))
     assert sources.tolist() == [f"s{each}" for each in SOURCE[first]]
     assert np.array_equal(rows, first - np.take(EDGES, SOURCE[first]))
