@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from copy import copy
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,7 +16,10 @@ from h5pack.errors import UsageError, quote, quote_some
 from h5pack.reading.batches import BatchOptions, Bookmark, Epoch, Shuffle
 from h5pack.reading.indexing import whole_number
 from h5pack.reading.progress import Progress
+from h5pack.reading.scanning import scan_view
 from h5pack.reading.store import Store
+from h5pack.schema import Field
+from h5pack.units import MIB
 
 try:
     import torch
@@ -34,15 +38,16 @@ class Dataset(torch.utils.data.Dataset[Any]):
     """A map-style dataset of dicts, one for each row. A DataLoader's batch is fetched in one read.
 
     Numbers become tensors, datetimes int64 tensors, and text stays str. One ``dtype`` applies to ``data``,
-    to number fields with several values a row and, if it is a float type, to all float fields; so integer
-    labels keep their type. A dict gives a type for each field named. ``transform`` gets each row's dict.
+    to number fields with several values a row and, if it is a float type, to all float fields. It never
+    changes an integer: a field whose type has integers that it cannot hold is left alone, and in ``data``
+    such a value is an error. A dict gives a type for each field named. ``transform`` gets each row's dict.
     """
 
     def __init__(self, store: Store, *, dtype: _Types = None, transform: _Transform = None) -> None:
         _check_store(store)
         self.store = store
         self.transform = transform
-        self._types = _choose_types(store, dtype)
+        self._casts = _choose_casts(store, dtype)
 
     def __len__(self) -> int:
         return len(self.store)
@@ -59,7 +64,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
         return [self._transformed(dict(zip(batch, row, strict=True))) for row in rows]
 
     def _tensors(self, fields: dict[str, Any]) -> dict[str, Any]:
-        return {name: _as_tensor(name, values, self._types.get(name)) for name, values in fields.items()}
+        return {name: _as_tensor(name, values, self._casts.get(name)) for name, values in fields.items()}
 
     def _transformed(self, fields: dict[str, Any]) -> Any:
         return fields if self.transform is None else self.transform(fields)
@@ -194,7 +199,7 @@ class _BatchDataset(Dataset):
 
     def read(self, key: _BatchKey, step: int = 1) -> Generator[Any, None, None]:
         """Batches of tensors from a key on, read ahead. Each still needs `finish`."""
-        epoch, convert = Epoch(self.progress.batching, *key), partial(_as_tensors, self._types)
+        epoch, convert = Epoch(self.progress.batching, *key), partial(_as_tensors, self._casts)
         return epoch.batches(key.mark.batches, step, with_index=self.with_index, convert=convert)
 
     def finish(self, batch: Any) -> Any:
@@ -346,22 +351,68 @@ def _as_is(batch: Any) -> Any:
     return batch
 
 
-def _choose_types(store: Store, dtype: _Types) -> dict[str, torch.dtype]:
-    """The torch type of each field that ``dtype=`` converts."""
+@dataclass(frozen=True)
+class _Cast:
+    """Converts a field's tensors. ``integers`` chooses the columns whose whole numbers must not change."""
+
+    dtype: torch.dtype
+    integers: Any = None
+
+    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
+        converted = tensor.to(self.dtype)
+        if self.integers is None:
+            return converted
+        given, (low, high) = tensor.numpy()[self.integers], _exact_range(self.dtype)
+        if given.size and not (low <= given.min().item() and given.max().item() <= high):
+            is_changed = (given < low) | (given > high)
+            if self.dtype.is_floating_point or self.dtype.is_complex:  # it holds some larger ones too
+                back = converted.real.double().numpy()[self.integers]
+                with np.errstate(invalid="ignore"):
+                    is_changed = (back.astype(given.dtype) != given) | (abs(back) >= 2.0**63)
+                    is_changed &= given % 1 == 0
+            if is_changed.any():
+                raise UsageError(
+                    f"dtype={self.dtype} would change the integer {int(given[is_changed][0])} in 'data'; "
+                    f"choose a wider type, or allow it with dtype={{'data': {self.dtype}}}"
+                )
+        return converted
+
+
+def _exact_range(dtype: torch.dtype) -> tuple[int, int]:
+    """The bounds within which a type holds every integer."""
+    if dtype.is_floating_point or dtype.is_complex:
+        most = int(2 / torch.finfo(dtype).eps)
+        return -most, most
+    return (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+
+
+def _cast_unnamed(store: Store, field: Field, dtype: torch.dtype) -> _Cast | None:
+    """What a ``dtype=`` that names no field does to this one."""
+    kind, is_data = field.dtype.kind, field.name == "data"
+    if field.kind not in ("array", "ragged") or kind not in ("biufc" if dtype.is_complex else "biuf"):
+        return None
+    if not (is_data or field.shape or field.varies or (kind == "f" and dtype.is_floating_point)):
+        return None
+    if kind in "iu":
+        (low, high), held = _exact_range(dtype), np.iinfo(field.dtype)
+        if low <= held.min and held.max <= high:
+            return _Cast(dtype)
+        return _Cast(dtype, ...) if is_data else None
+    is_table = is_data and kind == "f" and len(field.shape) == 1 and not field.varies and len(store) > 0
+    if is_table and dtype.is_floating_point and torch.finfo(dtype).eps > np.finfo(field.dtype).eps:
+        # A table's integer columns are floats beside its others. The first rows tell which they are.
+        first = store["data"][next(scan_view(store._view, MIB, ["data"]))].reshape(-1, *field.shape)
+        is_whole = ((first == first.round()) & (abs(first) < 2.0**53) | np.isnan(first)).all(axis=0)
+        if is_whole.any():
+            return _Cast(dtype, (..., np.flatnonzero(is_whole)))
+    return _Cast(dtype)
+
+
+def _choose_casts(store: Store, dtype: _Types) -> dict[str, _Cast]:
+    """How each field that ``dtype=`` converts is converted."""
     fields = store._view.fields
     if isinstance(dtype, torch.dtype):
-        return {
-            name: dtype
-            for name, field in fields.items()
-            if field.kind in ("array", "ragged")
-            and field.dtype.kind in ("biufc" if dtype.is_complex else "biuf")
-            and (
-                name == "data"
-                or field.shape
-                or field.varies
-                or (field.dtype.kind == "f" and dtype.is_floating_point)
-            )
-        }
+        return {name: cast for name, field in fields.items() if (cast := _cast_unnamed(store, field, dtype))}
     types = {} if dtype is None else dtype
     if not isinstance(types, Mapping) or not all(isinstance(each, torch.dtype) for each in types.values()):
         raise UsageError(f"dtype= takes a torch type such as torch.float32, or a dict of them, not {dtype!r}")
@@ -370,26 +421,25 @@ def _choose_types(store: Store, dtype: _Types) -> dict[str, torch.dtype]:
         raise UsageError(
             f"dtype= names {quote_some(unknown)}; the number fields are {quote_some(numbers, 20)}"
         )
-    return dict(types)
+    return {name: _Cast(each) for name, each in types.items()}
 
 
-def _as_tensors(types: dict[str, torch.dtype], name: str, batches: Iterable[Any]) -> Iterable[Any]:
+def _as_tensors(casts: dict[str, _Cast], name: str, batches: Iterable[Any]) -> Iterable[Any]:
     """Convert one field of several batches to tensors, at less cost than `_as_tensor` on each."""
-    dtype = types.get(name)
+    cast = casts.get(name)
     if not isinstance(batches, np.ndarray) or batches.dtype.kind == "O":
-        return (_as_tensor(name, values, dtype) for values in batches)
-    if _as_tensor(name, batches[:0], None).dtype == dtype:
-        dtype = None
+        return (_as_tensor(name, values, cast) for values in batches)
+    stored = _as_tensor(name, batches[:0], None).dtype
     tensors = map(torch.from_numpy, batches.view(np.int64) if batches.dtype.kind in "Mm" else batches)
-    return tensors if dtype is None else (tensor.to(dtype) for tensor in tensors)
+    return tensors if cast is None or cast.dtype == stored else map(cast, tensors)
 
 
-def _as_tensor(name: str, values: Any, dtype: torch.dtype | None) -> Any:
+def _as_tensor(name: str, values: Any, cast: _Cast | None) -> Any:
     """One field's values as a tensor, or a list of them if ragged. Text stays str."""
     if isinstance(values, str):
         return values
     if isinstance(values, list):
-        return [_as_tensor(name, each, dtype) for each in values]
+        return [_as_tensor(name, each, cast) for each in values]
     array = np.asarray(values)
     if array.dtype.kind == "O":
         return array.tolist()
@@ -399,4 +449,4 @@ def _as_tensor(name: str, values: Any, dtype: torch.dtype | None) -> Any:
         raise UsageError(
             f"torch has no type for {quote(name)}, {array.dtype}; leave it out with fields="
         ) from error
-    return tensor if dtype is None else tensor.to(dtype)
+    return tensor if cast is None else cast(tensor)

@@ -110,7 +110,7 @@ def test_a_subclass_of_dataset_is_asked_for_its_rows(store):
 
 
 def test_types_and_transforms(store):
-    batch = next(iter(h5pack.torch.loader(store.windows(2, stride=2), 3, dtype=torch.float32)))
+    batch = next(iter(h5pack.torch.loader(store.windows(2, stride=2), 3, dtype={"x": torch.float32})))
     assert (batch["x"].dtype, batch["x"].shape, batch["n"].dtype) == (torch.float32, (3, 2, 999), torch.int64)
     assert batch["t"] == [["0", "1"], ["2", "3"], ["4", "5"]]
     options = {"dtype": {"n": torch.float16}, "transform": lambda fields: fields["n"] / 2}
@@ -129,6 +129,31 @@ def test_types_and_transforms(store):
     for options in ({"dtype": "float32"}, {"dtype": {"t": torch.int8}}, {"sampler": []}, {"world_size": 2}):
         with pytest.raises(h5pack.UsageError):
             h5pack.torch.loader(store, 3, **options)
+
+
+def test_a_type_for_all_fields_changes_no_integer():
+    def first(dtype, **fields):
+        with h5pack.Writer("t.h5", overwrite=True) as writer:
+            writer.extend(fields)
+        with h5pack.open("t.h5") as store:
+            return next(iter(h5pack.torch.loader(store, 2, dtype=dtype)))
+
+    ids, pixels = np.array([[20_000_001, 3], [5, 7]]), np.full((2, 2), 255, np.uint8)
+    batch = first(torch.bfloat16, ids=ids, small=ids.astype(np.int16), pixels=pixels, x=ids / 3)
+    assert [each.dtype for each in batch.values()] == [torch.int64, torch.int16, *[torch.bfloat16] * 2]
+    table = np.array([[2.0**40, 2.0**30 + 1], [1, 0.5]])
+    for data in (ids - 1, table):
+        assert first(torch.float32, data=data)["data"].tolist() == data.astype(np.float32).tolist()
+    for dtype, data in [
+        (torch.float32, ids),
+        (torch.float32, ids + np.array([0, 0.5])),
+        (torch.float16, ids - 1),
+        (torch.int8, pixels),
+        (torch.float64, np.full((2, 1), 2**63 - 1)),
+    ]:
+        with pytest.raises(h5pack.UsageError, match=f"change the integer {int(data[0, 0])} in 'data'"):
+            first(dtype, data=data)
+        assert first({"data": dtype}, data=data)["data"].dtype == dtype
 
 
 def test_damage_in_a_worker_reaches_the_loop(store):
@@ -201,7 +226,7 @@ def test_a_loader_takes_the_keywords_of_batches(workers):
         )
     view = h5pack.open("r.h5").select(slice(5, None))
     options = {"shuffle": True, "seed": 2, "balance": "y", "bucket": "r", "pad": -1, "with_index": True}
-    loader = h5pack.torch.loader(view, 4, num_workers=workers, dtype=torch.int16, **options)
+    loader = h5pack.torch.loader(view, 4, num_workers=workers, dtype={"r": torch.int16}, **options)
     for (batch, rows), (plain, same) in zip(loader, view.batches(4, epoch=0, **options), strict=True):
         assert (batch["r"].dtype, batch["r.length"].dtype) == (torch.int16, torch.int64)
         assert rows.tolist() == same.tolist() and all(batch[n].tolist() == plain[n].tolist() for n in plain)

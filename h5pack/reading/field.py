@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
+import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import date
 from typing import Any
 
@@ -13,15 +14,18 @@ from numpy.typing import DTypeLike
 
 from h5pack.errors import H5packWarning, UsageError, quote, quote_some
 from h5pack.reading import display
-from h5pack.reading.indexing import choose, fetch
+from h5pack.reading.indexing import choose, fetch, whole_number
+from h5pack.reading.keys import Classes, Key
 from h5pack.reading.padding import read_lengths
 from h5pack.reading.scanning import scan_view
-from h5pack.reading.stats import Stats, compute_stats
+from h5pack.reading.stats import compute_class_stats, compute_stats
+from h5pack.reading.times import as_datetimes
 from h5pack.reading.view import View
 from h5pack.schema import Array, DType
 from h5pack.units import MIB
 
 _NAMED = ("text", "category")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)")
 
 
 def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[FieldView, object], Any]:
@@ -31,7 +35,8 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[FieldView, obje
 class FieldView:
     """One field of a store, indexed like an array: ``field[rows]`` or ``field[rows, columns]``.
 
-    It compares like an array too: ``field == 1`` is a mask. A category also compares with a name.
+    It compares like an array too: ``field == 1`` is a mask. A category also compares with a name,
+    and with a code unless its names are numbers.
     """
 
     def __init__(self, view: View, name: str) -> None:
@@ -102,60 +107,137 @@ class FieldView:
     __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
     __hash__ = object.__hash__
+    __array_priority__ = 100  # so that ``array == field`` comes here as well
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """NumPy's functions get the field as an array, but `np.isin` knows the names of a category."""
+        if function in (np.shape, np.ndim):
+            return getattr(self, function.__name__)
+        if function is np.isin:
+            given = (
+                dict(zip(("element", "test_elements", "assume_unique", "invert"), args, strict=False))
+                | kwargs
+            )
+            field, values = given["element"], given["test_elements"]
+            if isinstance(field, FieldView):
+                return field.isin(values) != given.get("invert", False)
+            if self._holds_names(np.asarray(field)):
+                return np.isin(field, self._names(), invert=given.get("invert", False))
+        return function(*_as_arrays(args), **{name: _as_arrays(each) for name, each in kwargs.items()})
+
+    def isin(self, values: Any) -> Array:
+        """A mask of the values that ``==`` would find equal to any of these."""
+        if isinstance(values, Iterable) and not isinstance(values, str | np.ndarray | FieldView):
+            values = list(values)
+        wanted = self._as_stored(values, ordered=False, warn=not isinstance(values, FieldView))
+        if self.dtype.kind != "O":
+            return self._scan(lambda block: np.isin(block, wanted))
+        texts = set(np.ravel(wanted).tolist())  # NumPy would compare each text with each
+        return self._scan(np.frompyfunc(texts.__contains__, 1, 1))
 
     def __invert__(self) -> Any:
         return ~self[:]
 
     def _compare(self, compare: Callable[[Any, Any], Any], other: Any) -> Any:
         """A mask from ``compare(field, other)``. Against one value, the field is read in blocks."""
-        given = np.asarray(np.datetime64(other) if isinstance(other, date) else other)
-        if given.dtype.kind == "O" and not given.ndim:
+        if (
+            not isinstance(other, FieldView | date)
+            and np.ndim(other) == 0
+            and np.asarray(other).dtype == object
+        ):
             return NotImplemented
-        if self._field.kind == "ragged":
-            raise UsageError(f"{quote(self.name)} is ragged, so it cannot be compared; compare its lengths()")
-        if isinstance(other, FieldView) and other.categories is not None and self._field.kind in _NAMED:
-            given = np.array([*other.categories, ""], object)[given]  # codes differ from field to field
-        if (given.dtype.kind in "OU") != (self.dtype.kind == "O") or isinstance(other, date):
-            other = self._as_stored(given, ordered=compare not in (operator.eq, operator.ne))
-        elif given.ndim:
-            other = given
-        if given.ndim:
-            return compare(self[:], other)
+        if isinstance(other, FieldView) and other.categories is not None and self._field.kind not in _NAMED:
+            other._holds_names(np.zeros(1))  # which refuses to take ids for codes
+            other = other[:]
+        ordered = compare not in (operator.eq, operator.ne)
+        other = self._as_stored(other, ordered=ordered, warn=not np.ndim(other))
+        return compare(self[:], other) if np.ndim(other) else self._scan(lambda block: compare(block, other))
+
+    def _scan(self, test: Callable[[Array], Array]) -> Array:
         mask = np.empty([side or 0 for side in self.shape], bool)
         for rows in scan_view(self._view, 8 * MIB, [self.name]):
-            mask[rows] = compare(self[rows], other)
+            mask[rows] = test(self[rows])
         return mask
 
-    def _as_stored(self, given: Array, *, ordered: bool) -> Array:
-        """Names as the codes of a category, or dates as datetimes."""
-        if self.dtype.kind == "M":
-            try:
-                return given.astype(np.datetime64)
-            except ValueError:
-                raise UsageError(f"{quote(given.tolist())} is not a date such as '2024-06-01'") from None
+    def _names(self) -> Array:
+        """All values, with names in place of the codes of a category."""
         names = self.categories
-        if names is None or given.dtype.kind not in "OU":
+        return self[:] if names is None else np.array([*names, ""], object)[self[:]]  # type: ignore[no-any-return]
+
+    def _holds_names(self, given: Array) -> bool:
+        """Whether values are a category's names, and not codes. Refuses numbers that could be either."""
+        if (names := self.categories) is None:
+            return False
+        if given.dtype.kind in "OU":
+            return True
+        if number := next((name for name in names if _NUMBER.fullmatch(name)), None):
             raise UsageError(
-                f"{quote(self.name)} is {self._field.describe()}, unlike {quote(given.tolist())}"
+                f"the category {quote(self.name)} has names that are numbers, so a number could mean a name "
+                f"or a code; give names as text, such as {quote(number)}, or compare the codes in field[:]"
             )
+        return False
+
+    def _as_stored(self, other: Any, *, ordered: bool, warn: bool) -> Any:
+        """Values to compare with, as this field holds them: names as codes, and dates as datetimes."""
+        if self._field.kind == "ragged":
+            raise UsageError(f"{quote(self.name)} is ragged, so it cannot be compared; compare its lengths()")
+        given = other._names() if isinstance(other, FieldView) else np.asarray(other)
+        if not given.size:
+            return given.astype(self.dtype)
+        if self.dtype.kind == "M":
+            return as_datetimes(given)
+        if given.dtype.kind == "O" and not all(isinstance(each, str) for each in given.flat):
+            given = np.array(given.tolist())  # as pandas holds numbers beside None
+        if not self._holds_names(given):
+            if (given.dtype.kind in "OU") != (self.dtype.kind == "O"):
+                found = quote(given.flat[:1].tolist()[0])
+                raise UsageError(f"{quote(self.name)} is {self._field.describe()}, unlike {found}")
+            return given if given.ndim else other  # a Python number takes the field's type
         if ordered:
             raise UsageError(f"the names of the category {quote(self.name)} have no order; use == or !=")
+        names, wanted = self.categories or [], given.reshape(-1).tolist()
         codes = {name: code for code, name in enumerate(["", *names], -1)}
-        if not given.ndim and given.item() not in codes:
-            message = f"{quote(self.name)} has no name {quote(given.item())}, only {quote_some(names)}"
+        if warn and (unknown := [name for name in wanted if name not in codes]):
+            message = f"{quote(self.name)} has no name {quote_some(unknown)}, only {quote_some(names)}"
             warnings.warn(message, H5packWarning, stacklevel=4)
-        return np.array([codes.get(name, -2) for name in given.reshape(-1).tolist()]).reshape(given.shape)
+        return np.array([codes.get(name, -2) for name in wanted]).reshape(given.shape)
 
     def lengths(self) -> Array:
         """The length of each row of a ragged field, or its bytes for text. No values are read."""
         return read_lengths(self._view, self.name)
 
-    def stats(self) -> Stats:
-        """The count, missing, min, max, mean and std of each column, streamed over the rows of this view."""
-        return compute_stats(self._view, self.name)
+    def stats(self, *, by: Any = None, axis: int | tuple[int, ...] | None = None) -> Any:
+        """The count, missing, min, max, mean and std of each column, streamed over the rows of this view.
+
+        ``axis`` names the axes of `shape` to keep, such as that of channels; the others are pooled. With the
+        key ``by``, it gives a dict of such `Stats`, with an entry for each value of the key.
+        """
+        axes = None if axis is None else self._own_axes(axis)
+        if by is None:
+            return compute_stats(self._view, self.name, axes)
+        return compute_class_stats(self._view, self.name, axes, Classes.of(Key(self._view, by, "by=")))
+
+    def _own_axes(self, axis: Any) -> tuple[int, ...]:
+        """Axes of `shape` as axes of a stored row."""
+        own = 0 if self._field.kind == "text" else len(self._field.shape)
+        given = [whole_number(each, "axis") for each in (axis if isinstance(axis, tuple) else [axis])]
+        axes = [(each if each < 0 else each - self.ndim) + own for each in given]
+        if not all(0 <= each < own for each in axes):
+            raise UsageError(
+                f"axis= names the axes to keep, among the last {own} of {quote(self.name)}, whose shape is "
+                f"{self.shape}, not {axis}; axis=() pools all values"
+            )
+        return tuple(sorted(set(axes)))
 
     def __repr__(self) -> str:
         return display.field_text(self._view, self.name)
 
     def _repr_html_(self) -> str:
         return display.as_html(self._view, [self.name])
+
+
+def _as_arrays(value: Any) -> Any:
+    """An argument of a NumPy function, with arrays in place of fields."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_as_arrays, value))
+    return np.asarray(value) if isinstance(value, FieldView) else value

@@ -109,7 +109,7 @@ def read_fields(view: View, choice: Choice) -> dict[str, Any]:
 
 def stored_runs(view: View, choice: Choice) -> tuple[Array, Array | None]:
     """The runs of rows of the files that any field of these rows is read from."""
-    reads = view.resolve(list(view.files.schema), choice.starts, choice.lengths, choice.stream)
+    reads = view.resolve(list(view.fields), choice.starts, choice.lengths, choice.stream)
     runs = [(starts, lengths) for _, _, starts, lengths, _ in reads]
     if len(runs) == 1:
         return runs[0]

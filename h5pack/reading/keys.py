@@ -11,6 +11,7 @@ import numpy as np
 
 from h5pack.errors import UsageError, quote, quote_some
 from h5pack.reading.indexing import Choice, fetch
+from h5pack.reading.named_columns import with_columns
 from h5pack.reading.rowmaps import row_numbers, row_slices, row_type
 from h5pack.reading.scanning import scan_view
 from h5pack.reading.view import View
@@ -33,7 +34,7 @@ class Key:
         self._view = view
         self._array: Array | None = None
         if isinstance(key, str):
-            self._field, self._column = _find(view, key, self.label)
+            self._view, self._field = _find(view, key, self.label), key
             self.names = view.files.categories.get(self._field)
         else:
             self._array = np.asarray(key)
@@ -44,6 +45,13 @@ class Key:
                     f"{view.rows:,} rows, not {found}"
                 )
 
+    @property
+    def is_measured(self) -> bool:
+        """Whether it holds numbers or times, and not names."""
+        if self._array is not None:
+            return self._array.dtype.kind in "biufMm"
+        return self._view.fields[self._field].kind not in ("text", "category")
+
     def blocks(self) -> Iterator[tuple[slice, Array]]:
         """Each block of rows, and its values."""
         if self._array is not None:
@@ -51,8 +59,6 @@ class Key:
             return
         for rows in scan_view(self._view, _BLOCK_BYTES, [self._field]):
             values = fetch(self._view, self._field, Choice.run(rows.start, rows.stop))
-            if self._column is not None:
-                values = values[..., self._column]
             values = values.reshape(len(values), -1)
             if values.shape[1] > 1 and not _same(values, values[:, :1]).all():
                 raise UsageError(
@@ -60,17 +66,17 @@ class Key:
                 )
             yield rows, values[:, 0]
 
-    def sortable(self) -> Array:
-        """Numbers that sort as the values do. Categories sort by name. A missing value is refused."""
+    def sortable(self, *, strict: bool = True) -> Array:
+        """Numbers that sort as the values do. Categories sort by name. ``strict`` refuses a missing value."""
         result = np.empty(0)
         for rows, values in self.blocks():
             missing = values == -1 if self.names is not None else _missing(values)
-            if missing.any():
+            if strict and missing.any():
                 raise UsageError(
                     f"{self.label} is missing in row {rows.start + missing.argmax():,}, which then has no "
                     "place in the order; leave out such rows with select"
                 )
-            if values.dtype.kind in "biufMm" and self.names is None:
+            if values.dtype.kind in "biufMm" and self.is_measured:
                 if not rows.start:
                     result = np.empty(self.rows, values.dtype)
                 result[rows] = values
@@ -132,22 +138,14 @@ def _stable_order(codes: Array) -> Array:
     return np.sort(codes.astype(np.int64) << bits | np.arange(len(codes))) & (1 << bits) - 1
 
 
-def _find(view: View, name: str, label: str) -> tuple[str, int | None]:
-    """The field of this name, or else the field that has a column of this name, and that column."""
-    owners = [each for each in view.fields.values() if name in (each.columns or ())]
-    column = None
-    if name in view.fields:
-        field = view.fields[name]
-    elif len(owners) == 1:
-        field = owners[0]
-        column = (field.columns or ()).index(name)
-    elif owners:
-        raise UsageError(f"{label} is a column of {quote_some(each.name for each in owners)}; give an array")
-    else:
+def _find(view: View, name: str, label: str) -> View:
+    """A view that has this field or column as a field, with one value a row."""
+    view = with_columns(view, [name])
+    if (field := view.fields.get(name)) is None:
         raise UsageError(f"{label} is no field or column; the fields are {quote_some(view.fields, 20)}")
-    if field.kind == "ragged" or prod(field.shape if column is None else field.shape[:-1]) != 1:
+    if field.kind == "ragged" or prod(field.shape) != 1:
         raise UsageError(f"{label} needs one value a row, but {quote(field.name)} is {field.describe()}")
-    return field.name, column
+    return view
 
 
 def _same(one: Array, other: Array) -> Array:

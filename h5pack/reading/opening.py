@@ -15,6 +15,7 @@ from h5pack.files.fetching import concurrently
 from h5pack.files.names import is_glob, natural_key
 from h5pack.files.urls import is_url, redact
 from h5pack.reading.files import Files
+from h5pack.reading.named_columns import NamedColumns, find_owner
 from h5pack.reading.parts import order_parts
 from h5pack.reading.store import Store
 from h5pack.reading.view import AllRows
@@ -42,10 +43,10 @@ def open(
     ``*`` stays within a level and ``**`` spans any number: a matching group gives its datasets as fields, and
     a matching dataset gives the field ``data``. Rows follow the list, and natural order within a glob.
 
-    ``fields`` chooses fields and their order, by name or by glob; an exact name wins, and a dataset in a
-    sub-group is ``obs.state``. ``axis`` is the axis of rows in another program's datasets: by default the
-    first, and in MATLAB's arrays MATLAB's first. Packed numbers are unpacked, and fill values are NaN. With
-    ``verify``, a chunk's checksum is checked the first time that it is read.
+    ``fields`` chooses fields or columns, and their order. Fields also go by glob; an exact name wins, and a
+    dataset in a sub-group is ``obs.state``. ``axis`` is the axis of rows in another program's datasets: by
+    default the first, and in MATLAB's arrays MATLAB's first. Packed numbers are unpacked, and fill values are
+    NaN. With ``verify``, a chunk's checksum is checked the first time that it is read.
 
     What is fetched from a URL is kept in the folder ``cache``: by default ``H5PACK_CACHE`` or the user's
     cache folder, and with False nowhere. ``cache_size``, such as ``"200G"``, bounds that folder.
@@ -56,21 +57,33 @@ def open(
     if not isinstance(group, str | None):
         raise UsageError(f'group= takes a name or a glob such as "grp*", not {group!r}')
     members: list[Member] = []
+    stored, axis = names, None if axis is None else operator.index(axis)
     with ExitStack() as on_error:
         for file in _open_all(expand(path), partial(open_file, cache=cache, cache_size=cache_size)):
             on_error.callback(file.close)
-            members += find_members(file, group, names, None if axis is None else operator.index(axis))
+            found = find_members(file, group, stored, axis)
+            if not members and names is not None and (stored := _owners(found[0], names)) != names:
+                found = find_members(file, group, stored, axis)
+            members += found
         if len(members) > 1:  # one share can be looked at alone
             plain = Manifest()
             members = [
                 members[n] for n in order_parts([(each.place, each.manifest or plain) for each in members])
             ]
-        files = Files(members, chosen_fields(members, names), verify=verify, memory=Memory())
+        files = Files(members, chosen_fields(members, stored), verify=verify, memory=Memory())
         files.memory.share()
         for text in {note.topic: note.text for each in reversed(members) for note in each.notes}.values():
             warnings.warn(text, H5packWarning, stacklevel=2)
         on_error.pop_all()
-    return Store(AllRows(files))
+    view = AllRows(files)
+    return Store(view if stored == names else NamedColumns(view, chosen_fields(members, names) or ()))
+
+
+def _owners(member: Member, names: list[str]) -> list[str]:
+    """The names, with each that is a column of a store replaced by the name of its field."""
+    schema = member.manifest.schema if member.manifest else ()
+    owners = (None if name in member.fields else find_owner(schema, name) for name in names)
+    return [owner.name if owner else name for owner, name in zip(owners, names, strict=True)]
 
 
 def _open_all(paths: list[str], open_one: Callable[[str], OpenFile]) -> Iterator[OpenFile]:

@@ -1,24 +1,18 @@
-"""Views whose rows are rows of another view: selections, the parts of a split, and series."""
+"""Views whose rows are rows of another view: selections, and the parts of a split."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from h5pack.errors import UsageError
 from h5pack.reading.indexing import choose
-from h5pack.reading.keys import Classes, Key
 from h5pack.reading.rowmaps import Listed, RowMap, Runs, row_slices, row_type, rows_where
-from h5pack.reading.view import AllRows, Derived, Read, View
+from h5pack.reading.view import Derived, Read, View
 from h5pack.schema import Array
 from h5pack.storage.read.runs import cut_at
-from h5pack.units import count
-
-# Short series are sorted together, about this many rows at a time.
-_SORT_ROWS = 1 << 13
 
 
 class Selection(Derived):
@@ -40,11 +34,8 @@ class Selection(Derived):
         runs = (self._map[starts], None) if lengths is None else self._map.map_runs(starts, lengths, stream)
         return self.parent.resolve(names, *runs, stream and runs[1] is not None)
 
-    def stored_rows(self, rows: Array) -> Array:
-        return self.parent.stored_rows(self._map[rows])
-
-    def span(self, rows: Array) -> tuple[Array, Array]:
-        return self.parent.span(self._map[rows]) if self.overlaps else (rows, rows)
+    def parent_rows(self, rows: Array) -> tuple[Array, Array]:
+        return (mapped := self._map[rows]), mapped
 
     def segments(self, *, at_sources: bool = True, at_gaps: bool = True) -> Array:
         firsts = self.parent.segments(at_sources=at_sources, at_gaps=at_gaps)
@@ -73,18 +64,6 @@ class RandomPart(Selection):
             'rows that were split at random are not in sequence; split with by="time", by="order" or '
             'by="source"'
         )
-
-
-class Series(Selection):
-    """All rows of another view, rearranged into segments that start at ``firsts``."""
-
-    def __init__(self, parent: View, rows: Listed, firsts: Array) -> None:
-        super().__init__(parent, rows, count(len(firsts), "series", "series"), in_order=False)
-        self.segment_mixes_sources = True
-        self._firsts = firsts
-
-    def segments(self, *, at_sources: bool = True, at_gaps: bool = True) -> Array:
-        return self._firsts[: None if at_sources else 1]
 
 
 def select_rows(view: View, index: Any) -> View:
@@ -118,39 +97,3 @@ def select_rows(view: View, index: Any) -> View:
 
 class RowChoiceError(UsageError, IndexError):
     """A wrong argument of `select`, which is an `IndexError` as it would be in ``store[rows]``."""
-
-
-def arrange_series(view: View, key: Any, sort: Any) -> View:
-    """The view that `Store.series` gives: rows grouped by ``key``, each group ordered by ``sort``."""
-    times = None if sort is None else Key(view, sort, "sort=")
-    if times is None:
-        _check_not_shuffled(view)
-    classes = Classes.of(Key(view, key, "series"))
-    rows, bounds = classes.group(), np.concatenate([[0], np.cumsum(classes.counts)])
-    del classes  # which makes room for the times
-    if times is not None:
-        _sort_each(rows, bounds, times.sortable())
-    return Series(view, Listed(rows), bounds[:-1])
-
-
-def _check_not_shuffled(view: View) -> None:
-    while isinstance(view, Derived) and not isinstance(view, Series):
-        view = view.parent
-    if isinstance(view, AllRows) and view.files.origins.shuffled:
-        raise UsageError(f"{view.describe()} was shuffled on disk; give sort= to put each series in order")
-
-
-def _sort_each(rows: Array, bounds: Array, times: Array) -> None:
-    """Sort the rows between each pair of ``bounds`` by their times, in place. Ties keep their order."""
-    cuts = np.unique(bounds.searchsorted([*range(0, len(rows), _SORT_ROWS), len(rows)]))
-    for first, last in pairwise(cuts.tolist()):
-        own = rows[bounds[first] : bounds[last]]
-        values = times[own]
-        falls = np.flatnonzero(values[1:] < values[:-1]) + 1 + bounds[first]
-        if np.isin(falls, bounds[first:last]).all():
-            continue
-        order = values.argsort(kind="stable")
-        if last - first > 1:
-            series = np.repeat(np.arange(last - first, dtype=np.uint16), np.diff(bounds[first : last + 1]))
-            order = order[series[order].argsort(kind="stable")]
-        own[:] = own[order]

@@ -13,6 +13,7 @@ from h5pack.errors import UsageError, quote
 from h5pack.hashing import hash_rows, hash_texts
 from h5pack.reading.keys import Classes, Key
 from h5pack.reading.order import Permutation
+from h5pack.reading.periods import check_not_future, label_periods
 from h5pack.reading.rowmaps import Runs, row_numbers, row_slices, row_type, rows_where
 from h5pack.reading.selections import RandomPart, Selection
 from h5pack.reading.sources import find_sources, list_sources, single_source_runs
@@ -45,8 +46,11 @@ def split_view(
     if not view.rows:
         raise UsageError(f"there are no rows to split in {view.describe()}")
     parts: Sequence[View]
-    if by in ("order", "time"):
-        parts = _cut_each(view, view.segments(at_gaps=False) if by == "time" else np.zeros(1, np.int64), cuts)
+    if by == "order":
+        parts = _cut_each(view, np.zeros(1, np.int64), cuts)
+    elif by == "time":
+        firsts = view.segments(at_gaps=False)
+        check_not_future(view, firsts, parts := _cut_each(view, firsts, cuts))
     else:
         strata = None if stratify is None else Key(view, stratify, "stratify=")
         split = _RandomSplit(view, cuts, seed, strata, stable)
@@ -61,7 +65,27 @@ def split_view(
     return parts
 
 
-def _cut_each(view: View, firsts: Array, cuts: Array) -> list[View]:
+def split_at(view: View, at: Any, key: Any) -> Sequence[View]:
+    """The parts of ``Store.split(at=, key=)``."""
+    cuts = np.asarray(at).reshape(-1)
+    if not len(cuts):
+        raise UsageError("at= needs at least one cut")
+    labels = label_periods(view, key, cuts)
+    if not isinstance(key, str | None) and view.overlaps and _leaks(view, labels):
+        raise UsageError(
+            "rows that overlap or repeat differ in key=, so values would leak from one part into another; "
+            "name a field or column in key=, or split first"
+        )
+    parts = [Selection(view, rows_where(labels == part)) for part in range(len(cuts) + 1)]
+    for number, part in enumerate(parts):
+        if not part.rows:
+            where = f"before {cuts[0]}" if not number else f"from {cuts[number - 1]} on"
+            where += f" and before {cuts[number]}" if 0 < number < len(cuts) else ""
+            raise UsageError(f"no row lies wholly {where}, so that part would be empty; choose another at=")
+    return parts
+
+
+def _cut_each(view: View, firsts: Array, cuts: Array) -> list[Selection]:
     """Cut the runs that start at ``firsts``. Rows that share values with an earlier part are left out."""
     if not view.ascending:
         raise UsageError(

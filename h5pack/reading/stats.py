@@ -10,6 +10,7 @@ import numpy as np
 
 from h5pack.errors import UsageError, quote
 from h5pack.reading.indexing import Choice
+from h5pack.reading.keys import Classes
 from h5pack.reading.scanning import scan_view
 from h5pack.reading.view import View
 from h5pack.schema import Array, Ragged, Text
@@ -44,72 +45,107 @@ class Stats:
 
 
 class _Moments:
-    """Running figures, merged block by block as Chan, Golub and LeVeque do, which loses no precision."""
+    """Running figures of each class, merged as Chan, Golub and LeVeque do, which loses no precision."""
 
-    def __init__(self, width: int, dtype: np.dtype[Any]) -> None:
-        self.total = 0
-        self.count = np.zeros(width, np.int64)
-        self.mean = np.zeros(width, np.promote_types(dtype, np.float64))
-        self.squares = np.zeros(width, self.mean.real.dtype)
+    def __init__(self, classes: int, width: int, dtype: np.dtype[Any]) -> None:
+        shape = classes, width
+        self.total, self.count = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+        self.mean = np.zeros(shape, np.promote_types(dtype, np.float64))
+        self.squares = np.zeros(shape, self.mean.real.dtype)
         self.infinite = np.zeros_like(self.mean)
-        self.low, self.high = np.zeros(width, dtype), np.zeros(width, dtype)
+        self.low, self.high = np.zeros(shape, dtype), np.zeros(shape, dtype)
 
-    def add(self, values: Array, missing: Array | None) -> None:
-        """Take in a block of shape (rows, width), leaving out the values that are ``missing``."""
+    def add(self, values: Array, missing: Array | None, classes: Array | slice, sizes: Array) -> None:
+        """Take in a block of shape (rows, width), leaving out the values that are ``missing``.
+
+        Its rows come in a run for each of the ``classes``, of these ``sizes``.
+        """
         # NumPy reduces fastest along the last axis, unless that is short.
-        flip = values.shape[1] < 64
-        values, axis = (np.ascontiguousarray(values.T), 1) if flip else (values, 0)
-        wide = values.astype(self.mean.dtype)
-        count = np.full(len(self.count), values.shape[axis])
-        if missing is not None and missing.any():
-            missing = np.ascontiguousarray(missing.T) if flip else missing
-            count -= missing.sum(axis)
-            wide[missing] = 0
-            some = np.take_along_axis(values, missing.argmin(axis, keepdims=True), axis)
-            values = np.where(missing, some, values)
-        else:
-            missing = None
-        low, high = values.min(axis), values.max(axis)
-        new, seen = self.count == 0, count > 0
-        self.low = np.where(seen & (new | (low < self.low)), low, self.low)
-        self.high = np.where(seen & (new | (high > self.high)), high, self.high)
+        order: Any = "F" if values.shape[1] < 64 else "C"
+        values, firsts = np.asarray(values, order=order), np.cumsum(sizes) - sizes
 
-        mean = wide.sum(axis) / np.maximum(count, 1)
-        self.infinite += np.where(np.isfinite(mean), 0, mean)
-        wide -= np.expand_dims(mean, axis)
+        def reduce(function: Any, block: Array, **options: Any) -> Any:
+            if len(sizes) == 1:
+                return function.reduce(block, keepdims=True, **options)
+            return function.reduceat(block, firsts, **options)
+
+        wide, lows, highs = values.astype(self.mean.dtype), values, values
+        count = np.broadcast_to(sizes[:, None], (len(sizes), values.shape[1]))
+        missing = np.asarray(missing, order=order) if missing is not None and missing.any() else None
+        if missing is not None:
+            count = count - reduce(np.add, missing, dtype=np.int64)
+            wide[missing] = 0
+            limits = (
+                (np.inf, -np.inf) if values.dtype.kind in "fc" else (np.iinfo(values.dtype).max, values.min())
+            )
+            lows, highs = (np.where(missing, values.dtype.type(limit), values) for limit in limits)
+        low, high, before = reduce(np.minimum, lows), reduce(np.maximum, highs), self.count[classes]
+        new, seen = before == 0, count > 0
+        self.low[classes] = np.where(seen & (new | (low < self.low[classes])), low, self.low[classes])
+        self.high[classes] = np.where(seen & (new | (high > self.high[classes])), high, self.high[classes])
+
+        mean = reduce(np.add, wide) / np.maximum(count, 1)
+        self.infinite[classes] += np.where(np.isfinite(mean), 0, mean)
+        wide -= mean if len(sizes) == 1 else mean.repeat(sizes, axis=0)
         if missing is not None:
             wide[missing] = 0
         wide = np.abs(wide) if wide.dtype.kind == "c" else wide
-        shift, weight = mean - self.mean, count / np.maximum(self.count + count, 1)
-        self.squares += np.square(wide, out=wide).sum(axis) + np.abs(shift) ** 2 * (self.count * weight)
-        self.mean += shift * weight
-        self.count += count
-        self.total += values.shape[axis]
+        shift, weight = mean - self.mean[classes], count / np.maximum(before + count, 1)
+        self.squares[classes] += reduce(np.add, np.square(wide, out=wide)) + np.abs(shift) ** 2 * (
+            before * weight
+        )
+        self.mean[classes] += shift * weight
+        self.count[classes] += count
+        self.total[classes] += sizes[:, None]
 
 
-def compute_stats(view: View, name: str, *, pooled: bool = False) -> Stats:
-    """The `Stats` of one field over a view's rows: of each column or, if ``pooled``, of all together."""
+def compute_stats(view: View, name: str, axes: tuple[int, ...] | None = None) -> Stats:
+    """The `Stats` of one field over a view's rows. Of a stored row's axes it keeps ``axes``, or all."""
+    return Stats(*(each[0] for each in _compute(view, name, axes, None)))
+
+
+def compute_class_stats(
+    view: View, name: str, axes: tuple[int, ...] | None, classes: Classes
+) -> dict[Any, Stats]:
+    """`compute_stats` over the rows of each class, in one pass."""
+    rows = zip(*_compute(view, name, axes, classes), strict=True)
+    return {value: Stats(*figures) for value, figures in zip(classes.values(), rows, strict=True)}
+
+
+def _compute(view: View, name: str, axes: tuple[int, ...] | None, classes: Classes | None) -> list[Array]:
+    """The figures of `Stats`, each with a first axis of classes."""
     field = view.fields[name]
     if field.dtype.kind not in "biufcMm":
         raise UsageError(f"field {quote(name)} holds {field.dtype}, which has no statistics")
-    shape = () if pooled or field.kind == "text" else field.shape
+    stored = () if field.kind == "text" else field.shape
+    kept = [axis - len(stored) for axis in (range(len(stored)) if axes is None else axes)]
+    shape, number = tuple(stored[axis] for axis in kept), 1 if classes is None else len(classes.counts)
     timed = field.dtype.kind in "Mm"
     width = prod(shape)
-    moments = _Moments(width, np.dtype(np.int64) if timed or field.kind == "text" else field.dtype)
+    moments = _Moments(number, width, np.dtype(np.int64) if timed or field.kind == "text" else field.dtype)
     step = max(_STEP_VALUES // max(width, 1), 16)
     with np.errstate(all="ignore"):
-        for rows in scan_view(view, _BLOCK_BYTES, [name]) if width else ():
+        for rows in scan_view(view, _BLOCK_BYTES, [name]) if prod(stored) else ():
             choice = Choice.run(rows.start, rows.stop)
             block = view.read(name, choice.starts, choice.lengths, True)
-            if isinstance(block, Ragged):
-                block = block.lengths if isinstance(block, Text) else block.values
-            block = block.reshape(-1, width)
+            items: Any = prod(view.frame(name))  # how many lines of the block each row gives
+            if isinstance(block, Text):
+                block = block.lengths
+            elif isinstance(block, Ragged):
+                items, block = block.lengths.reshape(-1, items).sum(axis=1), block.values
+            block = np.moveaxis(block, kept, range(-len(kept), 0)).reshape(-1, width)
+            codes = None if classes is None else classes.codes[rows].repeat(items * prod(stored) // width)
             for start in range(0, len(block), step):
                 values = block[start : start + step]
+                present: Array | slice = slice(None)
+                sizes = np.array([len(values)])
+                if codes is not None:
+                    values = values[codes[start : start + step].argsort(kind="stable")]
+                    present, sizes = np.unique(codes[start : start + step], return_counts=True)
                 missing = np.isnan(values) if values.dtype.kind in "fcMm" else None
                 if field.kind in ("text", "category"):
                     missing = values == (0 if field.kind == "text" else -1)
-                moments.add(values.view(np.int64) if timed else values, missing)
+                moments.add(values.view(np.int64) if timed else values, missing, present, sizes)
 
         empty = moments.count == 0
         mean = np.where(empty, np.nan, np.where(moments.infinite == 0, moments.mean, moments.infinite))
@@ -122,7 +158,7 @@ def compute_stats(view: View, name: str, *, pooled: bool = False) -> Stats:
         elif empty.any():
             low, high = np.where(empty, np.nan, low), np.where(empty, np.nan, high)
     figures = (moments.count, moments.total - moments.count, low, high, mean, std)
-    return Stats(*(each.reshape(shape)[()] for each in figures))
+    return [each.reshape(number, *shape) for each in figures]
 
 
 def _as_time(values: Array, empty: Array, dtype: np.dtype[Any]) -> Array:

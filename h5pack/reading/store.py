@@ -13,11 +13,12 @@ from h5pack.reading.batches import Batches, BatchOptions, Bookmark, Epoch, Shuff
 from h5pack.reading.dataframes import to_dataframe
 from h5pack.reading.field import FieldView
 from h5pack.reading.indexing import choose, fetch_all, whole_number
+from h5pack.reading.named_columns import with_columns
 from h5pack.reading.scanning import scan_view
-from h5pack.reading.selections import arrange_series, select_rows
+from h5pack.reading.selections import select_rows
+from h5pack.reading.series import Series
 from h5pack.reading.sources import list_sources
-from h5pack.reading.splits import split_view
-from h5pack.reading.stats import Stats, compute_stats
+from h5pack.reading.splits import split_at, split_view
 from h5pack.reading.view import View
 from h5pack.reading.windows import Windows
 from h5pack.schema import Array
@@ -35,9 +36,9 @@ class Store:
     """Rows by named fields, from `h5pack.open`.
 
     ``store[rows]`` takes any index that NumPy takes for one axis, and gives a dict of new arrays.
-    ``store[name]`` gives one field. Threads may share a store, and it can be forked or pickled into other
-    processes. `select`, `split`, `series` and `windows` give views: stores that share their parent's
-    files, and copy no rows.
+    ``store[name]`` gives one field or column. Threads may share a store, and it can be forked or pickled into
+    other processes. `select`, `split`, `series` and `windows` give views: stores that share their
+    parent's files, and copy no rows.
 
     A key, such as ``groups`` or ``weights``, is a field's name, a column's name, or a value for each row.
     """
@@ -88,13 +89,10 @@ class Store:
     def __getitem__(self, index: object) -> FieldView | dict[str, Any]:
         if not isinstance(index, str):
             return fetch_all(self._view, choose(index, self._view.rows))
-        if index not in self._view.fields:
-            owner = next(
-                (each.name for each in self._view.fields.values() if index in (each.columns or ())), None
-            )
-            hint = f"; it is a column of {quote(owner)}" if owner else ""
-            raise KeyError(f"no field {quote(index)} among {quote_some(self._view.fields, 20)}{hint}")
-        return FieldView(self._view, index)
+        view = with_columns(self._view, [index])
+        if index not in view.fields:
+            raise KeyError(f"no field {quote(index)} among {quote_some(view.fields, 20)}, and no such column")
+        return FieldView(view, index)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for rows in scan_view(self._view, MIB):
@@ -116,12 +114,17 @@ class Store:
         """A view of some rows: a mask, a slice, or row numbers in any order, which may repeat."""
         return Store(select_rows(self._view, rows))
 
-    def series(self, key: Any, *, sort: Any = None) -> Store:
-        """A view with one segment for each value of ``key``, ascending, from rows in any order.
+    def series(self, key: Any = None, *, sort: Any = None, step: Any = None) -> Store:
+        """A view with one series for each value of ``key``, ascending, from rows in any order.
 
-        Within a segment, rows ascend by the key ``sort``. Without it, and in a tie, they keep their order.
+        A list of keys gives one for each combination, and None one of all rows. Within a series, rows ascend
+        by the key ``sort``. Without it, and in a tie, they keep their order.
+
+        A gap in ``sort`` that is longer than ``step``, a number or a time such as ``"1h"``, ends a segment.
+        Without ``step``, `windows` refuses a series that has lost rows in its middle to an earlier `select`
+        or `split`. ``step="any"`` says that gaps do not matter.
         """
-        return Store(arrange_series(self._view, key, sort))
+        return Store(Series(self._view, key, sort, step))
 
     def windows(
         self,
@@ -131,21 +134,27 @@ class Store:
         across_sources: bool = False,
         last: str | Iterable[str] = (),
         take: Mapping[str, slice | int] | None = None,
+        pad_start: int = 0,
         pad_end: bool = False,
     ) -> Store:
         """A view whose rows are ``length`` consecutive rows of this one, starting every ``stride``.
 
-        Windows stay within one segment, unless ``across_sources``. The fields in ``last`` give only a
-        window's last value, and those in ``take`` the steps chosen there. With ``pad_end`` windows start up
-        to a segment's end: its last row repeats, and the added field ``padding`` is True at those steps.
+        Windows stay within one segment, unless ``across_sources``. The fields or columns in ``last`` give
+        only a window's last value, and those in ``take`` the steps chosen there.
+
+        With ``pad_end`` windows start up to a segment's end, and its last row repeats. ``pad_start`` starts
+        them that many steps before it, and its first row repeats; True is ``length - 1`` steps. The added
+        field ``padding`` is True at the repeats.
         """
+        length = whole_number(length, "length", 1)
         windows = Windows(
             self._view,
-            whole_number(length, "length", 1),
+            length,
             whole_number(stride, "stride", 1),
             across_sources=across_sources,
             last=[last] if isinstance(last, str) else list(last),
             take={} if take is None else take,
+            pad_start=length - 1 if pad_start is True else whole_number(pad_start, "pad_start", 0),
             pad_end=pad_end,
         )
         return Store(windows)
@@ -158,6 +167,8 @@ class Store:
         stratify: Any = None,
         groups: Any = None,
         stable: bool = False,
+        at: Any = None,
+        key: Any = None,
     ) -> tuple[Store, ...]:
         """Views that share no value, with these fractions of the rows, each in its original order.
 
@@ -166,7 +177,16 @@ class Store:
 
         ``stratify`` gives each class of a key these fractions, and ``groups`` keeps each value of a key in
         one part. With ``stable``, a row keeps its part when the store grows or is synced.
+
+        ``at``, in place of fractions, is one or more values of ``key`` at which the next part begins. Windows
+        that span one are left out. The default key is that of a series, or else the only field of datetimes.
         """
+        if at is not None:
+            if fractions or by not in ("row", "time") or stable or not (stratify is None and groups is None):
+                raise UsageError("at= says where to cut, so it takes key= and no fractions or other keywords")
+            return tuple(map(Store, split_at(self._view, at, key)))
+        if key is not None:
+            raise UsageError("key= goes with at=; for fractions in time, use series(sort=...) first")
         parts = split_view(self._view, fractions, by, whole_number(seed, "seed"), stratify, groups, stable)
         return tuple(map(Store, parts))
 
@@ -209,9 +229,9 @@ class Store:
         batches = Epoch(batching, start, whole_number(rank, "rank"))
         return Batches(batches, whole_number(start_batch, "start_batch", 0), with_index)
 
-    def stats(self) -> dict[str, Stats]:
+    def stats(self, *, by: Any = None) -> dict[str, Any]:
         """`FieldView.stats` of every field."""
-        return {name: compute_stats(self._view, name) for name in self._view.fields}
+        return {name: self[name].stats(by=by) for name in self._view.fields}
 
     def to_pandas(self, rows: Any = slice(None)) -> Any:
         """Rows as a DataFrame. A 2-D field gives its columns, and a larger one an array in each cell."""

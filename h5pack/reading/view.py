@@ -10,7 +10,7 @@ from h5pack.schema import Array, Field
 
 
 class FieldReader(Protocol):
-    """Reads the values of a field: the files do or, for the field `padding`, the windows that add it."""
+    """Reads the values of a field: the files do, or the view that adds the field."""
 
     def read(self, name: str, starts: Array, lengths: Array | None, stream: bool) -> Any: ...
 
@@ -98,3 +98,23 @@ class Derived(View):
 
     def frame(self, name: str) -> tuple[int, ...]:
         return self.parent.frame(name)
+
+    def parent_rows(self, rows: Array) -> tuple[Array, Array]:
+        """The first and the last row of the parent that each of these rows is made from."""
+        return rows, rows
+
+    def stored_rows(self, rows: Array) -> Array:
+        return self.parent.stored_rows(self.parent_rows(rows)[0])
+
+    def span(self, rows: Array) -> tuple[Array, Array]:
+        return self.parent.span(self.parent_rows(rows)[0]) if self.overlaps else (rows, rows)
+
+    def segments(self, *, at_sources: bool = True, at_gaps: bool = True) -> Array:
+        return self.parent.segments(at_sources=at_sources, at_gaps=at_gaps)
+
+
+def lineage(view: View) -> Iterator[View]:
+    """A view, its parent, and so on down to `AllRows`."""
+    yield view
+    if isinstance(view, Derived):
+        yield from lineage(view.parent)

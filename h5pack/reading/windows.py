@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from h5pack.errors import UsageError, quote, quote_some
+from h5pack.reading.named_columns import with_columns
 from h5pack.reading.rowmaps import Runs, rows_of
 from h5pack.reading.view import Derived, Read, View
 from h5pack.schema import Array, Field
@@ -27,24 +28,30 @@ class Windows(Derived):
         across_sources: bool,
         last: Sequence[str],
         take: Mapping[str, slice | int],
+        pad_start: int,
         pad_end: bool,
     ) -> None:
+        if pad_start >= length:
+            raise UsageError(f"pad_start= must be less than the length, {length:,}, or a window has no row")
+        if not isinstance(take, Mapping):
+            raise UsageError(f'take= takes a dict such as {{"x": slice(0, 96)}}, not {take!r}')
+        parent = with_columns(parent, [*last, *take])
         firsts = parent.segments(at_sources=not across_sources)
         sizes = np.diff(firsts, append=parent.rows)
-        counts = np.maximum((sizes - (1 if pad_end else length)) // stride + 1, 0)
+        counts = np.maximum((sizes + pad_start - (1 if pad_end else length)) // stride + 1, 0)
         if len(sizes) and not counts.any():
             raise UsageError(_none_fits(parent, length, int(sizes.max())))
-        self._starts = Runs(firsts, counts, stride)
+        self._starts = Runs(firsts - pad_start, counts, stride)
         super().__init__(parent, len(self._starts))
         self.overlaps = parent.overlaps or stride < length
         self.row_mixes_sources = parent.row_mixes_sources or parent.segment_mixes_sources or across_sources
         self._length = length
         self._stride = stride
-        self._pad_end = pad_end
-        self._last_rows = (firsts + sizes - 1)[counts > 0]
-        if pad_end and PADDING in parent.fields:
-            raise UsageError(f"pad_end=True adds the field {quote(PADDING)}, but there is one already")
-        if pad_end:
+        self._is_padded = pad_end or pad_start > 0
+        self._first_rows, self._last_rows = firsts[counts > 0], (firsts + sizes - 1)[counts > 0]
+        if self._is_padded:
+            if PADDING in parent.fields:
+                raise UsageError(f"padding adds the field {quote(PADDING)}, but there is one already")
             self.fields = parent.fields | {PADDING: Field(PADDING, "array", np.dtype(bool))}
         #: For each field, the steps of a window that it gives. One step alone has no axis.
         self._steps = _choose_steps(list(self.fields), length, last, take)
@@ -58,37 +65,38 @@ class Windows(Derived):
         self, names: Sequence[str], starts: Array, lengths: Array | None, stream: bool
     ) -> Iterator[Read]:
         rows = rows_of(starts, lengths)
-        firsts, lasts = self._starts[rows], self._lasts(rows)
+        firsts, lasts = self.parent_rows(rows)
+        begins = self._starts[rows] if self._is_padded else firsts
         alike: dict[range | int, list[str]] = {}
         for name in names:
-            if self._pad_end and name == PADDING:
-                yield _Padding(self._steps[name]), [name], lasts - firsts, None, False
+            if self._is_padded and name == PADDING:
+                padding = _Padding(_step_numbers(self._steps[name]), firsts - begins, lasts - begins)
+                yield padding, [name], rows[:0], None, False
             else:
                 alike.setdefault(self._steps[name], []).append(name)
-        padded = self._pad_end and bool((lasts - firsts < self._length - 1).any())
+        padded = self._is_padded and bool((lasts - firsts < self._length - 1).any())
         for steps, group in alike.items():
             if isinstance(steps, range) and steps.step == 1 and not padded:
                 yield from self.parent.resolve(
                     group, firsts + steps[0], np.full(len(rows), len(steps)), False
                 )
             else:
-                single = np.minimum(firsts[:, None] + _step_numbers(steps), lasts[:, None])
+                single = begins[:, None] + _step_numbers(steps)
+                single = single.clip(firsts[:, None], lasts[:, None]) if padded else single
                 yield from self.parent.resolve(group, single.reshape(-1), None, False)
 
-    def _lasts(self, rows: Array) -> Array:
-        """The parent's row with which each window ends, before any padding."""
-        lasts = self._starts[rows] + (self._length - 1)
-        if self._pad_end:
-            np.minimum(lasts, self._last_rows[self._starts.pieces.find(rows)], out=lasts)
-        return lasts
-
-    def stored_rows(self, rows: Array) -> Array:
-        return self.parent.stored_rows(self._starts[rows])
+    def parent_rows(self, rows: Array) -> tuple[Array, Array]:
+        firsts = self._starts[rows]
+        lasts = firsts + (self._length - 1)
+        if not self._is_padded:
+            return firsts, lasts
+        segments = self._starts.pieces.find(rows)
+        return np.maximum(firsts, self._first_rows[segments]), np.minimum(lasts, self._last_rows[segments])
 
     def span(self, rows: Array) -> tuple[Array, Array]:
         if not self.overlaps:
             return rows, rows
-        firsts, lasts = self._starts[rows], self._lasts(rows)
+        firsts, lasts = self.parent_rows(rows)
         low, high = self.parent.span(firsts)[0], self.parent.span(lasts)[1]
         if not self.parent.ascending:
             for step in range(self._length):
@@ -100,21 +108,27 @@ class Windows(Derived):
         if at_sources and at_gaps:
             return self._starts.bounds[:-1]
         firsts = self.parent.segments(at_sources=at_sources, at_gaps=at_gaps)
-        windows = np.unique(self._starts.count_before(firsts))
+        if not self.rows:
+            return firsts[:0]
+        # Count the windows whose first row is before each. Padding can start them before their segment.
+        starts, segments = self._starts, self._first_rows.searchsorted(firsts) - 1
+        within = (-((starts.starts[segments] - firsts) // self._stride)).clip(0, starts.lengths[segments])
+        windows = np.unique(np.where(segments < 0, 0, starts.bounds[segments] + within))
         return np.asarray(windows[windows < self.rows])
 
     def describe(self) -> str:
         return f"windows of {self._length:,} every {self._stride:,} in {self.parent.describe()}"
 
 
-class _Padding:
-    """Reads the field `padding`. In place of rows it is given each window's last step that is not padding."""
+class _Padding(NamedTuple):
+    """Reads the field `padding` of some windows, given the first and last step of each that has a row."""
 
-    def __init__(self, steps: range | int) -> None:
-        self._steps = _step_numbers(steps)
+    steps: Array
+    firsts: Array
+    lasts: Array
 
     def read(self, name: str, starts: Array, lengths: Array | None, stream: bool) -> Any:
-        return (self._steps > starts[:, None]).reshape(-1)
+        return ((self.steps < self.firsts[:, None]) | (self.steps > self.lasts[:, None])).reshape(-1)
 
 
 def _step_numbers(steps: range | int) -> Array:
@@ -125,8 +139,6 @@ def _choose_steps(
     names: list[str], length: int, last: Sequence[str], take: Mapping[str, slice | int]
 ) -> dict[str, range | int]:
     """For each field, the steps that it gives: all, unless ``last=`` or ``take=`` names it."""
-    if not isinstance(take, Mapping):
-        raise UsageError(f'take= takes a dict such as {{"x": slice(0, 96)}}, not {take!r}')
     for keyword, given in (("last", last), ("take", take)):
         if unknown := [name for name in given if name not in names]:
             raise UsageError(
@@ -155,5 +167,5 @@ def _none_fits(parent: View, length: int, longest: int) -> str:
     if np.diff(parent.segments(at_sources=False), append=parent.rows).max() >= length:
         return f"{problem}; across_sources=True lets them span sources, and pad_end=True pads them"
     if parent.rows >= length:
-        return f"{problem}; series joins rows that have gaps between them, and pad_end=True pads windows"
+        return f'{problem}; series joins rows across gaps with step="any", and pad_end=True pads windows'
     return f"{problem}; pad_end=True pads them"

@@ -60,7 +60,7 @@ def _numbers(store: Store, field: Field) -> list[Record]:
     apart = not field.varies and prod(field.shape) <= _MAX_COLUMNS
     together = f"{field.name} ({'bytes' if field.kind == 'text' else 'all values'})"
     names = names_of(field) if apart else [together]
-    figures = compute_stats(store._view, field.name, pooled=not apart)
+    figures = compute_stats(store._view, field.name, None if apart else ())
     stats = Stats(*(np.reshape(figure, -1) for figure in vars(figures).values()))
     histograms = _histograms(store, field, stats) if field.dtype.kind != "c" else [None] * len(names)
     return [

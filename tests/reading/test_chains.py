@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import h5pack
-from h5pack.reading import keys, rowmaps, selections
+from h5pack.reading import keys, rowmaps
 
 ROWS, EDGES = 240, [0, 70, 73, 150, 240]
 SOURCE = np.searchsorted(EDGES, np.arange(ROWS), side="right") - 1
@@ -76,30 +76,32 @@ def series(view, model, random):
     sort = times if random.integers(2) else None
     rows = np.lexsort((key,) if sort is None else (sort, key))
     arranged = replace(model.take(rows), segment=key[rows], join=np.zeros(len(rows), int), timeline=key[rows])
-    return view.series(key, sort=sort), arranged
+    return view.series(key, sort=sort, step="any"), arranged
 
 
 def windows(view, model, random):
     length, stride = random.integers(1, 5, size=2).tolist()
     across, pad_end = random.random() < 0.3, random.random() < 0.3 and "padding" not in model.fields
     step = [slice(None), slice(length // 2, None), slice(None, None, -2), -1, 0][random.integers(5)]
-    options = {"across_sources": across, "pad_end": pad_end, "take": {"m": step}}
+    before = int(random.integers(length)) if random.random() < 0.4 and "padding" not in model.fields else 0
+    options = {"across_sources": across, "pad_start": before, "pad_end": pad_end, "take": {"m": step}}
     ids = model.join if across else model.segment
     found = [
-        (number, start, run[-1])
+        (number, start, run[0], run[-1])
         for number, run in enumerate(runs(ids) if ids is not None else ())
-        for start in run[: max(len(run) - (0 if pad_end else length - 1), 0) : stride]
+        for start in range(run[0] - before, run[-1] + 1 - (0 if pad_end else length - 1), stride)
     ]
     if not found:
         with pytest.raises(h5pack.UsageError, match=r"no window|not in sequence"):
             view.windows(length, stride=stride, **options)
         return view, model
-    segment, starts, lasts = np.array(found).T
+    segment, starts, firsts, lasts = np.array(found).T
     wanted = starts[:, None] + np.arange(length)
-    rows = np.minimum(wanted, lasts[:, None])
+    rows = wanted.clip(firsts[:, None], lasts[:, None])
+    starts = rows[:, 0]
     fields = {name: each[rows[:, step] if name == "m" else rows] for name, each in model.fields.items()}
-    if pad_end:
-        fields["padding"] = wanted > rows
+    if pad_end or before:
+        fields["padding"] = wanted != rows
     timeline = None if model.timeline is None else model.timeline[starts]
     made = Model(fields, model.covered[rows], segment, model.join[starts], timeline)
     return view.windows(length, stride=stride, **options), made
@@ -186,7 +188,7 @@ def test_chains_of_views_agree_with_numpy(store, seed, monkeypatch):
     if seed % 2:
         monkeypatch.setattr(rowmaps, "_STEP_ROWS", 37)
         monkeypatch.setattr(keys, "_BLOCK_BYTES", 200)
-        monkeypatch.setattr(selections, "_SORT_ROWS", 50)
+        monkeypatch.setattr("h5pack.reading.series._SORT_ROWS", 50)
     n = np.arange(ROWS)
     for chain in range(60):
         random = np.random.default_rng([seed, chain])

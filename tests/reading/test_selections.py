@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import h5pack
+from h5pack.reading import named_columns, stats
 
 ROWS = 600
 N = np.arange(ROWS)
@@ -44,6 +45,44 @@ def test_fields_compare_as_arrays(store):
     assert {field: 1}[field] == 1 and field not in (None, object())
 
 
+def test_isin_agrees_with_equality(store):
+    wanted = (NAMES == "owl") | (NAMES == "")
+    for name in ("bird", "text"):
+        assert np.array_equal(store[name].isin({"owl", ""}), wanted) and not store[name].isin([]).any()
+        assert np.array_equal(np.isin(store[name], ["owl", ""], invert=True), ~wanted)
+        assert np.array_equal(
+            store[name].isin(store.select([1, 2])["other"]), store[name].isin(store["text"][[596, 595]])
+        )
+    assert np.isin(["owl", "emu"], store["bird"]).tolist() == [True, False]
+    assert np.array_equal(store["n"].isin(range(3)), N < 3) and store["day"].isin(["2024-01-02"]).sum() == 1
+    assert (
+        np.array_equal(np.concatenate([store["n"], store["n"]]), np.tile(N, 2)) and np.mean(store["x"]) == 1
+    )
+    with pytest.warns(h5pack.H5packWarning, match="no name 'owll'"):
+        store["bird"].isin(["owl", "owll"])
+
+
+def test_an_id_is_never_taken_for_a_code():
+    with h5pack.Writer("a.h5", dtype={"item": "category"}) as writer:
+        writer.extend({"item": ["2", "5", "7", "2"], "id": np.array([2, 5, 7, 2])})
+    store = h5pack.open("a.h5")
+    item = store["item"]
+    assert (item == "2").tolist() == item.isin(["2"]).tolist() == [True, False, False, True]
+    for call in [
+        lambda: item == 2,
+        lambda: item > 1,
+        lambda: np.int64(2) == item,
+        lambda: store["id"][:] != item,
+        lambda: store["id"] == item,
+        lambda: item == store["id"],
+        lambda: item.isin([2]),
+        lambda: np.isin(item, [2]),
+        lambda: np.isin([2], item),
+    ]:
+        with pytest.raises(h5pack.UsageError, match="give names as text, such as '2'"):
+            call()
+
+
 @pytest.mark.parametrize("key", ["y", "bird", "text", "gaps", N % 5 * 10**12, NAMES, NAMES.astype(object)])
 def test_stratify_gives_each_class_its_fractions(store, key):
     values = (store[key][:] if isinstance(key, str) else key).astype(str)
@@ -76,6 +115,30 @@ def test_a_key_can_be_a_column():
     assert series["data"][:, 2].tolist() == [6, 3, 0, 7, 4, 1, 8, 5, 2]
 
 
+@pytest.mark.parametrize("block_bytes", [50, 1 << 20])
+def test_a_column_serves_as_a_field(block_bytes, monkeypatch):
+    monkeypatch.setattr(named_columns, "_BLOCK_BYTES", block_bytes)
+    with open("a.csv", "w") as file:
+        file.write("a,b,c,y\n" + "".join(f"{n},{-n},{n / 2},{n % 2}\n" for n in range(9)))
+    h5pack.convert("a.csv", "a.h5", field={"y": "y"})
+    store, n = h5pack.open("a.h5"), np.arange(9)
+    assert store["b"].shape == (9,) and np.array_equal(store["b"], -n) and store["c"].stats().mean == 2
+    assert store.select(store["b"] < -5)["a"][[2, 0]].tolist() == [8, 6] and store["a"][[]].shape == (0,)
+    windows = store.windows(3, stride=2, last="c", take={"b": slice(2)})
+    assert windows.fields == [*store.fields, "c", "b"] and windows["a"][1:3].tolist() == [
+        [2, 3, 4],
+        [4, 5, 6],
+    ]
+    assert (windows[1]["c"], windows[1]["b"].tolist()) == (2, [-2, -3])
+    chosen = h5pack.open(["a.h5", "a.h5"], fields=["c", "y", "a"])
+    batch = next(chosen.batches(4, shuffle="blocks", epoch=0))
+    assert list(batch) == ["c", "y", "a"] and np.array_equal(batch["a"], 2 * batch["c"])
+    h5pack.convert(chosen, "b.h5")
+    assert h5pack.open("b.h5").to_pandas().equals(chosen.to_pandas())
+    with pytest.raises(KeyError, match="no such column"):
+        store["d"]
+
+
 def test_series_are_cut_by_time_and_windowed(store):
     series = store.series("text", sort="day")
     assert np.array_equal(series["n"][:], np.lexsort((DAYS, NAMES)))
@@ -100,6 +163,35 @@ def test_pad_end_repeats_the_last_row(store):
     batch = store.select(slice(3)).windows(4, stride=1, pad_end=True)[:]
     assert batch["n"].tolist() == [[0, 1, 2, 2], [1, 2, 2, 2], [2, 2, 2, 2]]
     assert batch["padding"].astype(int).tolist() == [[0, 0, 0, 1], [0, 0, 1, 1], [0, 1, 1, 1]]
+
+
+def test_pad_start_repeats_the_first_row(store):
+    batch = store.select(slice(3)).windows(3, stride=1, pad_start=True)[:]
+    assert batch["n"].tolist() == [[0, 0, 0], [0, 0, 1], [0, 1, 2]]
+    assert batch["padding"].astype(int).tolist() == [[1, 1, 0], [1, 0, 0], [0, 0, 0]]
+
+
+@pytest.mark.parametrize("step_values", [50, 1 << 16])
+def test_stats_of_each_class_and_channel(step_values, monkeypatch):
+    monkeypatch.setattr(stats, "_STEP_VALUES", step_values)
+    random = np.random.default_rng(0)
+    x, ragged = random.normal(5, 2, (ROWS, 3, 30)), [random.integers(9, size=n % 4) for n in N]
+    x[random.random(x.shape) < 0.1] = np.nan
+    with h5pack.Writer("a.h5", dtype={"bird": "category"}, ragged=["r"]) as writer:
+        writer.extend({"x": x, "r": ragged, "bird": NAMES.tolist(), "odd": N % 3, "day": DAYS})
+    store = h5pack.open("a.h5")
+    for axis, pooled in [(None, 0), (-1, (0, 1)), (1, (0, 2)), ((), None)]:
+        by_bird = store["x"].stats(by="bird", axis=axis)
+        assert set(by_bird) == set(NAMES)
+        for found, own in [(store["x"].stats(axis=axis), x), (by_bird["owl"], x[NAMES == "owl"])]:
+            assert np.array_equal(found.missing, np.isnan(own).sum(pooled))
+            for figure in ("min", "max", "mean", "std"):
+                np.testing.assert_allclose(found[figure], getattr(np, f"nan{figure}")(own, pooled))
+    every = store.stats(by="odd")
+    assert every["r"][1].mean == pytest.approx(np.concatenate(ragged[1::3]).mean())
+    assert every["day"][2].max == DAYS[2::3].max() and every["bird"][0].missing == 50
+    windows = store.series("bird").windows(2, stride=2)
+    np.testing.assert_allclose(windows["x"].stats(by="bird", axis=2)["owl"].mean, np.nanmean(x[1::4], (0, 2)))
 
 
 def stable_parts(path, **options):
@@ -195,6 +287,8 @@ def test_refusals(store):
         (lambda: store.windows(4, stride=1, take={"n": slice(4, None)}), "some of a window's 4 steps"),
         (lambda: store.windows(4, stride=1, take={"n": 4}), "some of a window's 4 steps"),
         (lambda: store.windows(4, stride=1, take={"n": 0}, last="n"), "both name 'n'"),
+        (lambda: store.windows(4, stride=1, pad_start=4), "less than the length"),
+        (lambda: store["x"].stats(axis=0), "among the last 1 of 'x'"),
         (lambda: store.windows(4, stride=1, take=["n"]), "takes a dict"),
         (lambda: store.windows(2, stride=1, pad_end=True).windows(2, stride=1, pad_end=True), "one already"),
     ]:

@@ -175,8 +175,6 @@ def test_named_columns_and_how_stores_show():
     assert "float64 (2, 2), 1 row, windows of 2 every 2 in a.h5" in repr(store.windows(2, stride=2)["data"])
     html = store._repr_html_() + store["data"]._repr_html_()
     assert "&lt;b&gt;" in html and "<b>" not in html and "<v>" not in html
-    with pytest.raises(KeyError, match="it is a column of 'data'"):
-        store["u"]
 
 
 @pytest.mark.parametrize("compression", ["none", "blosc"])

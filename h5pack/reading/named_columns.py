@@ -1,0 +1,93 @@
+"""Named columns of a field, such as ``amount`` in ``data``, as fields of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from h5pack.errors import UsageError, quote, quote_some
+from h5pack.reading.rowmaps import Runs
+from h5pack.reading.view import Derived, FieldReader, Read, View
+from h5pack.schema import Array, Field
+from h5pack.units import MIB
+
+_BLOCK_BYTES = 8 * MIB
+
+
+def find_owner(fields: Iterable[Field], column: str) -> Field | None:
+    """The field that has a column of this name, if any does."""
+    owners = [each for each in fields if column in (each.columns or ())]
+    if len(owners) > 1 or (owners and owners[0].varies):
+        raise UsageError(
+            f"{quote(column)} is a column of {quote_some(each.name for each in owners)}, so it is no field "
+            "of its own; index the field that you mean"
+        )
+    return owners[0] if owners else None
+
+
+def with_columns(view: View, names: Iterable[str]) -> View:
+    """A view in which those of the names that are columns, and not fields, are further fields."""
+    fields = view.fields
+    columns = [name for name in names if name not in fields and find_owner(fields.values(), name)]
+    return NamedColumns(view, [*fields, *columns]) if columns else view
+
+
+class NamedColumns(Derived):
+    """The rows of another view, with these of its fields and columns as fields."""
+
+    def __init__(self, parent: View, names: Sequence[str]) -> None:
+        super().__init__(parent, parent.rows)
+        self.fields = {}
+        self._owners: dict[str, Field] = {}
+        for name in names:
+            if name in parent.fields:
+                self.fields[name] = parent.fields[name]
+            elif owner := find_owner(parent.fields.values(), name):
+                self._owners[name] = owner
+                shape = owner.shape[:-1]
+                self.fields[name] = replace(owner, name=name, shape=shape, columns=None, original=None)
+
+    def frame(self, name: str) -> tuple[int, ...]:
+        return self.parent.frame(self._owners[name].name if name in self._owners else name)
+
+    def resolve(
+        self, names: Sequence[str], starts: Array, lengths: Array | None, stream: bool
+    ) -> Iterator[Read]:
+        if whole := [name for name in names if name not in self._owners]:
+            yield from self.parent.resolve(whole, starts, lengths, stream)
+        wanted: dict[str, dict[str, int]] = {}
+        for name in names:
+            if owner := self._owners.get(name):
+                wanted.setdefault(owner.name, {})[name] = (owner.columns or ()).index(name)
+        for name, places in wanted.items():
+            [(reader, _, *rows)] = self.parent.resolve([name], starts, lengths, stream)
+            yield _Picker(reader, self.parent.fields[name], places), list(places), *rows  # type: ignore[misc]
+
+    def describe(self) -> str:
+        return self.parent.describe()
+
+
+class _Picker:
+    """Reads some rows of a field once for all the columns wanted, a block at a time, as it may be wide."""
+
+    def __init__(self, reader: FieldReader, owner: Field, places: Mapping[str, int]) -> None:
+        self._reader = reader
+        self._owner = owner
+        self._places = places
+        self._columns: dict[str, Array] = {}
+
+    def read(self, name: str, starts: Array, lengths: Array | None, stream: bool) -> Any:
+        if not self._columns:
+            owner, runs = self._owner, None if lengths is None else Runs(starts, lengths)
+            rows, step = len(starts if runs is None else runs), max(_BLOCK_BYTES // owner.item_bytes, 1)
+            self._columns = {each: np.empty((rows, *owner.shape[:-1]), owner.dtype) for each in self._places}
+            for start in range(0, rows, step):
+                run = np.array([start]), np.array([min(step, rows - start)])
+                block = (starts[start : start + step], None) if runs is None else runs.map_runs(*run, stream)
+                values = self._reader.read(owner.name, *block, stream)
+                for each, place in self._places.items():
+                    self._columns[each][start : start + step] = values[..., place]
+        return self._columns[name]
