@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from h5pack.errors import StoreError
-from h5pack.reading.columns import Column, Varying, open_dataset, read_all
+from h5pack.reading.readers import Column, Varying, open_dataset, read_all
 from h5pack.schema import Array, Text
 from h5pack.storage import format as layout
 from h5pack.storage.ledger import Segments
