@@ -20,7 +20,7 @@ from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
 from h5pack.formats.table import Job, Table, block_bytes_for
 from h5pack.formats.table_builder import TableBuilder, check_width
-from h5pack.schema import Coded, Text, Values
+from h5pack.schema import Coded, Text, Values, unique_names
 
 # Blanks and commas both separate, and % starts a comment unless it is inside a word, as in a URL.
 # The last choice is a quote that never closes.
@@ -182,7 +182,7 @@ def _date(spelling: str | None, token: str) -> datetime:
 
 
 class _RowReader:
-    """Parses a dense or sparse line into a cell for each attribute. A line without values gives None."""
+    """Parses a dense or sparse line into its cells and its weight. A line without values gives None."""
 
     def __init__(self, attributes: list[_Attribute], dropped: set[int], options: ReadOptions) -> None:
         self._attributes = attributes
@@ -195,8 +195,9 @@ class _RowReader:
         tokens, width = _tokens(line), len(self._attributes)
         if not tokens:
             return None
+        weight = 1.0
         if len(tokens) > 3 and tokens[-3::2] == ["{", "}"]:
-            self.has_weights, tokens = True, tokens[:-3]
+            self.has_weights, weight, tokens = True, _number(tokens[-2]), tokens[:-3]
         if tokens[0] == "{" and tokens[-1] == "}":
             cells, tokens = self._zeros.copy(), tokens[1:-1]
             positions: Any = [
@@ -222,7 +223,7 @@ class _RowReader:
                     error.column = self._attributes[position].name
                     raise
                 cells[position] = None
-        return cells
+        return [*cells, weight]
 
 
 def _table(
@@ -237,14 +238,15 @@ def _table(
     names = [attribute.name for attribute in attributes]
     reader = _RowReader(attributes, TableBuilder(names, 0, options, rules).dropped, options)
     parsed = Parsed.of(lines, reader, options, lines_above)
+    weights = unique_names([*names, "weight"])[-1]
+    known = rules is not None and rules.find(weights) is not None
+    if reader.has_weights or known:
+        names, attributes = [*names, weights], [*attributes, _attribute(weights, "real", [])]
     columns = TableBuilder(names, len(parsed.rows), options, rules)
     for position, cells in enumerate(zip(*parsed.rows, strict=True)):
-        if position not in columns.dropped:
+        if position < len(names) and position not in columns.dropped:
             columns.add(position, attributes[position].collect(list(cells)))
     columns.notes += notes
-    contents = (
-        {"{weight}": "declare an attribute for the weights of rows to keep them"}
-        if reader.has_weights
-        else {}
-    )
-    return replace(parsed.place(columns.table(), last=last), contents=contents)
+    # The weights are a field of their own. If they first come late, the earlier rows are read again.
+    table = columns.table(index=[len(names) - 1] if reader.has_weights or known else [])
+    return replace(parsed.place(table, last=last), open_ended=reader.has_weights and not known)

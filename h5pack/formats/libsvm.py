@@ -15,7 +15,7 @@ from h5pack.errors import DataError, quote
 from h5pack.files.seeking import random_access
 from h5pack.files.source import Source, Stream
 from h5pack.formats.decoding import UTF8, Decoder, encoding_at_start
-from h5pack.formats.lines import MEMORY_FACTOR, Parsed, read_lines, read_number, runs_of
+from h5pack.formats.lines import MEMORY_FACTOR, Parsed, read_floats, read_lines, runs_of
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules, Trait
 from h5pack.formats.table import BLOCK_BYTES, MAX_COLUMNS, Job, Table
@@ -119,17 +119,8 @@ def _parse(shape: _Shape, line: str) -> _Row | None:
     indices = [int(index[-9:]) for index in islice(tokens, 0, None, 2)]
     if len(set(indices)) < len(indices):
         raise DataError("it gives one index twice")
-    labels = _numbers(label.split(",")) if label else []
-    return _Row(labels, None if query is None else int(query), indices, _numbers(tokens[1::2]))
-
-
-def _numbers(cells: list[str]) -> list[float]:
-    numbers = list(map(read_number, cells))
-    if int in set(map(type, numbers)):
-        for number in numbers:
-            if isinstance(number, int) and float(number) != number:
-                raise DataError(f"float64 would round {number}")
-    return numbers
+    labels = read_floats(label.split(",")) if label else []
+    return _Row(labels, None if query is None else int(query), indices, read_floats(tokens[1::2]))
 
 
 def _table(shape: _Shape, lines: list[str], last: bool, options: ReadOptions) -> Table:

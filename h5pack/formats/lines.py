@@ -75,6 +75,17 @@ def read_number(cell: str) -> float | int:
     return number
 
 
+def read_floats(cells: list[str]) -> list[float]:
+    """Numbers that will be stored as float64, which must not round an integer."""
+    numbers = list(map(read_number, cells))
+    if int in set(map(type, numbers)):
+        for number in numbers:
+            if isinstance(number, int) and float(number) != number:
+                raise DataError(f"float64 would round {number}")
+        return list(map(float, numbers))
+    return numbers
+
+
 @dataclass(frozen=True)
 class Parsed(Generic[Row]):
     """The rows of a run of lines, and where they were."""

@@ -54,6 +54,7 @@ _PICKLE = rb"\x80[\x02-\x05]|\(*(?:c[\w.]+\n\w+\n(?:p[01]\n|q[\x00\x01])[(c]|\([
 _HDF5 = rb"(?s)(?:|.{512}|.{1024}|.{2048})\x89HDF\r\n\x1a\n"
 _JSON = rb'(?:\xef\xbb\xbf)?\s*(?:\[\s*)?\{\s*(?:\}|"(?:[^"\\]|\\.)*"\s*:)'
 _ARFF = rb"(?i)\s*(?:%[^\r\n]*[\r\n]\s*)*@(?:relation|attribute)\s"
+_TS = rb"(?i)\s*(?:[#%][^\r\n]*[\r\n]\s*)*@(?:problemname|timestamps|univariate|classlabel)\s"
 _NUMBER = rb"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
 # A first line of labels and pairs, and somewhere a pair that is no time of day.
 _LIBSVM = (
@@ -82,6 +83,7 @@ _TABLE = {
         omits_columns=True,
         loose_magic=rb"(?s).*?\s\d+:",
     ),
+    "ts": Format("ts:read_ts", magic=_TS, spare_suffixes=".ts", is_text=True),
     "bytes": Format("raw:read_bytes", loads_whole=True),
 }
 FORMATS = tuple(_TABLE)
@@ -106,7 +108,7 @@ FORMAT_OPTIONS = {
     **dict.fromkeys(
         ("delimiter", "header", "header_rows", "names", "quote", "skip_rows", "pad_rows"), ("csv",)
     ),
-    "encoding": ("csv", "jsonl", "arff", "libsvm"),
+    "encoding": ("csv", "jsonl", "arff", "libsvm", "ts"),
     "from_group": ("hdf5",),
     "axis": ("hdf5",),
     "keyed": ("pickle", "npz", "jsonl"),
@@ -202,7 +204,7 @@ def detect_format(source: Source, stream: Stream, options: ReadOptions) -> str:
     head = stream.peek(HEAD_BYTES)
     if options.format and (options.format == "bytes" or not re.match(_LFS, head)):
         return options.format
-    if head.lstrip(b"\xef\xbb\xbf\xfe\xff\0 \t\r\n").startswith(b"%"):  # ARFF's comments may fill pages
+    if head.lstrip(b"\xef\xbb\xbf\xfe\xff\0 \t\r\n").startswith((b"%", b"#")):  # comments may fill pages
         head = stream.peek(64 * HEAD_BYTES)
     if format := sniff(head, source.suffix):
         return "csv" if _TABLE[format].is_text and options.describes_text else format

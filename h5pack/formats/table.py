@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -61,6 +61,8 @@ class Table:
     line_numbers: Array | None = None
     #: One error for each row left out. Its ``row`` is the number the row would have had.
     skipped: list[DataError] = field(default_factory=list)
+    #: The numbers, counted in the same way, of rows of empty cells. Each ends a segment.
+    empty_rows: Sequence[int] = ()
     notes: list[Note] = field(default_factory=list)
 
     #: Every part that the source lists of itself (columns, datasets, members, attributes that change a

@@ -1,4 +1,4 @@
-"""ARFF and libsvm: their grammars, their faults, and memory that stays flat."""
+"""ARFF, libsvm and .ts: their grammars, their faults, and memory that stays flat."""
 
 import gzip
 import tracemalloc
@@ -118,9 +118,29 @@ def test_a_bad_line_is_named_or_skipped(text, line, message):
         same(pack("in.txt", on_error="skip-row"), **good)
 
 
+@pytest.mark.parametrize("before", [1, 300_000])
+def test_the_weights_of_arff_rows_are_a_field(before):
+    header = "@relation r\n@attribute u real\n@attribute v real\n@data\n"
+    rows = pack(write(header + "1,2\n" * before + "3,4,{0.5}\n{0 5},{2}\n"))
+    assert rows["weight"].tolist() == [1] * before + [0.5, 2]
+    assert rows["data"][-3:].tolist() == [[1, 2], [3, 4], [5, 0]]
+
+
+def test_time_series_of_the_ucr_and_uea_archives():
+    top = "# About\n" * 600 + "@problemName Toy\n@timeStamps false\n"
+    rows = pack(write(top + "@classLabel true Up 2\n@data\n1,2.5,?:up\n\n4,5,6:2\n", "a.ts"))
+    same(rows, data=np.array([[1, 2.5, np.nan], [4, 5, 6]]), label=["Up", "2"])
+    rows = pack(write(top + "@targetLabel true\n@data\n1,2,3:4,5,6:0.5\n"))
+    same(rows, data=np.array([[[1.0, 2, 3], [4, 5, 6]]]), label=np.array([0.5]))
+    uneven = "@classLabel false\n@data\n1,2:3,4\n5:6\n"
+    rows = pack(write(top + "@equalLength false\n" + uneven))
+    assert [row.tolist() for row in rows["data"]] == [[[1, 3], [2, 4]], [[5, 6]]]
+    assert "line 606" in refusal(write(top + uneven)) and "@equalLength false" in refusal("in.txt")
+    assert "declared classes" in refusal(write(top + "@classLabel true a\n@data\n1,2:b\n"))
+    assert "time series" in refusal(write("@problemName Toy\n@timeStamps true\n@data\n(0,1),(1,2)\n"))
+
+
 def test_what_is_left_out_is_named():
-    with pytest.warns(h5pack.H5packWarning, match="weight"):
-        assert len(pack(write(ARFF + "1,2,3,owl,x,?,{5}\n{0 1},{2}\n"))["data"]) == 6
     with pytest.warns(h5pack.H5packWarning, match="comments"):
         rows = pack(write("0.5 qid:7 1:2 # doc 9:9\n1 qid:8 2:3\n"))
     same(rows, label=np.array([0.5, 1]), qid=np.array([7, 8]), data=np.array([[2.0, 0], [0, 3]]))

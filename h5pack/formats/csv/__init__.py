@@ -3,7 +3,7 @@
 | Module | Job |
 |---|---|
 | ``textfile``, ``totals`` | Open the file, cut it into blocks of whole rows, and pass over its totals |
-| ``detection``, ``layout``, ``header`` | Find its ``dialect``: delimiter and quotes, titles, header |
+| ``detection``, ``preamble``, ``layout``, ``header`` | Find its ``dialect``: delimiter, titles, header |
 | ``sample``, ``plan`` | Find the type of each column, and so the way to read it |
 | ``parser``, ``converter`` | Split a block into cells, and make a table of them |
 

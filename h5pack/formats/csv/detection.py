@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice, product, takewhile
@@ -11,7 +12,17 @@ from typing import NamedTuple
 
 from h5pack.errors import DataError, Note, quote
 from h5pack.formats.csv.dialect import USUAL_QUOTING, Dialect, digest, given_header_rows
-from h5pack.formats.csv.grammar import BLANKS, BOM, LINE_END, Bytes, Grammar, Record, Row, lines_of
+from h5pack.formats.csv.grammar import (
+    BLANKS,
+    BOM,
+    LINE_END,
+    Bytes,
+    Grammar,
+    Record,
+    Row,
+    count_line_ends,
+    lines_of,
+)
 from h5pack.formats.csv.header import (
     GAP,
     NUMBER,
@@ -24,6 +35,7 @@ from h5pack.formats.csv.header import (
     usual_width,
 )
 from h5pack.formats.csv.layout import Layout, TopLines, is_padded, past_comments
+from h5pack.formats.csv.preamble import TAIL_LINES, Preamble, find_preamble, is_rule, report_preamble
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
 
@@ -58,7 +70,11 @@ class Reading:
         self._records: list[Record] = []
         self._unclosed = False
         try:
-            filled = (record for record in self._grammar.records(text) if any(record.cells))
+            filled = (
+                record
+                for record in self._grammar.records(text)
+                if any(record.cells) and not is_rule(record.cells)
+            )
             for record in islice(filled, _TRIAL_ROWS):
                 self._records.append(record)
         except DataError:
@@ -85,6 +101,16 @@ class Reading:
             steadiness = min(steadiness, 0.5)  # blanks are in all prose, so they beat no steady mark
         sure_header = bool(self._full) and judge_header(self._full[0], self._full[1:]) == SURE_HEADER
         return Score(True, steadiness, self._quotes, self._typed, sure_header)
+
+    def explains(self, line: bytes) -> bool:
+        """Whether every row has the same width, and so has this later line."""
+        rows = self._grammar.first_records(line, 1)
+        return self._steadiness == 1 and [len(row.cells) for row in rows] == [self._width]
+
+    @property
+    def joins_lines(self) -> bool:
+        """Whether rows of the usual width have line breaks in their quotes."""
+        return len(self._full) > 1 and any(LINE_END.search(b"".join(row)) for row in self._full)
 
     @property
     def is_flawless(self) -> bool:
@@ -272,9 +298,53 @@ def detect(head: bytes, options: ReadOptions, reference: Rules | None) -> Layout
             hint.end(),
         )
 
-    text = head[start + past_comments(head[start:]) :] or head[start:].replace(b"#", b"")
     known = Dialect.from_json(reference.dialect or {}) if reference else Dialect()
-    best = _best_reading(text, options, known.quoting)
+    best = _best_reading(_below_comments(head, start), options, known.quoting)
+    if (found := _find_preamble(head, start, best, options)) is None:
+        return _lay_out(head, start, best, options, reference)
+
+    preamble, delimiter = found
+    with suppress(DataError):
+        layout = _lay_out(head, start, best, options, reference)
+        top = layout.dialect if layout else Dialect()
+        decimals = (top.delimiter, top.width, delimiter) == (";", 1, ",")
+        agrees = top.delimiter == delimiter or (top.header and top.width > 1) or decimals
+        if agrees and not head[top.top_bytes : preamble.first_row].strip():
+            return layout  # the reading from the top has found the same table
+    given = replace(options, delimiter=delimiter)
+    best = _best_reading(_below_comments(head, preamble.stop), given, known.quoting)
+    layout = _lay_out(head, preamble.stop, best, options, reference)
+    if layout and preamble.rows:
+        first, last = count_line_ends(head[:start]) + 1, count_line_ends(head[: preamble.stop])
+        sure = layout.dialect.header or all(row[0].startswith((b"#", b"%")) for row in preamble.rows)
+        layout.notes.append(report_preamble(preamble.rows, first, last, delimiter, sure=sure))
+    return layout
+
+
+def _below_comments(head: bytes, start: int) -> bytes:
+    return head[start + past_comments(head[start:]) :] or head[start:].replace(b"#", b"")
+
+
+def _find_preamble(
+    head: bytes, start: int, top: Reading, options: ReadOptions
+) -> tuple[Preamble, str] | None:
+    """Any lines above a regular table, and its delimiter. ``top`` is the best reading of the first lines."""
+    lines = list(filter(bytes.strip, head[max(start, len(head) - (1 << 16)) :].splitlines(keepends=True)))
+    placed = options.skip_rows or options.pad_rows or given_header_rows(options) not in (None, 1)
+    if placed or len(lines) < 4 or top.joins_lines:
+        return None
+    tail = b"".join(lines[-TAIL_LINES:])
+    dialect = (
+        top.dialect if top.explains(lines[-1]) else _best_reading(tail, options, top.dialect.quoting).dialect
+    )
+    preamble = find_preamble(head, start, tail, replace(dialect, padded=True).grammar, options.na)
+    return preamble and (preamble, dialect.delimiter)
+
+
+def _lay_out(
+    head: bytes, start: int, best: Reading, options: ReadOptions, reference: Rules | None
+) -> Layout | None:
+    """The layout from ``start`` on, under the best reading of the lines there."""
     dialect, notes = best.dialect, _doubts_of_quoting(best, options)
     if dialect.delimiter == "," and not options.delimiter and b'"' not in head:
         doubtful = _is_one_column_of_decimals(best.rows)
@@ -356,8 +426,12 @@ def starts_like(data: Bytes, dialect: Dialect) -> bool:
     end, _ = next(lines_of(data, start), (0, 0))
     if digest(data[:start]) != dialect.top_digest:
         return False
-    line = grammar.mask_quoted(bytes(data[start:end]))
-    if not line or line.startswith((b"#", b"'", BOM)) or (b"'" in line and grammar.delimiter + b"'" in line):
+    line = bytes(grammar.mask_quoted(data[start:end]))
+    if (
+        not line
+        or line.startswith((b"#", b"%", b"'", BOM))
+        or (b"'" in line and grammar.delimiter + b"'" in line)
+    ):
         return False
     if grammar.runs:
         return len(line.split()) == dialect.width

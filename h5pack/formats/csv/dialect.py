@@ -39,6 +39,8 @@ class Dialect:
     header: bool = False
     #: The rows under that one which belong to the header too, such as a row of units.
     subheaders: int = 0
+    #: A digest of the names with their units, which other shards must share.
+    units_digest: str = ""
     #: Whether a later row that equals the header is a header too. In a list of words it need not be.
     header_repeats: bool = False
     #: Whether the first column holds row labels.

@@ -127,7 +127,7 @@ class Grammar:
         padded = self.padding and (b" " in line or b"\t" in line)
         return [cell.strip(self.padding) for cell in cells] if padded else cells
 
-    def mask_quoted(self, data: bytes) -> bytes:
+    def mask_quoted(self, data: Bytes) -> Bytes:
         """The data with one letter in the place of whatever lies between two quotes."""
         return self._quoted.sub(b"q", data) if self.quote and self.quote in data else data
 

@@ -20,6 +20,7 @@ _ROWS, _COLUMNS = 60, 100
 _MAX_SUBHEADERS = 4
 _BRACKETED = re.compile(rb"\(.+\)|\[.+\]")
 _FOOTNOTE = re.compile(r"\(\d\d?\)|\(1000\)")
+_DIGITS = re.compile(rb"\d+")
 _YEAR = re.compile(rb"(1[89]|2[01])\d\d")
 _INTEGER = re.compile(rb"[+-]?\d{1,100}")
 
@@ -102,7 +103,7 @@ def judge_header(first: Row, below: list[Row], na: tuple[str, ...] = ()) -> Verd
         if typed:
             numbered = counts_up(first, 0) or (not names[0] and counts_up(first[1:], 0))
             return Verdict(numbered or all(_YEAR.fullmatch(names[p]) for p in typed), numbered)
-        recurs = any(name and name in column for name, column in zip(names, columns, strict=True))
+        recurs = any(map(_is_like_its_column, names, columns))
         if recurs or any(
             top == GAP and kind not in (GAP, WORD) for top, kind in zip(tops[1:], kinds[1:], strict=True)
         ):
@@ -115,6 +116,14 @@ def judge_header(first: Row, below: list[Row], na: tuple[str, ...] = ()) -> Verd
     if counts_up(first, 0) and values:
         return _judge_numbered(width, body, values)
     numbers = [names[position] for position in typed]
+    if (
+        not names[0]
+        and len(numbers) == len(names) - 1
+        and body
+        and all(columns[0])
+        and _is_axis(numbers, body)
+    ):
+        return Verdict(True, len(numbers) > 7)
     years = all(map(_YEAR.fullmatch, numbers)) and _is_monotonic(numbers)
     if unlike:
         return Verdict(True, years or counts_up(numbers[:50], 0) or counts_up(numbers[:50], 1))
@@ -132,6 +141,14 @@ def judge_header(first: Row, below: list[Row], na: tuple[str, ...] = ()) -> Verd
     return Verdict(False, not axis or _is_monotonic([body[0][position] for position in typed]))
 
 
+def _is_like_its_column(cell: bytes, column: Row) -> bool:
+    """Whether a word comes again below, or its pattern does, as with ``img_001.jpg``."""
+    pattern = _DIGITS.sub(b"0", cell)
+    return bool(cell) and (
+        cell in column or 2 * sum(_DIGITS.sub(b"0", each) == pattern for each in column) > len(column) > 1
+    )
+
+
 def _judge_numbered(width: int, body: list[Row], values: Row) -> Verdict:
     """A first row of 0, 1, 2, ..., which is what pandas writes for columns without names."""
     integers = [abs(int(value)) for value in values if _INTEGER.fullmatch(value)]
@@ -145,9 +162,16 @@ def _judge_numbered(width: int, body: list[Row], values: Row) -> Verdict:
     return Verdict(width > 4 or (width > 2 and (max(integers) > 9 or len(integers) < len(values))), False)
 
 
+def _is_axis(numbers: Row, body: list[Row]) -> bool:
+    """Whether a first row of numbers, such as wavelengths, is too orderly to be like the rows below."""
+    if len(numbers) < 3 or not _is_monotonic(numbers):
+        return False
+    return len(numbers) > 7 or 3 * sum(_is_monotonic(row[1:]) for row in body) < len(body)
+
+
 def _is_monotonic(cells: Row) -> bool:
     try:
-        steps = [float(b) - float(a) for a, b in pairwise(cells)]
+        steps = [b - a for a, b in pairwise(float(cell.replace(b",", b".")) for cell in cells)]
     except ValueError:
         return False
     return all(step > 0 for step in steps) or all(step < 0 for step in steps)

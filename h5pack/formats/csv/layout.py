@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field, replace
-from itertools import groupby
 
 from h5pack.errors import DataError, Note, quote
 from h5pack.formats.csv.dialect import Dialect, digest, given_header_rows
-from h5pack.formats.csv.grammar import BLANKS, Grammar, Record, Row, count_line_ends
+from h5pack.formats.csv.grammar import BLANKS, Grammar, Record, Row, count_line_ends, lines_of
 from h5pack.formats.csv.header import (
     SURE_HEADER,
     WORD,
@@ -27,13 +26,15 @@ from h5pack.formats.csv.header import (
     typed_share,
     usual_width,
 )
+from h5pack.formats.csv.preamble import is_rule, report_preamble
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
 from h5pack.formats.table import MAX_COLUMNS
 
 _ROWS = 1000
 _MAX_TITLES = 40
-_COMMENTS = re.compile(rb"(?:[ \t]*(?:#[^\r\n]*)?(?:\r\n?|\n))*")
+_NO_NAME = re.compile(rb"[:=]$|: |\d\.$")
+_COMMENTS = re.compile(rb"(?:[ \t]*(?:[#%][^\r\n]*)?(?:\r\n?|\n))*")
 
 
 @dataclass
@@ -49,7 +50,7 @@ class Layout:
 
 
 def past_comments(head: bytes) -> int:
-    """The size of the blank lines and ``#`` lines at the start."""
+    """The size of the blank lines and the ``#`` or ``%`` lines at the start."""
     match = _COMMENTS.match(head)
     return match.end() if match else 0
 
@@ -79,14 +80,15 @@ class TopLines:
         self.dialect = replace(dialect, padded=is_padded(head[self.start :], dialect.grammar))
 
     def _pass_comments(self, start: int) -> tuple[int, bytes]:
-        """Where the ``#`` lines end, and the last of them. ``#id,x`` and ``#ff0000,1`` are rows."""
+        """Where the comments end, and the last of them. ``#id,x`` and ``% used,n`` are rows."""
         if not (size := past_comments(self.head[start:])):
             return start, b""
         below = self.head[start + size :]
         rows = list(filter(None, self._split(below, 20)))
-        width, comment = usual_width(rows), b""
+        width, comment, runs = usual_width(rows), b"", self.dialect.grammar.runs
         for line in self.head[start : len(self.head) - len(below)].splitlines(keepends=True):
-            if re.match(rb"#[^\s#]", line):
+            is_last = start + len(line) == len(self.head) - len(below)
+            if re.match(rb"#[^\s#]|%[^\s%]", line) or (line.startswith(b"%") and is_last and not runs):
                 (cells,) = self._split(line, 1)
                 if not rows or (len(cells) == width and (width > 1 or not typed_share(rows))):
                     break
@@ -104,6 +106,8 @@ class TopLines:
             self._check_quotes()
         if max((len(record.cells) for record in records), default=0) > MAX_COLUMNS:
             raise DataError(f"it has more than the limit of {MAX_COLUMNS:,} columns; is it a table?")
+        if usual_width([record.cells for record in records]) > 1:
+            records = [record for record in records if not is_rule(record.cells)]
         count = self._count_titles(records) if self.header_rows != 0 else 0
         titles, records = records[:count], records[count:]
         rows = [record.cells for record in records]
@@ -118,36 +122,28 @@ class TopLines:
             text = f"the first row, {self._show(rows[0])}, was taken for {taken}; if it is not, use {other}"
             self.notes.append(Note("header", text))
         if titles:
-            self._report_titles(titles, sure=header and sure)
+            first, last, above = (
+                self._line(titles[0]),
+                self._line(titles[-1]),
+                [each.cells for each in titles],
+            )
+            self.notes.append(
+                report_preamble(above, first, last, self.dialect.delimiter, sure=header and sure)
+            )
         if not header:
             return self._with_columns(None, rows, self.start + records[0].start)
         names, count = self._read_header(records)
         self.dialect = replace(self.dialect, subheaders=count - 1)
-        return self._with_columns(names, rows[count:], self.start + records[count - 1].stop)
+        top = self.start + records[count - 1].stop
+        end, below = next(lines_of(self.head, top), (top, top))
+        ruled = len(names) > 1 and is_rule(self._split(self.head[top:end], 1)[0])
+        return self._with_columns(names, rows[count:], below if ruled else top)
 
     def _line(self, record: Record) -> int:
         return count_line_ends(self.head[: self.start]) + record.line
 
     def _show(self, row: Row) -> str:
         return quote(_decode(self.dialect.grammar.delimiter.join(row[:20])))
-
-    def _report_titles(self, titles: list[Record], *, sure: bool) -> None:
-        first, last, shown = self._line(titles[0]), self._line(titles[-1]), self._show(titles[0].cells)
-        lines = (
-            f"line {first}, {shown}, was" if first == last else f"lines {first} to {last}, from {shown}, were"
-        )
-        runs = [list(run) for _, run in groupby((title.cells for title in titles), filled_width)]
-        # Two lines such as Author,Kim are a title. More, or wider ones, may be data.
-        if any(
-            min(len(run), filled_width(run[0])) > 1 and len(run) * filled_width(run[0]) > 4 for run in runs
-        ):
-            advice = "to store it too, give it a file of its own (later files like this are not named)"
-            self.notes.append(Note("two tables", f"{lines} not read, and may be another table; {advice}"))
-        else:
-            text = f"{lines} passed over as a title"
-            if not sure:
-                text += f"; --skip-rows {last} confirms that, and --no-header --pad-rows reads data there"
-            self.notes.append(Note("title" if sure else "unsure title", text, warning=not sure))
 
     def _read_header(self, records: list[Record]) -> tuple[Row, int]:
         """The names in the header that starts these records, and its number of rows."""
@@ -166,11 +162,23 @@ class TopLines:
         text = f"{shown} {'was' if count == 2 else 'were'} {fate}"
         if not self.header_rows:
             text += f"; --header-rows {count} confirms that, and --header-rows 1 reads data there"
-        # A shard that starts otherwise than the first file may have other units, so it gets a note too.
-        top = digest(self.head[: self.start + records[count - 1].stop])
-        differs = self.known is not None and (self.known.dialect or {}).get("top_digest") != top
-        self.notes.append(Note("other header rows" if differs else "header rows", text, not self.header_rows))
+        if not joined:
+            self._check_units(rows[:count], self._line(records[1]))
+        self.notes.append(Note("header rows", text, not self.header_rows))
         return join_header(rows[:count]) if joined else rows[0], count
+
+    def _check_units(self, header: list[Row], line: int) -> None:
+        """Refuse a shard whose units are not those of the first file, unless ``--header-rows`` is given."""
+        columns = (
+            b"\0".join(map(bytes.strip, (name.lower(), *units)))
+            for name, *units in zip(*header, strict=False)
+        )
+        self.dialect = replace(self.dialect, units_digest=digest(b"\n".join(sorted(columns))))
+        earlier = (self.known.dialect or {}).get("units_digest") if self.known else None
+        if earlier and earlier != self.dialect.units_digest and not self.header_rows:
+            advice = f"--header-rows {len(header)} stores the values as they are"
+            problem = f"its units, {self._show(header[1])}, are not those of the first file"
+            raise DataError(f"{problem}; {advice}", line=line)
 
     def _check_quotes(self) -> None:
         """With no row found, raise for a quote that never closes."""
@@ -222,7 +230,7 @@ class TopLines:
 
     def _comment_names(self, rows: list[Row]) -> Row | None:
         """The names in a last ``#`` line, as `np.savetxt` writes them."""
-        text = self.comment.lstrip(b"# \t")
+        text = self.comment.lstrip(b"#% \t")
         if not text or self.header_rows not in (None, 1):
             return None
         if rows and self._is_sure_header(rows):
@@ -232,7 +240,7 @@ class TopLines:
             (names,) = self._split(text, 1, delimiter)
             if self._is_known_header(names):
                 return names
-            if not rows or self.known or any(name.endswith(b":") or b": " in name for name in names):
+            if not rows or self.known or any(_NO_NAME.search(name) for name in names):
                 continue
             if len(names) == 1 and (mostly_words or b" " in text):
                 continue

@@ -17,6 +17,7 @@ from h5pack.formats.csv.grammar import Bytes, Record, Row, count_line_ends, end_
 from h5pack.formats.csv.header import has_typed_cell
 from h5pack.formats.csv.kernels import fast_path
 from h5pack.formats.csv.plan import ColumnPlan
+from h5pack.formats.csv.preamble import is_rule
 from h5pack.formats.csv.split import Cells, Split
 from h5pack.formats.table import Table
 from h5pack.schema import Array
@@ -32,6 +33,8 @@ class PlainSplit:
     cells: list[Row] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)
     faults: list[DataError] = field(default_factory=list)
+    #: The lines of rows of empty cells.
+    empty: list[int] = field(default_factory=list)
     notes: dict[str, Note] = field(default_factory=dict)
 
 
@@ -98,13 +101,15 @@ class Parser:
 
         lines = np.array(rows.lines, np.int64)
         rows.faults.sort(key=lambda fault: fault.line or 0)
-        for earlier, fault in enumerate(rows.faults):
-            fault.row = earlier + int(np.searchsorted(lines, fault.line or 0))
+        numbered = np.sort([*rows.lines, *rows.empty, *(fault.line or 0 for fault in rows.faults)])
+        for fault in rows.faults:
+            fault.row = int(np.searchsorted(numbered, fault.line or 0))
         if rows.faults and not self.plan.options.skip_bad_rows:
             raise rows.faults[0]
         return replace(
             self._with_lines(converter.table(), count_line_ends(block), lines, rows.notes),
             skipped=rows.faults,
+            empty_rows=np.searchsorted(numbered, rows.empty).tolist(),
         )
 
     def _records(self, data: bytes, *, lenient: bool) -> Iterator[Record]:
@@ -121,13 +126,21 @@ class Parser:
         firsts = {line[0].lower() for line in self._top_rows}
         for record in self._records(data, lenient=limit is not None):
             cells = record.cells
-            if width > 1 and not any(cells):
+            # `h5pack cat` quotes the first cell of a row in which every value is missing.
+            if width > 1 and not any(cells) and record.quoted != (0,):
                 if cells:
+                    rows.empty.append(record.line)
                     rows.notes["empty"] = Note("empty rows", "rows of empty cells were passed over", False)
             elif firsts and cells and cells[0].lower() in firsts and self._is_top_row(cells):
                 rows.notes["header"] = Note("header again", "repeats of the header were passed over", False)
-            elif len(cells) != width and cells and data.startswith(b"# ", record.start):
-                rows.notes["comment"] = Note("comments", "lines that start with '# ' were passed over", False)
+            elif (
+                len(cells) != width
+                and cells
+                and (data.startswith((b"# ", b"% "), record.start) or is_rule(cells))
+            ):
+                rows.notes["comment"] = Note(
+                    "comments", "comments or rules among the rows were passed over", False
+                )
             elif cells := self._fit(record, data, rows):
                 rows.cells.append(cells)
                 rows.lines.append(record.line)
@@ -156,6 +169,8 @@ class Parser:
         remedy = "--pad-rows fills short rows" if len(cells) < width else "check its quotes and --delimiter"
         if data.endswith((b"\n\n", b"\n\r\n"), 0, record.start) and not has_typed_cell(cells):
             remedy = "if another table starts here, give it a file of its own"
+        if len(rows.cells) < 5 and not (self.plan.options.skip_rows or self.plan.options.skip_bad_rows):
+            remedy += ", --skip-rows passes over lines above the table"
         problem = f"expected {width} {'cell' if width == 1 else 'cells'}, found {len(cells)}"
         if not self.plan.options.skip_bad_rows:
             remedy += ", and --on-error skip-row leaves it out"

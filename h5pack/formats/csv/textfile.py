@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from h5pack.errors import DataError, Note
 from h5pack.formats import table
 from h5pack.formats.csv.detection import detect, known_dialect, review_quoting, starts_like
 from h5pack.formats.csv.dialect import MAX_ROW_BYTES, USUAL_QUOTING, Dialect, check_flags
-from h5pack.formats.csv.grammar import Bytes, Grammar, count_line_ends, lines_of, unclosed_quote
+from h5pack.formats.csv.grammar import Bytes, Grammar, count_line_ends, end_of_rows, lines_of, unclosed_quote
 from h5pack.formats.csv.layout import Layout
 from h5pack.formats.decoding import Decoder, encoding_at_start, is_utf8
 from h5pack.formats.options import ReadOptions
@@ -112,6 +114,14 @@ def _row_too_long(data: Bytes, grammar: Grammar) -> DataError:
     )
 
 
+def _has_blank_line(data: Bytes, stop: int) -> bool:
+    """Whether a line before ``stop`` is empty. NumPy finds a pair of bytes much sooner than `bytes.find`."""
+    pairs = (b"\n\n", b"\n\r", b"\r\r") if b"\r" in data else (b"\n\n",)
+    halves = [np.frombuffer(data, "<u2", (stop - start) // 2, start) for start in (0, 1)]
+    found = ((half == int.from_bytes(pair, "little")).any() for half in halves for pair in pairs)
+    return data.startswith((b"\n", b"\r")) or any(found)
+
+
 class TextFile:
     """Detects a file's layout on opening, and then hands out its blocks.
 
@@ -130,7 +140,7 @@ class TextFile:
         self._splitter = Splitter(self._text, size=self._size)
         self._splitter.fill(max(table.BLOCK_BYTES, _HEAD_BYTES))
 
-        self.top = b""
+        self.top, self._has_gaps = b"", False
         self.layout = self._find_layout(reference)
         self.dialect = self.layout.dialect if self.layout else Dialect()
         self.dialect = replace(self.dialect, encoding=self._text.encoding)
@@ -163,7 +173,7 @@ class TextFile:
             for end, stop in lines_of(data):
                 if stop >= size or (start >= _HEAD_BYTES and filled >= skipped + _HEAD_LINES):
                     break
-                if end > start and not data.startswith(b"#", start):
+                if end > start and not data.startswith((b"#", b"%"), start):
                     filled += 1
                 start = stop
             if filled >= skipped + _HEAD_LINES:
@@ -227,10 +237,22 @@ class TextFile:
             splitter.fill(len(splitter.buffer) + 100)  # to see whether any row follows
             if splitter.at_end and not splitter.buffer.strip():
                 data += splitter.take(len(splitter.buffer))
+        if self.dialect.width == 1:
+            data = self._with_last_gaps(data)
         if self.dialect.encoding != self._text.encoding:
             self.dialect = replace(self.dialect, encoding=self._text.encoding)
             self.notes += self._text.notes
         return Block(data, self.dialect, self._text.fault, is_first, self.at_end)
+
+    def _with_last_gaps(self, data: bytearray) -> bytearray:
+        """In one column that has blank lines for missing values, those at the end become such values too."""
+        end = end_of_rows(data)
+        if end and not self._has_gaps:
+            rows = self.dialect.grammar.mask_quoted(data)
+            self._has_gaps = _has_blank_line(rows, end_of_rows(rows))
+        if not (self._has_gaps and self.at_end):
+            return data
+        return data[:end] + b"\n" * bool(end) + b" \n" * (count_line_ends(data[end:]) - bool(end))
 
     def bookmark(self) -> dict[str, Any] | None:
         """What `go_to` needs to go on from here in a later run, or None if the stream cannot seek."""
@@ -240,12 +262,14 @@ class TextFile:
             "offset": self._splitter.offset,
             "encoding": self._text.encoding,
             "quoting": list(self.dialect.quoting),
+            "gaps": self._has_gaps,
             "untried": [mark.decode() for mark in self._untried],
         }
 
     def go_to(self, bookmark: dict[str, Any]) -> None:
         self._text.seek(bookmark["offset"], bookmark["encoding"])
         self._splitter = Splitter(self._text, offset=bookmark["offset"], size=self._size)
+        self._has_gaps = bookmark["gaps"]
         self._untried = [mark.encode() for mark in bookmark["untried"]]
         quote, backslash = bookmark["quoting"]
         self.dialect = replace(self.dialect, quote=quote, backslash=backslash)

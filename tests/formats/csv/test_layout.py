@@ -50,6 +50,9 @@ SPELLINGS = {
     "keys and values": "Author,Kim\nYear,2024\n\n" + CLEAN,
     "group names": "Place,,Name\n" + CLEAN,
     "comments": '# made by "hand, 5" wide\n#\n# Source: a, b, c\n' + CLEAN,
+    "percent comments": "% made by hand\n%\n% a, b, c\n%\n" + CLEAN,
+    "rule": CLEAN.replace("city\n", "city\n----------\n"),
+    "ruled": "=====\n" + CLEAN.replace("city\n", "city\n-----\n").replace(",", "  ") + "=====\n",
     "footer": CLEAN + "# the end\n",
     "commented header": "# " + CLEAN,
     "header with a hash": "#" + CLEAN,
@@ -110,7 +113,12 @@ def test_quoted_text_is_exact_at_any_size():
         ("5.1,setosa\n4.9,virginica\n", {"c0": [5.1, 4.9], "c1": ["setosa", "virginica"]}),
         ("#ff0000,1\n#00ff00,2\n", {"c0": ["#ff0000", "#00ff00"], "c1": [1, 2]}),
         ("at\n2024-01-31 10:00\n2024-02-01 11:00\n", {"at": ["2024-01-31T10:00:00", "2024-02-01T11:00:00"]}),
-        ("x\n1\n\n3\n\n\n", {"x": [1, None, 3]}),
+        ("x\n1\n\n3\n\n\n", {"x": [1, None, 3, None, None]}),
+        ("x\r\n1\r\n\r\n3\r\n\r\n", {"x": [1, None, 3, None]}),
+        ("x\n1\n3\n\n\n", {"x": [1, 3]}),
+        ("% a b\n1.5 2\n3 4.5\n", NUMBERS),
+        ("% used,n\n1.5,2\n", {"% used": [1.5], "n": [2]}),
+        ('a,b\n1,2\n"",\n,\n"",""\n', {"a": [1, None], "b": [2, None]}),
         ("x\n\n2\n", {"x": [None, 2]}),
         ('x\n1\n""\n', {"x": [1, None]}),
         ("Survey\n\nx\n1\n2\n", {"x": [1, 2]}),
@@ -128,9 +136,11 @@ def test_a_row_of_units_is_passed_over(units, rows):
     assert convert(content, header_rows=2) == expected
 
 
-def test_a_shard_with_other_units_is_named():
+def test_a_shard_with_other_units_is_refused():
     first, second = "t,v\ns,mV\n1,2\n3,4\n", "t,v\ns,V\n5,6\n7,8\n"
-    assert convert(first, first, second, warns="2.csv: line 2, 's,V'")["v"] == [2, 4, 2, 4, 6, 8]
+    assert "2.csv, line 2: its units, 's,V', are not" in refusal(first, first, second)
+    assert convert(first, second, header_rows=2)["v"] == [2, 4, 6, 8]
+    assert convert(first, "v,t\nmV,s\n6,5\n8,7\n", warns="units")["v"] == [2, 4, 6, 8]
 
 
 def test_a_sure_title_in_one_shard_hides_no_doubt_in_the_next():
@@ -190,12 +200,6 @@ def test_names_by_flag():
             convert("1,2\n", names=names)
 
 
-@pytest.mark.parametrize("first", ["site,m\nnorth,4\nsouth,6\n", "site,a,b,c\nnorth,4,5,6\nsouth,6,7,8\n"])
-def test_a_table_above_the_table_is_named(first):
-    got = convert(first + "\nt,u,v\n" + "0.5,1.5,2.5\n" * 12, warns="lines 1 to 3")
-    assert list(got) == ["t", "u", "v"]
-
-
 def test_a_table_below_the_table_is_named():
     content = "t,u,v\n" + "0.5,1.5,2.5\n" * 200 + "\nsite,m\nnorth,4\n"
     assert "line 203, row 200: expected 3 cells, found 2; if another table starts here" in refusal(content)
@@ -217,6 +221,8 @@ def test_an_unsure_header_is_reported_and_flags_settle_it():
     assert convert("a,yes\nb,no\nc,yes\n", warns="--header")["c0"] == ["a", "b", "c"]
     assert convert("0,1,2\n17,4,90\n", warns="--no-header") == {"0": [17], "1": [4], "2": [90]}
     assert convert("id,400,410,420\ns1,0.5,0.6,0.7\n", warns="--no-header")["410"] == [0.6]
+    assert len(convert("img_01.jpg,owl\nimg_02.jpg,cat\nimg_03.jpg,dog\n", warns="--header")["c0"]) == 3
+    assert convert(",400.5,401.7,402.8\n0,9,7,8\n1.5,5,6,4\n", warns="--no-header")["401.7"] == [7, 6]
     assert convert("7,8\n1,2\n", header=True) == {"7": [1], "8": [2]}
 
 
