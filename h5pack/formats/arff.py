@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from functools import partial
@@ -25,6 +26,7 @@ from h5pack.schema import Coded, Text, Values, unique_names
 # Blanks and commas both separate, and % starts a comment unless it is inside a word, as in a URL.
 # The last choice is a quote that never closes.
 _TOKEN = re.compile(r"""%.*|[{}]|'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,{}%'"][^\s,{}]*|['"]""")
+_WEIGHT = re.compile(r"\{\s*[^\s{}]+\s*\}")
 _SPECIAL = re.compile(r"""[{}%'"]""")
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|[0-3]?[0-7]{1,2}|.)")
 _ESCAPED = {"n": "\n", "r": "\r", "t": "\t", "b": "\b", "f": "\f"}
@@ -51,12 +53,22 @@ def read_arff(source: Source, stream: Stream, options: ReadOptions, rules: Rules
     text = Decoder(stream, encoding_at_start(stream.peek(4096), options.encoding))
     lines = read_lines(text)
     attributes, lines_above = _read_header(lines)
-    width = len(attributes)
+    width, weighted = len(attributes), False
     for run, last in runs_of(lines, block_bytes_for(width) // (8 * width)):
         nbytes = MEMORY_FACTOR * (sum(map(len, run)) + width * len(run))
         notes = [note._replace(text=f"{source.path}: {note.text}") for note in text.notes]
-        yield Job(partial(_table, attributes, run, lines_above, last, notes, options, rules), nbytes)
+        weighted = weighted or any(map(_has_weight, run))
+        yield Job(
+            partial(_table, attributes, weighted, run, lines_above, last, notes, options, rules), nbytes
+        )
         lines_above = 0
+
+
+def _has_weight(line: str) -> bool:
+    """Whether a line ends with the weight of its row, as in ``1,2,{0.5}``."""
+    with suppress(DataError):
+        return bool(_WEIGHT.search(line)) and _tokens(line)[-3::2] == ["{", "}"]
+    return False
 
 
 def _tokens(line: str) -> list[str]:
@@ -189,7 +201,6 @@ class _RowReader:
         self._dropped = dropped
         self._zeros = [attribute.zero for attribute in attributes]
         self._na = {word.strip().lower() for word in options.na}
-        self.has_weights = False
 
     def __call__(self, line: str) -> list[Any] | None:
         tokens, width = _tokens(line), len(self._attributes)
@@ -197,7 +208,7 @@ class _RowReader:
             return None
         weight = 1.0
         if len(tokens) > 3 and tokens[-3::2] == ["{", "}"]:
-            self.has_weights, weight, tokens = True, _number(tokens[-2]), tokens[:-3]
+            weight, tokens = _number(tokens[-2]), tokens[:-3]
         if tokens[0] == "{" and tokens[-1] == "}":
             cells, tokens = self._zeros.copy(), tokens[1:-1]
             positions: Any = [
@@ -228,6 +239,7 @@ class _RowReader:
 
 def _table(
     attributes: list[_Attribute],
+    weighted: bool,
     lines: list[str],
     lines_above: int,
     last: bool,
@@ -240,7 +252,7 @@ def _table(
     parsed = Parsed.of(lines, reader, options, lines_above)
     weights = unique_names([*names, "weight"])[-1]
     known = rules is not None and rules.find(weights) is not None
-    if reader.has_weights or known:
+    if weighted or known:
         names, attributes = [*names, weights], [*attributes, _attribute(weights, "real", [])]
     columns = TableBuilder(names, len(parsed.rows), options, rules)
     for position, cells in enumerate(zip(*parsed.rows, strict=True)):
@@ -248,5 +260,5 @@ def _table(
             columns.add(position, attributes[position].collect(list(cells)))
     columns.notes += notes
     # The weights are a field of their own. If they first come late, the earlier rows are read again.
-    table = columns.table(index=[len(names) - 1] if reader.has_weights or known else [])
-    return replace(parsed.place(table, last=last), open_ended=reader.has_weights and not known)
+    table = columns.table(index=[len(names) - 1] if weighted or known else [])
+    return replace(parsed.place(table, last=last), open_ended=weighted and not known)

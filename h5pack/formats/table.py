@@ -72,6 +72,11 @@ class Table:
     #: The parts that went into a column of another name, as the indices of a sparse matrix do.
     used: Collection[str] = ()
 
+    @property
+    def numbered_rows(self) -> int:
+        """How many of the source's row numbers this table uses up."""
+        return self.rows + len(self.skipped) + len(self.empty_rows)
+
     def column(self, position: int) -> Values:
         if position in self.others:
             return self.others[position]

@@ -108,6 +108,7 @@ class Builder:
             notes=[note for table in tables for note in table.notes],
             rules=rules,
             lines=sum(table.lines for table in tables),
+            empty_rows=sum(len(table.empty_rows) for table in tables),
             member=first.member,
             holds_gil=first.holds_gil,
         )
@@ -118,15 +119,15 @@ class Builder:
         parts = [rows for _, rows in filled]
         block = self._stack_objects(filled) if stacks else join_rows(parts)
         rows = Rows(block, parts[0].headings, paths=[path], skipped=skipped)
-        if transform is None:
-            return rows
-        one_row = len(rows) == 1 and (stacks or all(table.one_row for table, _ in filled))
-        rows = transform(rows, path, one_row=one_row)
-        if skipped and not stacks and len(rows) == sum(map(len, parts)):
+        if transform is not None:
+            one_row = len(rows) == 1 and (stacks or all(table.one_row for table, _ in filled))
+            rows = transform(rows, path, one_row=one_row)
+        has_gaps = skipped or any(table.empty_rows for table, _ in filled)
+        if has_gaps and not stacks and len(rows) == sum(map(len, parts)):
             # The rows are taken to be where they were, so each gap still ends a segment.
             origins = [each.segments.origins(np.arange(len(each))) for each in parts]
             rows = replace(rows, segments=Segments.of_origins(np.concatenate(origins)))
-        return self._cast(rows, will_stack=False)
+        return rows if transform is None else self._cast(rows, will_stack=False)
 
     def _cast(self, rows: Rows, *, will_stack: bool) -> Rows:
         skip = self._plan.reading.skip_bad_rows

@@ -10,6 +10,8 @@ from dataclasses import replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from h5pack.casting import conform, widen
 from h5pack.errors import DataError, StoreError, UsageError, quote_some
 from h5pack.files.source import Source
@@ -57,6 +59,8 @@ class Input(NamedTuple):
     path: str
     manifest: Manifest
     records: Existing
+    #: The columns of zeros that ``data`` lacks, before its own and after them.
+    zeros: tuple[int, int] = (0, 0)
 
 
 def run_merge(options: Options, group: str | None, observer: Observer) -> dict[str, Any]:
@@ -125,6 +129,7 @@ def merge_stores(
     observer: Observer,
 ) -> Manifest:
     """Copy the parts' rows and records into one store, with the types that hold them all."""
+    parts = _with_omitted_columns(parts)
     manifests = [part.manifest for part in parts]
     rules, one_run = common_rules(manifests), manifests[0].part is not None
     schema = _common_schema(parts, rules)
@@ -158,12 +163,48 @@ def merge_stores(
         return commit.finish()
 
 
+def _with_omitted_columns(parts: list[Input]) -> list[Input]:
+    """Parts of libsvm files, described as if each had the columns of all. Those that it lacks hold zeros."""
+    from h5pack.formats.libsvm import omitted_columns
+
+    filled = {
+        n: Rules.from_json(p.manifest.rules)
+        for n, p in enumerate(parts)
+        if p.manifest.rows and p.manifest.rules
+    }
+    parts = parts.copy()
+    for (number, rules), zeros in zip(
+        filled.items(), omitted_columns(list(filled.values())) or (), strict=False
+    ):
+        if not any(zeros):
+            continue
+        part, own = parts[number], tuple(name for name in rules.names if name not in ("label", "qid"))
+        if not any(each.name == "data" and each.columns == own for each in part.manifest.schema):
+            advice = "convert the sources in one run, or the other parts with --like the widest"
+            raise DataError(
+                f"it lacks libsvm columns that another part has; {advice}", path=redact(part.path)
+            )
+        names = tuple(f"c{n}" for n in range(len(own) + sum(zeros)))
+        traits = np.pad(rules.traits, (0, sum(zeros)), constant_values=Trait.FLOAT)
+        wider = Rules((*rules.names[: -len(own)], *names), traits)
+        schema = tuple(
+            replace(each, shape=(*each.shape[:-1], len(names)), columns=names)
+            if each.name == "data"
+            else each
+            for each in part.manifest.schema
+        )
+        parts[number] = part._replace(
+            manifest=replace(part.manifest, schema=schema, rules=wider.to_json()), zeros=zeros
+        )
+    return parts
+
+
 def _joined_runs(parts: list[Input], one_run: bool) -> tuple[list[Run], list[list[Entry]], list[Entry]]:
     """The merged store's runs, each part's sources, and the attached files that one run lists last."""
     runs: list[Run] = []
     entries, sources, rows = [], 0, 0
     attached: dict[str, list[Entry]] = {}
-    for _, manifest, records in parts:
+    for _, manifest, records, _ in parts:
         for run in manifest.runs if not (one_run and runs) else ():
             runs.append(replace(run, first_source=run.first_source + sources, first_row=run.first_row + rows))
         for name, numbers in attached_files(records).items() if one_run else ():
@@ -179,11 +220,14 @@ def _copy(part: Input, group: str, schema: Schema, entries: list[Entry], stack: 
     if part.manifest.rows:
         store = stack.enter_context(open_whole(part.path, group))
         sources = range(len(part.records.entries))
-        yield from Copier(store, part.records).steps(sources, [], partial(_conform, schema, part.path))
+        yield from Copier(store, part.records).steps(sources, [], partial(_conform, schema, part))
     yield Step.done([Result(entries=entries, files=1, copied=True)])
 
 
-def _conform(schema: Schema, path: str, rows: Rows) -> Rows:
+def _conform(schema: Schema, part: Input, rows: Rows) -> Rows:
+    if any(part.zeros):
+        data = np.asarray(rows.block["data"])
+        rows = rows.with_fields({"data": np.pad(data, [(0, 0)] * (data.ndim - 1) + [part.zeros])})
     remedy = "other parts need that type; convert the parts again with --dtype"
     try:
         return replace(
@@ -191,7 +235,7 @@ def _conform(schema: Schema, path: str, rows: Rows) -> Rows:
         )
     except DataError as error:
         error.row = None
-        raise error.within(redact(path)) from None
+        raise error.within(redact(part.path)) from None
 
 
 def common_rules(manifests: list[Manifest]) -> Rules | None:
@@ -203,7 +247,7 @@ def _check_spellings(parts: list[Input], rules: Rules) -> None:
     """Refuse parts that guessed different decimal marks, or orders of day and month, for one column."""
     from h5pack.formats.csv.cells import contradicted
 
-    for path, manifest, _ in parts:
+    for path, manifest, *_ in parts:
         own = Rules.from_json(manifest.rules) if manifest.rules and manifest.rows else rules
         if own.names == rules.names and (disputed := contradicted(own.traits, rules.traits)).any():
             raise DataError(
@@ -215,7 +259,7 @@ def _check_spellings(parts: list[Input], rules: Rules) -> None:
 
 
 def _common_schema(parts: list[Input], rules: Rules | None) -> Schema:
-    filled = [(redact(path), manifest.schema) for path, manifest, _ in parts if manifest.rows]
+    filled = [(redact(path), manifest.schema) for path, manifest, *_ in parts if manifest.rows]
     if not filled:
         raise DataError("the parts hold no rows")
     first, schema = filled[0]

@@ -224,7 +224,7 @@ def _run_all(*jobs: Iterable[tuple[Job, Position]]) -> list[Table] | DataError:
         for job, _ in (each for part in jobs for each in part):
             tables.append(job.run())
     except DataError as error:
-        rows = sum(table.rows + len(table.skipped) for table in tables)
+        rows = sum(table.numbered_rows for table in tables)
         return error.within("", lines=sum(table.lines for table in tables), rows=rows)
     return tables
 

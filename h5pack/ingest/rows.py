@@ -155,6 +155,8 @@ class Result:
     #: The lines that were read, and the HDF5 group that the rows are from.
     lines: int = 0
     member: str | None = None
+    #: How many rows of empty cells were passed over. Each takes a row number, and so ends a segment.
+    empty_rows: int = 0
     #: Where a file stands after this, if it goes on.
     position: Position | None = None
     #: The records of the sources that this finishes, and how many files of the listing those are.

@@ -118,12 +118,13 @@ def test_a_bad_line_is_named_or_skipped(text, line, message):
         same(pack("in.txt", on_error="skip-row"), **good)
 
 
-@pytest.mark.parametrize("before", [1, 300_000])
-def test_the_weights_of_arff_rows_are_a_field(before):
+@pytest.mark.parametrize(("before", "after"), [(1, 0), (300, 0), (0, 300)])
+def test_the_weights_of_arff_rows_are_a_field(before, after, monkeypatch):
+    monkeypatch.setattr(lines, "_RUN_CHARACTERS", 200)
     header = "@relation r\n@attribute u real\n@attribute v real\n@data\n"
-    rows = pack(write(header + "1,2\n" * before + "3,4,{0.5}\n{0 5},{2}\n"))
-    assert rows["weight"].tolist() == [1] * before + [0.5, 2]
-    assert rows["data"][-3:].tolist() == [[1, 2], [3, 4], [5, 0]]
+    rows = pack(write(header + "1,2\n" * before + "3,4,{0.5}\n{0 5},{2}\n" + "1,2\n" * after))
+    assert rows["weight"].tolist() == [1] * before + [0.5, 2] + [1] * after
+    assert rows["data"][before : before + 2].tolist() == [[3, 4], [5, 0]]
 
 
 def test_time_series_of_the_ucr_and_uea_archives():
@@ -157,6 +158,19 @@ def test_libsvm_shards_agree_on_their_width_and_first_index():
     same(pack(shards), label=np.array([1, 2, 3]), data=np.array([[0.0, 5, 0, 0], [0, 0, 0, 6], [7, 0, 0, 0]]))
     several = pack(["a.svm", write("0,2 1:1\n 1:2\n")])
     assert [row.tolist() for row in several["label"]] == [[1], [0, 2], []]
+
+
+@pytest.mark.parametrize("last", ["3 2:7\n", "3 0:7\n", "3 0:7 2:1\n"])
+def test_libsvm_parts_merge_into_the_whole(last):
+    shards = [write("1 1:5\n", "a.svm"), write("2 3:6\n", "b.svm"), write(last, "c.svm")]
+    whole = pack(shards)
+    for part in range(3):
+        h5pack.convert(shards, f"part{part}.h5", part=f"{part}/3", compression="gzip")
+    h5pack.merge("part*.h5", "out.h5", overwrite=True)
+    h5pack.convert(write("4 1:8\n", "d.svm"), "out.h5", append=True)
+    with h5pack.open("out.h5") as store:
+        assert store["data"][:3].tolist() == whole["data"].tolist()
+        assert (store["data"][3] / 8).tolist() == (whole["data"][0] / 5).tolist()
 
 
 def test_sizes_past_the_limits_are_refused(monkeypatch):

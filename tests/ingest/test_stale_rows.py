@@ -169,7 +169,6 @@ def test_resume_does_not_mix_two_versions_of_a_transform():
     [
         ("1,234", "1,5", "1,234.5"),
         ("1.234", "1.234,5", "1.5"),
-        ("1.234", "1.234,5", None),
         ("01/02/2020", "13/02/2020", None),
     ],
 )
@@ -178,6 +177,14 @@ def test_sync_reads_kept_files_again_when_the_evidence_for_a_spelling_changes(fi
     sync()
     put({"s/b.csv": later and f"d;x\n{later};1\n"})
     assert_sync_is_fresh()
+
+
+def test_sync_refuses_a_spelling_that_has_lost_its_evidence():
+    put({"s/a.csv": "d;x\n1.234;1\n", "s/b.csv": "d;x\n1.234,5;1\n"})
+    sync()
+    put({"s/b.csv": None})
+    with pytest.raises(h5pack.DataError, match="--decimal"):
+        sync()
 
 
 def test_a_sync_that_converts_afresh_keeps_an_attached_field():

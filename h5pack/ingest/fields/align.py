@@ -74,7 +74,7 @@ class Aligner:
             except DataError as error:
                 raise rows.locate(error).within(path, lines=lines, rows=done) from None
             parts.append(rows.after(lines, done) if lines or done or rows.skipped else rows)
-            lines, done = lines + table.lines, done + table.rows + len(table.skipped)
+            lines, done = lines + table.lines, done + table.numbered_rows
         return parts, None if wider is rules else wider
 
     def _align(self, table: Table) -> Table:
@@ -145,8 +145,8 @@ def _placed_rows(table: Table, path: str) -> Rows:
     """`Rows` with the line and row numbers of the table, and no fields yet."""
     lines = range(1, table.rows + 1) if table.lines and table.line_numbers is None else table.line_numbers
     rows = Rows(paths=[path], line_numbers=lines, skipped=tuple(table.skipped))
-    if table.skipped and table.rows:
-        gaps = [error.row or 0 for error in table.skipped]
-        kept = np.delete(np.arange(table.rows + len(gaps)), gaps)
+    if 0 < table.rows < table.numbered_rows:
+        gaps = [*table.empty_rows, *(error.row or 0 for error in table.skipped)]
+        kept = np.delete(np.arange(table.numbered_rows), gaps)
         return replace(rows, segments=Segments.of_origins(np.column_stack([kept * 0, kept])))
     return rows

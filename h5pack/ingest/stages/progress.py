@@ -40,7 +40,7 @@ def _number(result: Result, at: Position) -> tuple[Result, Position]:
     if result.files:
         group = Position(source, member=result.member).open_entries()[:-1]
         return replace(result, entries=[*group, *result.entries]) if group else result, Position()
-    lines, done = at.lines + result.lines, at.rows + len(rows) + len(rows.skipped)
+    lines, done = at.lines + result.lines, at.rows + len(rows) + len(rows.skipped) + result.empty_rows
     at = replace(result.position or Position(source), lines=lines, rows=done, member=result.member)
     return replace(result, position=at) if result.position else result, at
 

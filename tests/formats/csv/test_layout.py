@@ -297,6 +297,21 @@ def test_skipped_rows_end_segments():
         assert list(store.locate([0, 1])[1]) == [0, 3]
 
 
+@pytest.mark.parametrize(
+    "flags", [{}, {"transform": lambda fields, path: fields}], ids=["plain", "transform"]
+)
+@pytest.mark.parametrize("block", [50, 1 << 22])
+def test_no_window_spans_a_row_of_empty_cells(flags, block, monkeypatch):
+    monkeypatch.setattr(table, "BLOCK_BYTES", block)
+    monkeypatch.setattr(textfile, "_HEAD_BYTES", 50)
+    runs = ["".join(f"{run},{n}\n" for n in range(3)) for run in range(40)]
+    assert len(convert("run,n\n" + ",\n".join(runs) + ",\n", **flags)["n"]) == 120
+    with h5pack.open("out.h5") as store:
+        assert store.windows(3, stride=1)["data"][:].tolist() == [
+            [[run, n] for n in range(3)] for run in range(40)
+        ]
+
+
 def test_shards_are_matched_by_name():
     got = convert("a,b,s\n1.5,2,x\n", " S;B ;A\ny;4,5;3\n")
     assert got == {**NUMBERS, "s": ["x", "y"]}
