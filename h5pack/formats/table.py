@@ -50,6 +50,8 @@ class Table:
     ends_object: bool = True
     #: The HDF5 group that the rows come from, which counts as a source of its own.
     member: str | None = None
+    #: The rows at which a segment begins, if the source is a store or a view of one.
+    breaks: Array | None = None
     #: Columns may come and go, as the keys of JSON records do. Those that are new end ``names``.
     open_ended: bool = False
     #: It was made from many Python objects, so more like it are better made in processes than in threads.

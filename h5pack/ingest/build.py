@@ -92,6 +92,8 @@ class Builder:
             return Result()
         first, transform, stacks = tables[0], self._plan.transform, self._recipe.stacks
         path = member_path(path, first.member)
+        if first.breaks is not None and (stacks or self._plan.options.shuffle):  # neither keeps segments
+            tables = [replace(table, breaks=None) for table in tables]
         parts, rules = self.aligner.choose_fields(tables, path)
         if transform is None:
             parts = [
@@ -122,11 +124,10 @@ class Builder:
         if transform is not None:
             one_row = len(rows) == 1 and (stacks or all(table.one_row for table, _ in filled))
             rows = transform(rows, path, one_row=one_row)
-        has_gaps = skipped or any(table.empty_rows for table, _ in filled)
+        has_gaps = skipped or any(table.empty_rows or table.breaks is not None for table, _ in filled)
         if has_gaps and not stacks and len(rows) == sum(map(len, parts)):
             # The rows are taken to be where they were, so each gap still ends a segment.
-            origins = [each.segments.origins(np.arange(len(each))) for each in parts]
-            rows = replace(rows, segments=Segments.of_origins(np.concatenate(origins)))
+            rows = replace(rows, segments=Segments.joined([(each.segments, len(each)) for each in parts]))
         return rows if transform is None else self._cast(rows, will_stack=False)
 
     def _cast(self, rows: Rows, *, will_stack: bool) -> Rows:

@@ -27,6 +27,7 @@ from h5pack.ingest.joins.labels import Labels
 from h5pack.ingest.options import Options
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.rows import Result
+from h5pack.ingest.stages.moved import MovedRows
 from h5pack.ingest.stores import KeptRows
 from h5pack.schema import Array, Schema
 from h5pack.storage.existing import Existing
@@ -55,6 +56,8 @@ class Update:
     kept: KeptRows | None = None
     #: The fields that `h5pack attach` added to the old store, for rows that are read again.
     carried: Carried | None = None
+    #: Watches whether the rows of changed files keep their places.
+    moved: MovedRows | None = None
     #: Rows that are kept cannot widen. If a type has to, this plan, which reads everything, takes over.
     afresh: Plan | None = None
 

@@ -82,7 +82,7 @@ class Rows:
         return replace(
             self,
             block=take_rows(self.block, kept),
-            segments=Segments.of_origins(self.segments.origins(kept)),
+            segments=self.segments.take(kept),
             line_numbers=None if self.line_numbers is None else np.asarray(self.line_numbers)[kept],
             skipped=(*self.skipped, *skipped),
         )

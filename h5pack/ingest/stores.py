@@ -38,9 +38,9 @@ class ViewOrigin(Origin):
         self._store = store
 
     def jobs(self, options: ReadOptions) -> Iterator[Job]:
-        from h5pack.reading.blocks import read_block, scan, schema_of
+        from h5pack.reading.blocks import find_breaks, read_block, scan, schema_of
 
-        store, schema = self._store, schema_of(self._store)
+        store, schema, breaks = self._store, schema_of(self._store), find_breaks(self._store)
         names = tuple(field.original or field.name for field in schema)
         dropped = {position for position, target in options.declared(names).items() if target is None}
         wanted = {position: field.name for position, field in enumerate(schema) if position not in dropped}
@@ -49,9 +49,8 @@ class ViewOrigin(Origin):
         def read(rows: slice) -> Table:
             block = read_block(store, rows, wanted.values())
             others = {position: block[name] for position, name in wanted.items()}
-            return Table(
-                names, rows.stop - rows.start, others, labels=labels, ends_object=rows.stop == len(store)
-            )
+            count, is_last = rows.stop - rows.start, rows.stop == len(store)
+            return Table(names, count, others, labels=labels, ends_object=is_last, breaks=breaks(rows))
 
         return (Job(partial(read, rows), BLOCK_BYTES) for rows in scan(store, BLOCK_BYTES))
 

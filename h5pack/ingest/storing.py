@@ -67,6 +67,8 @@ class Storing(Sink):
             self._defined = True
         if not (plan.options.append and plan.model_rules):  # an append leaves the store's rules as they are
             commit.rules = result.rules
+        if plan.update.moved and not result.copied:
+            plan.update.moved.see(result.rows)
         commit.take(result)
         self._observer.progress("converting", result.done_bytes, plan.total_bytes)
         self._space.check(result)
@@ -148,6 +150,8 @@ class Storing(Sink):
                 self._observer.note(Note(f"new {name}", text))
         if not (plan.model or plan.floor):
             self._observer.note(*label_in_data(commit.manifest))
+        if plan.update.moved:
+            commit.manifest.moved_in = commit.manifest.moved_in or plan.update.moved.source
         return commit.finish(resumed=resumed)
 
     def _save_work(self, error: BaseException) -> None:

@@ -26,6 +26,7 @@ from h5pack.ingest.planning import check_added_fields, list_plan, with_joins
 from h5pack.ingest.reader import first_rules
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.search import formats_among
+from h5pack.ingest.stages.moved import MovedRows
 from h5pack.ingest.stores import Copier, KeptRows, OldFiles, in_source_order, open_whole
 from h5pack.ingest.storing import Storing
 from h5pack.ingest.summary import Observer
@@ -35,7 +36,7 @@ from h5pack.schema import Array
 from h5pack.storage.existing import Existing
 from h5pack.storage.format import Manifest
 from h5pack.storage.ledger import Role
-from h5pack.storage.moves import follow_moves
+from h5pack.storage.moves import first_path, follow_moves
 
 # These choose the files, or give fields that are joined anew. They do not change the rows of a source.
 _APART_FROM_ROWS = {"include", "exclude", "labels", "attach"}
@@ -192,13 +193,34 @@ class Sync:
             carried = Carried(
                 open_old(), [self._manifest.field(name) for name in added], files, order, compared
             )
+        moves = self._moves()
         additions = {name: each.without_source() for name, each in added.items()}
         return replace(
             plan,
-            blank=replace(plan.blank, moves=self._moves(), added=additions),
+            blank=replace(plan.blank, moves=moves, moved_in=self._manifest.moved_in, added=additions),
             categories={**old.categories, **plan.categories},
-            update=Update(carried=carried),
+            update=Update(carried=carried, moved=self._watch_moves(moves, open_old, every_file=compare)),
         )
+
+    def _watch_moves(
+        self, moves: Mapping[str, str], open_old: Callable[[], Store], *, every_file: bool
+    ) -> MovedRows | None:
+        """What tells whether rows move within the files that have changed, or within every file."""
+        manifest, entries = self._manifest, self._old.entries
+        paths = list(self.plan.listing.take(np.flatnonzero(~self._unchanged | every_file)).paths())
+        if manifest.moved_in or not paths:
+            return None
+        known = {first_path(entries[n].path, manifest.moves): n for n in self._old_files.tolist()}
+        files = OldFiles(self._old, np.array([known.get(first_path(path, moves), -1) for path in paths]))
+        sources = {
+            path + entries[number].path.removeprefix(entries[own].path): number
+            for path, first, own in zip(paths, files.firsts, files.numbers, strict=True)
+            for number in range(first, own + 1)
+            if own >= 0
+        }
+        joined = self._joined_fields()
+        own_fields = [each for each in manifest.schema if each.name not in joined]
+        return MovedRows(open_old(), own_fields, sources) if sources else None
 
     def _appending(self, plan: Plan, known: int, attached: Mapping[str, Plan]) -> Plan:
         """The plan that adds the files after the first ``known`` in place."""

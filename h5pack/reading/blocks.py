@@ -8,7 +8,9 @@ from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any
 
-from h5pack.errors import StoreError, quote
+import numpy as np
+
+from h5pack.errors import StoreError, UsageError, quote
 from h5pack.reading.indexing import choose
 from h5pack.reading.readers import plain_parts, text_names
 from h5pack.reading.scanning import scan_view
@@ -46,6 +48,18 @@ def read_block(store: Store, rows: slice | Array, fields: Iterable[str] | None =
             stored[name] = view.read(name, choice.starts, choice.lengths, choice.stream)
         block[wanted] = take(stored[name])
     return block
+
+
+def find_breaks(store: Store) -> Callable[[slice], Array]:
+    """A function that gives the rows of a slice, counted from its start, at which a segment begins.
+
+    Where the rows are in no sequence, each is a segment, so that a copy of them gives no windows either.
+    """
+    try:
+        firsts = store._view.segments() if len(store) else np.empty(0, np.int64)
+    except UsageError:
+        return lambda rows: np.arange(rows.stop - rows.start)
+    return lambda rows: firsts[slice(*firsts.searchsorted([rows.start, rows.stop]))] - rows.start
 
 
 def scan(store: Store, block_bytes: int) -> Iterator[slice]:

@@ -199,14 +199,14 @@ class Files:
         self._plans = [*(each for each in self._plans if each()), weakref.ref(plan)]
         return plan
 
-    def segments(self) -> Array:
+    def segments(self, *, at_gaps: bool) -> Array:
         for member in self._filled:
             if member.manifest and member.manifest.shuffle_seed is not None:
                 raise UsageError(
                     f"{member.place} was shuffled on disk, so its rows are not in sequence; "
                     "convert it without --shuffle to read windows"
                 )
-        return self.origins.segments()
+        return self.origins.segments(at_gaps=at_gaps)
 
     def describe(self) -> str:
         paths = {member.file.path for member in self.members}

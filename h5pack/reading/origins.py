@@ -74,10 +74,13 @@ class Origins:
         table = np.concatenate([table[plain], *tables])
         return Segments(table[table[:, 0].argsort(kind="stable")])
 
-    def segments(self) -> Array:
+    def segments(self, *, at_gaps: bool) -> Array:
         """The first row of each segment. A source that goes on in the next share of a conversion is one."""
         table = self._segments.table
         joined = np.zeros(len(table), bool)
+        if not at_gaps:  # a source goes on after rows that were skipped
+            rows, sources, source_rows = np.diff(table, axis=0).T
+            joined[1:] = (sources == 0) & (source_rows > rows)
         shares = [
             n
             for n, member in enumerate(self._members)
@@ -92,6 +95,12 @@ class Origins:
     @property
     def shuffled(self) -> bool:
         return bool(self._shuffled)
+
+    @property
+    def moved_in(self) -> str | None:
+        """A source in which a sync has moved rows, if there is one."""
+        manifests = (member.manifest for member in self._members)
+        return next((each.moved_in for each in manifests if each and each.moved_in), None)
 
     def find(self, rows: Array) -> tuple[Array, Array]:
         """The number of each row's source, and its row there."""

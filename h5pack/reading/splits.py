@@ -136,6 +136,11 @@ class _RandomSplit:
             for step in row_slices(view.rows):
                 labels[grouped[step]] = dealt[step]
         elif self._stable:
+            if source := view.files.origins.moved_in:
+                raise UsageError(
+                    f"a sync has moved rows within {source}, so stable=True would give them other parts than "
+                    'before; add groups= with a field or column that identifies a row, or by="source"'
+                )
             identities = hash_texts(view.files.origins.identities())
             for step in row_slices(view.rows):
                 sources, rows = view.files.origins.find(view.stored_rows(row_numbers(step)))

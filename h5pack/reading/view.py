@@ -65,9 +65,9 @@ class View:
     def segments(self, *, at_sources: bool = True, at_gaps: bool = True) -> Array:
         """The first row of each segment. Refuses rows that have no order.
 
-        A segment ends at the edge of a source or series, and at a gap that a selection leaves.
+        A segment ends at the edge of a source or series, and at a gap that skipping or selecting leaves.
         """
-        return self.files.segments()[: None if at_sources else 1]
+        return self.files.segments(at_gaps=at_gaps)[: None if at_sources else 1]
 
     def describe(self) -> str:
         """What the rows are, for `repr`."""

@@ -74,12 +74,14 @@ class Manifest:
     added: dict[str, Addition] = field(default_factory=dict)
     #: Where ``--sync`` has seen sources move from. See `h5pack.storage.moves`.
     moves: dict[str, str] = field(default_factory=dict)
+    #: A source whose rows ``--sync`` has found in other places than before.
+    moved_in: str | None = None
     #: In the scratch store of ``--shuffle``, where its rows are.
     sorted_runs: list[list[Any]] = field(default_factory=list)
 
     def to_json(self) -> bytes:
         record = {**vars(self), "added": list(self.added), "additions": self.added}
-        optional = ("added", "additions", "moves", "sorted_runs")
+        optional = ("added", "additions", "moves", "moved_in", "sorted_runs")
         record = {key: value for key, value in record.items() if value or key not in optional}
         fields = [{**vars(each), "dtype": each.dtype.str} for each in record.pop("schema")]
         return json.dumps({"fields": fields, **record}, separators=(",", ":"), default=asdict).encode()
@@ -107,6 +109,7 @@ class Manifest:
                     for name in record.get("added", [])
                 },
                 moves={now: _typed(first, str) for now, first in record.get("moves", {}).items()},
+                moved_in=_typed(record.get("moved_in"), str | None),
                 sorted_runs=_typed(record.get("sorted_runs", []), list),
             )
             manifest._check()

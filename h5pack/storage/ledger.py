@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import chain, repeat
 from typing import NamedTuple
@@ -52,6 +53,8 @@ class Segments:
     """Unbroken runs of rows. A line of ``table`` is a run's first row, its source, and its row there."""
 
     table: Array
+    #: Whether the first run is a segment of its own, even if its rows follow on from those before.
+    begins: bool = False
 
     @classmethod
     def single(cls, source: int = 0, source_row: int = 0) -> Segments:
@@ -63,6 +66,31 @@ class Segments:
         starts = np.ones(len(origins), bool)
         starts[1:] = (np.diff(origins, axis=0) != (0, 1)).any(axis=1)
         return cls(np.column_stack([np.flatnonzero(starts), origins[starts]]))
+
+    @classmethod
+    def of_breaks(cls, breaks: Array) -> Segments:
+        """Consecutive rows of one source, in which a segment begins at each of these rows."""
+        firsts = np.union1d(breaks, [0])
+        return cls(np.column_stack([firsts, firsts * 0, firsts]), len(firsts) == len(breaks))
+
+    @classmethod
+    def joined(cls, parts: Sequence[tuple[Segments, int]]) -> Segments:
+        """Segments end to end, each given with its number of rows."""
+        tables, rows, following = [], 0, None
+        for part, count in parts:
+            tables.append(part.lines_after(following) + np.array([rows, 0, 0]))
+            rows, following = rows + count, part.origins(np.array([count]))[0].tolist()
+        return cls(np.concatenate(tables), parts[0][0].begins)
+
+    def lines_after(self, following: list[int] | None) -> Array:
+        """The lines that start a segment, after rows whose last would go on with the origin ``following``."""
+        return self.table[1:] if not self.begins and self.table[0, 1:].tolist() == following else self.table
+
+    def take(self, rows: Array) -> Segments:
+        """The segments of some of the rows, in order. Each gap ends one."""
+        lines = self.table[:, 0].searchsorted(rows, side="right")
+        starts = np.flatnonzero((np.diff(rows, prepend=-2) != 1) | (np.diff(lines, prepend=0) != 0))
+        return Segments(np.column_stack([starts, self.origins(rows[starts])]), self.begins)
 
     def origins(self, rows: Array) -> Array:
         """Each row's source, and its row there."""
@@ -86,7 +114,8 @@ class Segments:
         rows = np.append(
             start, firsts[np.searchsorted(firsts, start, "right") : np.searchsorted(firsts, stop)]
         )
-        return Segments(np.column_stack([rows - start, self.origins(rows)]))
+        begins = firsts[firsts.searchsorted(start, "right") - 1] == start if start else self.begins
+        return Segments(np.column_stack([rows - start, self.origins(rows)]), bool(begins))
 
     def shifted(self, *, rows: int = 0, sources: int = 0, source_rows: int = 0) -> Segments:
-        return Segments(self.table + np.array([rows, sources, source_rows]))
+        return replace(self, table=self.table + np.array([rows, sources, source_rows]))

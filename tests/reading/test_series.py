@@ -131,6 +131,14 @@ def test_a_split_by_time_never_trains_on_the_future():
     assert list(map(len, sensors.split(0.5, 0.5, by="time"))) == [19, 19]
 
 
+def test_a_skipped_row_does_not_divide_a_split_by_time():
+    with open("a.csv", "w") as file:
+        file.write("n,v\n" + "".join(f"{n},0{',0' * (n == 10)}\n" for n in range(21)))
+    with pytest.warns(h5pack.H5packWarning, match="skipped"):
+        h5pack.convert("a.csv", "a.h5", on_error="skip-row")
+    assert h5pack.open("a.h5").split(0.8, 0.2, by="time")[1]["n"][:].tolist() == [17, 18, 19, 20]
+
+
 def test_refusals(store):
     windows = store.series("shop", sort="ts").windows(3, stride=1)
     for call, message in [

@@ -85,6 +85,30 @@ def test_a_file_that_was_skipped_and_then_appended_keeps_its_parts():
     assert watch.convert("data") == 70
 
 
+@pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"dtype": {"name": "category"}}], ids=str)
+@pytest.mark.parametrize("most_rows", [16, 1 << 18])
+def test_a_split_by_row_is_refused_once_a_sync_has_moved_rows(options, most_rows, monkeypatch):
+    monkeypatch.setattr("h5pack.ingest.stages.moved._MOST_ROWS", most_rows)
+
+    def sync(rows, folder="data", **split):
+        Path(folder).mkdir(exist_ok=True)
+        Path(folder, "1.csv").write_text("id,v,name\n" + "".join(f"{n},{v},n{n % 7}\n" for n, v in rows))
+        h5pack.convert(folder, "a.h5", sync=True, **options)
+        with h5pack.open("a.h5") as store:
+            return set(store.split(0.5, 0.5, stable=True, **split)[1]["id"][:].tolist())
+
+    rows = [(n, n % 3) for n in range(300)]
+    by_row, by_id = sync(rows), sync(rows, groups="id")
+    rows[5], rows[9] = (5, 0.5), (9, 1)  # corrections, of which one widens the type
+    assert sync([*rows, rows[0], (300, 0)]) - {0, 300} == by_row - {0}
+    assert sync(rows[:200]) < by_row
+    os.rename("data", "moved")
+    for later in (rows[1:201], rows[1:250]):
+        with pytest.raises(h5pack.UsageError, match=r"moved rows within moved/1.csv.*groups="):
+            sync(later, "moved")
+    assert sync(rows[1:], "moved", groups="id") == by_id - {0}
+
+
 def test_a_moved_folder_takes_one_item():
     old_paths = {f"/new/place/{n}/x.csv": f"old/{n}/x.csv" for n in range(100)}
     assert follow_moves({}, old_paths, [], []) == {"/new/place/": "old/"}

@@ -64,3 +64,32 @@ def test_windows_of_what_a_row_holds_once_give_a_field_for_each_step(store):
             for step in range(2):
                 own, every_third = made[f"{name}_{step}"], store.select(slice(step, None, 3))[name]
                 assert (values(own), own.categories) == (values(every_third), every_third.categories)
+
+
+def windows_of(store):
+    return store.windows(3, stride=1)["n"][:].tolist()
+
+
+@pytest.mark.parametrize("block_bytes", [1, 700, 1 << 20])
+@pytest.mark.parametrize(
+    "options", [{}, {"transform": lambda fields, path: fields}], ids=["plain", "transform"]
+)
+def test_segments_survive_saving_converting_and_merging(store, block_bytes, options, monkeypatch):
+    monkeypatch.setattr("h5pack.ingest.stores.BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr("h5pack.ingest.stores._COPY_BYTES", block_bytes)
+    view = store.select(N != 50).series("bird", sort="n", step=4)
+    h5pack.convert(view, "b.h5", **options)
+    h5pack.convert("b.h5", "c.h5", compression="gzip", **options)
+    h5pack.merge(["c.h5"], "d.h5")
+    for path in ("b.h5", "c.h5", "d.h5"):
+        with h5pack.open(path) as made:
+            assert windows_of(made) == windows_of(view) and len(windows_of(view)) == 119 - 5 * 2
+            assert made.locate(slice(None)).row.tolist() == list(range(119))
+
+
+def test_a_copy_of_rows_in_no_sequence_gives_no_windows(store):
+    h5pack.convert(store, "shuffled.h5", shuffle=True)
+    for source in ("shuffled.h5", store.split(0.9, 0.1)[0], store.select(N != 50).series("bird", sort="n")):
+        h5pack.convert(source, "b.h5", overwrite=True)
+        with h5pack.open("b.h5") as made, pytest.raises(h5pack.UsageError, match="no window"):
+            windows_of(made)

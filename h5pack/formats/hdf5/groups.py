@@ -6,7 +6,7 @@ import shlex
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from h5pack.formats.hdf5.variables import (
     unreadable,
 )
 from h5pack.formats.table import BLOCK_BYTES, Table
-from h5pack.reading.blocks import read_block, scan
+from h5pack.reading.blocks import find_breaks, read_block, scan
 from h5pack.reading.files import Files
 from h5pack.reading.scanning import row_bytes
 from h5pack.reading.store import Store
@@ -237,12 +237,12 @@ def plan_store(node: Node, reading: Reading, matches: Collection[str]) -> Plan:
     member = describe_store(node, list(wanted.values()), reading.options.axis)
     files = Files([member], list(wanted.values()), verify=True, memory=Memory(reading.memory))
     store = Store(AllRows(files))
-    size = row_bytes(store._view) if wanted else 1
+    size, breaks = row_bytes(store._view) if wanted else 1, cache(partial(find_breaks, store))
 
     def read(rows: slice) -> Table:
         block = read_block(store, rows, wanted.values()) if rows.stop else {}
         others = dict(zip(wanted, block.values(), strict=False))
-        return Table(names, rows.stop - rows.start, others, labels=labels)
+        return Table(names, rows.stop - rows.start, others, labels=labels, breaks=breaks()(rows))
 
     def runs() -> Iterator[slice]:
         chunk_rows = files.chunk_around(0)[1] if member.rows and wanted else 0

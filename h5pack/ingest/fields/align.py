@@ -145,8 +145,10 @@ def _placed_rows(table: Table, path: str) -> Rows:
     """`Rows` with the line and row numbers of the table, and no fields yet."""
     lines = range(1, table.rows + 1) if table.lines and table.line_numbers is None else table.line_numbers
     rows = Rows(paths=[path], line_numbers=lines, skipped=tuple(table.skipped))
+    if table.breaks is not None:
+        rows = replace(rows, segments=Segments.of_breaks(table.breaks))
     if 0 < table.rows < table.numbered_rows:
         gaps = [*table.empty_rows, *(error.row or 0 for error in table.skipped)]
         kept = np.delete(np.arange(table.numbered_rows), gaps)
-        return replace(rows, segments=Segments.of_origins(np.column_stack([kept * 0, kept])))
+        return replace(rows, segments=rows.segments.take(kept))
     return rows

@@ -198,8 +198,7 @@ class StoreWriter:
             origins = segments.table[:, 1:] if apart else segments.origins(np.arange(rows))
             self._records[layout.ORIGINS].write(origins)
         else:
-            first, last = segments.table[0].tolist(), segments.table[-1].tolist()
-            table = segments.table[1:] if first[1:] == self._next_origin else segments.table
+            last, table = segments.table[-1].tolist(), segments.lines_after(self._next_origin)
             if len(table):
                 self._records[layout.SEGMENTS].write(Segments(table).shifted(rows=self.manifest.rows).table)
             self._next_origin = [last[1], last[2] + rows - last[0]]
