@@ -135,6 +135,7 @@ _FOREIGN = {
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\0|MM\0\*|(?s:BM....\0\0\0\0)": f"an image; {_PACK}",
     rb"fLaC\0|OggS\0|ID3[\x03\x04]": f"a sound file; {_PACK}",
     rb"(?s)RIFF....(?:WAVE|WEBP|AVI )|\0\0..ftyp": f"a sound, image or video file; {_PACK}",
+    rb"%%MatrixMarket": "a Matrix Market file; load it with scipy.io.mmread and save it with save_npz",
     rb"%PDF-": "a PDF document, which holds no rows",
     rb"SQLite format 3\0": "an SQLite database; export its tables as CSV",
     rb"ARROW1\0": "an Arrow or Feather file; save it as Parquet",

@@ -75,7 +75,7 @@ class _RowShape:
     def could_name(self, row: Row) -> bool:
         """Whether a line could be the header, or a row of units."""
         is_setting = row[0].endswith(b":") or any(cell.endswith(b"=") for cell in outer_cells(row))
-        wide_enough = self.filled <= len(row) and filled_width(row) <= self.width
+        wide_enough = self.filled <= len(row) and min(self.filled, 2) <= filled_width(row) <= self.width
         return wide_enough and not is_setting and judge_header(row, self.rows) == SURE_HEADER
 
 
@@ -148,7 +148,9 @@ def _is_preamble(rows: list[Row], top: Line, shape: _RowShape, *, has_header: bo
     if shape.width == 1 or (shape.filled > 2 and shape.could_name(rows[0])):
         return has_header and (len(plain) + 2 < len(rows) or (top.apart and shape.width > 1))
     if has_header:
-        return apart or shape.is_pair or (len(shape.typed) == shape.filled and not has_typed_cell(rows[-1]))
+        uneven = shape.starts_typed and sum(filled_width(row) != shape.filled for row in rows) > 2
+        only_values = len(shape.typed) == shape.filled and not has_typed_cell(rows[-1])
+        return apart or uneven or only_values or shape.is_pair
     if shape.could_name(rows[0]) and len(rows) < 4 and max(map(len, rows)) <= shape.width and not top.apart:
         return False
     worded = [kind_of(next(filter(None, row))) == WORD for row in rows]

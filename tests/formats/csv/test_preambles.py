@@ -16,6 +16,7 @@ PREAMBLES = {
     + "".join(f"P{n}\tVALUE\t{n}.5" + "\tV" * (n % 3) + "\n" for n in range(60))
     + "CURVE\n",
     "many": "".join(f"KEY{n}\t{n if n % 2 else 'on'}\n" for n in range(300)) + "XYDATA\n",
+    "scope": "Model,DPO\nFirmware,1.2\n\nPoints,30,\nUnits,V,V\nScale,2,2\nLabel,,\n",
     "sections": "[Setup]\ngain=5\nrate=1,5\n\n[Data]\n",
 }
 
@@ -49,6 +50,10 @@ def test_shards_have_their_own_settings():
 )
 def test_bad_first_rows_are_no_preamble(top):
     assert "line" in refusal(top + "4,5,6\n" * 200)
+
+
+def test_the_line_of_sizes_in_a_matrix_market_file_is_no_row():
+    assert "Matrix Market" in refusal("%%MatrixMarket matrix coordinate real general\n2 2 1\n1 2 0.5\n")
 
 
 def test_rows_with_words_where_later_ones_have_numbers_are_kept():
