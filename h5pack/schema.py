@@ -81,13 +81,15 @@ class Coded:
 
     codes: Array
     names: Sequence[str]
+    #: The order of the names means something, so a store takes them all, in that order.
+    ordered: bool = False
 
     @classmethod
-    def of(cls, strings: Iterable[str]) -> Coded:
+    def of(cls, strings: Iterable[str], *, ordered: bool = False) -> Coded:
         """Give strings codes in first-seen order. The empty string is missing."""
         known = {"": -1}
         codes = np.fromiter((known.setdefault(string, len(known) - 1) for string in strings), np.int64)
-        return cls(codes, list(known)[1:])
+        return cls(codes, list(known)[1:], ordered)
 
     @property
     def nbytes(self) -> int:
@@ -97,10 +99,15 @@ class Coded:
         return len(self.codes)
 
     def __getitem__(self, rows: slice | Array) -> Coded:
-        return Coded(self.codes[rows], self.names)
+        return Coded(self.codes[rows], self.names, self.ordered)
 
     def tolist(self) -> list[str]:
         return [self.names[code] if code >= 0 else "" for code in self.codes.tolist()]
+
+    def like(self, strings: list[str]) -> Coded:
+        """Other rows of this category. If it is ordered, its own names still come first."""
+        known = self.names if self.ordered else ()
+        return Coded.of([*known, *strings], ordered=self.ordered)[len(known) :]
 
 
 Values: TypeAlias = "Array | Ragged | Coded"
@@ -193,15 +200,15 @@ def join_values(parts: Sequence[Any]) -> Values:
         return first.from_lengths(values, np.concatenate([part.lengths for part in parts]))
     if isinstance(first, Coded):
         if all(part.names is first.names for part in parts):
-            return Coded(np.concatenate([part.codes for part in parts]), first.names)
-        return Coded.of(name for part in parts for name in part.tolist())
+            return Coded(np.concatenate([part.codes for part in parts]), first.names, first.ordered)
+        return first.like([name for part in parts for name in part.tolist()])
     return np.concatenate(parts)
 
 
 def copy_values(values: Values) -> Values:
     """The same values in memory of their own."""
     if isinstance(values, Coded):
-        return Coded(values.codes.copy(), values.names)
+        return Coded(values.codes.copy(), values.names, values.ordered)
     if isinstance(values, Ragged):
         return type(values)(values.values.copy(), values.offsets)
     return np.array(values, order="C")

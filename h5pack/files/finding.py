@@ -28,7 +28,8 @@ from h5pack.files.names import (
     split_glob,
     table_log,
 )
-from h5pack.files.source import STDIN, Pipe, Source
+from h5pack.files.samples import find_samples
+from h5pack.files.source import STDIN, Held, Pipe, Source
 from h5pack.files.urls import is_url, redact
 from h5pack.native.files import stat_files
 from h5pack.schema import Array
@@ -40,6 +41,8 @@ _BATCH = 2048
 # So few files are quicker to take one by one than as arrays.
 _FEW = 8
 _NAMED, _FOUND = Home(named=True), Home()
+# A file's home, path, size, time and slot.
+_File = tuple[Home, str, int, int, int]
 
 # READMEs and the like, which would pass for delimited text.
 _PAPERWORK = re.compile(
@@ -64,6 +67,8 @@ class Search:
     format_given: bool = False
     #: Every ordinary file is a source, and only archives that are asked for by name are opened.
     everything: bool = False
+    #: Whether the archive at a path is one source, if its members make up samples.
+    joins_samples: Callable[[str], bool] | None = None
 
 
 def find_sources(arguments: Sequence[str], search: Search, *, ignore: Collection[str] = ()) -> Listing:
@@ -136,7 +141,7 @@ class _Finder:
         self._ignored = set(ignored[ignored["type"] != 0][["device", "inode"]].tolist())
         self._ignored_urls = set(filter(is_url, ignore))
         #: The files of unknown endings, which wait until their argument is known to give nothing else.
-        self._waiting: list[tuple[Home, str, int, int, int]] = []
+        self._waiting: list[_File] = []
         #: For each search, its part of the listing, and the files that it has left out.
         self._searches: list[tuple[slice, list[str]]] = []
         self._left_out: list[str] = []
@@ -193,7 +198,8 @@ class _Finder:
         if not self.found and (kind := self._archive_kind(pipe)):
             data = read_held(pipe)
             held = Source(path, len(data), -1, data, origin=pipe.origin)
-            if not self._add_members(held, kind, Glob(""), len(path), 0):
+            whole = Home(True, Held(data)), path, len(data), -1, 0
+            if not self._add_members(held, kind, Glob(""), len(path), 0, whole):
                 raise DataError("this is an office document; export it as CSV first", path=path)
             self._end_argument(path, (0, 0), is_folder=True)
         else:
@@ -312,7 +318,8 @@ class _Finder:
             head = None if unseen else self._head(source)
             kind = self._archive_kind(source, head) if head and depth < _DEEPEST_ARCHIVE else None
             inside = len(path) - 1 if start is None else start
-            if kind and self._add_members(source, kind, Glob(""), inside, depth + 1):
+            whole = home, path, size, mtime_ns, slot
+            if kind and self._add_members(source, kind, Glob(""), inside, depth + 1, whole):
                 return
             known = not head or suffix in ARCHIVE_SUFFIXES or search.is_readable(head, suffix)
         if not included:
@@ -339,12 +346,19 @@ class _Finder:
                     return True
         return False
 
-    def _add_members(self, source: Source, kind: str, glob: Glob, start: int, depth: int) -> bool:
-        """Add the members that match. False if the file is a document and no archive."""
+    def _add_members(
+        self, source: Source, kind: str, glob: Glob, start: int, depth: int, whole: _File | None = None
+    ) -> bool:
+        """Add the members that match, or ``whole`` if they are samples. False if the file is a document."""
         contents = list_archive(source, kind)
         if contents is None:
             return False
         before, root = self._counts(), source.path + "/"
+        allowed = (name for name in contents.members if self.filters.allows(root + name, start))
+        joins = self._search.joins_samples
+        if whole and joins and joins(source.path) and find_samples(allowed):
+            self.found.add(*whole)
+            return True
         for name, member in contents.members.items():
             if log := table_log(name):
                 self._table_logs.add(root + log)

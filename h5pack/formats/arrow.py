@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from h5pack.buffers import arrow_bytes
-from h5pack.formats.objects.values import unmask
+from h5pack.formats.objects.values import look_up, unmask
 from h5pack.schema import Array, Coded, Ragged, Text, Values, spans
 
 # The frequencies of periods, in the spellings of pandas before and after 2.2.
@@ -54,6 +54,10 @@ def _from_dictionary(array: Any, name: str) -> Values | None:
     kind = array.type.value_type
     if not pa.types.is_string(kind) and not pa.types.is_large_string(kind):
         return from_arrow(array.dictionary_decode(), name)
+    if array.type.ordered:
+        codes = _fixed(array.indices.cast(pa.int64()), np.int64)
+        names = Coded.of(_bytes(array.dictionary, Text).tolist(), ordered=True)
+        return look_up(names, np.where(_missing(array), -1, codes) if array.null_count else codes)
     indices = array.indices.cast(pa.int64()).dictionary_encode(null_encoding="encode")
     words = _bytes(array.dictionary.take(indices.dictionary), Text)
     return Coded.of(words.tolist())[_fixed(indices.indices, np.int32)]

@@ -1,11 +1,11 @@
-"""JSON Lines, and JSON files that hold an array of records."""
+"""JSON Lines, and JSON files that hold one array or object."""
 
 from __future__ import annotations
 
 import codecs
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from math import isinf
@@ -17,8 +17,10 @@ from h5pack.errors import DataError, Note, quote
 from h5pack.files.source import Source, Stream
 from h5pack.formats.decoding import UTF8, Decoder, encoding_at_start
 from h5pack.formats.objects.keyed import is_keyed, keyed_records
-from h5pack.formats.objects.records import MANY_KEYS, flatten, records_table
+from h5pack.formats.objects.layouts import frame_records, listed_records, wrapped_records
+from h5pack.formats.objects.records import MANY_KEYS, Records, flatten, is_records, records_table
 from h5pack.formats.objects.rows import object_table
+from h5pack.formats.objects.unclear import refuse_unclear_keys, refuse_unclear_rows
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.registry import HEAD_BYTES
 from h5pack.formats.rules import Rules
@@ -29,8 +31,12 @@ from h5pack.schema import unique_names
 MAX_RECORD_BYTES = 256 << 20
 # Python objects take several times the room of the text that spells them.
 _SWELLING = 8
+_LOOK_AHEAD_BYTES = 4 << 20
 
 _DOCUMENT = re.compile(r"\s*(?:\[\s*[{\]]|[\[{][ \t]*[\r\n])")
+_LISTS = re.compile(r"\s*\[\s*\[")
+_NEXT_LINE = re.compile(r"\][ \t]*[\r\n]\s*\[")
+_SCALARS = re.compile(r"\[\s*[^\s{\[\]]")
 _BLANKS = re.compile(r"[\s\ufeff]*")
 _HUGE_EXPONENT = re.compile(rb"e\+?0*[1-9]\d\d")
 
@@ -41,9 +47,12 @@ _Parts = Iterator[tuple[Callable[[ReadOptions, Rules | None], Table], int]]
 def read_jsonl(source: Source, stream: Stream, options: ReadOptions, rules: Rules | None) -> Iterator[Job]:
     head = stream.peek(HEAD_BYTES)
     encoding = encoding_at_start(head, options.encoding) or UTF8
-    spans_lines = _DOCUMENT.match(head.decode(encoding, "replace").lstrip("\ufeff"))
+    start = head.decode(encoding, "replace").lstrip("\ufeff")
+    in_lines, is_document = source.suffix in (".jsonl", ".ndjson"), bool(_DOCUMENT.match(start))
+    if _LISTS.match(start) and not in_lines:  # one array of rows, unless each line is such an array
+        is_document = not _NEXT_LINE.search(stream.peek(_LOOK_AHEAD_BYTES).decode(encoding, "replace"))
     pieces = iter(partial(Decoder(stream, encoding).read, BLOCK_BYTES), b"")
-    for parse, nbytes in _cut_document(pieces, options, rules) if spans_lines else _cut_lines(pieces):
+    for parse, nbytes in _cut_document(pieces, options) if is_document else _cut_lines(pieces, in_lines):
         if rules is None:
             table = parse(options, None)
             rules = rules_of(table)
@@ -52,7 +61,8 @@ def read_jsonl(source: Source, stream: Stream, options: ReadOptions, rules: Rule
             yield Job(partial(parse, options, rules), _SWELLING * nbytes)
 
 
-def _cut_lines(pieces: Iterator[bytes]) -> _Parts:
+def _cut_lines(pieces: Iterator[bytes], in_lines: bool) -> _Parts:
+    """Blocks of whole lines. With ``in_lines``, the file's name says that even its only line is a record."""
     rest, first = bytearray(), True
     piece = next(pieces, b"")
     while piece:
@@ -60,7 +70,8 @@ def _cut_lines(pieces: Iterator[bytes]) -> _Parts:
         cut = (piece.rfind(b"\n") + 1 or piece.rfind(b"\r", 0, -1) + 1) if following else len(piece)
         if cut:
             block = b"".join((rest, piece[:cut]))
-            yield partial(_parse_lines, block, first, not following), len(block)
+            is_whole = first and not following and not re.search(rb"[\r\n]", block.rstrip())
+            yield partial(_parse_lines, block, is_whole, in_lines, not following), len(block)
             rest.clear()
             first = False
         rest += piece[cut:]
@@ -105,58 +116,96 @@ def _as_float(text: str) -> float | str:
     return text if isinf(number) else number
 
 
-class _Records:
-    """The flat records of one table, gathered from JSON values."""
+class _Block:
+    """The JSON values of one table."""
 
-    def __init__(self, decoder: _Decoder) -> None:
+    def __init__(self, decoder: _Decoder, options: ReadOptions) -> None:
         self.flat: list[Mapping[str, Any]] = []
+        #: The file's only value, if it has no other.
+        self.whole: Any = None
+        self._lists: list[Any] = []
+        self._labels: Collection[str] = ()
         self._notes = decoder.notes
-        self._label: str | None = None
-        self._whole: Table | None = None
+        self._keyed = options.keyed
 
-    def add(self, value: Any, options: ReadOptions, rules: Rules | None, *, is_whole_file: bool) -> None:
-        if isinstance(value, list):
-            self.flat.append({"data": value})
-        elif not isinstance(value, dict):
+    def add(self, value: Any, *, is_whole: bool) -> None:
+        if not isinstance(value, list | dict):
             raise DataError(f"a record must be a JSON object or array, not {quote(value)}")
-        elif options.keyed or (is_whole_file and is_keyed(value, options, rules)):
-            self._label, records = keyed_records(value)
+        if is_whole:
+            self.whole = value
+        elif isinstance(value, list):
+            self.flat.append({"data": value})
+            self._lists.append(value)
+        elif self._keyed:
+            records, self._labels = keyed_records(value)
             self.flat += records
-        elif is_whole_file and len(value) > MANY_KEYS and rules is None:
-            self._whole = object_table(value, options)
         else:
             self.flat.append(flatten(value))
 
     def table(self, last: bool, options: ReadOptions, rules: Rules | None) -> Table:
-        table = self._whole or records_table(self.flat, options, rules, dates=True, label=self._label)
+        if self.whole is None:
+            listed = listed_records(self._lists, rules) if len(self._lists) == len(self.flat) else None
+            table = records_table(listed or Records(self.flat, self._labels), options, rules, dates=True)
+        else:
+            table = _whole_table(self.whole, options, rules)
         return replace(table, ends_object=last, notes=[*table.notes, *self._notes])
 
 
-def _parse_lines(block: bytes, first: bool, last: bool, options: ReadOptions, rules: Rules | None) -> Table:
-    decoder = _Decoder(huge_numbers=bool(_HUGE_EXPONENT.search(block.lower())))
-    records = _Records(decoder)
+def _whole_table(value: Any, options: ReadOptions, rules: Rules | None) -> Table:
+    """A file's only value, read as its pickle would be, except that an object of lists is one record."""
+    if isinstance(value, list):
+        if rules and rules.names == ("data",):  # other files have several such lines
+            return records_table(Records([{"data": value}]), options, rules)
+        return object_table(value, options, rules)
+    found = frame_records(value, options, rules)
+    if found is None and is_keyed(value, options, rules):
+        found = keyed_records(value)
+    if found is None:
+        leaves = flatten(value)
+        found = None if options.layout == "stack" else wrapped_records(leaves, options, rules)
+    if found is not None:
+        return records_table(found, options, rules, dates=True)
+
+    has_lists = list in map(type, leaves.values())
+    if has_lists and options.layout == "concat" and not rules:
+        return object_table(value, options)
+    dropped = options.dropped(tuple(leaves))
+    kept = {name: leaf for position, (name, leaf) in enumerate(leaves.items()) if position not in dropped}
+    if not rules:
+        refuse_unclear_keys(value, options)
+        refuse_unclear_rows(kept, options, one_row=True)
+    table = records_table(Records([leaves]), options, rules, dates=True)
+    return replace(table, one_row=options.stacks and (has_lists or len(leaves) > MANY_KEYS))
+
+
+def _parse_lines(
+    text: bytes, is_whole: bool, in_lines: bool, last: bool, options: ReadOptions, rules: Rules | None
+) -> Table:
+    decoder = _Decoder(huge_numbers=bool(_HUGE_EXPONENT.search(text.lower())))
+    block = _Block(decoder, options)
     numbers: list[int] = []
     skipped: list[DataError] = []
-    lines = block.splitlines()
-    is_whole_file = first and last and not any(map(bytes.strip, lines[1:]))
+    lines = text.splitlines()
     for number, line in enumerate(lines, 1):
         try:
-            if text := line.decode().strip("\ufeff \t\x1e\x1a"):
-                records.add(decoder.decode_line(text), options, rules, is_whole_file=is_whole_file)
-                numbers += [number] * (len(records.flat) - len(numbers))
+            if record := line.decode().strip("\ufeff \t\x1e\x1a"):
+                value = decoder.decode_line(record)
+                block.add(value, is_whole=is_whole and (not in_lines or _has_many_records(value)))
+                numbers += [number] * (len(block.flat) - len(numbers))
         except (ValueError, RecursionError) as fault:
             if not options.skip_bad_rows:
                 raise _explain(fault, number, "; --on-error skip-row leaves such lines out") from None
             error = _explain(fault, number, "")
             error.row = len(numbers) + len(skipped)
             skipped.append(error)
-    table = records.table(last, options, rules)
-    return replace(
-        table,
-        lines=len(lines),
-        line_numbers=np.array(numbers, np.int64) if numbers else None,
-        skipped=skipped,
-    )
+    table = block.table(last, options, rules)
+    if block.whole is not None:
+        return table
+    return replace(table, lines=len(lines), line_numbers=np.array(numbers, np.int64), skipped=skipped)
+
+
+def _has_many_records(value: Any) -> bool:
+    return isinstance(value, dict) and len(value) > MANY_KEYS and is_records(list(value.values()))
 
 
 def _explain(fault: Exception, line: int, remedy: str) -> DataError:
@@ -171,19 +220,19 @@ def _explain(fault: Exception, line: int, remedy: str) -> DataError:
     return DataError(f"this is not valid JSON ({reason}){remedy}", line=line)
 
 
-def _cut_document(pieces: Iterator[bytes], options: ReadOptions, rules: Rules | None) -> _Parts:
+def _cut_document(pieces: Iterator[bytes], options: ReadOptions) -> _Parts:
     """Records that span lines. Only the parser can find their ends, so it runs here and not in the jobs."""
     decoder = _Decoder()
-    document, records, start = _Document(pieces, decoder), _Records(decoder), 0
+    document, block, start = _Document(pieces, decoder), _Block(decoder, options), 0
     try:
-        for value, is_whole_file in document.values():
-            if document.consumed - start > BLOCK_BYTES and records.flat:
-                yield partial(records.table, False), document.consumed - start
-                records, start = _Records(decoder), document.consumed
-            records.add(value, options, rules, is_whole_file=is_whole_file)
+        for value, is_whole in document.values():
+            if document.consumed - start > BLOCK_BYTES and block.flat:
+                yield partial(block.table, False), document.consumed - start
+                block, start = _Block(decoder, options), document.consumed
+            block.add(value, is_whole=is_whole)
     except (ValueError, RecursionError) as fault:
         raise _explain(fault, document.line_of(fault), "") from None
-    yield partial(records.table, True), document.consumed - start
+    yield partial(block.table, True), document.consumed - start
 
 
 class _Document:
@@ -203,10 +252,10 @@ class _Document:
         return self._lines + self._text.count("\n", 0, getattr(fault, "pos", self._at)) + 1
 
     def values(self) -> Iterator[tuple[Any, bool]]:
-        """Each top-level value, or its items if it is an array, and whether that is all the file holds."""
+        """Each top-level value, or the items of an array of rows, and whether that is all the file holds."""
         first = True
         while letter := self._next_letter():
-            if letter != "[":
+            if letter != "[" or _SCALARS.match(self._text, self._at):
                 yield self._value(), first and not self._next_letter()
                 first = False
                 continue

@@ -90,7 +90,11 @@ def _blank_words(values: Text | Coded, na: tuple[str, ...]) -> Values:
     kept = ["" if word.strip().lower() in missing else word for word in words]
     if kept == list(words):
         return values
-    return Text.of(kept) if isinstance(values, Text) else look_up(Coded.of(kept), values.codes)
+    return (
+        Text.of(kept)
+        if isinstance(values, Text)
+        else look_up(Coded.of(kept, ordered=values.ordered), values.codes)
+    )
 
 
 def _blank_numbers(values: Array | Ragged, na: tuple[str, ...], name: str) -> Values:

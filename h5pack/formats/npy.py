@@ -7,6 +7,7 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import lru_cache
 from math import prod
 from typing import Any
@@ -20,7 +21,7 @@ from h5pack.files.source import Source, Stream
 from h5pack.formats.objects.alike import Doubt, Place, read_alike
 from h5pack.formats.objects.lazy import FileRows, FortranRows, move_to
 from h5pack.formats.objects.rows import LARGE_BYTES, object_jobs
-from h5pack.formats.options import ReadOptions
+from h5pack.formats.options import AMONG_LIKE, ReadOptions
 from h5pack.formats.pickles.loading import load_object
 from h5pack.formats.rules import Rules
 from h5pack.formats.table import Job, Table
@@ -34,6 +35,8 @@ def read_npy(source: Source, stream: Stream, options: ReadOptions, rules: Rules 
     while stream.peek(1):
         with ExitStack() as stack:
             array, end = open_array(source, stream, stack, options, eager_bytes=LARGE_BYTES)
+            if options.company.sources == 1 and not isinstance(array, FileRows) and stream.peek(1):
+                options = replace(options, company=AMONG_LIKE)
             yield from object_jobs(array, options, rules)
             del array
             move_to(stream, end)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, TypeAlias
 
 from h5pack.schema import DType
@@ -14,6 +15,20 @@ Target: TypeAlias = "DType | Literal['text', 'category', 'datetime']"
 
 def _nothing_declared(names: tuple[str, ...]) -> dict[int, Target | None]:
     return {}
+
+
+@dataclass(frozen=True)
+class Company:
+    """What the other sources tell about a file that could be one sample, or hold many."""
+
+    #: How many sources there are. 0 where no flag could be asked for, as when the rows join a store.
+    sources: int = 0
+    #: Whether the sources have the same keys, which then name fields and not samples.
+    same_keys: Callable[[], bool] = bool
+
+
+#: The company of a file among others like it, such as an object in a pickle that holds several.
+AMONG_LIKE = Company(2, partial(bool, True))
 
 
 @dataclass(frozen=True)
@@ -39,9 +54,11 @@ class ReadOptions:
     from_group: str | None = None
     axis: int | None = None
     keyed: bool = False
+    sample_key: str | None = None
     #: Text columns will become categories.
     categorize: bool = False
     layout: Layout = "auto"
+    company: Company = Company()
     #: Put bad rows in `Table.skipped` in place of raising.
     skip_bad_rows: bool = False
     #: For a table's columns, by position: the type given with ``--dtype``, or None for one that is dropped.
@@ -50,6 +67,11 @@ class ReadOptions:
     def dropped(self, names: tuple[str, ...]) -> set[int]:
         """The positions of the columns that ``--drop`` leaves out."""
         return {position for position, target in self.declared(names).items() if target is None}
+
+    @property
+    def stacks(self) -> bool:
+        """Whether each object becomes one row."""
+        return self.layout in ("stack", "ragged")
 
     @property
     def describes_text(self) -> bool:

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,13 @@ from h5pack.files.seeking import random_access
 from h5pack.files.source import Source, Stream
 from h5pack.formats.arrow import extension_of, from_arrow, period_starts
 from h5pack.formats.objects.inner import pandas_attrs
-from h5pack.formats.objects.records import add_cells
+from h5pack.formats.objects.records import add_cells, named_items
+from h5pack.formats.objects.values import look_up
 from h5pack.formats.options import ReadOptions
-from h5pack.formats.rules import Rules
+from h5pack.formats.rules import Rules, Trait
 from h5pack.formats.table import BLOCK_BYTES, Job, Table, block_bytes_for
 from h5pack.formats.table_builder import INDEX_NAME, TableBuilder, offer_index, wants_index
-from h5pack.schema import Array
+from h5pack.schema import Array, Coded, Values, unique_names
 
 # What a batch may come to if every string in it is the longest of its dictionary.
 _WORST_BATCH_BYTES = 2 * BLOCK_BYTES
@@ -161,6 +162,36 @@ def _find_index(path: str, schema: Any, rows: int, rules: Rules | None) -> _Inde
     return _Index(notes=(Note("stale index", f"{problem}, and is not stored"),))
 
 
+@lru_cache(maxsize=4)
+def _class_names(metadata: bytes) -> dict[str, Coded]:
+    """For each column that Hugging Face's metadata calls a ``ClassLabel``, its classes."""
+    features = dict(named_items(json.loads(metadata).get("info", {}).get("features") or {}))
+    columns = (key.removesuffix("._type") for key, value in features.items() if value == "ClassLabel")
+    classes = {column: features.get(f"{column}.names") for column in columns}
+    return {
+        column: Coded.of(unique_names(str(name) or str(n) for n, name in enumerate(names)), ordered=True)
+        for column, names in classes.items()
+        if names
+    }
+
+
+def _wants_names(columns: TableBuilder, position: int, options: ReadOptions) -> bool:
+    """Classes stay numbers if ``--dtype`` says so, or the store that they join has them so."""
+    is_settled = not options.company.sources and columns.known_traits(position) & Trait.INT
+    return not is_settled and not isinstance(columns.declared.get(position), np.dtype)
+
+
+def _name_classes(numbers: Values | None, classes: Coded, name: str) -> Values | None:
+    """The class that each number stands for. -1 is none, as in a test set."""
+    if not isinstance(numbers, np.ndarray):
+        return numbers
+    codes = np.nan_to_num(numbers, nan=-1).astype(np.int64)
+    if (unknown := (codes < -1) | (codes >= len(classes))).any():
+        problem = f"the class {codes[unknown][0]} has no name; --dtype {name}=int64 keeps the numbers"
+        raise DataError(problem, column=name, row=int(unknown.argmax()))
+    return look_up(classes, codes)
+
+
 def _leaves(name: str, field: Any, array: Any) -> Iterator[tuple[str, Any, Any]]:
     """A struct gives a column for each of its members."""
     storage = array.storage if isinstance(array, pa.ExtensionArray) else array
@@ -197,6 +228,7 @@ def _table(
 
     columns = TableBuilder([name for name, *_ in leaves], rows.stop - rows.start, options, rules)
     holds_gil = False
+    classes = _class_names((batches[0].schema.metadata or {}).get(b"huggingface", b"{}"))
     for position, (name, field, array) in enumerate(leaves):
         if position in columns.dropped:
             continue
@@ -206,6 +238,8 @@ def _table(
         elif extension and not _UNDERSTOOD.fullmatch(extension):
             contents[f"{name}@{extension}"] = "the column holds the plain values under this type"
         values = array if isinstance(array, np.ndarray) else from_arrow(array, name)
+        if name in classes and _wants_names(columns, position, options):
+            values = _name_classes(values, classes[name], name)
         if values is None:
             holds_gil = True
             add_cells(columns, position, array.to_pylist(), options)
@@ -217,5 +251,7 @@ def _table(
     if not rows.start:
         attrs = json.loads((batches[0].schema.metadata or {}).get(b"PANDAS_ATTRS", b"{}"))
         contents |= pandas_attrs(attrs)
+        why = "the classes in a list keep their numbers"
+        contents |= {f"{name}.names": why for name in classes if name not in columns.names}
         table = replace(table, contents=contents, notes=[*index.notes, *table.notes])
     return offer_index(table, rules)

@@ -12,6 +12,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from h5pack.errors import DataError, H5packError
+from h5pack.files.archives import archive_kind
 from h5pack.formats.accounting import account
 from h5pack.formats.missing import apply_na
 
@@ -84,6 +85,7 @@ _TABLE = {
         loose_magic=rb"(?s).*?\s\d+:",
     ),
     "ts": Format("ts:read_ts", magic=_TS, spare_suffixes=".ts", is_text=True),
+    "webdataset": Format("webdataset:read_webdataset"),
     "bytes": Format("raw:read_bytes", loads_whole=True),
 }
 FORMATS = tuple(_TABLE)
@@ -130,8 +132,6 @@ _FOREIGN = {
     rb"(?s)PK\x03\x04.*(?:\[Content_Types\]\.xml|xl/|docProps/|_rels/|opendocument)": (
         f"an Excel (xlsx) or other office file; {_EXPORT}"
     ),
-    _ZIP: "a zip archive that cannot be opened here; unpack it first",
-    rb"(?s).{257}ustar[\0 ]": "a tar archive that cannot be opened here; unpack it first",
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\0|MM\0\*|(?s:BM....\0\0\0\0)": f"an image; {_PACK}",
     rb"fLaC\0|OggS\0|ID3[\x03\x04]": f"a sound file; {_PACK}",
     rb"(?s)RIFF....(?:WAVE|WEBP|AVI )|\0\0..ftyp": f"a sound, image or video file; {_PACK}",
@@ -168,7 +168,7 @@ def sniff(head: bytes, suffix: str) -> str | None:
             return name
     if head.startswith(_ZIP):
         return _sniff_zip(head, suffix)
-    if _describe_foreign(head):
+    if _describe_foreign(head) or archive_kind(head):
         return None
     name = SUFFIXES.get(suffix, "csv")
     return name if name != "csv" or _is_text(head) else None
@@ -211,6 +211,8 @@ def detect_format(source: Source, stream: Stream, options: ReadOptions) -> str:
         return "csv" if _TABLE[format].is_text and options.describes_text else format
     if what := _describe_foreign(head):
         raise DataError(f"this is {what}")
+    if archive_kind(head):  # any other archive has been listed as its members
+        return "webdataset"
     if options.encoding:
         return "csv"
     raise DataError(f"this is a binary file of no known format; --format names one of {', '.join(FORMATS)}")

@@ -134,6 +134,7 @@ def _plan_again(options: Options, recipe: Recipe, run: Run, entries: list[Entry]
 def _find_again(entries: list[Entry], options: ReadOptions) -> Listing:
     """Exactly these files, in this order. A member of an archive is found through the archive."""
     arguments: dict[str, None] = {}
+    archives = set()
     for entry in entries:
         if not is_file(entry):
             raise DataError(
@@ -143,14 +144,13 @@ def _find_again(entries: list[Entry], options: ReadOptions) -> Listing:
         while holder and not os.path.exists(holder):
             holder = os.path.dirname(holder)
         arguments[holder if os.path.isfile(holder) else entry.path] = None
+        if entry.path not in arguments:
+            archives.add(holder)
     # The filters have done their work, but only --include makes an archive give members of unknown kinds.
-    in_archives = any(entry.path not in arguments for entry in entries)
     include = (
-        (*options.include, *(glob.escape(each) for each in arguments))
-        if in_archives and options.include
-        else ()
+        (*options.include, *(glob.escape(each) for each in arguments)) if archives and options.include else ()
     )
-    listing = find_readable(list(arguments), replace(options, include=include, exclude=()))
+    listing = find_readable(list(arguments), replace(options, include=include, exclude=()), opened=archives)
     numbers = {path: number for number, path in enumerate(listing.paths())}
     for entry in entries:
         if entry.path not in numbers:

@@ -15,10 +15,11 @@ import numpy as np
 from h5pack.errors import Note, UsageError
 from h5pack.files.listing import Listing
 from h5pack.files.source import Source
-from h5pack.formats.options import ReadOptions
+from h5pack.formats.options import Company, ReadOptions
 from h5pack.formats.registry import READER_VERSIONS, SUFFIXES, omits_columns
 from h5pack.formats.rules import Rules
 from h5pack.formats.table_builder import wants_index
+from h5pack.ingest.company import company_of_store
 from h5pack.ingest.fields.selector import declared_columns
 from h5pack.ingest.fields.single import SingleField
 from h5pack.ingest.fields.transform import Transform
@@ -83,6 +84,8 @@ class Plan:
     #: Attached files give a single field, and a table of labels gives a field for each column.
     single: SingleField | None = None
     columns_apart: bool = False
+    #: What all the sources tell about each, even if this plan reads only some.
+    company: Company = field(default_factory=Company)
 
     rules: Rules | None = None
     #: The fields, if they are known before the first row.
@@ -100,7 +103,8 @@ class Plan:
 
     @cached_property
     def reading(self) -> ReadOptions:
-        return read_options(self.recipe, self.options)
+        company = company_of_store(self.model.schema) if self.model else self.company
+        return replace(read_options(self.recipe, self.options), company=company)
 
     @property
     def model_schema(self) -> Schema:

@@ -13,9 +13,10 @@ import numpy as np
 from h5pack.errors import DataError, Note, StoreError, UsageError
 from h5pack.files.listing import Listing
 from h5pack.files.urls import is_url, redact
-from h5pack.formats.options import Layout
+from h5pack.formats.options import Company, Layout
 from h5pack.formats.registry import FORMAT_OPTIONS
 from h5pack.hashing import hash_rows
+from h5pack.ingest.company import company_of_sources
 from h5pack.ingest.destination import SIDE_SUFFIXES, Destination, group_path
 from h5pack.ingest.fields.selector import is_declared_text
 from h5pack.ingest.fields.single import SingleField
@@ -74,6 +75,7 @@ def list_plan(options: Options, destination: Destination) -> Plan:
         listing,
         transform=None if recipe.transform is None else Transform(recipe.transform),
         joins=Joins(_partitions(listing, options, recipe, old), attached=attached),
+        company=Company() if options.views else company_of_sources(listing, reading),
         schema=old.schema if old else None,
         model=model,
         blank=Manifest(tuning=tuning),

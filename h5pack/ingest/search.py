@@ -18,17 +18,34 @@ _LOOKS = 8
 
 
 def find_readable(
-    arguments: Sequence[str], options: ReadOptions | None = None, ignore: Collection[str] = ()
+    arguments: Sequence[str],
+    options: ReadOptions | None = None,
+    ignore: Collection[str] = (),
+    *,
+    opened: Collection[str] = (),
 ) -> Listing:
-    """List the sources that the arguments name, except those whose real paths are in ``ignore``."""
+    """List the sources that the arguments name, except those whose real paths are in ``ignore``.
+
+    The archives in ``opened`` give their members, even if those make up samples.
+    """
     options = options or ReadOptions()
 
     def is_readable(head: bytes, suffix: str) -> bool:
         return sniff(head, suffix) is not None or options.format == sniff(head, "") == "npz"
 
+    def joins_samples(path: str) -> bool:
+        return options.format in (None, "webdataset") and not options.sample_key and path not in opened
+
     given, everything = options.format is not None, options.format == "bytes"
     search = Search(
-        SUFFIXES, is_readable, SPARE_SUFFIXES, options.include, options.exclude, given, everything
+        SUFFIXES,
+        is_readable,
+        SPARE_SUFFIXES,
+        options.include,
+        options.exclude,
+        given,
+        everything,
+        joins_samples,
     )
     return find_sources(arguments, search, ignore=ignore)
 

@@ -1,10 +1,13 @@
 """What other programs put into Parquet files. Plain columns are tested with the other typed tables."""
 
+import json
 import os
 import subprocess
 import sys
 from itertools import permutations
+from pathlib import Path
 
+import h5py
 import numpy as np
 import pandas as pd
 import plain
@@ -105,6 +108,50 @@ def test_small_row_groups_share_a_block_unless_their_categories_differ():
     names = [[f"{group}.{n}" for n in range(100)] for group in range(3)]
     parts = [pa.DictionaryArray.from_arrays(np.arange(100, dtype="i1"), each) for each in names]
     same(pack(write({"c": pa.chunked_array(parts)}, row_group_size=100)), c=np.ravel(names).tolist())
+
+
+def with_classes(labels, names=("owl", "cat", "owl"), **others):
+    classes = {"_type": "ClassLabel", "names": names}
+    features = {"label": classes} | {name: {"_type": "Sequence", "feature": classes} for name in others}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    return write(pa.table({"label": labels, **others}, metadata=metadata))
+
+
+def test_hugging_face_classes_keep_their_names_and_numbers():
+    same(pack(with_classes([2, 1, -1, None])), label=["owl_2", "cat", "", ""])
+    with h5py.File("out.h5") as file, h5pack.open("out.h5") as store:
+        assert file["label"][:].tolist() == [2, 1, -1, -1]
+        assert list(store["label"].categories) == ["owl", "cat", "owl_2"]
+    assert "--dtype label=int64" in refusal(with_classes([0, 3]))
+    same(pack("in.parquet", dtype={"label": "int64"}), label=np.array([0, 3]))
+    with pytest.warns(h5pack.H5packWarning, match="'tags.feature.names' is not stored"):
+        same(pack(with_classes([1], tags=[[0, 1]])), label=["cat"], tags=np.array([[0, 1]]))
+
+
+def test_classes_join_a_store_that_has_them_as_numbers():
+    pack(write({"label": [0]}))
+    with_classes([1, 2])
+    h5pack.convert(Path("in.parquet").rename("more.parquet"), "out.h5", append=True)
+    same(plain.read("out.h5"), data=np.array([[0], [1], [2]]))
+
+
+@pytest.mark.parametrize(
+    "flags", [{}, {"shuffle": True}, {"na": ["?"]}, {"transform": lambda fields, path: fields}]
+)
+@pytest.mark.parametrize("format", ["parquet", "pickle"])
+def test_an_ordered_category_keeps_its_order(format, flags):
+    names = ["none", "low", "mid", "high"]
+    frame = pd.DataFrame({"grade": pd.Categorical(["high", None, "low", "mid"], names, ordered=True)})
+    frame.to_parquet("in", row_group_size=1) if format == "parquet" else frame.to_pickle("in")
+    assert sorted(pack("in", **flags)["grade"]) == ["", "high", "low", "mid"]
+    with h5pack.open("out.h5") as store:
+        assert list(store["grade"].categories) == names
+
+
+@pytest.mark.parametrize("cell", [[b"\xff\xd8", b"\x89"], [b"text", b"a"], [{"bytes": b"\xff", "path": "a"}]])
+def test_lists_of_bytes_are_refused_as_such(cell):
+    assert "lists of byte strings" in refusal(write({"pages": [cell], "n": [1]}))
+    same(pack("in.parquet", drop="pages"), data=np.array([[1]]))
 
 
 # Folders of Parquet files

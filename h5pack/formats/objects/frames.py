@@ -77,7 +77,8 @@ def pandas_values(series: Any, name: str) -> Values | None:
     if isinstance(dtype, np.dtype):
         return None if dtype.kind == "O" else as_values(np.asarray(series), name)
     if is_pandas(dtype, "CategoricalDtype"):
-        return look_up(Coded.of(map(name_of, dtype.categories.tolist())), np.asarray(array.codes))
+        names = Coded.of(map(name_of, dtype.categories.tolist()), ordered=bool(dtype.ordered))
+        return look_up(names, np.asarray(array.codes))
     if is_pandas(dtype, "DatetimeTZDtype"):
         return np.asarray(array.tz_convert(None))
     if is_pandas(dtype, "PeriodDtype"):

@@ -1,4 +1,4 @@
-"""``--keyed``: dicts whose entries are samples, which give a row for each key instead of a field."""
+"""Dicts whose entries are samples, which give a row for each key instead of a field."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from h5pack.errors import DataError, quote_some
-from h5pack.formats.objects.records import MANY_KEYS, flatten, is_records, spell
-from h5pack.formats.objects.values import as_values
+from h5pack.errors import DataError
+from h5pack.formats.objects.layouts import are_row_labels
+from h5pack.formats.objects.records import MANY_KEYS, Records, flatten, is_records, named_items, spell
+from h5pack.formats.objects.values import as_values, is_scalar
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules, Trait
 from h5pack.schema import unique_names
@@ -17,31 +18,30 @@ KEY_NAME = "key"
 
 
 def is_keyed(mapping: Mapping[Any, Any], options: ReadOptions, rules: Rules | None) -> bool:
-    """Whether to give a row for each key. After shards that gave a record for each, a few keys are enough."""
-    if options.keyed:
-        return bool(mapping)
-    if rules and rules.names[:1] == (KEY_NAME,) and rules.traits[0] & Trait.INDEX:
-        return is_records(list(mapping.values()))
-    if len(mapping) <= MANY_KEYS:
-        return False
-    if sum(not isinstance(key, str | bytes) for key in mapping) > MANY_KEYS:
-        return True
-    return _holds_like_records(mapping)
-
-
-def refuse_if_unclear(mapping: Mapping[Any, Any], options: ReadOptions) -> None:
-    """Refuse a dict of many like entries, which may be samples or fields, unless a flag says which."""
-    if len(mapping) > MANY_KEYS and options.layout == "auto" and len(set(map(type, mapping.values()))) == 1:
-        raise DataError(
-            f"its {len(mapping):,} keys, such as {quote_some(mapping, 3)}, may name samples or fields; "
-            "--keyed gives a row for each key, --concat takes each for a column, and --stack makes one row"
-        )
-
-
-def _holds_like_records(mapping: Mapping[Any, Any]) -> bool:
-    """Whether all values are dicts, and have on average at least half of the keys that any has."""
+    """Whether to give a row for each key."""
     values = list(mapping.values())
-    return is_records(values) and 0 < len(values) * len(set().union(*values)) <= 2 * sum(map(len, values))
+    if options.keyed or not values:
+        return bool(values)
+    if rules and rules.names[:1] == (KEY_NAME,) and rules.traits[0] & Trait.INDEX:
+        return is_records(values) or rules.names == (KEY_NAME, "data")
+    unnamed = sum(not isinstance(key, str | bytes) for key in mapping)
+    if unnamed > MANY_KEYS or (len(values) > MANY_KEYS and _are_like_records(values)):
+        return True
+    if len(values) == 1 or options.stacks:
+        return False
+    if _are_like_records(values):
+        of_scalars = all(is_scalar(cell) for record in values for _, cell in named_items(record))
+        return of_scalars and (are_row_labels(mapping) or not options.company.same_keys())
+    is_series = options.company.sources > 0 and all(map(is_scalar, values)) and are_row_labels(mapping)
+    return is_series and not options.company.same_keys()
+
+
+def _are_like_records(values: list[Any]) -> bool:
+    """Whether all values are dicts, and have on average at least half of the keys that any has."""
+    if not is_records(values):
+        return False
+    keys, entries = len(set().union(*values)), sum(map(len, values))
+    return keys < entries and len(values) * keys <= 2 * entries
 
 
 def storable_keys(mapping: Mapping[Any, Any]) -> list[Any]:
@@ -56,12 +56,11 @@ def storable_keys(mapping: Mapping[Any, Any]) -> list[Any]:
         return list(map(repr, keys))
 
 
-def keyed_records(mapping: Mapping[Any, Any]) -> tuple[str, list[Mapping[str, Any]]]:
-    """A name for the keys that no record uses, and a flat record for each entry, with its key first."""
+def keyed_records(mapping: Mapping[Any, Any]) -> Records:
+    """A record for each entry, with its key first, under a name that no record uses."""
     records = [
         flatten(value) if isinstance(value, Mapping) else {"data": value} for value in mapping.values()
     ]
     (label,) = unique_names([KEY_NAME], taken=set().union(*records))
-    return label, [
-        {label: key, **record} for key, record in zip(storable_keys(mapping), records, strict=True)
-    ]
+    keys = storable_keys(mapping)
+    return Records([{label: key, **record} for key, record in zip(keys, records, strict=True)], [label])

@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,11 +25,20 @@ from h5pack.schema import Text, Values
 
 #: A dict or tuple with more entries than this may hold samples, and not the fields of one.
 MANY_KEYS = 100
+#: One sample seldom has more arrays, or more like parts, than this.
+FEW_KEYS = 10
 
 _PLAIN = frozenset([int, float, str, bool, list, type(None)])
 _TEXT = frozenset([str])
 _WORDS = frozenset([str, bytes])  # Python 2 wrote text as bytes
 _NOT_TEXT = Trait.BOOL | Trait.INT | Trait.FLOAT | Trait.TIME | Trait.NESTED
+
+
+class Records(NamedTuple):
+    """Flat records. The keys in ``labels`` hold row labels, which stay out of ``data``."""
+
+    flat: Sequence[Mapping[str, Any]]
+    labels: Collection[str] = ()
 
 
 def named_items(mapping: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
@@ -90,43 +99,34 @@ def inner_indexes(columns: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return {f"{name}.{level}": labels for name, rows in columns for level, labels in index_levels(rows)}
 
 
-def records_table(
-    records: Sequence[Mapping[str, Any]],
-    options: ReadOptions,
-    rules: Rules | None,
-    *,
-    dates: bool = False,
-    label: str | None = None,
-) -> Table:
-    """Flat records under the names of ``rules``, then any new keys.
-
-    With ``dates``, strings may be dates. The key ``label`` holds row labels, which stay out of ``data``.
-    """
+def records_table(found: Records, options: ReadOptions, rules: Rules | None, *, dates: bool = False) -> Table:
+    """The records under the names of ``rules``, then any new keys. With ``dates``, strings may be dates."""
+    records, labels = found
     cells = transpose(records)
     cells |= inner_indexes(cells.items())
     names = list(rules.names) if rules else []
     parents = {name[:dot] for name in (*names, *cells) for dot in _dots(name)}
-    found: dict[int, list[Any]] = {}
+    placed: dict[int, list[Any]] = {}
     for key, column in cells.items():
         position = rules.find(key) if rules else None
         if (
             position is not None
-            and position not in found
+            and position not in placed
             and (names[position] == key or names[position] not in cells)
         ):
-            found[position] = column
+            placed[position] = column
         elif key not in parents or any(cell is not None for cell in column):  # else a null in place of a dict
-            found[len(names)] = column
+            placed[len(names)] = column
             names.append(key)
 
     columns = TableBuilder(names, len(records), options, rules)
     for position in range(len(names)):
-        if position not in found:
+        if position not in placed:
             columns.add(position, np.full(len(records), np.nan))
         elif position not in columns.dropped:
-            add_cells(columns, position, found[position], options, dates=dates)
+            add_cells(columns, position, placed[position], options, dates=dates)
     open_ended = rules is not None and len(names) > len(rules.names)
-    table = columns.table(index=[position for position, name in enumerate(names) if name == label])
+    table = columns.table(index=[position for position, name in enumerate(names) if name in labels])
     return replace(table, open_ended=open_ended, holds_gil=True)
 
 
@@ -164,7 +164,10 @@ def add_cells(
     if values is None:
         try:
             values = Text.of(map(spell, cells))
-        except (TypeError, ValueError):
+        except (TypeError, ValueError) as error:
+            if refused and error.args == (bytes,) and not types & {bytes}:
+                problem = "lists of byte strings, or of records that hold them, cannot be stored"
+                raise DataError(f"{problem}; --drop leaves them out", column=name) from None
             values = as_values(cells, name)  # bytes beside gaps, or else the refusal
     mixed = known & Trait.TEXT and known & _NOT_TEXT and position not in columns.declared
     if refused or mixed:
@@ -222,4 +225,4 @@ def _plain(value: Any) -> Any:
         return array.tolist()
     if hasattr(value, "isoformat"):
         return value.isoformat()
-    raise TypeError
+    raise TypeError(type(value))

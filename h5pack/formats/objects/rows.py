@@ -11,24 +11,30 @@ from typing import Any, cast
 
 import numpy as np
 
-from h5pack.errors import DataError, quote
+from h5pack.errors import DataError, Note, quote
 from h5pack.formats.objects.frames import frame_table, named_parts, pandas_values, structured_table
 from h5pack.formats.objects.inner import column_names, index_levels, is_plain_range, left_out, pandas_objects
-from h5pack.formats.objects.keyed import KEY_NAME, is_keyed, keyed_records, refuse_if_unclear, storable_keys
+from h5pack.formats.objects.keyed import KEY_NAME, is_keyed, keyed_records, storable_keys
+from h5pack.formats.objects.layouts import frame_records, listed_records
 from h5pack.formats.objects.lazy import Lazy, Stacked, as_lazy
 from h5pack.formats.objects.records import (
+    FEW_KEYS,
     MANY_KEYS,
+    Records,
     flatten,
     is_records,
     named_items,
     records_table,
     transpose,
 )
+from h5pack.formats.objects.unclear import parts_of, refuse_unclear_keys, refuse_unclear_rows
 from h5pack.formats.objects.values import (
     are_alike_arrays,
     as_array,
     as_grid,
     as_values,
+    first_length,
+    is_array,
     is_pandas,
     is_reordering,
 )
@@ -40,6 +46,8 @@ from h5pack.schema import Array, Coded, Ragged, Text, Values, unique_names
 
 # A list this long takes more time in Python than its file takes to read.
 _MANY_OBJECTS = 256
+# A lone vector of more values than this is more likely to be a column than a sample.
+_LONG_ROW = 10_000
 #: An object that is larger than this is cut into blocks.
 LARGE_BYTES = 2 * BLOCK_BYTES
 
@@ -73,8 +81,7 @@ def cut_table(plan: Table, options: ReadOptions) -> Iterator[Job]:
     """
     parts = [values for values in (*plan.others.values(), plan.grid) if values is not None]
     nbytes = sum(values.nbytes for values in parts)
-    stacks = options.layout in ("stack", "ragged")  # the object will be one row, which must come whole
-    if stacks or nbytes <= LARGE_BYTES:
+    if options.stacks or nbytes <= LARGE_BYTES:  # what will be one row must come whole
         yield _job(plan, 0, plan.rows, nbytes)
         return
     held_bytes = sum(getattr(values, "held_bytes", values.nbytes) for values in parts)
@@ -155,7 +162,11 @@ def plan_table(obj: Any, options: ReadOptions, rules: Rules | None) -> Table:
     if isinstance(obj, Mapping):
         return _mapping_table(obj, options, rules)
     if is_records(obj):
-        return records_table([flatten(record) for record in obj], options, rules)
+        return records_table(Records([flatten(record) for record in obj]), options, rules)
+    if isinstance(obj, list) and (listed := listed_records(obj, rules)):
+        return records_table(listed, options, rules)
+    if isinstance(obj, tuple) and obj and all(map(_is_part, obj)):
+        return _dict_table(_part_items(obj), options)
     if _is_tuples(obj):
         return _dict_table(_tuple_columns(obj), options)
     if isinstance(obj, tuple) and 1 < len(obj) <= MANY_KEYS:
@@ -163,7 +174,7 @@ def plan_table(obj: Any, options: ReadOptions, rules: Rules | None) -> Table:
     if pandas_objects(obj):
         return _dict_table([("data", obj)], options)
     try:
-        return _bare_table(obj, options.layout)
+        return _bare_table(obj, options)
     except DataError as error:
         reason = error.problem.removesuffix("; --drop leaves them out")
         if error.column is None:
@@ -180,15 +191,30 @@ def named_values(obj: Any) -> Iterable[tuple[str, Any]]:
 
 def _mapping_table(mapping: Mapping[Any, Any], options: ReadOptions, rules: Rules | None) -> Table:
     """A field for each key or, if the entries are samples, their keys beside what their list would give."""
+    if frame := frame_records(mapping, options, rules):
+        return records_table(frame, options, rules)
     if not is_keyed(mapping, options, rules):
-        refuse_if_unclear(mapping, options)
+        refuse_unclear_keys(mapping, options)
         return _dict_table(named_items(mapping), options)
     values = list(mapping.values())
     if is_records(values):
-        label, records = keyed_records(mapping)
-        return records_table(records, options, rules, label=label)
+        return records_table(keyed_records(mapping), options, rules)
     columns = _tuple_columns(values) if _is_tuples(values) else [("data", values)]
     return _dict_table([(KEY_NAME, storable_keys(mapping)), *columns], replace(options, layout="concat"))
+
+
+def _is_part(item: Any) -> bool:
+    """Whether an item of a tuple is a set of rows by itself, as ``(x_train, y_train)`` is."""
+    if not isinstance(item, tuple | list) or not 1 < len(item) <= FEW_KEYS or not is_array(item[0]):
+        return False
+    arrays = list(map(_unwrap, item))
+    row_shapes = {getattr(array, "shape", ())[1:] for array in arrays}
+    return len(row_shapes) > 1 and len(set(map(first_length, arrays))) == 1
+
+
+def _part_items(parts: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
+    for number, part in enumerate(parts):
+        yield from ((f"part{number}.{name}", array) for name, array in named_values(tuple(part)))
 
 
 def _tuple_columns(rows: list[tuple[Any, ...]]) -> Iterable[tuple[str, list[Any]]]:
@@ -221,14 +247,6 @@ def _keys(row: tuple[Any, ...]) -> list[str]:
     return list(getattr(row, "_fields", ("x", "y") if len(row) == 2 else (f"f{n}" for n in range(len(row)))))
 
 
-def _length(value: Any) -> int | None:
-    """The first length of an array or list. None for a scalar."""
-    if isinstance(value, np.ndarray):
-        return len(value) if value.ndim else None
-    sized = isinstance(value, list | tuple | range | Lazy | Ragged | Coded)
-    return len(value) if sized or is_pandas(value, "DataFrame", "Series", "Index") else None
-
-
 def _rows(value: Any, name: str) -> Any:
     """An array or list as the rows of a field, along its first axis."""
     if isinstance(value, Lazy):
@@ -244,7 +262,7 @@ def _rows(value: Any, name: str) -> Any:
 
 def _one_row(value: Any, name: str) -> Values:
     """A scalar, array or list as the only row of a field."""
-    if _length(value) is None:
+    if first_length(value) is None:
         return as_values(value.reshape(1) if isinstance(value, np.ndarray) else [value], name)
     values = _rows(value, name)
     if isinstance(values, Lazy):
@@ -259,17 +277,19 @@ def _is_many(value: Any) -> bool:
     return isinstance(value, list | tuple) and len(value) >= _MANY_OBJECTS
 
 
-def _bare_table(obj: Any, layout: Layout) -> Table:
+def _bare_table(obj: Any, options: ReadOptions) -> Table:
     """An array, list or scalar that has no name, as the field ``data``."""
     table = partial(Table, ("data",), holds_gil=_is_many(obj))
-    if _length(obj) is None or layout in ("stack", "ragged"):
+    if first_length(obj) is None or options.stacks:
         if obj is None:
             raise DataError("it is only None", column="data")
         return table(1, {0: _one_row(obj, "data")}, one_row=True)
     values = _rows(obj, "data")
     flat = isinstance(values, np.ndarray | Lazy) and len(values.shape) == 1 and values.dtype.kind in "biufcMm"
-    if flat and layout == "auto" and len(values):
-        return table(1, {0: _one_row(values, "data")}, one_row=True)
+    if flat and options.layout == "auto" and len(values):
+        text = f"the only source is one row of {len(values):,} values; --concat makes a row of each"
+        notes = [Note("long row", text)] if options.company.sources == 1 and len(values) > _LONG_ROW else []
+        return table(1, {0: _one_row(values, "data")}, one_row=True, notes=notes)
     return table(len(values), {0: values})
 
 
@@ -322,8 +342,11 @@ def _dict_table(items: Iterable[tuple[str, Any]], options: ReadOptions) -> Table
     dropped = options.dropped(names)
     kept = {position: value for position, (_, value) in enumerate(leaves) if position not in dropped}
     rows = (
-        _count_rows(names, [_length(value) for _, value in leaves], dropped, options.layout) if leaves else 0
+        _count_rows(names, [first_length(value) for _, value in leaves], dropped, options.layout)
+        if leaves
+        else 0
     )
+    refuse_unclear_rows({names[n]: value for n, value in kept.items()}, options, one_row=rows is None)
 
     _line_up(kept)
     labelled = {
@@ -341,7 +364,7 @@ def _dict_table(items: Iterable[tuple[str, Any]], options: ReadOptions) -> Table
     for position, value in kept.items():
         if rows is None:
             others[position] = _one_row(value, names[position])
-        elif _length(value) is None:
+        elif first_length(value) is None:
             row = _one_row(value, names[position])
             others[position] = _Repeated(row, rows * row.nbytes)
         else:
@@ -373,6 +396,6 @@ def _count_rows(
         return next(iter(kept.values()), None)
     # Dropping a key may bring the rest into line, but never turns rows into one row.
     for group in (arrays, kept):
-        if len(set(group.values())) == 1 and (len(group) > 1 or len(lengths) == 1):
+        if len(set(group.values())) == 1 and (len(group) > 1 or len(lengths) == 1 or parts_of(names)):
             return next(iter(group.values()))
     return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from h5pack.casting import as_rectangle, cast
 from h5pack.errors import DataError, quote, quote_some
-from h5pack.formats.objects.lazy import as_lazy
+from h5pack.formats.objects.lazy import Lazy, as_lazy
 from h5pack.schema import Array, Coded, Ragged, Text, Values
 
 MAX_NESTING = 30
@@ -67,6 +67,19 @@ def is_array(value: Any) -> bool:
     return (hasattr(value, "__array__") and not isinstance(value, np.generic)) or as_lazy(value) is not None
 
 
+def first_length(value: Any) -> int | None:
+    """The first length of an array or list. None for a scalar."""
+    if isinstance(value, np.ndarray):
+        return len(value) if value.ndim else None
+    sized = isinstance(value, (*_LISTS, Lazy, Ragged, Coded))
+    return len(value) if sized or is_pandas(value, "DataFrame", "Series", "Index") else None
+
+
+def is_scalar(value: Any) -> bool:
+    """Whether a value is no list, dict or array of any kind."""
+    return type(value) in (int, float, str) or not (isinstance(value, (*_LISTS, Mapping)) or is_array(value))
+
+
 def check_nesting(value: Any, name: str) -> None:
     """Refuse a list that holds itself, or is as deep, before any of it is unfolded."""
     for _ in range(MAX_NESTING + 1):
@@ -111,7 +124,7 @@ def as_values(rows: Any, name: str, depth: int = 0) -> Values:
 
 def look_up(words: Coded, positions: Array) -> Coded:
     """The words at those positions, where -1 stands for a missing one."""
-    return Coded(np.append(words.codes, -1)[positions], words.names)
+    return Coded(np.append(words.codes, -1)[positions], words.names, words.ordered)
 
 
 def unmask(array: Array, missing: Array, name: str) -> Values:
@@ -276,6 +289,8 @@ def _from_arrays(cells: Sequence[Any], name: str, depth: int) -> Values:
         what = (
             "lists of text" if isinstance(values, Text) else "rows that differ beyond their first dimension"
         )
+        if any(isinstance(item, bytes) for cell in cells for item in cell):
+            what = "lists of byte strings"
         raise DataError(f"{what} cannot be stored; --drop leaves them out", column=name)
     return _in_rows(values, cells)
 

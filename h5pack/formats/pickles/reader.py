@@ -15,7 +15,7 @@ from h5pack.files.source import Source, Stream
 from h5pack.formats.objects.alike import Doubt, Place, read_alike
 from h5pack.formats.objects.lazy import FileRows, move_to
 from h5pack.formats.objects.rows import LARGE_BYTES, cut_table, plan_table
-from h5pack.formats.options import ReadOptions
+from h5pack.formats.options import AMONG_LIKE, ReadOptions
 from h5pack.formats.pickles import loading
 from h5pack.formats.pickles.outline import read_outline
 from h5pack.formats.registry import HEAD_BYTES
@@ -34,7 +34,9 @@ _BYTES_AS_TEXT = b"c_codecs\nencode\n"
 def read_pickle(source: Source, stream: Stream, options: ReadOptions, rules: Rules | None) -> Iterator[Job]:
     """The jobs of each object in turn."""
     spells_bytes = _BYTES_AS_TEXT in stream.peek(256)
-    for obj in _objects(source, stream, options.trust_pickle):
+    for obj, is_last in _objects(source, stream, options.trust_pickle):
+        if not is_last and options.company.sources == 1:
+            options = replace(options, company=AMONG_LIKE)
         plan = plan_table(obj, options, rules)
         del obj
         if spells_bytes:
@@ -46,7 +48,7 @@ def read_pickle(source: Source, stream: Stream, options: ReadOptions, rules: Rul
 
 def read_many(files: Bundle, options: ReadOptions, rules: Rules | None) -> tuple[Table, Array] | None:
     """Small pickles of arrays and scalars as one table, with the rows of each file. None on any doubt."""
-    return read_alike(files, options, _read_model)
+    return None if rules else read_alike(files, options, _read_model)
 
 
 def _read_model(data: bytes) -> tuple[Any, Any]:
@@ -57,24 +59,24 @@ def _read_model(data: bytes) -> tuple[Any, Any]:
     return loading.load_object(io.BytesIO(data), trust=False), outline
 
 
-def _objects(source: Source, stream: Stream, trust: bool) -> Iterator[Any]:
-    """The objects that are left. Each must be used up before the next is asked for."""
+def _objects(source: Source, stream: Stream, trust: bool) -> Iterator[tuple[Any, bool]]:
+    """The objects, and whether each is the last. Each must be used up before the next is asked for."""
     head = stream.peek(HEAD_BYTES)
     if head.startswith(b"PK"):
         with random_access(source, stream) as file:
-            yield loading.load_with_torch(file) if trust else loading.load_torch_archive(file)
+            yield loading.load_with_torch(file) if trust else loading.load_torch_archive(file), True
     elif _TORCH_MAGIC in head[:32] and trust:
         with random_access(source, stream) as file:
             while file.read(1):
                 file.seek(-1, io.SEEK_CUR)
-                yield loading.load_with_torch(file)
+                yield loading.load_with_torch(file), file.tell() == source.size
     elif _TORCH_MAGIC in head[:32]:
         while _has_more(stream):
-            yield loading.load_legacy_torch(stream)
+            yield loading.load_legacy_torch(stream), not _has_more(stream)
     elif _CRLF.match(head):
         with Stream(io.BytesIO(stream.read().replace(b"\r\n", b"\n")), source.path) as text:
             while _has_more(text):
-                yield loading.load_object(text, trust=trust)
+                yield loading.load_object(text, trust=trust), not _has_more(text)
     else:
         yield from _streamed_objects(source, stream)
         yield from _loaded_objects(source, stream, trust)
@@ -87,22 +89,22 @@ def _has_more(stream: Stream) -> bool:
     return bool(stream.peek(1))
 
 
-def _loaded_objects(source: Source, stream: Stream, trust: bool) -> Iterator[Any]:
+def _loaded_objects(source: Source, stream: Stream, trust: bool) -> Iterator[tuple[Any, bool]]:
     """Unpickle the remaining objects. The first of joblib's arrays switches to its slower unpickler."""
     # A pipe cannot be read again if it turns out to be joblib's, so it takes the loader that reads both.
     joblib = source.is_pipe or loading.JOBLIB_MODULE.encode() in stream.peek(HEAD_BYTES)
     with suppress(loading.JoblibFound):
         while _has_more(stream):
             start = stream.tell()
-            yield loading.load_object(stream, trust=trust, joblib=joblib)
+            yield loading.load_object(stream, trust=trust, joblib=joblib), not _has_more(stream)
         return
     with source.open() as again:
         move_to(again, start)
         while _has_more(again):
-            yield loading.load_object(again, trust=trust, joblib=True)
+            yield loading.load_object(again, trust=trust, joblib=True), not _has_more(again)
 
 
-def _streamed_objects(source: Source, stream: Stream) -> Iterator[Any]:
+def _streamed_objects(source: Source, stream: Stream) -> Iterator[tuple[Any, bool]]:
     """The leading objects that are mostly one large array, which stays in the file until its rows are due.
 
     A second stream scouts ahead, so that the first is still read in order and gives the file's checksum.
@@ -115,7 +117,7 @@ def _streamed_objects(source: Source, stream: Stream) -> Iterator[Any]:
             end = scout.tell()
             obj = _around_largest_array(outline, end - stream.tell(), stream, scout)
             stack.close()
-            yield obj
+            yield obj, end == source.size
             move_to(stream, end)
 
 

@@ -8,7 +8,7 @@ from math import prod
 
 import numpy as np
 
-from h5pack.casting import as_ragged, widen
+from h5pack.casting import as_ragged, as_rectangle, widen
 from h5pack.errors import DataError, quote, quote_some
 from h5pack.formats.objects.values import join_exactly
 from h5pack.ingest.recipe import Recipe
@@ -20,6 +20,8 @@ def stack(block: Block, groups: int = 1) -> Block:
     """Make one row of all rows, or of each of ``groups`` equal runs."""
     stacked: Block = {}
     for name, values in block.items():
+        if isinstance(values, Ragged) and (rectangle := as_rectangle(values)) is not None:
+            values = rectangle
         if not isinstance(values, np.ndarray):
             kind = Field.of(name, values).kind
             raise DataError(

@@ -114,8 +114,8 @@ class Transform:
         with self._lock, self._finding_neighbours(), np.errstate(**errors), np.printoptions(**printing):
             block = _call(self.function, rows.block, path, one_row)
         for name, values in block.items():
-            if isinstance(values, Text) and isinstance(rows.block.get(name), Coded):
-                block[name] = Coded.of(values.tolist())
+            if isinstance(values, Text) and isinstance(given := rows.block.get(name), Coded):
+                block[name] = given.like(values.tolist())
         headings = dict(rows.headings)
         for name, before in samples.items():
             if name in block and _is_reordered(before, _sample(block[name])):

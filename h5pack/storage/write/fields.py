@@ -123,7 +123,7 @@ def table_record(path: str, columns: tuple[str, ...]) -> Field:
 
 
 class Categories:
-    """Gives a field's category names their codes, in the order that rows first show them."""
+    """Gives a field's category names their codes, in the order that rows first show them, or in their own."""
 
     def __init__(self, names: list[str], save: Callable[[Text], None]) -> None:
         self._codes = {name: code for code, name in enumerate(names)}
@@ -142,6 +142,8 @@ class Categories:
 
     def recode(self, values: Coded) -> Array:
         """The store's code for each value."""
+        if values.ordered:
+            return np.array([*self.add(values.names), -1], np.int64)[values.codes]
         if len(values.names) <= len(values):
             known = [self._codes.get(name) for name in values.names]
             if None not in known:

@@ -1,0 +1,141 @@
+"""WebDataset's archives of samples, in which ``s0.input.npy`` and ``s0.cls`` are two fields of one row."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from h5pack.errors import DataError, quote
+from h5pack.files.archives import archive_kind, list_archive
+from h5pack.files.filters import Filters
+from h5pack.files.names import stem
+from h5pack.files.samples import find_samples
+from h5pack.files.source import Source, Stream
+from h5pack.formats.objects.keyed import KEY_NAME
+from h5pack.formats.objects.records import Records, flatten, records_table
+from h5pack.formats.options import ReadOptions
+from h5pack.formats.registry import HEAD_BYTES, SUFFIXES, read_jobs
+from h5pack.formats.rules import Rules
+from h5pack.formats.table import BLOCK_BYTES, Job, Table
+from h5pack.schema import unique_names
+
+_INTEGERS = (".cls", ".cls2", ".class", ".count", ".id", ".index", ".inx")
+_TEXTS = (".txt", ".text", ".transcript")
+_OBJECTS = {suffix: name for suffix, name in SUFFIXES.items() if name in ("npy", "npz", "pickle")} | {
+    ".pyd": "pickle"
+}
+# What a member takes as Python objects, however few its bytes.
+_MEMBER_BYTES = 1024
+
+# A sample's key, and its members by their endings, with their bytes in memory.
+_Sample = tuple[str, dict[str, Source]]
+
+
+def read_webdataset(
+    source: Source, stream: Stream, options: ReadOptions, rules: Rules | None
+) -> Iterator[Job]:
+    kind = archive_kind(stream.peek(HEAD_BYTES))
+    contents = list_archive(source, kind) if kind else None
+    members = {name: member for name, member in contents.members.items() if member} if contents else {}
+    root, start = source.path + "/", len(source.path) - 1
+    chosen = Filters(options.include, options.exclude), Filters((), options.exclude)
+    # --include may have chosen the archive by a folder above it, and then says nothing of its members.
+    names = next(filter(None, ([n for n in members if each.allows(root + n, start)] for each in chosen)), [])
+    if contents is None or (samples := find_samples(names)) is None:
+        raise DataError("this archive holds no samples, and cannot be opened here; unpack it first")
+    if options.stacks:
+        raise DataError(f"its samples are rows already, of any lengths; leave --{options.layout} out")
+
+    table = partial(_table, samples.endings, options, rules)
+    left_out = dict.fromkeys(samples.others, "they are part of no sample")
+    block: list[_Sample] = []
+    nbytes = 0
+    for number, (key, parts) in enumerate(samples.members.items(), 1):
+        held = {
+            ending: _held(contents.home.source(root + name, *members[name])) for ending, name in parts.items()
+        }
+        block.append((key, held))
+        nbytes += sum(part.size + _MEMBER_BYTES for part in held.values())
+        if (is_last := number == len(samples.members)) or nbytes >= BLOCK_BYTES:
+            yield Job(partial(table, block, left_out, is_last), 3 * nbytes)
+            block, nbytes, left_out = [], 0, {}
+
+
+def _held(member: Source) -> Source:
+    return Source(member.path, member.size, member.mtime_ns, member.read_bytes())
+
+
+def _table(
+    endings: tuple[str, ...],
+    options: ReadOptions,
+    rules: Rules | None,
+    block: list[_Sample],
+    left_out: dict[str, str],
+    is_last: bool,
+) -> Table:
+    """A row for each sample. Every column is a field of its own."""
+    records, skipped = [], []
+    for row, (key, members) in enumerate(block):
+        try:
+            records.append(flatten(_record(key, members, endings, options)))
+        except DataError as error:
+            error.row = row
+            if not options.skip_bad_rows:
+                error.problem += "; --on-error skip-row leaves such samples out"
+                raise
+            skipped.append(error)
+    names = set(rules.names if rules else ()).union(*records)
+    table = records_table(Records(records, names), options, rules)
+    return replace(table, skipped=skipped, contents={**table.contents, **left_out}, ends_object=is_last)
+
+
+def _record(
+    key: str, members: dict[str, Source], endings: tuple[str, ...], options: ReadOptions
+) -> dict[str, Any]:
+    """A sample's values by name: ``input`` for the ending ``input.npy``, and ``cls`` for ``cls``."""
+    if missing := [ending for ending in endings if ending not in members]:
+        raise DataError(f"the sample {quote(key)} lacks its {quote(missing[0])}, which the others have")
+    ordered = [*endings, *sorted(members.keys() - endings)]
+    names = unique_names((stem(ending) for ending in ordered), taken=[KEY_NAME])
+    dropped = options.dropped(tuple(names))
+    record: dict[str, Any] = {KEY_NAME: key}
+    for position, (name, ending) in enumerate(zip(names, ordered, strict=True)):
+        try:
+            record[name] = None if position in dropped else _decode(members[ending], options)
+        except (ValueError, RecursionError) as error:
+            reason = error.problem if isinstance(error, DataError) else error
+            raise DataError(f"{quote(f'{key}.{ending}')} cannot be read ({reason})") from None
+    return record
+
+
+def _decode(member: Source, options: ReadOptions) -> Any:
+    """A member's value, by its extension. One of no known kind, such as an image, stays as its bytes."""
+    suffix = member.suffix
+    with member.open(decompress=not member.path.lower().endswith(suffix)) as stream:
+        if suffix in _OBJECTS:
+            whole = ReadOptions(layout="stack", trust_pickle=options.trust_pickle)
+            return _only_row([job.run() for job in read_jobs(member, stream, _OBJECTS[suffix], whole, None)])
+        data = stream.read()
+    if suffix == ".json":
+        return json.loads(data)
+    if suffix in _INTEGERS:
+        return int(data)
+    return data.decode("utf-8-sig") if suffix in _TEXTS else np.frombuffer(data, np.uint8)
+
+
+def _only_row(tables: list[Table]) -> Any:
+    """The array or dict that a member holds. A table gives a list for each column."""
+    if len(tables) != 1:
+        raise DataError(f"it holds {len(tables)} objects, and not one")
+    [table] = tables
+    values = {}
+    for position, name in enumerate(table.names):
+        column = table.column(position)
+        rows = column if isinstance(column, np.ndarray) else column.tolist()
+        values[name] = rows[0] if table.one_row else rows
+    return values["data"] if table.names == ("data",) else values
