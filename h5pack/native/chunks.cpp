@@ -101,6 +101,39 @@ void transpose(const uint8_t* from, size_t stride, size_t count, size_t itemsize
     });
 }
 
+// Gives the checksum of a chunk, which follows from those of its pages unless they cut its words in two.
+uint32_t sum_pages(const uint8_t* chunk, size_t size, size_t page_bytes, uint8_t* out) {
+    Sums whole;
+    for (size_t at = 0; at < size; at += page_bytes, out += CHECKSUM_BYTES) {
+        const size_t length = std::min(page_bytes, size - at);
+        const uint32_t sum = fletcher32(chunk + at, length);
+        store_little_endian(sum, out);
+        whole.second = Sums::reduced(whole.second + whole.first * ((length + 1) / 2) + (sum >> 16));
+        whole.first = Sums::reduced(whole.first + (sum & 0xFFFF));
+    }
+    return page_bytes % 2 ? fletcher32(chunk, size) : static_cast<uint32_t>(whole.second << 16 | whole.first);
+}
+
+PyObject* py_fletcher32_pages(PyObject*, PyObject* arguments) {
+    Buffer rows, out, pages;
+    Py_ssize_t page_bytes;
+    if (!PyArg_ParseTuple(arguments, "y*nw*w*", rows.slot(), &page_bytes, out.slot(), pages.slot())) return nullptr;
+    const size_t count = out.count<uint32_t>(), size = count ? rows.count() / count : 0;
+    const size_t each = page_bytes > 0 ? (size + page_bytes - 1) / page_bytes : 0;
+    if (!each || rows.count() % count || pages.count<uint32_t>() != count * each) {
+        return refuse("out must be a uint32 a row, and pages one for each page");
+    }
+    {
+        WithoutGil released;
+        for (size_t row = 0; row < count; ++row) {
+            uint8_t* const sums = pages.data() + row * each * CHECKSUM_BYTES;
+            const uint32_t sum = sum_pages(rows.data() + row * size, size, page_bytes, sums);
+            store_little_endian(sum, out.data() + row * CHECKSUM_BYTES);
+        }
+    }
+    Py_RETURN_NONE;
+}
+
 PyObject* py_fletcher32_rows(PyObject*, PyObject* arguments) {
     Buffer rows, out;
     if (!PyArg_ParseTuple(arguments, "y*w*", rows.slot(), out.slot())) return nullptr;
@@ -130,6 +163,7 @@ PyObject* py_shuffle(PyObject*, PyObject* arguments) {
 
 PyMethodDef methods[] = {
     {"fletcher32_rows", py_fletcher32_rows, METH_VARARGS, "Fill out with the checksum of each row."},
+    {"fletcher32_pages", py_fletcher32_pages, METH_VARARGS, "The same, and pages with those of its pages."},
     {"shuffle", py_shuffle, METH_VARARGS, "Fill out with the byte planes of items."},
     {nullptr, nullptr, 0, nullptr},
 };

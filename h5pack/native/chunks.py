@@ -29,6 +29,17 @@ def fletcher32_rows(chunks: Array) -> Array:
     return np.array([imagecodecs.h5checksum_fletcher32(chunk.data) for chunk in chunks], "<u4")
 
 
+def fletcher32_pages(chunks: Array, page_bytes: int) -> tuple[Array, Array]:
+    """`fletcher32_rows`, and for each row the checksums of its pages, of which the last may be short."""
+    starts = range(0, chunks.shape[1], page_bytes)
+    if (kernels := extension()) and chunks.size:
+        checksums, pages = np.empty(len(chunks), "<u4"), np.empty((len(chunks), len(starts)), "<u4")
+        kernels.fletcher32_pages(chunks, page_bytes, checksums, pages)
+        return checksums, pages
+    columns = [fletcher32_rows(np.ascontiguousarray(chunks[:, at : at + page_bytes])) for at in starts]
+    return fletcher32_rows(chunks), np.stack(columns, axis=1)
+
+
 def shuffle(items: memoryview, itemsize: int, out: memoryview) -> None:
     """HDF5's byte shuffle: fill ``out`` with byte 0 of every item, then byte 1 of every item, and so on."""
     if kernels := extension():

@@ -14,9 +14,11 @@ MIN_CHUNK_BYTES = 10 * KIB
 MAX_CHUNK_BYTES = MIB
 
 # A random read decodes a whole compressed chunk for one row, so those stay as small as the cost of
-# writing each chunk allows. An uncompressed row is read in place, and its chunk only once, to check it.
+# writing each chunk allows. An uncompressed row is read in place, and checked with its page or chunk.
 _RANDOM_CHUNK_BYTES = {True: 16 * KIB, False: 64 * KIB}
 _MAX_PADDING = 0.01
+# Part of the format. A disk reads less than this no faster.
+_PAGE_BYTES = 4 * KIB
 _MIN_CACHE_BYTES = 16 * MIB
 
 
@@ -69,6 +71,12 @@ def _split_row(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     # The search ends at one step a piece, or long before that once steps are tiny.
     sides = (-(-length // pieces) for pieces in count(-(-length // (MAX_CHUNK_BYTES // step_bytes))))
     return (next(side for side in sides if -length % side <= _MAX_PADDING * length), *inner)
+
+
+def page_bytes(chunk_shape: tuple[int, ...], itemsize: int) -> int:
+    """The size of a chunk's pages: as many whole rows as fit 4 KiB, or one. The last page may be short."""
+    row_bytes = itemsize * prod(chunk_shape[1:])
+    return row_bytes * max(_PAGE_BYTES // row_bytes, 1)
 
 
 def chunks_per_row(row_shape: tuple[int, ...], chunk_shape: tuple[int, ...]) -> int:

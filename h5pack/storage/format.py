@@ -33,6 +33,7 @@ ORIGINS = "_h5pack/origins"
 SKIPPED = "_h5pack/skipped"
 CATEGORIES = "_h5pack/categories/{}"
 BLANK_CHUNKS = "_h5pack/blank/{}"
+PAGE_SUMS = "_h5pack/pages/{}"
 #: Where a field waits while its replacement is written.
 REPLACED = "_h5pack/replaced"
 
@@ -189,7 +190,7 @@ def datasets_of(each: Field) -> Iterator[tuple[str, DType, tuple[int, ...], bool
 
 def paths_of(name: str) -> tuple[str, ...]:
     """Everything in a store's group that may belong to one field."""
-    return name, CATEGORIES.format(name), BLANK_CHUNKS.format(name)
+    return name, CATEGORIES.format(name), BLANK_CHUNKS.format(name), PAGE_SUMS.format(name)
 
 
 def is_store(group: h5py.Group) -> bool:

@@ -72,6 +72,15 @@ def test_checksums_of_rows_agree(shape):
     assert chunks.fletcher32_rows(rows).tobytes() == plainly(chunks.fletcher32_rows, rows).tobytes()
 
 
+@pytest.mark.parametrize(("size", "page_bytes"), [(9, 2), (65_536, 4096), (60_000, 12_000), (9999, 4095)])
+def test_checksums_of_pages_agree_and_add_up_to_that_of_their_row(instruction_set, size, page_bytes):
+    rows = noise((5, size))
+    rows[1], rows[2], rows[3, :-1], rows[4, 2:] = 0, 255, 0, 0
+    checksums, pages = chunks.fletcher32_pages(rows, page_bytes)
+    assert checksums.tolist() == plainly(chunks.fletcher32_rows, rows).tolist()
+    assert pages.tolist() == plainly(chunks.fletcher32_pages, rows, page_bytes)[1].tolist()
+
+
 @pytest.mark.parametrize("itemsize", [1, 2, 3, 4, 8, 16, 300])
 def test_shuffle_and_unshuffle_agree_at_every_length(instruction_set, itemsize):
     for count in [*range(1, 200), 4099]:

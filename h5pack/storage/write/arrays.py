@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,8 +17,10 @@ import numpy as np
 from h5pack.errors import StoreError
 from h5pack.scheduler import Scheduler
 from h5pack.schema import Array
+from h5pack.storage.chunking import chunks_per_row
 from h5pack.storage.codecs import load_plugins
 from h5pack.storage.write.encoding import Encoded, Encoding, Position, Stretch
+from h5pack.storage.write.pages import PageSumWriter
 from h5pack.storage.write.safefile import SafeFile
 from h5pack.units import KIB, MIB
 
@@ -105,6 +108,8 @@ class ArrayWriter:
         self.row_bytes = encoding.dtype.itemsize * prod(encoding.row_shape)
         #: Positions of the chunks written as all zeros, which a checksum cannot tell from zeroed ones.
         self.blank_chunks: list[Position] = []
+        pages = encoding.pages_per_chunk
+        self.page_sums = PageSumWriter(group, path, pages) if pages > 1 else None
         self.length = self._sent = len(self.dataset)
         self._slabs = slabs
         self._pieces: list[Array] = []
@@ -145,6 +150,9 @@ class ArrayWriter:
         self.dataset.resize(start, axis=0)
         self.blank_chunks = [position for position in blank_chunks or () if position[0] < start]
         self.length, self._sent = length, start
+        if self.page_sums is not None:
+            tiles = chunks_per_row(self.encoding.row_shape, self.encoding.chunk_shape)
+            self.page_sums.reopen(start // chunk_rows * tiles)
 
     def write(self, rows: Array, copied: Copied | None = None) -> None:
         """Queue the whole chunks for writing once they fill a slab, and buffer a copy of the other rows."""
@@ -200,4 +208,8 @@ class ArrayWriter:
         for chunks in encoded:
             if chunks.checksums is not None and not chunks.checksums.all():
                 self.blank_chunks += [chunks.positions[n] for n in np.flatnonzero(chunks.checksums == 0)]
+            if self.page_sums is not None and chunks.page_sums is not None:
+                # A chunk that is not full gets none, as releases before 2.0 fill it and leave the sums.
+                full = bisect_left(chunks.positions, (length - length % self.encoding.chunk_shape[0],))
+                self.page_sums.add(chunks.page_sums[:full])
         return [each for chunks in encoded for each in file.reserve(identifier.write_direct_chunk, chunks)]

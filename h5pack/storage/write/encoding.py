@@ -11,8 +11,9 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 
-from h5pack.native.chunks import fletcher32_rows
+from h5pack.native.chunks import fletcher32_pages, fletcher32_rows
 from h5pack.schema import Array, DType
+from h5pack.storage.chunking import page_bytes
 from h5pack.storage.codecs import FLETCHER32, Codec
 from h5pack.units import KIB
 
@@ -30,6 +31,8 @@ class Encoded:
     data: Array
     #: The checksum of each uncompressed chunk. It is kept apart, so that the rows need not be copied.
     checksums: Array | None = None
+    #: A row for each of those chunks, with the checksums of its pages if it has several.
+    page_sums: Array | None = None
 
     def placed(self, addresses: Array) -> Iterator[Stretch]:
         """The chunks at these addresses, with neighbours together."""
@@ -88,6 +91,13 @@ class Encoding:
     @property
     def chunk_bytes(self) -> int:
         return self.dtype.itemsize * prod(self.chunk_shape)
+
+    @property
+    def pages_per_chunk(self) -> int:
+        """How many parts of a chunk can be read and checked on their own."""
+        if self.codec.compresses or not self.checksum:
+            return 1
+        return -(-self.chunk_bytes // page_bytes(self.chunk_shape, self.dtype.itemsize))
 
     @property
     def filters(self) -> tuple[int, ...]:
@@ -157,9 +167,11 @@ class Encoding:
         if self.codec.compresses:
             stored, offsets = self.codec.encode_chunks(raw, self.dtype.itemsize, self.checksum)
             return Encoded(positions, offsets, stored)
-        checksums = fletcher32_rows(raw) if self.checksum else None
         offsets = np.arange(len(raw) + 1) * (self.chunk_bytes + (4 if self.checksum else 0))
-        return Encoded(positions, offsets, raw, checksums)
+        if self.pages_per_chunk > 1:
+            sums = fletcher32_pages(raw, page_bytes(self.chunk_shape, self.dtype.itemsize))
+            return Encoded(positions, offsets, raw, *sums)
+        return Encoded(positions, offsets, raw, fletcher32_rows(raw) if self.checksum else None)
 
 
 def _without_gaps(pieces: list[Array]) -> Iterator[Array]:

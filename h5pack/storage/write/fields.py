@@ -85,9 +85,11 @@ class FieldWriter:
         for array in self._arrays.values():
             array.flush()
 
-    def record_blanks(self) -> None:
-        """Record which chunks are all zeros, for `verify`. Every slab must be in the file first."""
+    def write_records(self) -> None:
+        """Record the sums of pages, and which chunks are all zeros. Every slab must be in the file first."""
         for path, array in self._arrays.items():
+            if array.page_sums is not None:
+                array.page_sums.flush()
             name = layout.BLANK_CHUNKS.format(path)
             if self._records_blanks and (array.blank_chunks or name in self._group):
                 positions = np.array(array.blank_chunks, np.int64).reshape(-1, array.dataset.ndim)

@@ -286,7 +286,7 @@ class StoreWriter:
                 writer.flush()
             self._slabs.finish()
             for writer in self._fields.values():
-                writer.record_blanks()
+                writer.write_records()
             manifest = np.frombuffer(self.manifest.to_json(), np.uint8)
             replace_record(self._group, layout.MANIFEST, manifest, self._slabs)
             self._slabs.finish()
