@@ -53,6 +53,11 @@ def _read_mount(device: str, table: str) -> Mount:
     return Mount()
 
 
+def is_in_memory(descriptor: int) -> bool:
+    """Whether a file has no disk under it, as in /dev/shm."""
+    return find_mount(descriptor).type in _IN_MEMORY
+
+
 def may_seek(descriptor: int) -> bool:
     """Whether the file's disk says that it has heads to move. Many virtual disks say so too."""
     for disk in (".", ".."):  # a partition has no queue of its own
@@ -71,7 +76,7 @@ def open_direct(descriptor: int, flags: int = os.O_RDONLY) -> int | None:
 
     Some file systems refuse only the reads and writes themselves, with ``EINVAL``.
     """
-    if not hasattr(os, "O_DIRECT") or find_mount(descriptor).type in _IN_MEMORY:
+    if not hasattr(os, "O_DIRECT") or is_in_memory(descriptor):
         return None
     try:
         return os.open(f"/proc/self/fd/{descriptor}", flags | os.O_DIRECT)

@@ -38,6 +38,11 @@ class Pipeline(NamedTuple):
     fletcher32: bool
     itemsize: int
 
+    def for_kernel(self) -> tuple[tuple[int, ...], ...]:
+        """With the addresses of the C functions that undo them, or zeros."""
+        blosc = (self.blosc and find_functions("decode_blosc")) or (0,)
+        return self, blosc, (self.deflate and find_functions("decode_libdeflate")) or (0, 0, 0)
+
 
 def encode_chunks(
     library: str, settings: tuple[int | str, ...], chunks: Array, itemsize: int, checksum: bool
@@ -62,7 +67,5 @@ def copy_fragments(source: memoryview, copies: Array, pipeline: Pipeline, out: A
     """
     done = np.zeros(len(copies), bool)
     if kernels := extension():
-        blosc = (pipeline.blosc and find_functions("decode_blosc")) or (0,)
-        deflate = (pipeline.deflate and find_functions("decode_libdeflate")) or (0, 0, 0)
-        kernels.copy_fragments(source, copies.view(np.int64), out, done, threads, pipeline, blosc, deflate)
+        kernels.copy_fragments(source, copies.view(np.int64), out, done, threads, pipeline.for_kernel())
     return done

@@ -1,153 +1,144 @@
-"""Fetching the rows of a remote store before they are read, in the order that has been announced."""
+"""Reading the rows of an epoch before they are used, from disks and servers alike.
+
+What is in memory needs no plan. For the rest, several threads each take one of the coming reads, and ask for
+all of its ranges at once.
+"""
 
 from __future__ import annotations
 
 import os
-import threading
-import weakref
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import sys
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
-from itertools import islice
-from typing import TYPE_CHECKING, NamedTuple
+from math import prod
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from h5pack.errors import H5packError, StoreError
-from h5pack.files.fetching import concurrently
-from h5pack.reading.readers import Column, Request
-from h5pack.schema import Array
+from h5pack.reading import remote
+from h5pack.reading.indexing import Choice, read_fields
+from h5pack.reading.scanning import row_bytes
+from h5pack.reading.view import View
 from h5pack.storage.read.handle import RemoteFile
-from h5pack.storage.read.remote import RemoteReader
+from h5pack.storage.read.planned import Ahead, Kind, choose_uncached
 from h5pack.units import KIB, MIB
 
 if TYPE_CHECKING:
-    from h5pack.files.remote.ranges import Fetch, Lane
+    from h5pack.files.remote.ranges import Lane
 
-#: The starts and lengths of runs of rows, or single rows if the lengths are None.
-Runs = tuple[Array, Array | None]
+T = TypeVar("T")
 
-#: Smaller rows, taken at random, come in sooner if everything is fetched in file order.
-SWEPT_ROW_BYTES = 128 * KIB
-# How much is fetched beyond what is being read.
+# How much is read beyond the read that is waited for. One more is always under way, whatever its size.
 _WINDOW_BYTES = 48 * MIB
-# Finding chunks can take a round trip, so it is done for about this much at a time.
-_STEP_BYTES = 16 * MIB
-
-
-def request(requests: Sequence[Request], lane: Lane = "ahead") -> list[Fetch]:
-    """Start fetching runs of columns. Their chunk indexes are read side by side."""
-    requests = [each for each in requests if not all(reader.is_cached for reader in _readers(each))]
-    if not requests:
-        return []
-    if len(requests) > 1:
-        found = concurrently(((partial(request, [each], lane), 0) for each in requests), 0)
-        return [fetch for fetches in found for fetch in fetches]
-    [(column, starts, lengths)] = requests
-    with suppress(StoreError):  # the read itself will raise it, in its turn
-        if isinstance(column, RemoteReader):
-            return column.request(starts, lengths, lane)
-        return request(list(_below((column, starts, lengths))), lane)
-    return []
-
-
-def is_cached(columns: Iterable[Column], firsts: Array) -> bool:
-    """Whether columns will need no more fetching. ``firsts`` has a row of each member."""
-    return all(reader.is_cached for column in columns for reader in _readers((column, firsts, None)))
-
-
-def _below(request: Request) -> Iterator[Request]:
-    column, starts, lengths = request
-    return iter(column.reads(starts, lengths) if hasattr(column, "reads") else ())
-
-
-def _readers(request: Request) -> Iterator[RemoteReader]:
-    if isinstance(request[0], RemoteReader):
-        yield request[0]
-    for each in _below(request):
-        yield from _readers(each)
-
-
-class _Step(NamedTuple):
-    """Runs of rows that were requested together."""
-
-    starts: Array
-    stops: Array
-    fetches: list[Fetch]
-    nbytes: int
+_THREADS = 8
+# Smaller rows, taken at random, come from a server sooner if everything is fetched in file order.
+_SWEPT_ROW_BYTES = 128 * KIB
+# A row on its own brings about this much with it, from a server or into the page cache.
+_CHUNK_BYTES = 64 * KIB
+# And this much round the cache.
+_PAGE_BYTES = 4 * KIB
+_SAMPLE_ROWS = 1024
 
 
 class Plan:
-    """Fetches announced runs of rows a little ahead of their use. Reads move it on, so it needs no thread."""
+    """How one pass over a view is read. Fetching in the background lasts as long as this object does.
 
-    def __init__(
-        self, columns: dict[str, Column], firsts: Array, runs: Iterable[Runs], row_bytes: int, lane: Lane
-    ) -> None:
-        self._columns = columns
-        self._firsts = firsts
-        self._runs = iter(runs)
-        self._row_bytes = row_bytes
-        self._lane = lane
-        self._process = os.getpid()
-        self._lock = threading.Lock()
-        self._steps: deque[_Step] = deque()
-        self._items_per_step = 1
-        self._add_step()
+    ``scattered`` says that its rows come one by one from all over the view, and ``every_row`` that this
+    process reads them all.
+    """
 
-    def follow(self, name: str, row: int) -> bool:
-        """Note a read that starts at this row. Gives whether it was announced."""
-        if name not in self._columns or self._process != os.getpid():
+    def __init__(self, view: View, *, scattered: bool, every_row: bool) -> None:
+        files = view.files
+        self._view = view
+        #: The datasets that are read round the page cache.
+        self.uncached = choose_uncached({each.file for each in files.members}, self._list_kinds)
+        self._lane: Lane | None = None
+        if files.is_remote and view.rows and files.schema:
+            self._plan_fetching(scattered, every_row)
+        least = _CHUNK_BYTES if self._lane else _PAGE_BYTES if self.uncached else 0
+        #: What a row takes in memory, or from the disk or server if that is more.
+        self.row_cost_bytes = max(row_bytes(view), least * scattered)
+
+    @property
+    def places_rows(self) -> bool:
+        """Whether neighbouring rows that are asked for in any order come as fast as a run of them does.
+
+        Reads round the cache are joined in the file's order, which takes some work for each piece of a row.
+        """
+        view, files = self._view, self._view.files
+        if not self.uncached or files.is_remote or row_bytes(view) < _PAGE_BYTES * len(view.fields):
             return False
-        with self._lock:
-            holds = (((step.starts <= row) & (row < step.stops)).any() for step in self._steps)
-            position = next((n for n, found in enumerate(holds) if found), None)
-            if position is not None and name == next(iter(self._columns)):
-                for _ in range(position):
-                    self._steps.popleft()
-                if sum(step.nbytes for step in islice(self._steps, 1, None)) < _WINDOW_BYTES:
-                    self._add_step()
-        return position is not None
+        return not any(each.axis for name in files.schema for each in files.stored(name))
 
-    def _add_step(self) -> None:
-        items = list(islice(self._runs, self._items_per_step))
-        if not items or is_cached(self._columns.values(), self._firsts):
-            self._runs = iter(())
+    def _list_kinds(self) -> list[tuple[Kind, float]]:
+        """Each field's datasets by kind, with the share of them that the view brings into memory."""
+        view, files = self._view, self._view.files
+        gaps = np.ones(1)
+        if view.rows > 1:
+            rows = np.random.default_rng(0).integers(view.rows - 1, size=_SAMPLE_ROWS)
+            gaps = abs(view.stored_rows(rows + 1) - view.stored_rows(rows))
+        kinds: list[tuple[Kind, float]] = []
+        for name in files.schema:
+            reach = prod(view.frame(name)) + _CHUNK_BYTES // max(files.row_bytes(name), 1)
+            share = min(view.rows * float(np.minimum(gaps, reach).mean()) / max(files.rows, 1), 1)
+            stored = files.stored(name)
+            kinds += [
+                ([(info, each.axis) for each in stored for info in each.datasets[part]], share)
+                for part in (slice(1), slice(1, None))  # the values, and any offsets
+            ]
+        return kinds
+
+    def _plan_fetching(self, scattered: bool, every_row: bool) -> None:
+        view, files = self._view, self._view.files
+        firsts, sizes = np.unique(files.bounds)[:-1], Counter[RemoteFile]()
+        if remote.is_cached(files.columns.values(), firsts):
             return
-        starts = np.concatenate([starts for starts, _ in items])
-        lengths = np.concatenate([np.ones_like(starts) if each is None else each for starts, each in items])
-        fetches = request([(column, starts, lengths) for column in self._columns.values()], self._lane)
-        nbytes = max(sum(len(fetch.span) for fetch in fetches), int(lengths.sum()) * self._row_bytes, 1)
-        self._steps.append(_Step(starts, starts + lengths, fetches, nbytes))
-        self._items_per_step = min(max(len(items) * _STEP_BYTES // nbytes, 1), 2 * len(items))
+        for info in (info for name in files.schema for each in files.stored(name) for info in each.datasets):
+            if isinstance(info.file, RemoteFile):
+                sizes[info.file] += info.nbytes
+        covered = view.rows * max(prod(view.frame(name)) for name in view.fields) / files.rows
+        is_small = sum(map(files.row_bytes, files.schema)) < _SWEPT_ROW_BYTES
+        if scattered and covered >= 0.25 and is_small and all(file.ranges.entry for file in sizes):
+            self._sweep = remote.Sweep(files.columns.values(), firsts, sizes)
+        elif every_row and covered >= 1 and all(remote.fills(*each) for each in sizes.items()):
+            self._lane = "wide"
+        else:
+            self._lane = "ahead"
 
+    def read(self, choices: Iterable[tuple[T, Choice]]) -> Iterator[tuple[T, Choice, dict[str, Any]]]:
+        """Each choice in turn, with the label that it came with and its `read_fields`."""
+        if self.uncached or self._lane:
+            return self._read_on_threads(iter(choices))
+        return ((label, choice, read_fields(self._view, choice)) for label, choice in choices)
 
-class Sweep:
-    """A thread that fills the cache with whole columns, for as long as this object is kept."""
+    def _read_on_threads(
+        self, choices: Iterator[tuple[T, Choice]]
+    ) -> Iterator[tuple[T, Choice, dict[str, Any]]]:
+        def read(label: T, choice: Choice) -> tuple[T, Choice, dict[str, Any]]:
+            return label, choice, read_fields(self._view, choice, self._lane or "now")
 
-    def __init__(self, columns: Iterable[Column], firsts: Array, files: dict[RemoteFile, int]) -> None:
-        """``files`` gives the decoded bytes that the columns have in each."""
-        alive = weakref.ref(self)
-        work = partial(_sweep, list(columns), firsts, files, lambda: alive() is None)
-        threading.Thread(target=work, name="h5pack-sweep", daemon=True).start()
+        process, is_exiting = os.getpid(), sys.is_finalizing
+        threads = ThreadPoolExecutor(_THREADS, "h5pack-ahead", Ahead(self.uncached).begin)
+        waiting: deque[Future[tuple[T, Choice, dict[str, Any]]]] = deque()
+        sizes: deque[int] = deque()
+        try:
+            for number, (label, choice) in enumerate(choices):
+                waiting.append(threads.submit(read, label, choice))
+                sizes.append(self._count_bytes(choice))
+                # The first read goes alone: its batch is awaited, and all would open the same indexes.
+                while sizes and (not number or sum(sizes) - sizes[0] >= _WINDOW_BYTES):
+                    sizes.popleft()
+                    yield waiting.popleft().result()
+            while waiting:
+                yield waiting.popleft().result()
+        finally:
+            if not is_exiting() and process == os.getpid():
+                with suppress(RuntimeError):  # the garbage collector may run this in one of the threads
+                    threads.shutdown(cancel_futures=True)
 
-
-def fills(file: RemoteFile, nbytes: int) -> bool:
-    """Whether columns of this size are most of a file, so that its other bytes may be fetched with them."""
-    return 2 * nbytes >= file.size
-
-
-def _sweep(
-    columns: list[Column], firsts: Array, files: dict[RemoteFile, int], give_up: Callable[[], bool]
-) -> None:
-    # These are fetched from end to end, which spares reading their index.
-    whole = [file for file, nbytes in files.items() if fills(file, nbytes)]
-    with suppress(H5packError):  # the reads will meet it too, or the store has been closed
-        for file in whole:
-            file.ranges.sweep([(np.array([0]), np.array([file.size]))], give_up)
-        for column in columns if len(whole) < len(files) else ():
-            for reader in _readers((column, firsts, None)):
-                if reader.file not in whole and not reader.is_cached:
-                    step = reader.rows_in(16 * _STEP_BYTES)
-                    runs = (reader.locate_run(start, start + step) for start in range(0, reader.rows, step))
-                    reader.file.ranges.sweep(runs, give_up)
+    def _count_bytes(self, choice: Choice) -> int:
+        """What a read costs. However small, it takes one thread's share of the window."""
+        rows = len(choice.starts) if choice.lengths is None else int(choice.lengths.sum())
+        return max(rows * self.row_cost_bytes, _WINDOW_BYTES // _THREADS)

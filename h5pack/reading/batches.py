@@ -10,15 +10,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import repeat
+from itertools import groupby, repeat
 from math import prod
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from h5pack.errors import UsageError, quote, quote_some
 from h5pack.native.chunks import take_rows
-from h5pack.reading.indexing import Choice, read_fields, stored_runs, to_public, whole_number
+from h5pack.reading.ahead import Plan
+from h5pack.reading.indexing import Choice, read_fields, to_public, whole_number
 from h5pack.reading.order import BatchEdges, Permutation, RunOrder, bucket_order
 from h5pack.reading.padding import choose_fills, length_name, pad_batches, read_lengths
 from h5pack.reading.rowmaps import Runs, rows_of
@@ -31,6 +33,8 @@ from h5pack.units import KIB, MIB
 Shuffle = bool | Literal["blocks"]
 #: For each entry of some batches, its value in each of them.
 Entries = dict[str, Iterable[Any]]
+#: The batch to go on with after some batches, their pool, where each starts in it, and their size.
+_Task = tuple[int, int, Array, int]
 
 # With shuffle="blocks": how much is read in one piece, and how much is mixed at a time.
 RUN_BYTES = 256 * KIB
@@ -177,13 +181,10 @@ class Epoch:
             batches = map(dict, map(zip, repeat(list(entries)), zip(*values, strict=True)))
             yield from zip(batches, rows, strict=True) if with_index else batches
 
-    def _tasks(self, first: int, step: int) -> Iterator[tuple[int, int, Array, int]]:
-        """Batches to read together, which are of one size and from one pool.
-
-        Gives the batch to go on with after them, their pool, where each starts in it, and their size.
-        """
+    def _tasks(self, first: int, step: int, row_cost_bytes: int) -> Iterator[_Task]:
+        """Batches to read together, which are of one size and from one pool."""
         edges = self.edges
-        most = max(min(_TASK_BYTES // self._row_bytes, _TASK_ROWS) // edges.batch_size, 1)
+        most = max(min(_TASK_BYTES // row_cost_bytes, _TASK_ROWS) // edges.batch_size, 1)
         count = 1  # the first batch should not wait for many others
         while first < self._task_batches:
             pool, start = divmod(edges[first] - edges.first, self._pool_rows)
@@ -207,18 +208,20 @@ class Epoch:
             return self._batching.draws.draw(positions, *self._seeds)
         return self._order[positions] if isinstance(self._order, Permutation) else positions
 
-    def _buffer(self, pool: int) -> tuple[tuple[Array, Array], Array]:
-        """The runs of rows in a pool of ``shuffle="blocks"``, and the order in which their rows are given."""
+    def _runs(self, pool: int) -> tuple[Array, Array]:
+        """The runs of rows in a pool of ``shuffle="blocks"``."""
         assert isinstance(self._order, RunOrder)
+        return self._order.runs(*self._pool(pool))
+
+    def _mixing(self, pool: int) -> Array:
+        """The order in which the rows of those runs are given."""
         start, stop = self._pool(pool)
-        order = Permutation(stop - start, *self._seeds, self.edges.rank, pool)
-        return self._order.runs(start, stop), order[np.arange(stop - start)]
+        return Permutation(stop - start, *self._seeds, self.edges.rank, pool)[np.arange(stop - start)]
 
     def _pooled(self, pool: int) -> Array:
         """The rows of a pool, mixed or arranged so that each batch has similar lengths."""
         if self._batching.bucket is None:
-            runs, order = self._buffer(pool)
-            return np.asarray(spans(*runs)[order])
+            return np.asarray(spans(*self._runs(pool))[self._mixing(pool)])
         rows, lengths = self._rows_at(np.arange(*self._pool(pool))), self._batching.lengths
         assert lengths is not None
         # Ranks have the same seeds here, so that at each step their batches are about as long.
@@ -234,11 +237,11 @@ class Epoch:
             return self._pooled(pool)[within:]
         return self._rows_at(np.arange(start, self.edges.stop))
 
-    def _choices(self, first: int, step: int) -> Iterator[tuple[int, Choice]]:
+    def _choices(self, first: int, step: int, row_cost_bytes: int) -> Iterator[tuple[int, Choice]]:
         """For each task, the batch after it and its rows, with the shape (batches, batch size)."""
         held, pooled = -1, np.empty(0, np.int64)
         in_order = not self._batching.shuffle and self._left is None
-        for after, pool, starts, size in self._tasks(first, step):
+        for after, pool, starts, size in self._tasks(first, step, row_cost_bytes):
             shape, lengths = (len(starts), size), np.full(len(starts), size)
             if self._is_pooled:
                 if pool != held:
@@ -255,40 +258,71 @@ class Epoch:
 
     def _read(self, first: int, step: int) -> Iterator[tuple[int, tuple[Entries, Array]]]:
         """Reads a task at each step. Gives the batch after it, its batches' entries, and their rows."""
-        _announced = self._announce(first, step)
-        if self._is_buffered:
-            yield from self._read_buffers(first, step)
+        batching = self._batching
+        scattered = not self._is_buffered and bool(batching.shuffle or batching.bucket)
+        plan = Plan(self._view, scattered=scattered, every_row=self.edges.world_size == 1)
+        if self._is_buffered and plan.places_rows:
+            yield from self._read_mixed(plan, first, step)
+        elif self._is_buffered:
+            if step > 1:  # each worker needs every pool, so they had better share it in the page cache
+                plan.uncached = frozenset()
+            yield from self._read_buffers(plan, first, step)
         else:
-            yield from ((after, self._read_choice(choice)) for after, choice in self._choices(first, step))
+            for after, choice, stored in plan.read(self._choices(first, step, plan.row_cost_bytes)):
+                yield after, self._to_batches(choice, stored)
         if self._task_batches in range(first, self.edges.batches, step):
             rows = self._last_rows()
             if self._of_rank is not None:
                 rank, place = self.edges.spare_row()
                 rows = np.append(rows, self._of_rank(rank)._last_rows()[place])
-            yield self.edges.batches, self._read_choice(Choice(rows, None, (1, len(rows))))
+            choice = Choice(rows, None, (1, len(rows)))
+            yield self.edges.batches, self._to_batches(choice, read_fields(self._view, choice))
 
-    def _read_choice(self, choice: Choice) -> tuple[Entries, Array]:
-        return self._collate(read_fields(self._view, choice), choice.shape), choice.rows.reshape(choice.shape)
+    def _to_batches(self, choice: Choice, stored: dict[str, Any]) -> tuple[Entries, Array]:
+        return self._collate(stored, choice.shape), choice.rows.reshape(choice.shape)
 
-    def _read_buffers(self, first: int, step: int) -> Iterator[tuple[int, tuple[Entries, Array]]]:
+    def _read_buffers(self, plan: Plan, first: int, step: int) -> Iterator[tuple[int, tuple[Entries, Array]]]:
         """`_read` for ``shuffle="blocks"``, which reads a pool at a time."""
-        stored: dict[str, Any] = {}
-        held, rows, order = -1, np.empty(0, np.int64), np.empty(0, np.int64)
-        for after, pool, starts, size in self._tasks(first, step):
-            if pool != held:
-                stored.clear()  # or two buffers would be alive at once
-                runs, order = self._buffer(pool)
-                held, stored, rows = pool, read_fields(self._view, Choice(*runs, (), True)), spans(*runs)
-            picks = order[starts[:, None] + np.arange(size)]
-            yield after, (self._collate(self._pick(stored, picks.reshape(-1)), picks.shape), rows[picks])
+        pools = groupby(self._tasks(first, step, plan.row_cost_bytes), itemgetter(1))
+        choices = (((pool, list(tasks)), Choice(*self._runs(pool), (), True)) for pool, tasks in pools)
+        for (pool, tasks), choice, stored in plan.read(choices):
+            rows, order = choice.rows, self._mixing(pool)
+            for after, _, starts, size in tasks:
+                picks = order.take(starts[:, None] + np.arange(size))
+                yield (
+                    after,
+                    (self._collate(self._pick(stored, picks.reshape(-1)), picks.shape), rows.take(picks)),
+                )
+            stored.clear()  # before the next buffer is filled
 
-    def _pick(self, stored: dict[str, Any], rows: Array) -> dict[str, Any]:
+    def _read_mixed(self, plan: Plan, first: int, step: int) -> Iterator[tuple[int, tuple[Entries, Array]]]:
+        """The same, but a pool's rows are asked for in their mixed order, so batches are slices of it."""
+
+        def choose(pool: int, tasks: list[_Task]) -> tuple[list[_Task], Choice]:
+            places = [rows_of(starts, np.full(len(starts), size)) for _, _, starts, size in tasks]
+            return tasks, Choice(self._pooled(pool)[np.concatenate(places)], None, ())
+
+        pools = groupby(self._tasks(first, step, plan.row_cost_bytes), itemgetter(1))
+        for tasks, choice, stored in plan.read(choose(pool, list(tasks)) for pool, tasks in pools):
+            part = slice(0, 0)
+            for after, _, starts, size in tasks:
+                part, shape = slice(part.stop, part.stop + len(starts) * size), (len(starts), size)
+                yield (
+                    after,
+                    (self._collate(self._pick(stored, part), shape), choice.rows[part].reshape(shape)),
+                )
+            stored.clear()
+
+    def _pick(self, stored: dict[str, Any], rows: Array | slice) -> dict[str, Any]:
         """Some rows of each field from the buffer of ``shuffle="blocks"``."""
         picked = {}
         for name, values in stored.items():
             width = prod(self._view.frame(name))
-            items = rows if width == 1 else rows_of(rows * width, np.full(len(rows), width))
-            picked[name] = take_rows(values, items) if isinstance(values, np.ndarray) else values[items]
+            if isinstance(rows, slice):
+                picked[name] = values[rows.start * width : rows.stop * width]
+            else:
+                items = rows if width == 1 else rows_of(rows * width, np.full(len(rows), width))
+                picked[name] = take_rows(values, items) if isinstance(values, np.ndarray) else values[items]
         return picked
 
     def _collate(self, stored: dict[str, Any], shape: tuple[int, ...]) -> Entries:
@@ -301,24 +335,6 @@ class Epoch:
             else:
                 entries[name] = to_public(values, framed)
         return entries
-
-    def _announce(self, first: int, step: int) -> object:
-        """Tell a remote store what will be read. It fetches ahead for as long as the result is kept."""
-        view = self._view
-        if not view.files.is_remote:
-            return None
-        choices: Iterator[Choice]
-        if self._is_buffered and isinstance(order := self._order, RunOrder):
-            pools = dict.fromkeys(pool for _, pool, _, _ in self._tasks(first, step))
-            choices = (Choice(*order.runs(*self._pool(pool)), (), True) for pool in pools)
-        else:
-            choices = (choice for _, choice in self._choices(first, step))
-        covered = view.rows * max((prod(view.frame(name)) for name in view.fields), default=0)
-        scattered = not self._is_buffered and bool(self._batching.shuffle or self._batching.bucket)
-        runs = (stored_runs(view, choice) for choice in choices)
-        whole = scattered and 4 * covered >= view.files.rows
-        every_row = self.edges.world_size == 1 and covered >= view.files.rows
-        return view.files.expect(list(view.files.schema), runs, whole=whole, every_row=every_row)
 
 
 def _read_ahead(read: Callable[[int], Iterator[tuple[int, Any]]], first: int) -> Iterator[Any]:

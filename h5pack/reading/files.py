@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-import weakref
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from math import prod
 from typing import Any
 
 import numpy as np
 
 from h5pack.casting import conform, widen
 from h5pack.errors import DataError, StoreError, UsageError, quote, quote_some
-from h5pack.reading import ahead, readers
+from h5pack.reading import readers, remote
 from h5pack.reading.origins import Origins
 from h5pack.reading.readers import Column, Joined, Mapped, Varying, open_dataset, read_all
 from h5pack.schema import Array, Coded, Field, Ragged, Text
 from h5pack.storage.read.catalog import Member, Stored
 from h5pack.storage.read.direct import likeness
-from h5pack.storage.read.handle import RemoteFile
 from h5pack.storage.read.lazy import lazy
 from h5pack.storage.read.memory import Memory
+from h5pack.storage.read.planned import reading_ahead
 from h5pack.storage.read.remote import open_reader
 from h5pack.units import count
 
@@ -50,11 +47,7 @@ class Files:
         self._varying: dict[tuple[str, int], Varying] = {}
         # The smallest fields come first, as they gain the most from being kept decoded.
         by_size = sorted(self.schema.values(), key=lambda each: (each.varies, each.item_bytes))
-        self._columns = {each.name: self._join(each) for each in by_size}
-        self._plans: list[weakref.ref[ahead.Plan]] = []
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_plans": []}
+        self.columns = {each.name: self._join(each) for each in by_size}
 
     def _agree(self, names: Sequence[str] | None) -> Sequence[str]:
         """The names of the fields, which every member must have."""
@@ -168,36 +161,14 @@ class Files:
         return Origins(self._filled, self.bounds, verify=self.verify)
 
     def read(self, name: str, starts: Array, lengths: Array | None, stream: bool) -> Any:
-        column = self._columns[name]
-        if self.is_remote and len(starts):
-            planned = [plan.follow(name, int(starts[0])) for each in self._plans if (plan := each())]
-            if not any(planned) and isinstance(column, Joined):  # so that its files are fetched side by side
-                _kept = ahead.request(list(column.reads(starts, lengths)))
+        column = self.columns[name]
+        if self.is_remote and isinstance(column, Joined) and not reading_ahead():
+            _kept = remote.request([(column, starts, lengths)])  # so that its files are fetched side by side
         return column.read(starts, lengths, stream)
 
-    def expect(
-        self, names: Sequence[str], runs: Iterable[ahead.Runs], *, whole: bool, every_row: bool = False
-    ) -> object:
-        """Announce the runs of rows (starts and lengths) that will be read, in that order.
-
-        A remote store fetches them ahead, for as long as the caller keeps the object that is returned.
-        ``whole`` says that they are scattered over all of the store, and ``every_row`` that none is left out.
-        """
-        if not (self.is_remote and self.rows and names):
-            return None
-        chosen, firsts = {name: self._columns[name] for name in names}, np.unique(self.bounds)[:-1]
-        row_bytes = sum(map(self.row_bytes, names))
-        sizes = Counter[RemoteFile]()
-        for info in (info for each in self._filled for name in names for info in each.fields[name].datasets):
-            if isinstance(info.file, RemoteFile):
-                sizes[info.file] += prod(info.shape) * info.dtype.itemsize
-        has_cache = all(file.ranges.entry is not None for file in sizes)
-        if whole and has_cache and row_bytes < ahead.SWEPT_ROW_BYTES:
-            return ahead.Sweep(chosen.values(), firsts, sizes)
-        wide = every_row and all(ahead.fills(*each) for each in sizes.items())
-        plan = ahead.Plan(chosen, firsts, runs, row_bytes, "wide" if wide else "ahead")
-        self._plans = [*(each for each in self._plans if each()), weakref.ref(plan)]
-        return plan
+    def stored(self, name: str) -> list[Stored]:
+        """A field as each member stores it."""
+        return [member.fields[name] for member in self._filled]
 
     def segments(self, *, at_gaps: bool) -> Array:
         for member in self._filled:
@@ -241,8 +212,7 @@ class Files:
         field = self.schema[name]
         if not field.varies:
             return field.item_bytes
-        stored = (member.fields[name].datasets[0] for member in self._filled)
-        return 8 + sum(prod(info.shape) * info.dtype.itemsize for info in stored) // max(self.rows, 1)
+        return 8 + sum(each.datasets[0].nbytes for each in self.stored(name)) // max(self.rows, 1)
 
     def chunk_around(self, row: int) -> tuple[int, int]:
         """The rows that share a chunk of the largest field with this one."""

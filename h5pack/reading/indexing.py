@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from h5pack.errors import UsageError
+from h5pack.reading import remote
 from h5pack.reading.rowmaps import rows_of
 from h5pack.reading.view import View
 from h5pack.schema import Array, Ragged, Text
+
+if TYPE_CHECKING:
+    from h5pack.files.remote.ranges import Lane
 
 
 class Choice(NamedTuple):
@@ -90,17 +94,23 @@ def to_public(values: Array | Ragged, shape: tuple[int, ...]) -> Any:
 
 def fetch_all(view: View, choice: Choice) -> dict[str, Any]:
     """`fetch` of every field."""
-    _announced = None  # a remote store then fetches all fields in the round trips of one
-    if view.files.is_remote:
-        _announced = view.files.expect(list(view.files.schema), [stored_runs(view, choice)], whole=False)
     stored = read_fields(view, choice)
     return {name: to_public(values, choice.shape + view.frame(name)) for name, values in stored.items()}
 
 
-def read_fields(view: View, choice: Choice) -> dict[str, Any]:
-    """`View.read` of every field, with the rows mapped once for all of them."""
+def read_fields(view: View, choice: Choice, lane: Lane = "now") -> dict[str, Any]:
+    """`View.read` of every field, with the rows mapped once. A server is asked for all at once."""
     stored = dict.fromkeys(view.fields)
-    reads = view.resolve(list(stored), choice.starts, choice.lengths, choice.stream)
+    reads = list(view.resolve(list(stored), choice.starts, choice.lengths, choice.stream))
+    if view.files.is_remote:
+        columns = view.files.columns
+        wanted = [
+            (columns[name], starts, lengths)
+            for reader, names, starts, lengths, _ in reads
+            for name in names
+            if reader is view.files
+        ]
+        _kept = remote.request(wanted, lane)
     for reader, names, starts, lengths, stream in reads:
         for name in names:
             stored[name] = reader.read(name, starts, lengths, stream)

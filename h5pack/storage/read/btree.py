@@ -1,4 +1,4 @@
-"""HDF5's version 1 B-tree of chunks, read with NumPy: the inner nodes at once, and leaves on demand.
+"""HDF5's version 1 B-tree of chunks, read with NumPy: its top at once, and the rest on demand.
 
 Nothing in this tree has a checksum, so every node is held against what its parent says of it.
 """
@@ -17,6 +17,8 @@ from h5pack.storage.read.headers import NOWHERE
 
 _HEAD_BYTES = 24
 _USUAL_ENTRIES = 64
+# A level of inner nodes is read whole if it has no more than this, which covers about a million chunks.
+_MAX_TOP_NODES = 256
 _SIGNATURE = b"TREE\x01"
 
 
@@ -36,6 +38,11 @@ class _Level(NamedTuple):
     firsts: Array
     limits: Array
 
+    def holding(self, numbers: Array) -> _Level:
+        """The nodes that would hold these chunks."""
+        wanted = np.unique(np.searchsorted(self.firsts, numbers, side="right") - 1)
+        return _Level(*(column[wanted] for column in self))
+
 
 class BTree:
     """The chunks of one dataset. A damaged tree raises `ChunkError`."""
@@ -54,15 +61,17 @@ class BTree:
         level = _Level(np.array([root]), np.array([0]), np.array([prod(info.grid)]))
         self._request(level.addresses)
         head = info.file.read(root, _HEAD_BYTES)
-        for height in range(head[5] if len(head) == _HEAD_BYTES else 0, 0, -1):
-            level = self._descend(level, height)
-        self._leaves = level
+        height = head[5] if len(head) == _HEAD_BYTES else 0
+        while height and len(level.addresses) <= _MAX_TOP_NODES:
+            level, height = self._descend(level, height), height - 1
+        self._top, self._top_height = level, height
 
     def find(self, numbers: Array) -> Entries:
         """All entries of the leaves that would hold these chunks."""
-        wanted = np.unique(np.searchsorted(self._leaves.firsts, numbers, side="right") - 1)
-        level = _Level(*(column[wanted] for column in self._leaves))
-        entries, parents = (np.empty(0, self._entry), wanted[:0]) if self._empty else self._read(level, 0)
+        level = self._top.holding(numbers)
+        for height in range(self._top_height, 0, -1):
+            level = self._descend(level, height).holding(numbers)
+        entries, parents = (np.empty(0, self._entry), numbers[:0]) if self._empty else self._read(level, 0)
         found, inside = self._number(entries["corner"])
         if (entries["corner"] % self._sides).any() or entries["corner"][:, -1].any():
             raise ChunkError("the chunk index has a misplaced entry")
@@ -81,7 +90,8 @@ class BTree:
         if len(eldest) != len(level.addresses) or (firsts < level.firsts[parents]).any():
             raise ChunkError("the chunk index is out of order")
         firsts[eldest] = level.firsts
-        limits = np.append(firsts[1:], level.limits[-1])
+        limits = np.roll(firsts, -1)
+        limits[np.roll(eldest, -1) - 1] = level.limits  # each youngest child ends where its parent does
         addresses = self._addresses(entries)
         # Heights that must fall rule out cycles, and distinct children bound the work by the file's size.
         if (limits < firsts).any() or not np.diff(np.sort(addresses)).all():

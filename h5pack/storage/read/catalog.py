@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
@@ -278,6 +279,7 @@ def _field(group: Node, manifest: Manifest, each: Field) -> Stored:
             and list(info.chunks or ()) == manifest.chunks.get(path)
         ):
             info.blank = np.array(layout.read_blank_chunks(h5py.Group(group.id), path), np.int64)
+            info.page_sums = None if group.file.is_remote else _page_sums(group, path)
     stored = Stored(each, list(found.values()))
     if each.kind == "category":
         record = layout.CATEGORIES.format(each.name)
@@ -285,6 +287,16 @@ def _field(group: Node, manifest: Manifest, each: Field) -> Stored:
         if len(stored.names) != 2:
             raise _edited(group, each.name, "has lost the names of its categories")
     return stored
+
+
+def _page_sums(group: Node, path: str) -> DatasetInfo | None:
+    """A dataset's record of page sums, if it is there as h5pack writes it. The rows do not depend on it."""
+    with suppress(KeyError, OSError, RuntimeError, StoreError):
+        if (node := group.child(layout.PAGE_SUMS.format(path))) and node.is_dataset:
+            info = node.describe()
+            if info.placement and (info.dtype, len(info.shape), info.filters) == (np.dtype("<u4"), 1, ()):
+                return info
+    return None
 
 
 def _edited(group: Node, name: str, problem: str) -> StoreError:

@@ -16,6 +16,7 @@ import numpy as np
 
 from h5pack.native.chunks import PlainChunks
 from h5pack.native.compression import COPY, Pipeline, copy_fragments
+from h5pack.native.disk import CHUNK_PASSED, UNDONE, PageSums, read_fragments
 from h5pack.scheduler import usable_cores
 from h5pack.schema import Array
 from h5pack.storage.codecs import BLOSC, DEFLATE, FLETCHER32, SHUFFLE
@@ -26,12 +27,15 @@ from h5pack.storage.read.geometry import Fragments
 from h5pack.storage.read.index import UNWRITTEN, ChunkIndex
 from h5pack.storage.read.lazy import lazy
 from h5pack.storage.read.memory import Memory
+from h5pack.storage.read.pages import PageTable
 from h5pack.storage.read.runs import group_equal
 from h5pack.units import MIB
 
 _MAX_THREADS = 8
 # Without a map, stored chunks are read this much at a time, which stays in the CPU's cache.
 _BUFFER_BYTES = 2 * MIB
+# Planning a fragment takes a few hundred bytes, so no more than this many go to the disk together.
+_MAX_FRAGMENTS = 1 << 15
 
 
 def count_threads() -> int:
@@ -119,13 +123,40 @@ class Chunks:
         out = np.empty(copies["target"][-1] + copies["size"][-1], np.uint8)
         if mapped is not None:
             self._copy(copies, mapped, out)
-            return out
+        else:
+            self._read_file(copies, out)
+        return out
+
+    def read_uncached(self, fragments: Fragments, pages: PageTable | None, out: Array) -> None:
+        """Put fragments end to end, read round the page cache with many reads in flight."""
+        chunks, offsets, sizes = fragments
+        for start in range(0, len(chunks), _MAX_FRAGMENTS):
+            some = slice(start, start + _MAX_FRAGMENTS)
+            part = Fragments(chunks[some], offsets[some], sizes if isinstance(sizes, int) else sizes[some])
+            if len(left := self._read_disk(self.plan(part), pages, out)):
+                self._file.request(*self.extents(left))
+                self._read_file(left, out)
+            out = out[part.nbytes :]
+
+    def _read_disk(self, copies: Array, pages: PageTable | None, out: Array) -> Array:
+        """Have the kernel make what copies it can, and give the others."""
+        file, sums = self._file.direct(), pages.look_up(copies) if pages else PageSums()
+        outcomes = read_fragments(file.disk, copies, sums, self._pipeline, out, verify=self._checks)
+        if outcomes is None:
+            return copies
+        passed = outcomes == CHUNK_PASSED
+        self.index.checked[copies["chunk"][passed]] = copies["address"][passed]
+        left = copies[outcomes == UNDONE]
+        if self._checks:  # they may have been damaged since they were first checked
+            left["checked"] = 0
+        return np.asarray(left)
+
+    def _read_file(self, copies: Array, out: Array) -> None:
         in_place = self._in_place(copies)
         for _, address, *_, offset, size, target in copies[in_place].tolist():
             self._file.read_into(address + offset, out.data[target : target + size])
         if not in_place.all():
             self._read_through_buffer(copies[~in_place], out)
-        return out
 
     def _read_through_buffer(self, copies: Array, out: Array) -> None:
         """Read whole stored chunks, a buffer at a time, and copy their fragments from there."""

@@ -45,8 +45,15 @@ class DatasetInfo:
     fill: bytes | None = None
     #: The first element of each chunk that was written as zeros, where h5pack kept that record.
     blank: Array | None = None
+    #: The sums of the pages of its chunks, where h5pack kept that record.
+    page_sums: DatasetInfo | None = None
     #: The folder of the raw files that hold its values, if that is not the working folder.
     external_folder: str | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its values, decoded."""
+        return prod(self.shape) * self.dtype.itemsize
 
     @property
     def grid(self) -> tuple[int, ...]:

@@ -15,10 +15,14 @@ from h5pack.storage.read.geometry import Fragments, Geometry, without_axis
 from h5pack.storage.read.handle import disk_reads
 from h5pack.storage.read.lazy import lazy
 from h5pack.storage.read.memory import Memory
+from h5pack.storage.read.pages import PageTable
+from h5pack.storage.read.planned import reading_ahead
 from h5pack.units import MIB
 
 # After this many reads in a row that never waited for the disk, the file is taken to be in the page cache.
 _WARM_READS = 16
+# A read of many runs counts as one more for each so many.
+_RUNS_A_READ = 256
 # Recent chunks may grow to this, so that all the chunks across one row fit.
 _MAX_BAND_BYTES = 256 * MIB
 
@@ -34,6 +38,7 @@ class DirectReader:
 
     Rows are gathered where they lie if their chunks are ready: uncompressed, checked and mapped, or else
     kept decoded. Other rows take the way through `Chunks`, which makes their chunks ready for next time.
+    Datasets that cannot stay in memory are read from the disk each time.
     """
 
     def __init__(
@@ -43,6 +48,10 @@ class DirectReader:
         self._geometry = Geometry(datasets, axis)
         self._chunks = Chunks(datasets, self._geometry.chunk_bytes, name, axis, memory, verify)
         self._memory = memory
+        self._first = datasets[0]
+        self._pages = None
+        if verify and (records := [info.page_sums for info in datasets if info.page_sums]):
+            self._pages = PageTable(datasets, DirectReader(records, name, 0, memory, verify=False).read)
         # The decoded size of the largest chunk.
         self._chunk_bytes = int(self._geometry.chunk_bytes.max())
         # Labels and offsets are small, yet a batch would decode a chunk of them for every row.
@@ -63,9 +72,15 @@ class DirectReader:
             starts, lengths = starts[lengths > 0], lengths[lengths > 0]
         if not len(starts):
             return np.empty((0, *self._geometry.row_shape), self._geometry.dtype)
+        if (ahead := reading_ahead()) and self._first in ahead.uncached:
+            fragments = self._geometry.fragments(starts, lengths)
+            out = ahead.take_buffer(fragments.nbytes)
+            self._chunks.read_uncached(fragments, self._pages, out)
+            return self._geometry.assemble(out)
         before = disk_reads()
         rows = self._read(starts, lengths, stream)
-        self._cold_reads = _WARM_READS if disk_reads() != before else max(self._cold_reads - 1, 0)
+        warm_reads = 1 + len(starts) // _RUNS_A_READ
+        self._cold_reads = _WARM_READS if disk_reads() != before else max(self._cold_reads - warm_reads, 0)
         return rows
 
     def extents(self, starts: Array, lengths: Array | None) -> tuple[Array, Array]:

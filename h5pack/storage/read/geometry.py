@@ -26,6 +26,10 @@ class Fragments(NamedTuple):
     offsets: Array
     sizes: Array | int
 
+    @property
+    def nbytes(self) -> int:
+        return self.sizes * len(self.chunks) if isinstance(self.sizes, int) else int(self.sizes.sum())
+
 
 def without_axis(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
     return shape[:axis] + shape[axis + 1 :]

@@ -17,6 +17,7 @@ import h5py
 import numpy as np
 
 from h5pack.errors import DataError, StoreError, UsageError
+from h5pack.files.pagecache import DirectFile
 from h5pack.files.urls import is_url, split_url
 from h5pack.schema import Array
 from h5pack.storage.access import is_folder, is_pattern, not_hdf5, open_h5py, open_shared
@@ -67,6 +68,7 @@ class OpenFile:
         self._closed = False
         self._mapped: memoryview | None = None
         self._mappable = True
+        self._direct: DirectFile | None = None
         self._h5py: tuple[int, h5py.File, dict[str, h5py.Dataset]] | None = None
 
     def _attach(self, path: str) -> int:
@@ -130,6 +132,12 @@ class OpenFile:
             except (OSError, ValueError):
                 self._mappable = False
         return self._mapped
+
+    def direct(self) -> DirectFile:
+        """The file for reads that go round the page cache. It is open for as long as the result is kept."""
+        if (direct := self._direct) is None:
+            direct = self._direct = DirectFile(self.descriptor)
+        return direct
 
     def read(self, address: int, size: int) -> bytes:
         """Bytes from the file: fewer than ``size`` only at its end."""

@@ -140,9 +140,7 @@ def _list_chunks(info: DatasetInfo) -> Entries:
     """Every chunk of a dataset that is contiguous, or has an index that only HDF5 reads."""
     assert info.placement is not None
     if info.chunks is None:
-        return Entries(
-            *np.array([[0], [info.placement.address], [prod(info.shape) * info.dtype.itemsize], [0]])
-        )
+        return Entries(*np.array([[0], [info.placement.address], [info.nbytes], [0]]))
     found: list[int] = []
     try:
         info.file.dataset(info.path).id.chunk_iter(

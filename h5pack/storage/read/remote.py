@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from h5pack.storage.read.handle import RemoteFile
 from h5pack.storage.read.index import DamageError
 from h5pack.storage.read.lazy import lazy
 from h5pack.storage.read.memory import Memory
+from h5pack.storage.read.planned import reading_ahead
 from h5pack.units import MIB
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class RemoteReader(DirectReader):
         super().__init__(datasets, name, axis, memory, verify=verify)
         assert isinstance(datasets[0].file, RemoteFile)
         self.file = datasets[0].file
-        self.nbytes = sum(prod(info.shape) * info.dtype.itemsize for info in datasets)
+        self.nbytes = sum(info.nbytes for info in datasets)
         # The rows before this one are known to be in the cache.
         self._cached_rows = 0
 
@@ -88,7 +88,7 @@ class RemoteReader(DirectReader):
     def _fetch_and_read(self, starts: Array, lengths: Array | None, stream: bool) -> Array:
         self.file.ranges.await_sweep()
         fetches = self.request(starts, lengths, "now")
-        if lengths is not None and len(starts) == 1:
+        if lengths is not None and len(starts) == 1 and not reading_ahead():
             self._ahead.note(int(starts[0]), int(starts[0] + lengths[0]), self.request_run)
         self.file.ranges.wait(fetches)
         if not fetches:
