@@ -13,7 +13,7 @@ import time
 import traceback
 from pathlib import Path
 
-from benchmarks import arrays, chart, remote, safety, scale, text, updating, views, writing
+from benchmarks import arrays, chart, disk, remote, safety, scale, text, updating, views, writing
 from benchmarks.harness import HEADER, ROOT, Bench, describe_machine, results_folder
 
 
@@ -30,11 +30,12 @@ BENCHMARKS = {
         *(text.shards, text.one_file, text.gzipped, text.savetxt, text.small_files, text.wide, text.mixed),
         *(arrays.pickles, arrays.small_pickles, arrays.large_pickles, arrays.frames),
         *(arrays.memory, arrays.startup),
-        *(text.disk, safety.checkpoints, safety.append),
+        *(text.onto_disk, safety.checkpoints, safety.append),
         *(writing.cold_sources, writing.writer, writing.disk_threads),
         *(scale.workers, scale.many_workers, scale.shuffle, scale.remote, scale.planning),
         *(updating.sync_idle, updating.sync, updating.attach, updating.attach_fields),
         *(views.views, views.padding, views.view_setup),
+        disk.disk,
         remote.streaming,
         read,
     )
@@ -52,9 +53,7 @@ def parse_arguments() -> argparse.Namespace:
     in_memory = "/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir()
     parser.add_argument("names", nargs="*", metavar="NAME", help="default: all, and then the chart")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to check that everything runs")
-    parser.add_argument(
-        "--scale", type=float, default=1, help="share of the size of those that write to disk"
-    )
+    parser.add_argument("--scale", type=float, default=1, help="share of the size of those that use the disk")
     parser.add_argument("--rounds", type=int, help="default: 5, or 1 with --quick")
     parser.add_argument("--work", type=Path, default=in_memory, help="a RAM-backed folder with 10 GB free")
     parser.add_argument("--disk", type=Path, default=ROOT / "build", help="a folder on a real disk")
@@ -69,11 +68,11 @@ def run(name: str, inputs: Path, options: argparse.Namespace) -> Bench:
     options.disk.mkdir(parents=True, exist_ok=True)
     with (
         tempfile.TemporaryDirectory(prefix="h5pack-bench-", dir=options.work) as outputs,
-        tempfile.TemporaryDirectory(prefix="h5pack-bench-", dir=options.disk) as disk,
+        tempfile.TemporaryDirectory(prefix="h5pack-bench-", dir=options.disk) as on_disk,
     ):
         rounds = options.rounds or (1 if options.quick else 5)
         bench = Bench(
-            inputs, Path(outputs).resolve(), Path(disk).resolve(), rounds, options.quick, options.scale
+            inputs, Path(outputs).resolve(), Path(on_disk).resolve(), rounds, options.quick, options.scale
         )
         BENCHMARKS[name](bench)
     if bench.rows:

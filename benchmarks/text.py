@@ -147,7 +147,7 @@ def small_files(bench: Bench) -> None:
     bench.speed("The same", ours.seconds, joined.seconds, f"{PEERS[name]} on files joined in memory")
 
 
-def disk(bench: Bench) -> None:
+def onto_disk(bench: Bench) -> None:
     """One run onto a real disk, with fsync on both sides, beside a plain copy of as many bytes."""
     grid = data.shards(bench)
     name = _fastest(bench, grid, ["polars", "polars-scan", "pyarrow"])
