@@ -82,7 +82,7 @@ def test_workers_start_any_way_after_use_in_the_parent(store, method):
             file.create_dataset(name, data=store[name][:], compression="lzf")
     both = h5pack.open(["a.h5", "b.h5"], fields=["n", "x"])
     both[[0, -1]]
-    checked = both._view.files._columns["x"]._columns[0]._chunks.index.checked
+    checked = both._view.files.columns["x"]._columns[0]._chunks.index.checked
     assert not checked.all()
     loader = h5pack.torch.loader(both, 16, shuffle=True, num_workers=1, multiprocessing_context=method)
     assert sorted(row for batch in loader for row in batch["x"][:, 0].tolist()) == sorted([*range(101)] * 2)
