@@ -13,7 +13,7 @@ import time
 import traceback
 from pathlib import Path
 
-from benchmarks import arrays, chart, disk, remote, safety, scale, text, updating, views, writing
+from benchmarks import arrays, chart, climate, disk, remote, safety, scale, text, updating, views, writing
 from benchmarks.harness import HEADER, ROOT, Bench, describe_machine, results_folder
 
 
@@ -36,6 +36,7 @@ BENCHMARKS = {
         *(updating.sync_idle, updating.sync, updating.attach, updating.attach_fields),
         *(views.views, views.padding, views.view_setup),
         disk.disk,
+        climate.months,
         remote.streaming,
         read,
     )

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from h5pack.axes import join_attrs
 from h5pack.errors import DataError, quote, quote_some
 from h5pack.schema import Array, Coded, DType, Field, Ragged, Text, Values
 
@@ -97,6 +98,8 @@ def _same_family(one: DType, other: DType) -> bool:
 
 def widen(field: Field, other: Field) -> Field:
     """The narrowest field that holds rows of both, or a `DataError` that says how they differ."""
+    if other.attrs and other.attrs != field.attrs:
+        field = replace(field, attrs=join_attrs(field.name, field.attrs, other.attrs))
     kinds = {field.kind, other.kind}
     if kinds <= {"text", "category"}:
         return field

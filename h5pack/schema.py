@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 from math import prod
 from typing import Any, Literal, TypeAlias, TypeVar
@@ -16,6 +16,8 @@ from h5pack.native.chunks import take_rows as gather
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
+#: What a source says of a field, such as its units, as plain JSON data.
+Attrs: TypeAlias = Mapping[str, Any]
 Kind: TypeAlias = Literal["array", "datetime", "category", "text", "ragged"]
 
 _Ragged = TypeVar("_Ragged", bound="Ragged")
@@ -128,6 +130,7 @@ class Field:
     shape: tuple[int, ...] = ()
     columns: tuple[str, ...] | None = None
     original: str | None = None
+    attrs: Attrs = field(default_factory=dict, hash=False)
 
     @classmethod
     def of(cls, name: str, values: Values, columns: tuple[str, ...] | None = None) -> Field:

@@ -65,6 +65,7 @@ from h5pack.cli.flags import (
     flag("--concat", None, "Each is many rows; a 1-D array is then a column."),
     flag("--ragged", None, "Each is one row, of varying length."),
     flag("--keyed", None, "Each entry of a dict is one row, and its key the field `key`."),
+    flag("--rows-like", "FIELD", "Each has as many rows as this array; cut or repeat the others."),
     flag("--sample-files", "N", "Take N of the files or samples at random, in their order.", type=int),
     flag("--max-rows", "N", "Stop after N rows.", type=int),
     flag("--sample-key", "REGEX", "Stack the files whose paths give the same capture into one row."),
@@ -92,8 +93,9 @@ from h5pack.cli.flags import (
     flag("--date-format", "FORMAT", "A strptime format, such as %d/%m/%Y."),
     flag("--pad-rows", None, "Fill short rows with missing values."),
     flag("--trust-pickle", None, "Let pickles name anything, and so run any code."),
-    flag("--from-group", "GLOB", "The groups or datasets to take from HDF5 sources."),
-    flag("--axis", "N", "The axis of HDF5 sources that holds the rows.", type=int),
+    flag("--from-group", "GLOB", "The groups or datasets to take from HDF5, netCDF or MATLAB."),
+    flag("--axis", "N|NAME", "Their axis of rows: its number, or a netCDF dimension."),
+    flag("--attr", "A,B", "Store these HDF5 or netCDF attributes on every row.", multiple=True),
 )
 @tuning_flags
 @section(

@@ -93,7 +93,9 @@ def _fields(summary: dict[str, Any], *, explain: bool) -> Iterator[str]:
     widths = [max((len(field[key]) for field in fields), default=0) for key in ("name", "description")]
     for field in fields:
         columns = field["columns"] or []
-        names = ", ".join(columns[:_SHOWN_COLUMNS]).replace("\n", " ")
+        names = (", ".join(columns[:_SHOWN_COLUMNS]) or str(field["attrs"].get("units", ""))).replace(
+            "\n", " "
+        )
         if len(columns) > _SHOWN_COLUMNS:
             names += ", ..."
         yield f"  {field['name']:<{widths[0]}}  {field['description']:<{widths[1]}}  {names}".rstrip()
@@ -102,6 +104,9 @@ def _fields(summary: dict[str, Any], *, explain: bool) -> Iterator[str]:
             yield f"  {'':<{widths[0]}}  {chunks}: {_why_chunks(field, summary)}"
     if len(summary["fields"]) > len(fields):
         yield f"  and {count(len(summary['fields']) - len(fields), 'more field')}"
+    if constants := [f"{each['name']} {each['description']}" for each in summary["constants"]]:
+        shown = ", ".join(constants[:_SHOWN_FIELDS] + ["..."] * (len(constants) > _SHOWN_FIELDS))
+        yield f"constants, stored once: {shown}"
 
 
 def _why_chunks(field: dict[str, Any], summary: dict[str, Any]) -> str:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import io
+import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import IO, Any, cast
 
 import numpy as np
@@ -19,6 +20,7 @@ from h5pack.units import MIB
 SPOOL_BYTES = 32 * MIB
 
 _PIECE_BYTES = 4 * MIB
+_IN_MEMORY_FOLDER = "/dev/shm"
 
 
 def read_into(file: Any, array: Array) -> Array:
@@ -73,3 +75,25 @@ def random_access(source: Source, stream: Stream) -> Iterator[IO[bytes]]:
         return
     with spooled(source, stream) as file:
         yield file
+
+
+@contextmanager
+def local_file(source: Source, stream: Stream) -> Iterator[str]:
+    """The path of a file with the source's bytes, for a library that reads only files. It may be a copy."""
+    if source.is_local and not stream.compressed:
+        yield source.path
+        return
+    import tempfile
+
+    folder = _IN_MEMORY_FOLDER if is_member(source) else tempfile.gettempdir()
+    if not os.path.isdir(folder):
+        raise DataError("such a file cannot be read inside an archive on this system; unpack it first")
+    with ExitStack() as stack:
+        try:
+            scratch = stack.enter_context(tempfile.NamedTemporaryFile(prefix="h5pack-", dir=folder))
+            shutil.copyfileobj(stream, scratch, _PIECE_BYTES)
+            scratch.flush()
+        except OSError as error:
+            problem = f"it could not be copied to {folder} ({error.strerror}); convert a plain local file"
+            raise DataError(problem) from None
+        yield scratch.name

@@ -153,7 +153,7 @@ class _Block:
 
 def _whole_table(value: Any, options: ReadOptions, rules: Rules | None) -> Table:
     """A file's only value, read as its pickle would be, except that an object of lists is one record."""
-    if isinstance(value, list):
+    if isinstance(value, list) or options.rows_like:
         if rules and rules.names == ("data",):  # other files have several such lines
             return records_table(Records([{"data": value}]), options, rules)
         return object_table(value, options, rules)

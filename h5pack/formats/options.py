@@ -52,7 +52,14 @@ class ReadOptions:
     pad_rows: bool = False
     trust_pickle: bool = False
     from_group: str | None = None
-    axis: int | None = None
+    #: The axis of the rows: its number, or the name of a netCDF dimension.
+    axis: int | str | None = None
+    #: The array whose length is the number of a source's rows.
+    rows_like: str | None = None
+    #: Under ``--concat``, arrays of unequal lengths come as one row, which a transform makes rows of.
+    evened_later: bool = False
+    #: The attributes to store on every row.
+    attr: tuple[str, ...] = ()
     keyed: bool = False
     sample_key: str | None = None
     #: Text columns will become categories.

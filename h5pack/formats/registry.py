@@ -53,6 +53,9 @@ class Format:
 # Protocols 0 and 1 have no magic number, only their habit of numbering the first object.
 _PICKLE = rb"\x80[\x02-\x05]|\(*(?:c[\w.]+\n\w+\n(?:p[01]\n|q[\x00\x01])[(c]|\([ld]p[01]\n|[\]}]q[\x00\x01])"
 _HDF5 = rb"(?s)(?:|.{512}|.{1024}|.{2048})\x89HDF\r\n\x1a\n"
+_MATLAB = rb"MATLAB 5\.0|(?s:.{124}(?:\0\x01IM|\x01\0MI))"
+# Version 4 has no magic number, only a small number for the type of its first matrix.
+_MATLAB_4 = rb"[\0-\x34]\0\0\0|\0\0[\x03\x04]"
 _JSON = rb'(?:\xef\xbb\xbf)?\s*(?:\[\s*)?\{\s*(?:\}|"(?:[^"\\]|\\.)*"\s*:)'
 _ARFF = rb"(?i)\s*(?:%[^\r\n]*[\r\n]\s*)*@(?:relation|attribute)\s"
 _TS = rb"(?i)\s*(?:[#%][^\r\n]*[\r\n]\s*)*@(?:problemname|timestamps|univariate|classlabel)\s"
@@ -72,8 +75,14 @@ _TABLE = {
     "npz": Format("npz:read_npz", ".npz"),
     "parquet": Format("parquet:read_parquet", ".parquet .parq .pq", rb"PAR1\x15"),
     "jsonl": Format("jsonl:read_jsonl", ".jsonl .ndjson .json", _JSON),
-    "hdf5": Format(
-        "hdf5.reader:read_hdf5", ".h5 .hdf5 .hdf .he5", _HDF5, spare_suffixes=".nc .nc4 .mat .h5ad"
+    "hdf5": Format("hdf5.reader:read_hdf5", ".h5 .hdf5 .hdf .he5", _HDF5, spare_suffixes=".h5ad"),
+    "netcdf": Format("netcdf:read_netcdf", magic=rb"CDF[\x01\x02\x05]", spare_suffixes=".nc .nc4 .cdf"),
+    "matlab": Format(
+        "matlab:read_matlab",
+        magic=_MATLAB,
+        loads_whole=True,
+        spare_suffixes=".mat",
+        loose_magic=_MATLAB + b"|" + _MATLAB_4,
     ),
     "arff": Format("arff:read_arff", magic=_ARFF, spare_suffixes=".arff", is_text=True),
     "libsvm": Format(
@@ -111,8 +120,9 @@ FORMAT_OPTIONS = {
         ("delimiter", "header", "header_rows", "names", "quote", "skip_rows", "pad_rows"), ("csv",)
     ),
     "encoding": ("csv", "jsonl", "arff", "libsvm", "ts"),
-    "from_group": ("hdf5",),
-    "axis": ("hdf5",),
+    **dict.fromkeys(("from_group", "axis"), ("hdf5", "netcdf", "matlab")),
+    "attr": ("hdf5", "netcdf"),
+    "rows_like": ("hdf5", "netcdf", "matlab", "pickle", "npz", "jsonl"),
     "keyed": ("pickle", "npz", "jsonl"),
 }
 
@@ -140,8 +150,6 @@ _FOREIGN = {
     rb"SQLite format 3\0": "an SQLite database; export its tables as CSV",
     rb"ARROW1\0": "an Arrow or Feather file; save it as Parquet",
     rb"PARE\x15": "an encrypted Parquet file; save it without encryption",
-    rb"MATLAB 5\.0": "a MATLAB file older than version 7.3; save it with -v7.3",
-    rb"CDF[\x01\x02\x05]": "a netCDF-3 file; make it netCDF-4 with `nccopy -k nc4 old.nc new.nc`",
     rb"\x0e\x03\x13\x01": "an HDF4 file; make it HDF5 with `h4toh5`",
     rb"\x04\x22\x4d\x18": "compressed with LZ4; decompress it first",
     rb"ZF0x": "a compressed file of joblib 0.9 or older; save it again with a newer joblib",
@@ -250,7 +258,11 @@ def read_many(
     It is the fast path of `read_jobs`, and gives None on any doubt or fault.
     """
     module = import_module(f"h5pack.formats.{_TABLE[format].reader.partition(':')[0]}")
-    found = module.read_many(files, options, rules) if hasattr(module, "read_many") else None
+    found = (
+        module.read_many(files, options, rules)
+        if hasattr(module, "read_many") and not options.rows_like
+        else None
+    )
     return found and (apply_na(found[0], format, options, rules), found[1])
 
 

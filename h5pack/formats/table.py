@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from h5pack.axes import Constant
 from h5pack.errors import DataError, Note
-from h5pack.schema import Array, Values
+from h5pack.schema import Array, Attrs, Values
 
 #: The size that readers cut a source into. It is fixed, so that no stored value can depend on a setting.
 BLOCK_BYTES = 4 << 20
@@ -44,6 +45,10 @@ class Table:
     originals: dict[str, str] = field(default_factory=dict)
     #: Column names that a key's last axis already has, as in a store.
     labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    #: What the source says of each column, such as its units.
+    attrs: Mapping[str, Attrs] = field(default_factory=dict)
+    #: The arrays that hold for all rows. The first table of a source, or of each ``member``, carries them.
+    constants: Mapping[str, Constant] = field(default_factory=dict)
     #: The source object is this one row, and the values' first axis, of length 1, was added to say so.
     one_row: bool = False
     #: False when the next table goes on with the same object or file, which ``--stack`` makes one row.

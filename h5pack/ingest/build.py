@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from h5pack.axes import Constant, new_constants
 from h5pack.errors import DataError
 from h5pack.formats.rules import Rules
 from h5pack.formats.table import Table
@@ -108,6 +109,7 @@ class Builder:
         return Result(
             rows,
             notes=[note for table in tables for note in table.notes],
+            constants=first.constants if filled else {},
             rules=rules,
             lines=sum(table.lines for table in tables),
             empty_rows=sum(len(table.empty_rows) for table in tables),
@@ -123,7 +125,13 @@ class Builder:
         rows = Rows(block, parts[0].headings, paths=[path], skipped=skipped)
         if transform is not None:
             one_row = len(rows) == 1 and (stacks or all(table.one_row for table, _ in filled))
-            rows = transform(rows, path, one_row=one_row)
+            # Under --concat, a row that holds arrays stands for arrays whose lengths differ.
+            uneven = (
+                self._plan.reading.layout == "concat"
+                and not stacks
+                and any(rows.describe(name).shape for name in rows.block)
+            )
+            rows = transform(rows, path, one_row=one_row, gives_rows=uneven).changed(rows.block)
         has_gaps = skipped or any(table.empty_rows or table.breaks is not None for table, _ in filled)
         if has_gaps and not stacks and len(rows) == sum(map(len, parts)):
             # The rows are taken to be where they were, so each gap still ends a segment.
@@ -170,11 +178,14 @@ def _objects(filled: list[tuple[Table, Rows]]) -> Iterator[list[tuple[Table, Row
 
 def _combine(results: list[Result], block: Block) -> Result:
     """One result with this block in place of the results' own."""
-    first = results[0]
+    first, constants = results[0], dict[str, Constant]()
+    for each in results:
+        constants |= new_constants(constants, each.constants)
     skipped = tuple(error for each in results for error in each.rows.skipped)
     return Result(
         Rows(block, first.rows.headings, paths=first.rows.paths, skipped=skipped),
         notes=[note for each in results for note in each.notes],
+        constants=constants,
         rules=next((each.rules for each in results if each.rules), None),
         holds_gil=first.holds_gil,
     )

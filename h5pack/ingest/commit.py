@@ -155,6 +155,7 @@ class Commit:
     def _add(self, result: Result) -> None:
         writer, rows, mark = self.writer, result.rows, self.cursor.mark
         if len(rows):
+            writer.add_constants(result.constants)
             writer.write(rows.block, rows.segments.shifted(sources=writer.sources), result.originals)
         if rows.skipped:
             writer.manifest.skipped_rows += len(rows.skipped)

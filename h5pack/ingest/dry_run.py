@@ -25,7 +25,7 @@ from h5pack.ingest.rows import Result, Rows
 from h5pack.ingest.summary import Observer, label_in_data, summarize
 from h5pack.reading.opening import open as open_store
 from h5pack.scheduler import Scheduler
-from h5pack.schema import Block, Schema, count_bytes, count_rows
+from h5pack.schema import Block, Field, Schema, count_bytes, count_rows
 from h5pack.storage.chunking import Tuning
 from h5pack.storage.format import Manifest
 from h5pack.storage.ledger import Entry
@@ -52,6 +52,7 @@ class _FirstRows(Sink):
 
     def restart(self, plan: Plan) -> None:
         self.schema: Schema = ()
+        self.constants: dict[str, Field] = {}
         self.rules: Rules | None = None
         self.blocks: list[Block] = []
         #: What was read, which may be more than ``blocks`` keeps.
@@ -75,6 +76,7 @@ class _FirstRows(Sink):
             lengths = np.diff(starts, append=len(rows))
             for number, length in zip(numbers.tolist(), lengths.tolist(), strict=True):
                 self.source_rows[self._sources + number] += length
+        self.constants |= {name: each.describe(name) for name, each in result.constants.items()}
         self._sources += len(result.entries)
         self.schema, self.rules = result.schema, result.rules
         self.source_bytes, self.seconds = result.done_bytes, time.monotonic() - self._began
@@ -91,6 +93,7 @@ def dry_run(plan: Plan, scheduler: Scheduler, observer: Observer) -> dict[str, A
     manifest = replace(plan.blank, rules=sample.rules.to_json() if sample.rules else None).with_schema(
         sample.schema
     )
+    manifest.constants = tuple(sample.constants.values())
     observer.note(*label_in_data(manifest))
     facts = {"files": len(plan.listing), "source_bytes": plan.total_bytes, "access": manifest.tuning.access}
     forecast = _forecast(plan, sample, scheduler) if sample.rows else None

@@ -14,6 +14,7 @@ from h5pack.errors import DataError, Note
 from h5pack.ingest.joins.attach import Attachments
 from h5pack.ingest.plan import Plan, Widened
 from h5pack.ingest.rows import Result, Rows, Start
+from h5pack.ingest.stages.constants import Constants
 from h5pack.ingest.stages.limit import Limit
 from h5pack.ingest.stages.progress import Progress, numbered
 from h5pack.ingest.stages.types import Types
@@ -71,6 +72,7 @@ def _read_once(plan: Plan, scheduler: Scheduler, start: Start) -> Generator[Resu
     """One pass over the sources. Tasks make fields of them side by side; the stages here work in order."""
     tasks = Tasks(plan, scheduler, start)
     progress, types, limit = Progress(plan, start), Types(plan), Limit(plan, start)
+    constants = Constants(plan)
     again: deque[Result] = deque()
     with (
         closing(Attachments(plan, scheduler, start)) as attachments,
@@ -83,7 +85,7 @@ def _read_once(plan: Plan, scheduler: Scheduler, start: Start) -> Generator[Resu
                 try:
                     result = attachments.join(result, first_file)
                     result = plan.update.join(result, first_file)
-                    result = types.fit(result)
+                    result = types.fit(constants.check(result))
                 except DataError as error:
                     if result.bundled and not plan.joins.attached:  # find which of its files is at fault
                         again.extend(numbered(tasks.one_by_one(first_file, first_file + result.files)))

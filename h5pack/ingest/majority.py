@@ -12,7 +12,7 @@ from h5pack.errors import H5packError
 from h5pack.ingest.loop import Sink, read_rows
 from h5pack.ingest.plan import Plan
 from h5pack.ingest.reader import with_rules
-from h5pack.ingest.rows import Result
+from h5pack.ingest.rows import Result, Rows
 from h5pack.ingest.summary import Collector
 from h5pack.scheduler import Scheduler
 
@@ -37,7 +37,13 @@ def with_usual_fields(plan: Plan) -> Plan:
     unit = min(unit for unit, first in firsts.items() if first.layout == usual)
     learned = with_rules(plan.take(np.arange(plan.unit_starts[unit], len(plan.listing))))
     model = firsts[unit].result
-    return replace(plan, rules=learned.rules or model.rules, schema=model.schema, notes=learned.notes)
+    return replace(
+        plan,
+        rules=learned.rules or model.rules,
+        schema=model.schema,
+        constants=model.constants,
+        notes=learned.notes,
+    )
 
 
 class _FirstRows(Sink):
@@ -49,10 +55,15 @@ class _FirstRows(Sink):
     def layout(self) -> frozenset[object]:
         """What files must share to be stored together. It is empty if there were no rows."""
         schema = self.result.schema
-        return frozenset((each.name, each.shape, frozenset(each.columns or ())) for each in schema)
+        fields = [
+            (each.name, each.shape, frozenset(each.columns or ()), str(each.attrs.get("units")))
+            for each in schema
+        ]
+        constants = [(name, str(each.values)) for name, each in self.result.constants.items()]
+        return frozenset([*fields, *constants])
 
     def take(self, result: Result) -> None:
-        self.result, self.full = Result(rules=result.rules, schema=result.schema), bool(result.schema)
+        self.result, self.full = replace(result, rows=Rows()), bool(result.schema)
 
     def restart(self, plan: Plan) -> None:
         """Nothing was taken, as the first rows are enough."""

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from h5pack.axes import Constant, align, new_constants
 from h5pack.casting import conform, widen
 from h5pack.errors import DataError, StoreError, UsageError, quote_some
 from h5pack.files.source import Source
@@ -19,6 +20,7 @@ from h5pack.files.urls import is_url, redact
 from h5pack.formats.rules import Rules, Trait
 from h5pack.ingest.commit import Commit
 from h5pack.ingest.destination import Destination, group_path, open_destination
+from h5pack.ingest.fields.fit import turn_like
 from h5pack.ingest.identity import attached_files, is_unchanged, recorded_files
 from h5pack.ingest.options import Options, Path, choose_tuning
 from h5pack.ingest.recipe import Recipe
@@ -135,6 +137,7 @@ def merge_stores(
     schema = _common_schema(parts, rules)
     if one_run and rules is not None:
         _check_spellings(parts, rules)
+    constants = _common_constants(parts)
     runs, entries, attached = _joined_runs(parts, one_run)
     manifest = Manifest(
         tuning=tuning,
@@ -151,6 +154,7 @@ def merge_stores(
         for part in parts:
             commit.define(schema, part.records.categories)
             commit.writer.add_skipped(part.records.skipped)
+        commit.writer.add_constants(constants)
         tasks = (
             Task(_copy(part, group, schema, own, stack)) for part, own in zip(parts, entries, strict=True)
         )
@@ -229,6 +233,7 @@ def _conform(schema: Schema, part: Input, rows: Rows) -> Rows:
         data = np.asarray(rows.block["data"])
         rows = rows.with_fields({"data": np.pad(data, [(0, 0)] * (data.ndim - 1) + [part.zeros])})
     remedy = "other parts need that type; convert the parts again with --dtype"
+    rows = turn_like(rows, schema)
     try:
         return replace(
             rows, block={each.name: conform(rows.block[each.name], each, remedy=remedy) for each in schema}
@@ -281,8 +286,24 @@ def _common_schema(parts: list[Input], rules: Rules | None) -> Schema:
     return schema
 
 
+def _common_constants(parts: list[Input]) -> dict[str, Constant]:
+    constants: dict[str, Constant] = {}
+    for part in parts:
+        try:
+            constants |= new_constants(constants, part.records.constants)
+        except DataError as error:
+            remedy = "convert that part again without it"
+            raise DataError(
+                f"{error.problem.rpartition('; ')[0]}; {remedy}", path=redact(part.path)
+            ) from None
+    return constants
+
+
 def _widen(field: Field, other: Field, rules: Rules | None, recipe: Recipe) -> Field:
     """A field that holds both. List cells whose length differs from part to part become ragged."""
+    if other.attrs != field.attrs and other.kind in ("array", "ragged"):
+        turned, attrs = align(np.empty((0, *other.shape)), other.attrs, field.attrs)
+        other = replace(other, shape=np.shape(turned)[1:], attrs=attrs)
     position = rules.find(recipe.column_of(field)) if rules else None
     lists = rules is not None and position is not None and rules.traits[position] & Trait.NESTED
     if lists and not (field.varies or other.varies) and field.shape and field.shape != other.shape:

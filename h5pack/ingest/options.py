@@ -34,7 +34,16 @@ _WHOLE_NUMBERS = {
     "max_rows",
 }
 _SWITCHES = {*_LAYOUTS, "header", "keyed", "categorize", "overwrite", "append", "sync", "resume", "shuffle"}
-_TEXTS = {"to_group", "from_group", "sample_key", "delimiter", "quote", "date_format", "encoding"}
+_TEXTS = {
+    "to_group",
+    "from_group",
+    "rows_like",
+    "sample_key",
+    "delimiter",
+    "quote",
+    "date_format",
+    "encoding",
+}
 _CLASHES = (
     ("shuffle", "append", "a shuffled store cannot grow"),
     ("shuffle", "part", "shuffle the whole with `h5pack merge --shuffle`"),
@@ -150,7 +159,7 @@ def _no_such_option(name: str, known: Iterable[str]) -> str:
 
 def _checked(name: str, value: Any) -> Any:
     """A keyword's value, if it has a type that its flag could have."""
-    if name in _WHOLE_NUMBERS:
+    if name in _WHOLE_NUMBERS and not (name == "axis" and isinstance(value, str)):
         if not isinstance(value, Real) or value % 1:
             raise UsageError(f"{name}= takes a whole number, not {quote(value)}")
         return math.floor(value)

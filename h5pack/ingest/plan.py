@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from h5pack.axes import Constant
 from h5pack.errors import Note, UsageError
 from h5pack.files.listing import Listing
 from h5pack.files.source import Source
@@ -90,6 +91,8 @@ class Plan:
     rules: Rules | None = None
     #: The fields, if they are known before the first row.
     schema: Schema | None = None
+    #: The constants of a checkpoint, or of most files, which all others must share.
+    constants: Mapping[str, Constant] = field(default_factory=dict)
     #: Under ``--sync``, the old fields: a type may be wider than these, but not narrower.
     floor: Schema = ()
     #: The store that ``--append`` adds to or ``--like`` names. Its types are fixed.
@@ -242,7 +245,8 @@ def read_options(recipe: Recipe, options: Options) -> ReadOptions:
         ReadOptions(**{name: getattr(recipe, name) for name in shared}),
         skip_rows=recipe.skip_rows or 0,
         quote="" if recipe.quote == "none" else recipe.quote,
-        layout="stack" if recipe.sample_key else recipe.layout,
+        layout="concat" if recipe.rows_like else "stack" if recipe.sample_key else recipe.layout,
+        evened_later=recipe.transform is not None,
         trust_pickle=options.trust_pickle,
         skip_bad_rows=options.on_error == "skip-row",
         declared=partial(declared_columns, recipe),

@@ -37,7 +37,18 @@ _DELIMITER_NAMES = {"\\t": "\t", "tab": "\t", "space": " "}
 _INHERITED = (
     *("field", "drop", "shape", "dtype", "layout", "sample_key", "path_field"),
     *("delimiter", "decimal", "encoding", "header", "skip_rows", "na", "date_format", "pad_rows"),
-    *("from_group", "axis", "header_rows", "names", "quote", "keyed", "categorize", "categories"),
+    *(
+        "from_group",
+        "axis",
+        "rows_like",
+        "attr",
+        "header_rows",
+        "names",
+        "quote",
+        "keyed",
+        "categorize",
+        "categories",
+    ),
 )
 
 
@@ -68,7 +79,9 @@ class Recipe:
     date_format: str | None = None
     pad_rows: bool = False
     from_group: str | None = None
-    axis: int | None = None
+    axis: int | str | None = None
+    rows_like: str | None = None
+    attr: tuple[str, ...] = ()
     header_rows: int | None = None
     names: tuple[str, ...] = ()
     quote: str | None = None
@@ -90,6 +103,12 @@ class Recipe:
             names = given["names"]
             names = names.split(",") if isinstance(names, str) else names
             given["names"] = tuple(str(name).strip() for name in names)
+        if "attr" in given:
+            given["attr"] = tuple(
+                name.strip() for each in _several(given["attr"]) for name in str(each).split(",")
+            )
+        if isinstance(axis := given.get("axis"), str) and axis.removeprefix("-").isdecimal():
+            given["axis"] = int(axis)
         if "labels" in given:
             given["labels"] = as_path(given["labels"], "labels=")
         if "delimiter" in given:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from h5pack.axes import Constant, of_source
 from h5pack.casting import CastError
 from h5pack.errors import DataError, Note
 from h5pack.formats.options import Target
 from h5pack.formats.rules import Rules
 from h5pack.scheduler import Step
-from h5pack.schema import Array, Block, Field, Schema, count_bytes, count_rows, take_rows
+from h5pack.schema import Array, Attrs, Block, Field, Schema, count_bytes, count_rows, take_rows
 from h5pack.storage.ledger import UNKNOWN, Entry, Role, Segments, member_path
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class Heading:
     loose: bool = False
     #: A transform has moved values between its columns, so that their names no longer hold.
     reordered: bool = False
+    attrs: Attrs = field(default_factory=dict)
 
 
 _NO_HEADING = Heading()
@@ -57,11 +59,17 @@ class Rows:
         """The same rows with these fields added or replaced."""
         return replace(self, block={**self.block, **fields})
 
+    def changed(self, names: Iterable[str]) -> Rows:
+        """The same rows, where the attributes of these fields tell only of the sources."""
+        told = {name: own for name in names if (own := self.headings.get(name)) and own.attrs}
+        headings = {name: replace(own, attrs=of_source(own.attrs)) for name, own in told.items()}
+        return replace(self, headings={**self.headings, **headings}) if told else self
+
     def describe(self, name: str) -> Field:
         heading, own = self.headings.get(name, _NO_HEADING), Field.of(name, self.block[name])
         named = heading.columns is not None and own.shape[-1:] == (len(heading.columns),)
         columns = heading.columns if named and not heading.reordered else None
-        return Field(name, own.kind, own.dtype, own.shape, columns, heading.original)
+        return Field(name, own.kind, own.dtype, own.shape, columns, heading.original, heading.attrs)
 
     def locate(self, error: DataError) -> DataError:
         """Turn the row of this block that an error names into a file, and a row and line there."""
@@ -150,6 +158,8 @@ class Result:
     rows: Rows = Rows()
     error: DataError | None = None
     notes: Sequence[Note] = ()
+    #: The arrays that hold for all rows of the source.
+    constants: Mapping[str, Constant] = field(default_factory=dict)
     #: From a task, set only if the rows showed something new. For a sink, all that is known.
     rules: Rules | None = None
     #: The lines that were read, and the HDF5 group that the rows are from.

@@ -168,11 +168,12 @@ def interleave(
         writer, low = StoreWriter(output, begun, scheduler), begun.cursor["hash"]
     else:
         output.start()
-        blank = replace(records.manifest, schema=(), rows=0, shuffle_seed=seed, sorted_runs=[])
+        blank = replace(records.manifest, schema=(), constants=(), rows=0, shuffle_seed=seed, sorted_runs=[])
         writer, low = StoreWriter(output, blank, scheduler), 0
         writer.define(records.schema)
         for name, categories in records.categories.items():
             writer.categories(name).add(categories)
+        writer.add_constants(records.constants)
         writer.add_sources(records.entries)
         writer.add_skipped(records.skipped)
     due, total = time.monotonic() + checkpoint_seconds, records.manifest.rows

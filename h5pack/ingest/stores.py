@@ -14,7 +14,7 @@ import numpy as np
 from h5pack.files.listing import Home, Listing, ListingBuilder
 from h5pack.files.source import Origin, Source
 from h5pack.formats.options import ReadOptions
-from h5pack.formats.table import BLOCK_BYTES, Job, Table
+from h5pack.formats.table import BLOCK_BYTES, Job
 from h5pack.ingest.joins.labels import Labels
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.rows import Heading, Result, Rows, Steps
@@ -38,20 +38,10 @@ class ViewOrigin(Origin):
         self._store = store
 
     def jobs(self, options: ReadOptions) -> Iterator[Job]:
-        from h5pack.reading.blocks import find_breaks, read_block, scan, schema_of
+        from h5pack.formats.stores import store_tables
+        from h5pack.reading.blocks import scan
 
-        store, schema, breaks = self._store, schema_of(self._store), find_breaks(self._store)
-        names = tuple(field.original or field.name for field in schema)
-        dropped = {position for position, target in options.declared(names).items() if target is None}
-        wanted = {position: field.name for position, field in enumerate(schema) if position not in dropped}
-        labels = {names[position]: field.columns for position, field in enumerate(schema) if field.columns}
-
-        def read(rows: slice) -> Table:
-            block = read_block(store, rows, wanted.values())
-            others = {position: block[name] for position, name in wanted.items()}
-            count, is_last = rows.stop - rows.start, rows.stop == len(store)
-            return Table(names, count, others, labels=labels, ends_object=is_last, breaks=breaks(rows))
-
+        store, read = self._store, store_tables(self._store, options)
         return (Job(partial(read, rows), BLOCK_BYTES) for rows in scan(store, BLOCK_BYTES))
 
 
@@ -97,10 +87,11 @@ class Copier:
         assert records.segments is not None
         self._store = store
         self._segments = records.segments
+        self._constants = records.constants
         self._first_rows = np.append(records.segments.table[:, 0], len(store))
         self._edges = np.array([rows.start for rows in scan(store, _COPY_BYTES)], np.int64)
         self._headings = {
-            field.name: Heading(field.columns, field.original)
+            field.name: Heading(field.columns, field.original, attrs=field.attrs)
             for field in records.schema
             if field.name not in leave_out
         }
@@ -129,7 +120,8 @@ class Copier:
             for name, values in block.items()
             if name in self._originals and isinstance(values, np.ndarray)
         }
-        return [Result(finish(Rows(block, self._headings, places, paths)), copied=True, originals=originals)]
+        rows = finish(Rows(block, self._headings, places, paths))
+        return [Result(rows, constants=self._constants, copied=True, originals=originals)]
 
 
 def _find_originals(store: Store) -> dict[str, Original]:

@@ -122,7 +122,7 @@ class Storing(Sink):
         if plan.model is None and manifest.rules is not None:
             # The checkpoint knows the types better than a new sample, which may see a mended file.
             plan = replace(plan, rules=Rules.from_json(manifest.rules))
-        self.plan = plan = replace(plan, schema=manifest.schema or plan.schema)
+        self.plan = plan = replace(plan, schema=manifest.schema or plan.schema, constants=saved.constants)
         self._observer.note(Note("resume", f"resuming after {count(self._new_rows, 'row')}", warning=False))
         if cursor is None:
             return None

@@ -58,6 +58,7 @@ def summarize(output: str, manifest: Manifest, observer: Observer, **facts: Any)
         "rows": manifest.rows,
         **facts,
         "fields": [_describe(field, manifest) for field in manifest.schema],
+        "constants": [{"name": each.name, "description": each.describe()} for each in manifest.constants],
         "compression": manifest.tuning.compression,
         "checksum": manifest.tuning.checksum,
         "chunk_cache": {"bytes": manifest.cache.nbytes, "slots": manifest.cache.slots},
@@ -88,6 +89,7 @@ def _describe(field: Field, manifest: Manifest) -> dict[str, Any]:
         "row_shape": list(field.shape),
         "description": field.describe(),
         "columns": field.columns and list(field.columns[:_SHOWN_COLUMNS]),
+        "attrs": dict(field.attrs),
         "chunks": chunks,
         "chunk_bytes": dtype.itemsize * prod(chunks),
     }

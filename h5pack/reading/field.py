@@ -6,6 +6,7 @@ import operator
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
 from datetime import date
 from typing import Any
 
@@ -67,6 +68,11 @@ class FieldView:
     def columns(self) -> list[str] | None:
         """The names along the last axis, if it has any."""
         return None if self._field.columns is None else list(self._field.columns)
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """What the sources say of the field, such as its ``units`` and the ``dimensions`` of a row."""
+        return deepcopy(dict(self._field.attrs))
 
     @property
     def categories(self) -> list[str] | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from h5pack.axes import Constant, new_constants
 from h5pack.casting import conform, widen
 from h5pack.errors import DataError, StoreError, UsageError, quote, quote_some
 from h5pack.reading import readers, remote
@@ -43,6 +44,8 @@ class Files:
         self.bounds = np.cumsum([0, *(member.rows for member in self._filled)])
         self.rows = int(self.bounds[-1])
         self.schema = {name: self._unite(name) for name in self._agree(names)}
+        if len(self._filled) > 1:
+            _agreed = self.constants  # rows on different grids must not be joined
         self.categories: dict[str, tuple[str, ...]] = {}
         self._varying: dict[tuple[str, int], Varying] = {}
         # The smallest fields come first, as they gain the most from being kept decoded.
@@ -85,7 +88,7 @@ class Files:
                         )
                     united = own if (united.kind, own.kind) == ("category", "text") else widen(united, own)
             except (DataError, TypeError) as error:
-                problem = str(error).partition("; if lengths")[0]
+                problem = str(error).partition("; ")[0]
                 raise StoreError(
                     f"{member.place}: {problem}; choose others with fields=, group= or axis="
                 ) from error
@@ -155,6 +158,19 @@ class Files:
             Varying(stored.names, stored.field.name, Text, Memory(self.memory), verify=self.verify)
         )
         return names.tolist()
+
+    @lazy
+    def constants(self) -> dict[str, Constant]:
+        """The constants of the members, which must agree."""
+        known: dict[str, Constant] = {}
+        for member in self._filled:
+            try:
+                known |= new_constants(known, member.read_constants())
+            except DataError as error:
+                raise StoreError(
+                    f"{member.place}: {error.problem.rpartition('; ')[0]}; open it apart"
+                ) from None
+        return known
 
     @lazy
     def origins(self) -> Origins:

@@ -77,6 +77,11 @@ class Store:
             if all(name in other and _same_attribute(value, other[name]) for other in others)
         }
 
+    @property
+    def constants(self) -> dict[str, Any]:
+        """The arrays that hold for all rows, such as coordinates or a land mask. Text is an array of str."""
+        return {name: each.values.copy()[()] for name, each in self._view.files.constants.items()}
+
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and name in self._view.fields
 

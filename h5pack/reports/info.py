@@ -47,6 +47,10 @@ def _record(file: OpenFile, group: str, store: Inventory, complete: bool) -> Rec
         "rows": manifest.rows,
         "file_bytes": file.size,
         "fields": fields,
+        "constants": [
+            {"name": each.name, "type": each.describe(), "shape": each.shape, "attrs": each.attrs}
+            for each in manifest.constants
+        ],
         "compression": manifest.tuning.compression,
         "access": manifest.tuning.access,
         "checksum": manifest.tuning.checksum,
@@ -83,6 +87,7 @@ def _field(field: Field, store: Inventory, listed: slice) -> Record:
         "dtype": "str" if field.kind == "text" else str(field.dtype),
         "shape": [store.manifest.rows, *row_shape],
         "columns": field.columns,
+        "attrs": field.attrs,
         "category_count": None if names is None else len(names),
         "categories": None if names is None else names[listed].tolist(),
         "chunks": values.chunks,
@@ -122,7 +127,10 @@ def _store_lines(record: Record) -> list[str]:
     if fields:
         titles = ["field", "row", "chunks", "chunk", "data", "on disk"]
         text += [*table([titles, *map(_field_row, fields)], right=(3, 4, 5)), ""]
-    text += table([*(note for field in fields for note in _field_notes(field)), *_facts(record)])
+    notes = [note for field in fields for note in _field_notes(field)]
+    for each in record["constants"]:
+        notes.append([f"{each['name']} constant", "; ".join([each["type"], *_attrs(each)])])
+    text += table([*notes, *_facts(record)])
     text += ["", "In plain h5py:"]
     if record["needs_plugin"]:
         text.append("  import hdf5plugin  # blosc needs this plugin; other HDF5 tools need HDF5_PLUGIN_PATH")
@@ -149,7 +157,14 @@ def _field_notes(field: Record) -> list[list[str]]:
         )
     if field["categories"]:
         notes.append([f"{field['name']} categories", some(field["categories"], field["category_count"])])
+    if field["attrs"]:
+        notes.append([f"{field['name']} attrs", "; ".join(_attrs(field))])
     return notes
+
+
+def _attrs(owner: Record) -> list[str]:
+    words = {key: value if isinstance(value, list) else [value] for key, value in owner["attrs"].items()}
+    return [f"{key} {', '.join(map(str, value))}" for key, value in words.items()]
 
 
 def _facts(record: Record) -> list[list[str]]:

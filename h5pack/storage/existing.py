@@ -9,6 +9,7 @@ from typing import Any
 
 import h5py
 
+from h5pack.axes import Constant
 from h5pack.errors import StoreError
 from h5pack.schema import Array, Schema
 from h5pack.storage import format as layout
@@ -30,6 +31,7 @@ class Existing:
     #: Whether the group, or one just below it, is a store.
     holds_store: bool = False
     categories: dict[str, list[str]] = field(default_factory=dict)
+    constants: dict[str, Constant] = field(default_factory=dict)
     entries: list[Entry] = field(default_factory=list)
     segments: Segments | None = None
     skipped: list[str] = field(default_factory=list)
@@ -86,12 +88,13 @@ def read_existing(node: h5py.HLObject, place: str, *, with_ledger: bool) -> Exis
             if each.kind == "category":
                 names = layout.read_text(node, layout.CATEGORIES.format(each.name))
                 existing.categories[each.name] = names.tolist()
+        existing.constants = layout.read_constants(node, manifest)
         if with_ledger:
             existing.entries = read_entries(node)
             existing.skipped = layout.read_text(node, layout.SKIPPED).tolist()
             existing.segments = Segments(node[layout.SEGMENTS][:]) if layout.SEGMENTS in node else None
             existing.attributes = _added_attributes(node, manifest.schema)
-    except (KeyError, OSError, RuntimeError) as error:
+    except (KeyError, OSError, RuntimeError, ValueError) as error:
         raise StoreError(f"{place}: the store's records are damaged ({error})") from error
     return existing
 

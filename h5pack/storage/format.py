@@ -15,6 +15,7 @@ from typing import Any, get_args
 import h5py
 import numpy as np
 
+from h5pack.axes import Constant
 from h5pack.errors import StoreError
 from h5pack.schema import DType, Field, Kind, Schema, Text
 from h5pack.storage.chunking import Cache, Tuning, chunks_per_row, plan_cache, plan_chunks
@@ -32,6 +33,7 @@ SEGMENTS = "_h5pack/segments"
 ORIGINS = "_h5pack/origins"
 SKIPPED = "_h5pack/skipped"
 CATEGORIES = "_h5pack/categories/{}"
+CONSTANTS = "_h5pack/constants/{}"
 BLANK_CHUNKS = "_h5pack/blank/{}"
 PAGE_SUMS = "_h5pack/pages/{}"
 #: Where a field waits while its replacement is written.
@@ -77,14 +79,17 @@ class Manifest:
     moves: dict[str, str] = field(default_factory=dict)
     #: A source whose rows ``--sync`` has found in other places than before.
     moved_in: str | None = None
+    #: The arrays that hold for all rows. The `Field.shape` of each is that of all of it.
+    constants: Schema = ()
     #: In the scratch store of ``--shuffle``, where its rows are.
     sorted_runs: list[list[Any]] = field(default_factory=list)
 
     def to_json(self) -> bytes:
         record = {**vars(self), "added": list(self.added), "additions": self.added}
-        optional = ("added", "additions", "moves", "moved_in", "sorted_runs")
+        record["constants"] = list(map(_field_record, self.constants))
+        optional = ("added", "additions", "constants", "moves", "moved_in", "sorted_runs")
         record = {key: value for key, value in record.items() if value or key not in optional}
-        fields = [{**vars(each), "dtype": each.dtype.str} for each in record.pop("schema")]
+        fields = list(map(_field_record, record.pop("schema")))
         return json.dumps({"fields": fields, **record}, separators=(",", ":"), default=asdict).encode()
 
     @classmethod
@@ -111,6 +116,7 @@ class Manifest:
                 },
                 moves={now: _typed(first, str) for now, first in record.get("moves", {}).items()},
                 moved_in=_typed(record.get("moved_in"), str | None),
+                constants=tuple(map(_parse_field, record.get("constants", []))),
                 sorted_runs=_typed(record.get("sorted_runs", []), list),
             )
             manifest._check()
@@ -154,6 +160,11 @@ def _typed(value: Any, expected: Any) -> Any:
     return value
 
 
+def _field_record(each: Field) -> dict[str, Any]:
+    record = {**vars(each), "dtype": each.dtype.str}
+    return {key: value for key, value in record.items() if value or key != "attrs"}
+
+
 def _parse_field(record: dict[str, Any]) -> Field:
     if not re.fullmatch(rf"[<>|]([biufc]\d+|[Mm]8\[({'|'.join(_TIME_UNITS)})\])", record["dtype"]):
         raise ValueError(f"field {record['name']!r} has no known type")
@@ -164,8 +175,8 @@ def _parse_field(record: dict[str, Any]) -> Field:
     columns = None if record["columns"] is None else tuple(_typed(record["columns"], list))
     if not set(map(type, columns or ())) <= {str}:
         raise ValueError(f"field {record['name']!r} has a column without a name")
-    original = _typed(record["original"], str | None)
-    return Field(_typed(record["name"], str), record["kind"], dtype, shape, columns, original)
+    original, attrs = _typed(record["original"], str | None), _typed(record.get("attrs", {}), dict)
+    return Field(_typed(record["name"], str), record["kind"], dtype, shape, columns, original, attrs)
 
 
 def stored_dtype(dtype: DType) -> DType:
@@ -186,6 +197,12 @@ def datasets_of(each: Field) -> Iterator[tuple[str, DType, tuple[int, ...], bool
         yield f"{each.name}/offsets", np.dtype("<i8"), (), True
     else:
         yield each.name, stored_dtype(each.dtype), each.shape, True
+
+
+def constant_record(constant: Field) -> Field:
+    """The record that holds a constant. Text has a row for each string, and a scalar is one row."""
+    shape = () if constant.kind == "text" else constant.shape[1:]
+    return Field(CONSTANTS.format(constant.name), constant.kind, constant.dtype, shape)
 
 
 def paths_of(name: str) -> tuple[str, ...]:
@@ -220,6 +237,18 @@ def read_manifest(group: h5py.Group, place: str) -> Manifest:
 def read_text(group: h5py.Group, path: str) -> Text:
     """A whole text column of the store's own records."""
     return Text(group[f"{path}/values"][:], group[f"{path}/offsets"][:])
+
+
+def read_constants(group: h5py.Group, manifest: Manifest) -> dict[str, Constant]:
+    constants = {}
+    for each in manifest.constants:
+        path = CONSTANTS.format(each.name)
+        if each.kind == "text":
+            values = np.array(read_text(group, path).tolist(), object)
+        else:
+            values = group[path][:].view(each.dtype)
+        constants[each.name] = Constant(values.reshape(each.shape), each.attrs)
+    return constants
 
 
 def read_blank_chunks(group: h5py.Group, path: str) -> list[tuple[int, ...]]:

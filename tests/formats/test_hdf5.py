@@ -78,9 +78,8 @@ def test_sub_groups_give_fields_and_must_line_up():
     with h5py.File("in.h5", "a") as file:
         file["obs/loop"] = file["obs"]
     assert "--drop meta.limits" in refusal("in.h5")
-    rows, said = warned("in.h5", drop="meta.limits")
-    same(rows, **{name.replace("/", "."): values for name, values in kept.items()})
-    assert "'rate'" in said
+    rows = pack("in.h5", drop="meta.limits")
+    same(rows, rate=np.full(300, 50), **{name.replace("/", "."): values for name, values in kept.items()})
     same(pack("in.h5", drop=["meta.*", "rate", "obs.arm.*"]), actions=GRID, **{"obs.state": GRID + 1})
 
 
@@ -109,8 +108,8 @@ def test_an_axis_is_offered_only_if_the_datasets_line_up_along_it():
     same(pack("in.h5", axis=1), x=GRID, y=GRID[:, 0])
     assert "--axis" not in refusal(write({"x": GRID, "y": GRID[:5, 0]}))
     double = {"MATLAB_class": "double"}
-    assert refusal(write({"x": GRID, "y": GRID[:, :1]}, x=double, y=double)).endswith("--axis 0")
-    same(pack("in.h5", axis=0), x=GRID, y=GRID[:, :1])
+    assert refusal(write({"x": GRID, "y": GRID[:, :2]}, x=double, y=double)).endswith("--axis 0")
+    same(pack("in.h5", axis=0), x=GRID, y=GRID[:, :2])
 
 
 def test_both_remedies_for_unequal_lengths_work():
@@ -215,33 +214,7 @@ def test_long_sequences_are_read_in_blocks_of_the_usual_size():
     assert max(table.column(0).nbytes for table in tables("in.h5")) <= 4 << 20
 
 
-# netCDF
-
-
-@pytest.mark.parametrize("engine", ["netcdf4", "h5netcdf"])
-def test_netcdf_is_decoded_as_xarray_does(engine):
-    xarray = pytest.importorskip("xarray")
-    pytest.importorskip("netCDF4" if engine == "netcdf4" else engine)
-    stored = np.array([[2, 4, -9], [7, -9, 100], [0, 1, -100]])
-    packings = {
-        "single": ("i2", {"scale_factor": np.float32(0.1), "add_offset": np.float32(3), "_FillValue": -9}),
-        "double": ("i2", {"scale_factor": 0.1, "add_offset": 273.15}),
-        "wide": ("i4", {"scale_factor": np.float32(0.1), "add_offset": np.float32(3)}),
-        "offset": ("i1", {"add_offset": np.float32(0.3)}),
-        "short": ("i2", {"missing_value": np.int16(-9)}),
-        "long": ("i8", {"_FillValue": -9}),
-        "float": ("f4", {"_FillValue": -9.0}),
-        "unsigned": ("i1", {"_Unsigned": "true", "_FillValue": -9}),
-        "plain": ("f8", {}),
-    }
-    variables = {name: (("step", "x"), stored.astype(dtype), own) for name, (dtype, own) in packings.items()}
-    variables["letters"] = ("step", np.array([b"owl", b"", b"wren"]))
-    xarray.Dataset(variables, {"step": [1, 2, 3]}).to_netcdf("in.nc", engine=engine)
-    with xarray.open_dataset("in.nc", engine=engine) as file:
-        expected = {name: file[name].values for name in (*packings, "step")}
-    same(pack("in.nc"), letters=["owl", "", "wren"], **expected)
-    same(pack("in.nc", transform=unchanged), letters=["owl", "", "wren"], **expected)
-    same(h5pack.open("in.nc", fields=list(expected))[:], **expected)
+# Packed values
 
 
 def test_files_that_are_packed_differently_open_as_one():
@@ -260,13 +233,15 @@ def test_large_integers_beside_a_fill_value_are_never_rounded():
     assert str(large) in refusal(write({"id": [large, -9]}, id=fill))
 
 
-def test_netcdf_coordinates_and_units_of_time_are_named():
-    xarray = pytest.importorskip("xarray")
-    pytest.importorskip("h5netcdf")
-    places = {"time": pd.date_range("2020", periods=7), "lat": np.arange(7.0)}
-    xarray.Dataset({"t": (("time", "lat"), GRID[:7])}, places).to_netcdf("in.nc", engine="h5netcdf")
-    rows, said = warned("in.nc")
-    assert list(rows) == ["t", "time"] and "'lat'" in said and "days since 2020-01-01" in said
+def test_units_must_agree_and_the_scales_of_other_axes_are_constants():
+    for number, units in enumerate(["m", "km"]):
+        write({"x": GRID[:7], "band": np.arange(7)}, f"{number}.h5", x={"units": units})
+        with h5py.File(f"{number}.h5", "a") as file:
+            file["x"].dims[1].attach_scale(file["band"])
+    assert "--drop x@units" in refusal(["0.h5", "1.h5"])
+    same(pack("1.h5"), x=GRID[:7])
+    with h5pack.open("out.h5") as store:
+        assert store["x"].attrs == {"units": "km"} and store.constants["band"].tolist() == list(range(7))
 
 
 # MATLAB and sparse matrices
@@ -282,13 +257,15 @@ def test_matlab_arrays_have_their_matlab_shape_and_class():
         "s/waves": waves,
         "names": names.T,
         "fs": [[50.0]],
+        "y": np.arange(4.0)[:, None],
     }
-    classes = {"cube": "double", "flags": "logical", "s/waves": "double", "names": "char", "fs": "double"}
+    classes = {"cube": "double", "flags": "logical", "s/waves": "double", "names": "char"}
+    classes |= {"fs": "double", "y": "double"}
     write(datasets, **{name: {"MATLAB_class": np.bytes_(kind)} for name, kind in classes.items()})
-    rows, said = warned("in.h5")
+    rows = pack("in.h5")
+    assert rows.pop("fs").tolist() == [50] * 4 and rows.pop("y").tolist() == [[0], [1], [2], [3]]
     waves = (np.arange(4) - 1j * np.arange(4))[:, None]
     same(rows, cube=cube, flags=flags, names=["éa", "bb", "cc", "dd"], **{"s.waves": waves})
-    assert "'fs'" in said
     same(pack("in.h5", from_group="cube", axis=0), data=cube.T)
     with h5pack.open("in.h5", fields=list(rows)) as store:
         for name, values in rows.items():
@@ -339,10 +316,11 @@ def test_anndata_gives_a_row_for_each_observation():
     }
     kinds = {"/": "anndata", "obs/kind": "categorical", "obs/n": "nullable-integer"}
     write(datasets, var={"_index": "gene"}, **{name: {"encoding-type": kind} for name, kind in kinds.items()})
-    rows, said = warned("in.h5")
+    rows = pack("in.h5")
     notes = {"obs._index": ["c1", "c2", "c3"], "obs.kind": ["T", "", "B"], "obs.n": np.array([4, np.nan, 6])}
     same(rows, X=datasets["X"], **notes)
-    assert columns("X") == ["g1", "g2", "g3"] and "'var.length'" in said
+    assert columns("X") == ["g1", "g2", "g3"]
+    assert h5pack.open("out.h5").constants["var.length"].tolist() == [7, 8, 9]
 
 
 # pandas

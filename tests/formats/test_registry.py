@@ -49,25 +49,14 @@ def test_text_that_looks_like_another_format(head):
         (b"\n<!DOCTYPE html>\n<html><body>Not found</body></html>", "HTML"),
         (b"<html>\r\n<head><title>403</title>", "HTML"),
         (b'<?xml version="1.0"?>\n<Error><Code>AccessDenied</Code></Error>', "error message"),
-        (b"CDF\x01" + bytes(40), "netCDF-3"),
-        (b"MATLAB 5.0 MAT-file", "-v7.3"),
         (b"\x89PNG\r\n\x1a\n" + bytes(100), "--format bytes"),
         (b"RIFF\n\0\0\0WAVE", "--format bytes"),
     ],
-    ids=range(8),
+    ids=range(6),
 )
 def test_foreign_files_are_called_what_they_are(name, content, what):
     Path(name).write_bytes(content)
     assert what in refusal(name)
-
-
-def test_files_of_scipy_that_are_not_read_are_refused_by_name():
-    io = pytest.importorskip("scipy.io")
-    io.savemat("a.mat", {"x": np.eye(2)})
-    with io.netcdf_file("a.nc", "w") as file:
-        file.createDimension("step", 2)
-        file.createVariable("level", "f8", ("step",))[:] = [0.5, 1.5]
-    assert "-v7.3" in refusal("a.mat") and "nccopy" in refusal("a.nc")
 
 
 @pytest.mark.parametrize("format", ["csv", "parquet"])

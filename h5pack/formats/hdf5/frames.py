@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from h5pack.errors import DataError, H5packError, quote
-from h5pack.formats.hdf5.rows import DatasetRows, Plan, Reading, cut_rows, once
+from h5pack.formats.hdf5.rows import DatasetRows, Reading, once
 from h5pack.formats.table import Table, block_bytes_for
 from h5pack.formats.table_builder import INDEX_NAME
+from h5pack.formats.variables import Plan, cut_rows
 from h5pack.schema import Array
 from h5pack.storage.read.nodes import Node
 
@@ -62,7 +63,9 @@ def plan_frame(group: Node, reading: Reading) -> Plan:
     for name, child in group.children():
         if name not in reader.used:
             reading.pass_over(child)
-    return Plan(group.path, layout.rows, size, partial(_table, layout, plain, reading), runs)
+    return Plan(
+        group.path, layout.rows, size, lambda rows: partial(_table, layout, plain, reading, rows), runs
+    )
 
 
 def _is_plain_range(layout: _Layout) -> bool:

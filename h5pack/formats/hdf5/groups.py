@@ -2,107 +2,119 @@
 
 from __future__ import annotations
 
+import re
 import shlex
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from dataclasses import replace
+from functools import partial
 
-import numpy as np
-
-from h5pack.errors import DataError, quote
-from h5pack.formats.hdf5.rows import MAX_BAND_BYTES, Plan, Reading, cut_rows
-from h5pack.formats.hdf5.variables import (
-    NotRows,
-    Variable,
-    is_encoded,
-    read_variable,
-    read_words,
+from h5pack.errors import DataError, Note, quote_some
+from h5pack.formats.hdf5.rows import Reading
+from h5pack.formats.hdf5.variables import is_encoded, other_parts, read_variable, read_words
+from h5pack.formats.matlab import fit_vectors
+from h5pack.formats.stores import store_tables
+from h5pack.formats.table import BLOCK_BYTES
+from h5pack.formats.variables import (
+    MAX_BAND_BYTES,
+    Group,
+    Plan,
+    attribute_variable,
+    cut_rows,
     unreadable,
 )
-from h5pack.formats.table import BLOCK_BYTES, Table
-from h5pack.reading.blocks import find_breaks, read_block, scan
+from h5pack.reading.blocks import scan
 from h5pack.reading.files import Files
 from h5pack.reading.scanning import row_bytes
 from h5pack.reading.store import Store
 from h5pack.reading.view import AllRows
-from h5pack.schema import Values, unique_names
+from h5pack.schema import unique_names
 from h5pack.storage.read.catalog import describe_store
 from h5pack.storage.read.memory import Memory
 from h5pack.storage.read.nodes import Node
 
-_APART = "--from-group reads such a part by itself, given its path with slashes"
 # The parts of an AnnData object that do not have a row for each observation, whatever their length.
-_ANNDATA_OTHERS = ("var", "varm", "varp", "obsp", "uns", "raw.var", "raw.varm")
-
-# Each variable, with the names of its columns that are not dropped, by their position in the table.
-_Wanted = list[tuple[Variable, dict[int, str]]]
-
-
-@dataclass
-class _Group:
-    """The parts of one group, sorted into those that will be stored and those that will not."""
-
-    path: str
-    variables: dict[str, Variable] = field(default_factory=dict)
-    #: Each part, with the reason to give if it is not stored.
-    contents: dict[str, str] = field(default_factory=dict)
-    #: The name of every part in order, also of those that are dropped.
-    order: list[str] = field(default_factory=list)
-    dropped: set[str] = field(default_factory=set)
-    labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    #: The shape of each dataset, as HDF5 has it.
-    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+_ANNDATA_OTHERS = ("var.", "varm.", "varp.", "obsp.", "uns.", "raw.var.", "raw.varm.")
+# The attributes that libraries write for themselves.
+_OWN_ATTRIBUTES = re.compile(r"[A-Z_]{5,}(_\w+)?|_.*|encoding-.*")
 
 
 def plan_groups(nodes: Iterable[Node], reading: Reading, matches: Collection[str]) -> dict[str, Plan]:
-    """Plans for those of the groups and datasets that hold rows. ``matches`` are sources of their own."""
-    groups = [_line_up(_survey(node, reading, matches), reading) for node in nodes]
-    if not any(group.variables for group in groups):
-        return {}
-    return {group.path: _plan(group, reading) for group in groups if group.variables or group.contents}
+    """Plans for those of the groups and datasets that hold values. ``matches`` are sources of their own."""
+    groups = (_survey(node, reading, matches) for node in nodes)
+    return {group.path: _plan(group, reading) for group in groups if group.kept}
 
 
-def _survey(node: Node, reading: Reading, matches: Collection[str]) -> _Group:
-    """Sort everything below a node into variables, and parts without rows."""
+def _plan(group: Group, reading: Reading) -> Plan:
+    try:
+        return group.plan(reading.options)
+    except DataError as error:
+        raise error if group.path == "/" else DataError(f"in {group.path}, {error.problem}") from None
+
+
+def _survey(node: Node, reading: Reading, matches: Collection[str]) -> Group:
+    """A variable for everything below a node, at any depth."""
+    is_anndata = node.text_attr("encoding-type") == "anndata"
+
+    def is_other(leaf: Node) -> bool:
+        below = leaf.path.removeprefix(node.path).lstrip("/").replace("/", ".")
+        return is_anndata and below.startswith(_ANNDATA_OTHERS)
 
     def is_leaf(leaf: Node) -> bool:
-        return leaf.path in matches or reading.stands_alone(leaf) or is_encoded(leaf)
+        is_array = is_encoded(leaf) and not (is_other(leaf) and leaf.child("indptr"))  # it stays sparse
+        return leaf.path in matches or reading.stands_alone(leaf) or is_array
 
-    group = _Group(node.path)
+    group = Group(node.path)
     leaves = [("data", node)]
     if node.is_group and not is_encoded(node):
         leaves = [(name, leaf) for name, leaf in node.leaves(is_leaf) if leaf.path not in matches]
-    own = {leaf.path for _, leaf in leaves if leaf is node or (leaf.parent == node.path and leaf.is_dataset)}
     if len(matches) == 1 and _holds_sources(node, [leaf for _, leaf in leaves], reading):
         return group
+    own = {leaf.path for _, leaf in leaves if leaf is node or (leaf.parent == node.path and leaf.is_dataset)}
     leaves.sort(key=lambda each: each[1].path not in own)
-    group.order = unique_names(name for name, _ in leaves)
-    group.dropped = {group.order[position] for position in reading.dropped(group.order)}
-    group.shapes = {name: leaf.shape for name, (_, leaf) in zip(group.order, leaves, strict=True)}
+    encoded = [(name, leaf) for name, leaf in leaves if leaf.is_group and is_encoded(leaf)]
+    beside = {f"{name}.{part}": each for name, leaf in encoded for part, each in other_parts(leaf)}
+    leaves += beside.items()
+    names = unique_names(name for name, _ in leaves)
+    dropped = {names[position] for position in reading.dropped(names)}
     lengths = {name: leaf.shape[0] for name, leaf in leaves if leaf.path in own and leaf.has_rows}
     # A dataset that had to be dropped for its length is no neighbour of a compound one.
-    alone = len(lengths) == 1 or (len(lengths.keys() - group.dropped) == 1 < len(set(lengths.values())))
-    is_anndata = node.text_attr("encoding-type") == "anndata"
-    bounds = {leaf.text_attr("bounds") for _, leaf in leaves if leaf.is_dataset}
+    alone = len(lengths) == 1 or (len(lengths.keys() - dropped) == 1 < len(set(lengths.values())))
 
-    for name, (_, leaf) in zip(group.order, leaves, strict=True):
-        if name in group.dropped:
-            continue
-        if leaf.is_group and reading.stands_alone(leaf):
+    for name, (_, leaf) in zip(names, leaves, strict=True):
+        if name in dropped:
+            group.variables[name] = None
+        elif leaf.is_group and reading.stands_alone(leaf):
             raise unreadable(name, "a source of its own, which --from-group reads")
-        try:
-            if is_anndata and f"{name}.".startswith(tuple(f"{part}." for part in _ANNDATA_OTHERS)):
-                raise NotRows(f"they do not describe single observations; {_APART}")
-            variable = read_variable(leaf, name, reading, alone=alone and leaf.path in own)
-        except NotRows as error:
-            group.contents |= {name: str(error)} if str(error) else {}
-            continue
-        group.variables[name] = replace(variable, optional=True) if name in bounds else variable
-        group.contents |= variable.attributes | {f"{name}.{part}": _APART for part, _ in leaf.children()}
+        elif variable := read_variable(leaf, name, reading, alone=alone and name in lengths):
+            if is_other(leaf) or (name in beside and variable.role == "rows"):
+                variable = replace(variable, role="constant" if is_other(leaf) else "optional")
+            group.variables[name], group.shapes[name] = variable, leaf.shape
     if is_anndata:
         _name_anndata_columns(node, group, reading)
+    if any(leaf.has_attr("MATLAB_class") for _, leaf in leaves[:1]):
+        fit_vectors(group, reading.options)
+    if group.kept:
+        _add_attributes(node, group, reading)
     return group
+
+
+def _add_attributes(node: Node, group: Group, reading: Reading) -> None:
+    """Add what ``--attr`` names: attributes of the node or of a group around it, or ``DATASET@name``."""
+    wanted, found = reading.options.attr, {}
+    for name in wanted:
+        dataset, _, key = name.rpartition("@")
+        if dataset and (owner := node.find(dataset)):
+            owners = [owner]
+        else:
+            owners, key = list(node.outwards()), name
+        value = next((each.attr(key) for each in owners if each.has_attr(key)), None)
+        found[name] = attribute_variable(name, value, [key for each in owners for key in each.attr_names()])
+    group.add_attributes(found)
+    left = [name for name in node.attr_names() if not _OWN_ATTRIBUTES.fullmatch(name)]
+    if left and node.is_group and not wanted:
+        remedy = f"--attr {shlex.quote(left[0])} puts one on every row"
+        text = f"attributes are not stored: {quote_some(left, 12)}; {remedy}"
+        group.notes.append(Note("attributes", text, warning=False))
 
 
 def _holds_sources(node: Node, leaves: list[Node], reading: Reading) -> bool:
@@ -116,109 +128,15 @@ def _holds_sources(node: Node, leaves: list[Node], reading: Reading) -> bool:
     return node.path not in inside and len(set(map(frozenset, inside.values()))) < len(inside)
 
 
-def _name_anndata_columns(root: Node, group: _Group, reading: Reading) -> None:
+def _name_anndata_columns(root: Node, group: Group, reading: Reading) -> None:
     table = root.child("var")
     index = table and table.text_attr("_index")
     if not table or not index:
         return
     names = tuple(read_words(table[index], reading))
-    for name, variable in group.variables.items():
+    for name, variable in group.kept.items():
         if (name == "X" or name.startswith("layers.")) and variable.shape == (len(names),):
             group.labels[name] = names
-            group.contents.pop(f"var.{index}", None)
-
-
-def _line_up(group: _Group, reading: Reading) -> _Group:
-    """Check that the variables have one number of rows. Optional ones that have another are left out."""
-    variables = group.variables
-    leading = [name for name in variables if not variables[name].optional] or list(variables)
-    lengths = {variables[name].rows for name in leading}
-    if len(lengths) > 1 and reading.options.layout not in ("stack", "ragged"):
-        raise _unequal(group, leading)
-    for name in [name for name in variables if variables[name].rows not in lengths]:
-        group.contents[name] = "it describes the file, and not its rows"
-        del variables[name]
-    return group
-
-
-def _unequal(group: _Group, names: list[str]) -> DataError:
-    """The error for datasets of different lengths, with the flags that get past it."""
-    variables, weights = group.variables, Counter[int]()
-    for name in names:
-        weights[variables[name].rows] += variables[name].rows * variables[name].row_bytes()
-    [(kept, _)] = weights.most_common(1)
-    others = [name for name in names if variables[name].rows != kept]
-    listed = [f"{quote(name)} has {variables[name].rows:,}" for name in names[:20]]
-    if len(names) > len(listed):
-        listed.append("...")
-    where = "" if group.path == "/" else f" of {group.path}"
-    problem = (
-        f"the datasets{where} differ in their number of rows: {', '.join(listed)}; "
-        f"--drop {shlex.quote(','.join(others))} keeps those with {kept:,}, "
-        "--ragged keeps all as one row for each group, and --from-group reads one part"
-    )
-    shapes = [group.shapes[name] for name in names]
-    for axis in range(min((len(shape) for shape in shapes if len(shape) != 1), default=0)):
-        if len({shape[axis if len(shape) > 1 else 0] for shape in shapes}) == 1:
-            return DataError(f"{problem}; they line up with --axis {axis}")
-    return DataError(problem)
-
-
-def _plan(group: _Group, reading: Reading) -> Plan:
-    """Name the columns of a group's variables, and choose how many rows to read at a time."""
-    spelled: list[str] = []
-    for name in group.order:
-        if name in group.variables or name in group.dropped:
-            spelled += group.variables[name].columns if name in group.variables else [name]
-    names = tuple(unique_names(spelled))
-    dropped = reading.dropped(names)
-    wanted: _Wanted = []
-    position = 0
-    for name in group.order:
-        if name in group.variables:
-            own = dict(enumerate(group.variables[name].columns, position))
-            wanted.append((group.variables[name], {n: own[n] for n in own if n not in dropped}))
-            position += len(own)
-        elif name in group.dropped:
-            position += 1
-
-    variables = list(group.variables.values())
-    sizes = [variable.row_bytes() for variable in variables]
-    rows, size = max((variable.rows for variable in variables), default=0), max(sum(sizes), 1)
-    chunk_rows = variables[sizes.index(max(sizes))].chunk_rows if variables else 1
-    labels, one_row = group.labels, len({variable.rows for variable in variables}) > 1
-    if one_row:
-        rows, size, chunk_rows = 1, rows * size, 1
-
-    def read(run: slice) -> Table:
-        columns = _read_as_one_row(wanted) if one_row else _read(wanted, run)
-        return Table(names, run.stop - run.start, columns, labels=labels, one_row=one_row)
-
-    used = [part for variable in variables for part in variable.used]
-    notes = [note for variable in variables for note in variable.notes]
-    runs = partial(cut_rows, rows, size, chunk_rows)
-    return Plan(group.path, rows, size, read, runs, group.contents, used, notes)
-
-
-def _read(wanted: _Wanted, rows: slice) -> dict[int, Values]:
-    columns: dict[int, Values] = {}
-    for variable, names in wanted:
-        if names and rows.stop:
-            stored = variable.read(rows)
-            columns |= {position: variable.columns[name](stored) for position, name in names.items()}
-    return columns
-
-
-def _read_as_one_row(wanted: _Wanted) -> dict[int, Values]:
-    columns: dict[int, Values] = {}
-    for variable, names in wanted:
-        stored = variable.read(slice(0, variable.rows))
-        for position, name in names.items():
-            values = variable.columns[name](stored)
-            if not isinstance(values, np.ndarray):
-                raise unreadable(name, "strings or sequences of many rows, which make no single row")
-            columns[position] = values[None]
-    return columns
 
 
 def plan_store(node: Node, reading: Reading, matches: Collection[str]) -> Plan:
@@ -230,19 +148,13 @@ def plan_store(node: Node, reading: Reading, matches: Collection[str]) -> Plan:
             reading.pass_over(leaf)
         elif leaf.path not in matches:
             spelled.setdefault(name, name)
-    names = tuple(spelled.values())
-    dropped = reading.dropped(names)
-    wanted = {position: name for position, name in enumerate(spelled) if position not in dropped}
-    labels = {spelled[name]: each.columns for name, each in fields.items() if each.columns}
-    member = describe_store(node, list(wanted.values()), reading.options.axis)
-    files = Files([member], list(wanted.values()), verify=True, memory=Memory(reading.memory))
+    dropped = reading.dropped(list(spelled.values()))
+    wanted = [name for position, name in enumerate(spelled) if position not in dropped]
+    member = describe_store(node, wanted, reading.axis)
+    files = Files([member], wanted, verify=True, memory=Memory(reading.memory))
     store = Store(AllRows(files))
-    size, breaks = row_bytes(store._view) if wanted else 1, cache(partial(find_breaks, store))
-
-    def read(rows: slice) -> Table:
-        block = read_block(store, rows, wanted.values()) if rows.stop else {}
-        others = dict(zip(wanted, block.values(), strict=False))
-        return Table(names, rows.stop - rows.start, others, labels=labels, breaks=breaks()(rows))
+    size = row_bytes(store._view) if wanted else 1
+    read = store_tables(store, reading.options, spelled)
 
     def runs() -> Iterator[slice]:
         chunk_rows = files.chunk_around(0)[1] if member.rows and wanted else 0
@@ -250,4 +162,4 @@ def plan_store(node: Node, reading: Reading, matches: Collection[str]) -> Plan:
             return cut_rows(member.rows, size, max(chunk_rows, 1))
         return scan(store, max(BLOCK_BYTES, chunk_rows * size))
 
-    return Plan(node.path, member.rows, size, read, runs)
+    return Plan(node.path, member.rows, size, lambda rows: partial(read, rows), runs)

@@ -2,61 +2,55 @@
 
 from __future__ import annotations
 
-import os
 import shlex
-import shutil
-import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 
 from h5pack.errors import DataError, StoreError, UsageError
-from h5pack.files.seeking import is_member
+from h5pack.files.seeking import local_file
 from h5pack.files.source import Source, Stream
 from h5pack.formats.hdf5.frames import plan_frame
 from h5pack.formats.hdf5.groups import plan_groups, plan_store
-from h5pack.formats.hdf5.rows import Plan, Reading, is_frame
+from h5pack.formats.hdf5.rows import Reading, is_frame
+from h5pack.formats.netcdf import netcdf_jobs
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
-from h5pack.formats.table import BLOCK_BYTES, Job, Table
+from h5pack.formats.table import Job, Table
+from h5pack.formats.variables import Plan
 from h5pack.storage.read.catalog import fit_cache
 from h5pack.storage.read.handle import OpenFile
 from h5pack.storage.read.nodes import Node, browse, is_hdf5, split_steps
 
-_IN_MEMORY_FOLDER = "/dev/shm"
-
 
 def read_hdf5(source: Source, stream: Stream, options: ReadOptions, rules: Rules | None) -> Iterator[Job]:
-    in_place = source.is_local and not stream.compressed
-    with ExitStack() as stack:
-        path = source.path if in_place else _copy(source, stream, stack)
+    with local_file(source, stream) as path:
         if not is_hdf5(path):
             raise DataError("this is not an HDF5 file")
         shared = _SharedFile(path, source.path)
-        file = stack.enter_context(shared.use())
-        reading = Reading(options, rules)
-        with browse(file) as root:
-            plans = _plan(root, reading)
-        file.cache = file.cache or fit_cache(reading.datasets)
-        for plan in plans:
-            for rows in plan.runs():
-                read: Callable[[], Table] = partial(_read, source, shared, plan, rows)
-                if not in_place:  # the copy goes when this generator does, and a job may run later
-                    read = partial(replace, read())
-                yield Job(read, (rows.stop - rows.start) * plan.row_bytes)
+        with shared.use() as file:
+            with browse(file) as root:
+                reading = None if root.is_netcdf else Reading(options, rules)
+                plans = _plan(root, reading) if reading else []
+            file.cache = file.cache or fit_cache(reading.datasets if reading else ())
+            for plan in plans:
+                for rows in plan.runs():
+                    read: Callable[[], Table] = partial(_read, source, shared, plan, rows)
+                    if path != source.path:  # the copy goes when this generator does, and a job may run later
+                        read = partial(replace, read())
+                    yield Job(read, (rows.stop - rows.start) * plan.row_bytes)
+        if reading is None:
+            yield from netcdf_jobs(source, path, options)
 
 
 def _read(source: Source, shared: _SharedFile, plan: Plan, rows: slice) -> Table:
     with shared.use():
-        table = plan.read(rows)
+        table = plan.fetch(rows)()
     source.check_unchanged()
-    table = replace(table, member=None if plan.path == "/" else plan.path, ends_object=rows.stop == plan.rows)
-    if rows.start:
-        return table
-    return replace(table, contents=plan.contents, used=plan.used, notes=[*plan.notes, *table.notes])
+    return plan.place(table, rows)
 
 
 class _FileError(DataError):
@@ -94,23 +88,6 @@ class _SharedFile:
                     self._file.release()
 
 
-def _copy(source: Source, stream: Stream, stack: ExitStack) -> str:
-    """HDF5 reads only files, so any other source is copied to one."""
-    folder = _IN_MEMORY_FOLDER if is_member(source) else None
-    if folder and not os.path.isdir(folder):
-        raise DataError("an HDF5 file inside an archive cannot be read on this system; unpack it first")
-    try:
-        scratch = stack.enter_context(tempfile.NamedTemporaryFile(prefix="h5pack-", dir=folder))  # noqa: SIM115
-        shutil.copyfileobj(stream, scratch, BLOCK_BYTES)
-        scratch.flush()
-    except OSError as error:
-        where = folder or tempfile.gettempdir()
-        raise DataError(
-            f"it could not be copied to {where} ({error.strerror}); convert a plain local file"
-        ) from None
-    return scratch.name
-
-
 def _plan(root: Node, reading: Reading) -> list[Plan]:
     """A plan for each match of ``--from-group``, in natural order."""
     pattern = reading.options.from_group
@@ -136,6 +113,10 @@ def _plan(root: Node, reading: Reading) -> list[Plan]:
             whole[path], frame = plan_frame(node, reading), (f"{path}/meta", f"{path}/_i_table")
         else:
             groups.append(path)
+    if whole and (reading.options.rows_like or reading.options.attr):
+        raise DataError(
+            f"{next(iter(whole))} is a store or a DataFrame, whose rows line up and take no attributes"
+        )
     plans = whole | plan_groups((root[path] for path in groups), reading, paths)
     if not plans:
         raise DataError(root.advise_groups("no datasets", pattern, reading.stands_alone, _spell_group))

@@ -1,20 +1,19 @@
-"""What every way of reading HDF5 is built from: the rows of one dataset, and the plan for one group."""
+"""What every way of reading HDF5 is built from: the rows of one dataset, and what its groups share."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, cached_property, lru_cache, partial
 from math import prod
 from typing import Any, TypeVar
 
 import numpy as np
 
-from h5pack.errors import DataError, Note
+from h5pack.errors import DataError, quote
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
-from h5pack.formats.table import BLOCK_BYTES, Table
 from h5pack.reading.readers import Column, open_dataset
 from h5pack.schema import Array
 from h5pack.storage.read.catalog import Stored, describe_dataset
@@ -25,34 +24,9 @@ from h5pack.storage.read.nodes import Node
 
 T = TypeVar("T")
 
-#: The most that is read at once so as to decode tall chunks only once. Taller ones are decoded again.
-MAX_BAND_BYTES = 128 << 20
-
 # HDF5 does not say how long its strings and sequences are, so this many rows are looked at.
 _SAMPLED_ROWS = 8
 _GUESSED_VALUE_BYTES = 256
-
-
-@dataclass(frozen=True)
-class Plan:
-    """How one group or dataset becomes tables. It needs no `Node`, and so outlives the browsing."""
-
-    path: str
-    rows: int
-    row_bytes: int
-    read: Callable[[slice], Table]
-    #: The runs of rows to read. A group without rows has one, which is empty.
-    runs: Callable[[], Iterator[slice]]
-    contents: Mapping[str, str] = field(default_factory=dict)
-    used: Collection[str] = ()
-    notes: Sequence[Note] = ()
-
-
-def cut_rows(rows: int, row_bytes: int, chunk_rows: int, block_bytes: int = BLOCK_BYTES) -> Iterator[slice]:
-    """Runs of whole chunks that are as small as a block, or else as tall as one chunk."""
-    step = max(1, block_bytes // (row_bytes * chunk_rows)) * chunk_rows
-    step = min(step, max(1, MAX_BAND_BYTES // row_bytes))
-    return (slice(start, min(start + step, rows)) for start in range(0, max(rows, 1), step))
 
 
 def once(load: Callable[[], T]) -> Callable[[], T]:
@@ -78,6 +52,11 @@ class Reading:
         # A file may have 100,000 groups with the same names.
         self.options = replace(options, declared=lru_cache(maxsize=16)(options.declared))
         self.rules = rules
+        if isinstance(options.axis, str):
+            raise DataError(
+                f"it is no netCDF file, so it has no dimension {quote(options.axis)}, only numbered axes"
+            )
+        self.axis = options.axis
         self.memory = Memory()
         #: Every dataset that will be read, with its axis of rows.
         self.datasets: list[tuple[DatasetInfo, int]] = []

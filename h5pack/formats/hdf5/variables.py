@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import re
-import shlex
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from h5pack.errors import DataError, Note, quote
+from h5pack.errors import DataError
 from h5pack.formats.hdf5.rows import DatasetRows, Reading, once
 from h5pack.formats.objects.lazy import Sparse
 from h5pack.formats.objects.values import look_up, unmask
+from h5pack.formats.variables import Columns, Variable, plain_columns, unreadable, with_enum
 from h5pack.reading.readers import plain_parts, to_text
-from h5pack.schema import Array, Coded, Text, Values
+from h5pack.schema import Array, Coded, Values
 from h5pack.storage.read.conventions import MatlabArray
 from h5pack.storage.read.datasets import enum_names
 from h5pack.storage.read.nodes import Node
@@ -28,34 +28,6 @@ def _same(values: Any) -> Any:
     return values
 
 
-@dataclass(frozen=True)
-class Variable:
-    """A dataset, or a group that encodes one array: how to read its rows, and to take columns from them."""
-
-    rows: int
-    #: The shape of a row.
-    shape: tuple[int, ...]
-    read: Callable[[slice], Any]
-    columns: dict[str, Callable[[Any], Values]]
-    row_bytes: Callable[[], int]
-    chunk_rows: int = 1
-    #: It describes the file, and not its rows, unless it happens to have as many: a coordinate, a title.
-    optional: bool = False
-    #: The datasets and attributes that went into it.
-    used: tuple[str, ...] = ()
-    #: The attributes that change its meaning, each with the reason to give if it was not applied.
-    attributes: dict[str, str] = field(default_factory=dict)
-    notes: tuple[Note, ...] = ()
-
-
-class NotRows(Exception):
-    """A part of a file that has no rows, with the reason. Without a reason it holds nothing at all."""
-
-
-def unreadable(name: str, what: object) -> DataError:
-    return DataError(f"{quote(name)} holds {what}; leave it out with --drop {shlex.quote(name)}")
-
-
 def is_encoded(group: Node) -> bool:
     """Whether a group's datasets are the parts of one array."""
     return _sparse_format(group) is not None or bool(
@@ -63,77 +35,52 @@ def is_encoded(group: Node) -> bool:
     )
 
 
-def read_variable(node: Node, name: str, reading: Reading, *, alone: bool) -> Variable:
-    """Describe a dataset or an encoded group. With ``alone``, compound members do not get its name."""
+def read_variable(node: Node, name: str, reading: Reading, *, alone: bool) -> Variable | None:
+    """A dataset or an encoded group, if not empty. With ``alone``, compound members do not get its name."""
     if node.is_dangling:
         raise unreadable(name, "a link to something that is missing")
     if node.is_group:
         return (_sparse if _sparse_format(node) else _categorical_or_nullable)(node, name, reading)
+    prefix = "" if alone else f"{name}_"
     if not node.has_rows:
-        raise NotRows("an empty array has no rows" if node.shape else "a single value has no rows")
-    rows = reading.rows_of(node, name, reading.options.axis)
-    field, decode = rows.stored.field, rows.stored.decode
-    if rows.stored.refusal:
-        raise unreadable(name, rows.stored.refusal)
-    variable = _of_rows(rows, {name: decode}) if decode else _stored(rows, name, reading, alone=alone)
-    if isinstance(decode, MatlabArray):
-        return replace(variable, optional=rows.count == 1 and field.shape in ((), (1,)))
-    return _netcdf(node, name, rows, variable, reading) if node.attr_names() else variable
-
-
-def _of_rows(rows: DatasetRows, columns: dict[str, Callable[[Any], Values]], **more: Any) -> Variable:
-    return Variable(rows.count, rows.shape, rows.read, columns, rows.row_bytes, rows.chunk_rows, **more)
-
-
-def _stored(rows: DatasetRows, name: str, reading: Reading, *, alone: bool) -> Variable:
-    """The values as HDF5's own types give them."""
-    columns, notes = {}, []
-    for part in plain_parts(name, rows.dtype, rows.shape, "" if alone else f"{name}_"):
-        own = part.field.name
-        columns[own] = part.take
-        if reading.dropped((own,)):
-            continue
-        if not part.is_storable:
-            raise unreadable(own, "references" if part.stored.hasobject else f"the type {part.stored}")
+        return None if node.is_empty else _scalar(node, name, prefix, reading)
+    rows = reading.rows_of(node, name, reading.axis)
+    stored = rows.stored
+    if stored.refusal:
+        raise unreadable(name, stored.refusal)
+    if isinstance(stored.decode, MatlabArray):
+        return replace(_of_rows(rows, {name: stored.decode}), shape=stored.field.shape)
+    plain = partial(plain_columns, name, rows.dtype, rows.shape, prefix, reading.options)
+    variable = _of_rows(rows, {name: stored.decode} if stored.decode else plain())
+    variable = replace(variable, axis=stored.axis, attrs=stored.field.attrs)
+    for part in plain_parts(name, rows.dtype, rows.shape, prefix) if rows.dtype.kind in "iuV" else ():
         if (names := enum_names(part.stored)) is not None:
-            wanted = str(reading.options.declared((own,)).get(0)) in ("category", "text")
-            can_name = not part.field.shape
-            if wanted and can_name:
-                columns[own] = partial(_name_enum, names, part.take)
-            else:
-                advice = f"; --dtype {own}=category keeps the names" if can_name else ""
-                text = f"{quote(own)} is an enum, and is stored as its numbers{advice}"
-                notes.append(Note(f"enum:{own}", text))
-    return _of_rows(rows, columns, notes=tuple(notes))
-
-
-def _name_enum(names: dict[int, str], take: Callable[[Array], Any], stored: Array) -> Coded:
-    numbers, codes = np.unique(take(stored), return_inverse=True)
-    return Coded.of(names.get(number, str(number)) for number in numbers.tolist())[codes]
-
-
-# netCDF
-
-
-def _netcdf(node: Node, name: str, rows: DatasetRows, variable: Variable, reading: Reading) -> Variable:
-    """Apply netCDF's attributes for strings and coordinates to a variable."""
-    if re.match(r"\s*\w+\s+since\s+-?\d", units := node.text_attr("units") or ""):
-        why = f"the field holds plain numbers, which count {units}"
-        variable = replace(variable, attributes={f"{name}@units": why})
-    if rows.dtype == "S1" and len(rows.shape) == 1 and node.has_attr("DIMENSION_LIST"):
-        variable = replace(variable, columns={name: _join_letters})
+            variable = with_enum(variable, part.field.name, names, reading.options)
     if node.text_attr("CLASS") == "DIMENSION_SCALE":
-        if (node.text_attr("NAME") or "").startswith("This is a netCDF dimension but not"):
-            raise NotRows
-        users, axis = node.attr("REFERENCE_LIST"), reading.options.axis or 0
-        if users is not None and axis >= 0 and all(user[1] != axis for user in users):
-            raise NotRows("a coordinate of another axis than that of rows is no field")
-        variable = replace(variable, optional=True)
+        users, axis = node.attr("REFERENCE_LIST"), reading.axis or 0
+        across = users is not None and axis >= 0 and all(user[1] != axis for user in users)
+        return replace(variable, role="constant" if across else "optional")
     return variable
 
 
-def _join_letters(letters: Array) -> Text:
-    return to_text(np.ascontiguousarray(letters).view(f"S{letters.shape[1]}"))
+def _of_rows(rows: DatasetRows, columns: Columns) -> Variable:
+    return Variable(rows.count, rows.shape, rows.read, columns, rows.row_bytes, rows.chunk_rows)
+
+
+def _scalar(node: Node, name: str, prefix: str, reading: Reading) -> Variable:
+    row = node.read()[None]
+    decode, attrs = node.interpret(name, row.dtype)
+    plain = partial(plain_columns, name, row.dtype, row.shape[1:], prefix, reading.options)
+    return replace(
+        Variable.of(name, row), columns={name: decode} if decode else plain(), attrs=attrs
+    ).as_scalar()
+
+
+def other_parts(group: Node) -> Iterator[tuple[str, Node]]:
+    """What an encoded group holds beside its array, such as the names of a matrix's rows and columns."""
+    found = _sparse_format(group)
+    own = (*found[2], "shape") if found else ("codes", "categories", "values", "mask")
+    return ((name, leaf) for name, leaf in group.leaves(is_encoded) if name.partition(".")[0] not in own)
 
 
 # Arrays in several parts, as AnnData, h5sparse, 10x Genomics and MATLAB write them
@@ -166,7 +113,7 @@ def _sparse(group: Node, name: str, reading: Reading) -> Variable:
     found = _sparse_format(group)
     assert found is not None
     format, shape, parts = found
-    if reading.options.axis in ((0, -2) if group.has_attr("MATLAB_sparse") else (1, -1)):
+    if reading.axis in ((0, -2) if group.has_attr("MATLAB_sparse") else (1, -1)):
         format, shape = "csr" if format == "csc" else "csc", shape[::-1]
     # MATLAB saves a matrix of zeros as its pointers alone, which say that nothing else is to be read.
     nodes = [group.child(part) or group[parts[-1]] for part in parts]
@@ -191,8 +138,7 @@ def _sparse(group: Node, name: str, reading: Reading) -> Variable:
             return load(rows, (rows.stop - rows.start, shape[1])).whole()
         return whole().take(rows.start, rows.stop)  # any column may have a value in these rows
 
-    used = tuple(f"{name}.{part}" for part in (*parts, "shape"))
-    return Variable(shape[0], shape[1:], read, {name: _same}, lambda: shape[1] * dtype.itemsize, used=used)
+    return Variable(shape[0], shape[1:], read, {name: _same}, lambda: shape[1] * dtype.itemsize)
 
 
 def read_words(node: Node, reading: Reading) -> list[str]:
@@ -206,7 +152,7 @@ def _categorical_or_nullable(group: Node, name: str, reading: Reading) -> Variab
         words = Coded.of(read_words(group["categories"], reading))
         rows = reading.rows_of(group["codes"], name)
         decode = partial(_decode_category, name, words)
-        return _of_rows(rows, {name: decode}, used=(f"{name}.codes", f"{name}.categories"))
+        return _of_rows(rows, {name: decode})
     values, mask = (reading.rows_of(group[part], name) for part in ("values", "mask"))
 
     def read(rows: slice) -> Values:
@@ -215,7 +161,7 @@ def _categorical_or_nullable(group: Node, name: str, reading: Reading) -> Variab
             return to_text(np.where(missing, b"", stored))
         return unmask(stored, missing, name) if missing.any() else stored
 
-    return replace(_of_rows(values, {name: _same}, used=(f"{name}.values", f"{name}.mask")), read=read)
+    return replace(_of_rows(values, {name: _same}), read=read)
 
 
 def _decode_category(name: str, words: Coded, codes: Array) -> Coded:

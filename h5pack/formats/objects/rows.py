@@ -12,6 +12,7 @@ from typing import Any, cast
 import numpy as np
 
 from h5pack.errors import DataError, Note, quote
+from h5pack.formats import episodes
 from h5pack.formats.objects.frames import frame_table, named_parts, pandas_values, structured_table
 from h5pack.formats.objects.inner import column_names, index_levels, is_plain_range, left_out, pandas_objects
 from h5pack.formats.objects.keyed import KEY_NAME, is_keyed, keyed_records, storable_keys
@@ -38,7 +39,7 @@ from h5pack.formats.objects.values import (
     is_pandas,
     is_reordering,
 )
-from h5pack.formats.options import Layout, ReadOptions
+from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
 from h5pack.formats.table import BLOCK_BYTES, MAX_COLUMNS, Job, Table
 from h5pack.formats.table_builder import check_width, name_of
@@ -341,11 +342,12 @@ def _dict_table(items: Iterable[tuple[str, Any]], options: ReadOptions) -> Table
     names = tuple(unique_names(name for name, _ in leaves))
     dropped = options.dropped(names)
     kept = {position: value for position, (_, value) in enumerate(leaves) if position not in dropped}
-    rows = (
-        _count_rows(names, [first_length(value) for _, value in leaves], dropped, options.layout)
-        if leaves
-        else 0
-    )
+    lengths, notes = [first_length(value) for _, value in leaves], list[Note]()
+    rows: int | None
+    if options.rows_like and leaves:
+        rows, _, notes = episodes.line_up({names[n]: lengths[n] for n in kept}, options.rows_like)
+    else:
+        rows = _count_rows(names, lengths, dropped, options) if leaves else 0
     refuse_unclear_rows({names[n]: value for n, value in kept.items()}, options, one_row=rows is None)
 
     _line_up(kept)
@@ -364,7 +366,7 @@ def _dict_table(items: Iterable[tuple[str, Any]], options: ReadOptions) -> Table
     for position, value in kept.items():
         if rows is None:
             others[position] = _one_row(value, names[position])
-        elif first_length(value) is None:
+        elif first_length(value) not in (rows, rows + 1):  # a last step that is left over is never read
             row = _one_row(value, names[position])
             others[position] = _Repeated(row, rows * row.nbytes)
         else:
@@ -375,24 +377,32 @@ def _dict_table(items: Iterable[tuple[str, Any]], options: ReadOptions) -> Table
         others,
         labels={name: labels for name, value in labelled.items() if (labels := column_names(value))},
         one_row=rows is None,
+        notes=notes,
         holds_gil=len(kept) >= _MANY_OBJECTS or any(map(_is_many, kept.values())),
         contents=dict(ChainMap(*map(left_out, labelled, labelled.values()))),
     )
 
 
 def _count_rows(
-    names: tuple[str, ...], lengths: list[int | None], dropped: set[int], layout: Layout
+    names: tuple[str, ...], lengths: list[int | None], dropped: set[int], options: ReadOptions
 ) -> int | None:
     """The rows of a dict whose values have these first lengths, or None if it is one row."""
     arrays = {position: length for position, length in enumerate(lengths) if length is not None}
     kept = {position: length for position, length in arrays.items() if position not in dropped}
-    if layout in ("stack", "ragged") or not arrays:
+    if options.layout in ("stack", "ragged") or not arrays:
         return None
-    if layout == "concat":
+    if options.layout == "concat":
         if len(set(kept.values())) > 1:
+            if options.evened_later:
+                return None
             by_length = {length: names[position] for position, length in kept.items()}
             listed = ", ".join(f"{quote(name)} has {length}" for length, name in list(by_length.items())[:6])
-            raise DataError(f"rows need arrays of one length, but {listed}; --drop leaves some out")
+            remedy = episodes.advise(
+                {name: length for length, name in by_length.items()}, by_length[max(by_length)]
+            )
+            raise DataError(
+                f"rows need arrays of one length, but {listed}; --drop leaves some out, and {remedy}"
+            )
         return next(iter(kept.values()), None)
     # Dropping a key may bring the rest into line, but never turns rows into one row.
     for group in (arrays, kept):

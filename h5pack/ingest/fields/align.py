@@ -121,7 +121,7 @@ class Aligner:
         rules = self.rules
         key: object = None
         if table.traits is None:
-            rules, key = None, (table.names, tuple(table.labels.items()))
+            rules, key = None, (table.names, tuple(table.labels.items()), repr(table.attrs))
         elif rules is None:  # a table among arrays, which must give the same fields by itself
             rules, key = (
                 Rules(table.names, table.traits, table.originals),

@@ -123,13 +123,17 @@ class FieldChoice:
         targets = {self._declared.get(n) for n in positions.tolist()} if self._declared else {None}
         target = targets.pop() if len(targets) == 1 else None
         if not wide:
-            columns = table.labels.get(self._names[first])
+            columns, attrs = table.labels.get(self._names[first]), table.attrs.get(self._names[first], {})
             return _PlannedField(
-                name, positions, Heading(columns, original, target, loose=self._rules is not None)
+                name,
+                positions,
+                Heading(columns, original, target, loose=self._rules is not None, attrs=attrs),
             )
         everything = np.array_equal(positions, np.arange(len(self._names)))
         columns = self._names if everything else tuple(self._names[n] for n in positions.tolist())
-        return _PlannedField(name, positions, Heading(columns, original, target))
+        units = [table.attrs.get(column, {}).get("units") for column in columns] if table.attrs else []
+        attrs = {"units": units} if any(units) else {}
+        return _PlannedField(name, positions, Heading(columns, original, target, attrs=attrs))
 
     def __call__(self, table: Table, traits: Array | None) -> Block:
         """The table's fields. ``traits`` are those of the rules, joined with the table's own."""

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from h5pack.axes import align
 from h5pack.casting import CastError, as_rectangle, conform, widen
 from h5pack.errors import DataError, describe_difference, quote
 from h5pack.ingest.fields.cast import change_field
@@ -26,7 +27,7 @@ class Fitter:
         self.schema = schema
         #: The schema has widened, so the rows that were written before must be written again.
         self.widened = False
-        self._floor = {field.name: field for field in floor}
+        self._floor = {field.name: replace(field, attrs={}) for field in floor}
         #: The fields that the rows so far would give without the floor.
         self._own: dict[str, Field] = {}
         self._frozen = frozen
@@ -34,7 +35,7 @@ class Fitter:
 
     def fit(self, rows: Rows) -> Rows:
         """The rows with the schema's fields, in its order and types."""
-        rows = lists_to_arrays(rows, self.schema or ())
+        rows = turn_like(lists_to_arrays(rows, self.schema or ()), self.schema or ())
         found = tuple(map(rows.describe, rows.block))
         if self.schema is None:
             self.schema = tuple(map(self._at_least_floor, found))
@@ -85,6 +86,17 @@ def lists_to_arrays(rows: Rows, schema: Schema) -> Rows:
             known = [field for field in schema if field.name == name]
             if not known or (known[0].kind != "ragged" and known[0].shape == array.shape[1:]):
                 rows = rows.with_fields({name: array})
+    return rows
+
+
+def turn_like(rows: Rows, schema: Schema) -> Rows:
+    """The rows with their named axes in the schema's order, and their times from its origins."""
+    for field in schema:
+        heading = rows.headings.get(field.name) if field.attrs else None
+        if heading and field.name in rows.block and heading.attrs != field.attrs:
+            values, attrs = align(rows.block[field.name], heading.attrs, field.attrs)
+            headings = {**rows.headings, field.name: replace(heading, attrs=attrs)}
+            rows = replace(rows.with_fields({field.name: values}), headings=headings)
     return rows
 
 

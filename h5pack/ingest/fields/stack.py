@@ -49,7 +49,7 @@ def reshape_fields(rows: Rows, recipe: Recipe, *, only: Sequence[str] = ()) -> R
             values = replace(values, values=_reshape(values.values, name, shape))
         else:
             values = _reshape(values, name, shape)
-        rows = rows.with_fields({name: values})
+        rows = rows.with_fields({name: values}).changed([name])
     return rows
 
 

@@ -105,14 +105,16 @@ class Transform:
             sys.dont_write_bytecode = before
             sys.path[:] = [folder for folder in sys.path if folder not in added]
 
-    def __call__(self, rows: Rows, path: str, *, one_row: bool) -> Rows:
-        """With ``one_row`` the function takes and returns a single row, without its first axis."""
+    def __call__(self, rows: Rows, path: str, *, one_row: bool, gives_rows: bool = False) -> Rows:
+        """With ``one_row`` the function takes a single row without its first axis and, unless it
+        ``gives_rows``, returns one.
+        """
         samples = {
             name: _sample(rows.block[name]) for name, heading in rows.headings.items() if heading.columns
         }
         errors, printing = self._numpy_settings
         with self._lock, self._finding_neighbours(), np.errstate(**errors), np.printoptions(**printing):
-            block = _call(self.function, rows.block, path, one_row)
+            block = _call(self.function, rows.block, path, one_row, gives_rows)
         for name, values in block.items():
             if isinstance(values, Text) and isinstance(given := rows.block.get(name), Coded):
                 block[name] = given.like(values.tolist())
@@ -159,7 +161,7 @@ def _run_file(path: str) -> Any:
     return module
 
 
-def _call(function: Function, block: Block, path: str, one_row: bool) -> Block:
+def _call(function: Function, block: Block, path: str, one_row: bool, gives_rows: bool) -> Block:
     fields = {name: _for_user(values) for name, values in block.items()}
     try:
         result = function({name: rows[0] for name, rows in fields.items()} if one_row else fields, path)
@@ -169,7 +171,7 @@ def _call(function: Function, block: Block, path: str, one_row: bool) -> Block:
         raise DataError(f"the transform must return a dict of fields, but returned {quote(result)}")
 
     named = dict(zip(field_names(map(str, result)), result.values(), strict=True))
-    if one_row:
+    if one_row and not gives_rows:
         return {name: as_values([value], name) for name, value in named.items()}
     rows = {name: _own(as_values(value, name)) for name, value in named.items() if _has_rows(value)}
     lengths = {name: len(values) for name, values in rows.items()}

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from h5pack.axes import new_constants
 from h5pack.errors import DataError, Note
 from h5pack.ingest.fields.stack import join_rows
 from h5pack.ingest.identity import entry_of
@@ -48,6 +49,7 @@ class Attachments:
                 raise error if error.path else rows.locate(error) from None
             added = Rows(added.block | taken.block, {**added.headings, **taken.headings})
             notes += field.take_notes()
+            result = field.add_constants(result)
         if len(rows):
             added = added if kept is None else replace(added, block=take_rows(added.block, kept))
             rows = join(rows, added, plan.recipe, "--attach", skip_bad_rows=plan.reading.skip_bad_rows)
@@ -82,6 +84,7 @@ class _Attachment:
         self._blocks = self._read(Tasks(self._own, scheduler, Start()))
         self._finished: list[Entry] = []
         self._notes: list[Note] = []
+        self._constants: list[Result] = []
         self._held = Rows()
         self._taken = 0
 
@@ -109,6 +112,18 @@ class _Attachment:
         notes, self._notes = self._notes, []
         return notes
 
+    def add_constants(self, result: Result) -> Result:
+        """The result with the constants of the files that were read for it, which must agree with its own."""
+        found, self._constants = self._constants, []
+        for own in found:
+            try:
+                result = replace(
+                    result, constants={**result.constants, **new_constants(result.constants, own.constants)}
+                )
+            except DataError as error:
+                raise own.rows.locate(error) from None
+        return result
+
     def skip(self, count: int) -> None:
         while count:
             count -= len(self.take(min(count, len(self._held) or 1)))
@@ -127,6 +142,7 @@ class _Attachment:
         with closing(numbered(tasks.results())) as results:
             for result in results:
                 self._notes += result.notes
+                self._constants += [result] if result.constants else []
                 if result.error is not None:
                     raise result.error
                 rules = tasks.rules

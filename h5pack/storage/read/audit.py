@@ -73,6 +73,8 @@ class Audit:
                 self._check_segments(sources)
         elif self._check(table_record(layout.ORIGINS, layout.ORIGIN_COLUMNS), manifest.rows) and sources:
             self._check_values(layout.ORIGINS, "unknown sources", lambda o: _outside(o[:, 0], 0, sources))
+        for each in manifest.constants:
+            self._check(layout.constant_record(each))
         for each in manifest.schema:
             whole = self._check(each, manifest.rows) is not None
             if each.kind == "category":

@@ -12,6 +12,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from h5pack.axes import Constant
 from h5pack.errors import Note, StoreError, UsageError, quote, quote_some
 from h5pack.files.names import glob_matcher, is_glob
 from h5pack.schema import Array, Field, Values
@@ -19,8 +20,9 @@ from h5pack.storage import format as layout
 from h5pack.storage.chunking import Cache, plan_cache
 from h5pack.storage.codecs import FLETCHER32
 from h5pack.storage.format import Manifest
-from h5pack.storage.read.conventions import PACKING, MatlabArray, Packing
+from h5pack.storage.read.conventions import MatlabArray, Packing, Times
 from h5pack.storage.read.datasets import DatasetInfo, is_text, sequence_dtype
+from h5pack.storage.read.dimensions import place_variables, read_constant
 from h5pack.storage.read.geometry import without_axis
 from h5pack.storage.read.handle import OpenFile
 from h5pack.storage.read.nodes import Node, browse, place_of, split_steps
@@ -65,10 +67,21 @@ class Member:
     others: Sequence[str] = ()
     #: Warnings about what it holds and its fields do not show.
     notes: Sequence[Note] = ()
+    #: In a netCDF file, the variables that do not lie along the rows.
+    constant_paths: dict[str, str] = field(default_factory=dict)
 
     @property
     def place(self) -> str:
         return place_of(self.file, self.path)
+
+    def read_constants(self) -> dict[str, Constant]:
+        """The arrays that hold for all of its rows, read from the file now."""
+        if not (self.manifest.constants if self.manifest else self.constant_paths):
+            return {}
+        with self.file.doubting_cache(), browse(self.file) as root:
+            if self.manifest:
+                return root[self.path].constants()
+            return {name: read_constant(root[path]) for name, path in self.constant_paths.items()}
 
     @property
     def attrs(self) -> dict[str, Any]:
@@ -137,7 +150,15 @@ def _member(node: Node, fields: Sequence[str] | None, axis: int | None, any_dept
         found = {"data": node} if chosen else {}
     else:
         found = dict(node.children()) if fields is None else _choose(node, fields)
-    stored = {name: _readable(each, name, axis) for name, each in found.items() if each.has_rows}
+    stored, constants = {}, dict[str, str]()
+    if node.is_netcdf:
+        placed, constants = place_variables(found, axis, named=fields is not None)
+        for name, (own, dimensions) in placed.items():
+            each = stored[name] = _readable(found[name], name, own)
+            if dimensions:
+                each.field = replace(each.field, attrs={"dimensions": dimensions, **each.field.attrs})
+    else:
+        stored = {name: _readable(each, name, axis) for name, each in found.items() if each.has_rows}
     lengths = {each.datasets[0].shape[each.axis] for each in stored.values()}
     if len(lengths) > 1:
         shapes = [f"{name} {each.datasets[0].shape}" for name, each in islice(stored.items(), 20)]
@@ -147,7 +168,7 @@ def _member(node: Node, fields: Sequence[str] | None, axis: int | None, any_dept
             f"{node.place}: the datasets do not line up along axis {axis or 0}: {', '.join(shapes)}; "
             "name those that do with fields=, or give another axis="
         )
-    member = Member(node.file, node.path, max(lengths, default=0), stored)
+    member = Member(node.file, node.path, max(lengths, default=0), stored, constant_paths=constants)
     member.notes = _notes(node, found, names_groups=fields is None and not any_depth)
     if fields is not None and not any_depth and not all(_matches(each, list(stored)) for each in fields):
         member.others = list(islice(_datasets_below(node), 1000)) if node.is_group else ["data"]
@@ -192,15 +213,20 @@ def _readable(node: Node, name: str, axis: int | None) -> Stored:
 
 def describe_dataset(node: Node, name: str, axis: int | None) -> Stored:
     """Another program's dataset as a field. Without an ``axis``, a MATLAB array has MATLAB's rows."""
-    info, marks = node.describe(), set(node.attr_names())
-    if axis is not None or "MATLAB_class" not in marks:
+    info = node.describe()
+    if axis is not None or not node.has_attr("MATLAB_class"):
         stored = _as_stored(name, info, axis or 0)
-        attrs = {key: node.plain_attr(key) for key in marks & PACKING}
-        if attrs and (packing := Packing.of(name, info.dtype, attrs)):
-            stored.field, stored.decode = replace(stored.field, dtype=packing.dtype), packing
+        stored.decode, attrs = node.interpret(name, info.dtype)
+        if attrs:
+            stored.field = replace(stored.field, attrs=attrs)
+        if isinstance(stored.decode, Packing | Times):
+            dtype = stored.decode.dtype
+            stored.field = replace(
+                stored.field, kind="datetime" if dtype.kind == "M" else "array", dtype=dtype
+            )
         return stored
     stored, kind = _as_stored(name, info, -1), node.text_attr("MATLAB_class") or ""
-    if not _MATLAB_ARRAYS.fullmatch(kind) or "MATLAB_object_decode" in marks:
+    if not _MATLAB_ARRAYS.fullmatch(kind) or node.has_attr("MATLAB_object_decode"):
         return replace(stored, refusal=f"a MATLAB {kind}, and no array of numbers or characters")
     decode = MatlabArray(kind)
     field = Field.of(name, decode(np.empty((0, *stored.field.shape), info.dtype)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
@@ -15,6 +16,7 @@ from h5pack.errors import StoreError
 from h5pack.schema import Array, DType
 from h5pack.storage.access import open_h5py
 from h5pack.storage.codecs import SHUFFLE
+from h5pack.storage.format import FORMAT_ATTRIBUTE
 from h5pack.storage.read.decoding import Filters, can_decode
 from h5pack.storage.read.handle import OpenFile
 from h5pack.storage.read.headers import Placement, find_placement
@@ -87,6 +89,7 @@ class Describer:
         self._base = int(handle.userblock_size)
         self._usual_addresses = handle.id.get_create_plist().get_sizes() == (8, 8)
         self._number = h5py.h5g.get_objinfo(handle.id).fileno
+        self.is_netcdf = _is_netcdf(handle, file.path)
         self._types: dict[bytes, tuple[DType, bool]] = {}
 
     def __call__(self, dataset: h5py.h5d.DatasetID, path: str) -> DatasetInfo:
@@ -143,6 +146,16 @@ class Describer:
         unlimited = [side == h5py.h5s.UNLIMITED for side in dataset.get_space().get_simple_extent_dims(True)]
         recent = h5py.version.hdf5_version_tuple >= (1, 14, 4)
         return recent and (sum(unlimited) != 1 or unlimited[0])
+
+
+def _is_netcdf(handle: h5py.File, path: str) -> bool:
+    """netCDF has signed its files since 2016. Older ones are known by their ending and their dimensions."""
+    if FORMAT_ATTRIBUTE in handle.attrs:
+        return False
+    if "_NCProperties" in handle.attrs or "_nc3_strict" in handle.attrs:
+        return True
+    members = handle.values() if re.search(r"(?i)\.(nc4?|cdf)\b[^/]*$", path) else ()
+    return any(each is not None and "DIMENSION_LIST" in each.attrs for each in members)
 
 
 def _has_own_fill(properties: h5py.h5p.PropDCID) -> bool:

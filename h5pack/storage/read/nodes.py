@@ -13,9 +13,12 @@ from typing import Any
 import h5py
 import numpy as np
 
+from h5pack.axes import Constant
 from h5pack.errors import StoreError, quote, quote_some
 from h5pack.files.names import glob_matcher, is_glob, natural_key
+from h5pack.schema import Array, Attrs, DType
 from h5pack.storage import format as layout
+from h5pack.storage.read.conventions import ATTRIBUTES, Packing, Times, interpret
 from h5pack.storage.read.datasets import DatasetInfo, Describer
 from h5pack.storage.read.handle import OpenFile
 
@@ -83,8 +86,23 @@ class Node:
 
     @property
     def has_rows(self) -> bool:
-        """Whether it is a dataset with an axis, and not the shape that MATLAB saves for an empty array."""
-        return self.is_dataset and self.id.rank > 0 and not self.attr("MATLAB_empty")
+        """Whether it is a dataset with an axis."""
+        return self.is_dataset and self.id.rank > 0 and not self.is_empty
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it is a dataset without a value, or the shape that MATLAB saves for an empty array."""
+        return self.is_dataset and (self.id.shape is None or bool(self.attr("MATLAB_empty")))
+
+    @property
+    def is_unlimited(self) -> bool:
+        """Whether a dataset may grow along its first axis."""
+        return None in h5py.Dataset(self.id).maxshape[:1]
+
+    @property
+    def is_netcdf(self) -> bool:
+        """Whether its file is netCDF-4."""
+        return self._describe.is_netcdf
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -97,6 +115,43 @@ class Node:
 
     def describe(self) -> DatasetInfo:
         return self._describe(self.id, self.path)
+
+    def read(self) -> Array:
+        """All values of a small dataset, as they are stored."""
+        return np.asarray(h5py.Dataset(self.id)[...])
+
+    def interpret(self, name: str, dtype: DType) -> tuple[Packing | Times | None, Attrs]:
+        """As `conventions.interpret`, by a dataset's attributes."""
+        attrs = {key: self.plain_attr(key) for key in self.attr_names() if key in ATTRIBUTES}
+        for scale in self.dimensions()[:1] if self.is_netcdf else ():
+            if self.name in (
+                scale.text_attr("bounds"),
+                scale.text_attr("climatology"),
+            ):  # they share its units
+                attrs = {key: scale.text_attr(key) for key in ("units", "calendar")} | attrs
+        return (
+            interpret(name, dtype, attrs, is_netcdf=self.is_netcdf) if attrs or self.is_netcdf else (None, {})
+        )
+
+    def dimensions(self) -> list[Node]:
+        """In a netCDF file, the dataset that stands for each dimension of this one."""
+        if self.text_attr("CLASS") == "DIMENSION_SCALE":
+            return [self]
+        axes = h5py.Dataset(self.id).dims
+        return (
+            [self[axis[0].name] for axis in axes]
+            if self.has_attr("DIMENSION_LIST") and all(map(len, axes))
+            else []
+        )
+
+    def outwards(self) -> Iterator[Node]:
+        """It, and each group around it."""
+        yield self
+        if self.path != "/":
+            yield from self[self.parent].outwards()
+
+    def constants(self) -> dict[str, Constant]:
+        return layout.read_constants(h5py.Group(self.id), self.manifest())
 
     def manifest(self) -> layout.Manifest:
         return layout.read_manifest(h5py.Group(self.id), self.place)
@@ -149,7 +204,7 @@ class Node:
 
     def child(self, name: str) -> Node | None:
         """What a name or a path leads to from this group. None if there is no such link."""
-        if not self.is_group or not name:
+        if not name or not (self.is_group or name.startswith("/")):
             return None
         encoded = _encode(name)
         try:
@@ -173,7 +228,7 @@ class Node:
         """The values of a dataset in this group that holds a few numbers, such as a shape. Else None."""
         child = self.child(name)
         small = child is not None and child.has_rows and prod(child.shape) <= 32
-        return h5py.Dataset(child.id)[()] if child and small else None
+        return child.read() if child and small else None
 
     def children(self) -> Iterator[tuple[str, Node]]:
         """Its groups, datasets and dangling links, but for private records."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from h5pack.axes import Constant
 from h5pack.errors import DataError, StoreError, quote
 from h5pack.scheduler import Scheduler
 from h5pack.schema import Block, Coded, Field, Schema, Text, Values, count_rows
@@ -44,6 +45,7 @@ class Mark:
     rows: int
     records: dict[str, int]
     skipped_rows: int
+    constants: int = 0
 
 
 class StoreWriter:
@@ -72,6 +74,9 @@ class StoreWriter:
             stored_rows = self.manifest.rows
             if mark is not None:
                 self.manifest = replace(self.manifest, rows=mark.rows, skipped_rows=mark.skipped_rows)
+                for each in self.manifest.constants[mark.constants :]:
+                    del self._group[layout.CONSTANTS.format(each.name)]
+                self.manifest.constants = self.manifest.constants[: mark.constants]
             if not layout.is_store(self._group):
                 self._group.attrs[layout.FORMAT_ATTRIBUTE] = layout.FORMAT
             self._open_ledger()
@@ -213,6 +218,25 @@ class StoreWriter:
         for name, values in block.items():
             self._fields[name].write(values, copied.get(name))
 
+    def add_constants(self, constants: Mapping[str, Constant]) -> None:
+        """Store those of the constants that the store does not have yet."""
+        known = {each.name for each in self.manifest.constants}
+        for name, constant in constants.items():
+            if name in known:
+                continue
+            whole = constant.values
+            values = Text.of(whole.flat) if whole.dtype.hasobject else np.ascontiguousarray(whole)
+            field = constant.describe(name)
+            record = layout.constant_record(field)
+            if (
+                record.name in self._group
+            ):  # an append by h5pack 1 keeps it, but not its entry in the manifest
+                del self._group[record.name]
+            writer = open_record(self._group, record, self._slabs)
+            writer.write(values)
+            writer.flush()
+            self.manifest.constants += (field,)
+
     def add_sources(self, entries: Sequence[Entry]) -> None:
         self._entries += entries
         if len(self._entries) >= _ENTRIES_PER_WRITE:
@@ -254,7 +278,7 @@ class StoreWriter:
         """Where the writer stands now."""
         lengths = {path: len(record) for path, record in self._records.items()}
         lengths |= dict.fromkeys(_SOURCE_RECORDS, self.sources)
-        return Mark(self.manifest.rows, lengths, self.manifest.skipped_rows)
+        return Mark(self.manifest.rows, lengths, self.manifest.skipped_rows, len(self.manifest.constants))
 
     def rewind(self, mark: Mark) -> None:
         """Drop everything written since the mark."""

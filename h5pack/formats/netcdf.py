@@ -1,0 +1,325 @@
+"""netCDF 3 and 4, through the netCDF4 library. Variables line up by the names of their dimensions."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from h5pack.axes import Axes, is_time, row_dimension
+from h5pack.errors import DataError, quote, quote_some
+from h5pack.extras import need
+from h5pack.files.names import glob_matcher, natural_key
+from h5pack.files.seeking import local_file
+from h5pack.files.source import Source, Stream
+from h5pack.formats.options import ReadOptions
+from h5pack.formats.rules import Rules
+from h5pack.formats.table import Job
+from h5pack.formats.variables import (
+    Columns,
+    Group,
+    Role,
+    Variable,
+    attribute_variable,
+    plain_columns,
+    unreadable,
+    with_enum,
+)
+from h5pack.reading.readers import text_names, to_ragged
+from h5pack.schema import Array, Text, Values, unique_names
+from h5pack.storage.read.conventions import ATTRIBUTES, interpret
+from h5pack.storage.read.geometry import without_axis
+
+# The netCDF library is not thread-safe. Only reading takes this lock: jobs decode side by side.
+_LIBRARY = threading.Lock()
+_GUESSED_VALUE_BYTES = 256
+# Each variable has a chunk cache of its own. The large ones are read in whole chunks, and need none.
+_CACHE_BYTES = 1 << 20
+_in_order = partial(sorted, key=partial(natural_key, fold_case=False))
+
+
+def read_netcdf(source: Source, stream: Stream, options: ReadOptions, rules: Rules | None) -> Iterator[Job]:
+    with local_file(source, stream) as path:
+        yield from netcdf_jobs(source, path, options)
+
+
+def netcdf_jobs(source: Source, path: str, options: ReadOptions) -> Iterator[Job]:
+    """The jobs of a source whose bytes are in the local file ``path``."""
+    with _opened(path, options) as (file, skipped):
+        with _LIBRARY:
+            plans = [group.plan(options) for group in _groups(file, skipped, options)]
+        for plan in plans:
+            for rows in plan.runs():
+                with _LIBRARY:
+                    job = plan.job(rows)
+                source.check_unchanged()
+                yield job
+                del job
+
+
+@contextmanager
+def _opened(path: str, options: ReadOptions) -> Iterator[tuple[Any, list[str]]]:
+    """The open file, and the variables that the library passes over, of which it only warns."""
+    library = need("netCDF4", "science", "netCDF")
+    with _LIBRARY, warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        usual = library.get_chunk_cache()
+        library.set_chunk_cache(_CACHE_BYTES)
+        try:
+            # A relative path could be taken for a URL. Latin-1 hands over the bytes of any path as they are.
+            file = library.Dataset(os.fsencode(os.path.abspath(path)).decode("latin-1"), encoding="latin-1")
+        finally:
+            library.set_chunk_cache(*usual)
+    try:
+        skipped = re.findall(
+            r"variable '(.+)' has unsupported", "\n".join(str(each.message) for each in said)
+        )
+        with _LIBRARY:
+            file.set_auto_maskandscale(False)
+            if file.disk_format == "NETCDF3" and (size := os.path.getsize(path)) < (
+                least := _least_size(file)
+            ):
+                raise DataError(f"the file is cut short: it has {size:,} of {least:,} bytes; copy it again")
+        yield file, skipped
+    finally:
+        with _LIBRARY:
+            file.close()
+
+
+def _least_size(file: Any) -> int:
+    """The size that a netCDF-3 file must have. The library reads zeros past its end, and says nothing."""
+    number = 8 if file.data_model == "NETCDF3_64BIT_DATA" else 4
+
+    def counted(nbytes: int) -> int:
+        return number + nbytes + -nbytes % 4
+
+    def attributes(owner: Any) -> int:
+        values = {key: owner.getncattr(key) for key in owner.ncattrs()}
+        sizes = {
+            key: len(each) if isinstance(each, str) else np.asarray(each).nbytes
+            for key, each in values.items()
+        }
+        return 4 + number + sum(counted(len(key)) + 4 + counted(size) for key, size in sizes.items())
+
+    size = 12 + 3 * number + attributes(file) + sum(counted(len(name)) + number for name in file.dimensions)
+    growing = [each for each in file.variables.values() if any(dim.isunlimited() for dim in each.get_dims())]
+    for name, each in file.variables.items():
+        size += counted(len(name)) + number * (each.ndim + 2) + attributes(each)
+        size += 8 if file.data_model == "NETCDF3_CLASSIC" else 12
+        records, shape = (each.shape[0], each.shape[1:]) if each in growing else (1, each.shape)
+        nbytes = prod(shape) * each.dtype.itemsize
+        size += records * (nbytes if growing == [each] else nbytes + -nbytes % 4)
+    return int(size) - 3  # the last value need not be padded
+
+
+def _groups(file: Any, skipped: list[str], options: ReadOptions) -> list[Group]:
+    """The variables of each match of ``--from-group``, in natural order."""
+    for position, name in enumerate(skipped):
+        if position not in options.dropped(tuple(skipped)) and options.from_group is None:
+            raise unreadable(name, "a type that the netCDF library cannot read")
+    parts = dict(_walk(file))
+    pattern = (options.from_group or "").strip("/")
+    matches = [pattern] if pattern in parts else list(filter(glob_matcher(pattern), parts))
+    found = {path: leaves for path in matches if (leaves := _leaves(path, parts, matches))}
+    if not found:
+        held = [path for path in parts if path]
+        raise DataError(
+            f"it has no variables in {quote(pattern or '/')}"
+            + (f", only {quote_some(held, 12)}" if held else "")
+        )
+    if len(found) == 1:
+        _refuse_sources(parts[next(iter(found))])
+    groups = [_group(f"/{path}", parts[path], leaves, options) for path, leaves in found.items()]
+    for group in groups:
+        group.variables |= dict.fromkeys(skipped if options.from_group is None else ())
+    return groups
+
+
+def _walk(group: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Every group and variable, with its path from the root."""
+    yield path, group
+    prefix = path and f"{path}/"
+    yield from ((prefix + name, group.variables[name]) for name in _in_order(group.variables))
+    for name in _in_order(group.groups):
+        yield from _walk(group.groups[name], prefix + name)
+
+
+def _is_group(part: Any) -> bool:
+    return hasattr(type(part), "groups")
+
+
+def _leaves(path: str, parts: dict[str, Any], matches: list[str]) -> dict[str, Any]:
+    """The variables of a match under names such as ``obs.state``, without those of other matches."""
+    if not _is_group(parts[path]):
+        return {"data": parts[path]}
+    inner = [(below, part) for below, part in _walk(parts[path]) if below]
+    apart = tuple(f"{below}/" for below, _ in inner if f"{path}/{below}".lstrip("/") in matches)
+    own = [
+        (below, part) for below, part in inner if not _is_group(part) and not f"{below}/".startswith(apart)
+    ]
+    names = unique_names(below.replace("/", ".") for below, _ in own)
+    return dict(zip(names, (part for _, part in own), strict=True))
+
+
+def _refuse_sources(part: Any) -> None:
+    """Sub-groups that hold the same variables, such as stations, are more rows, and not more fields."""
+    if _is_group(part) and not part.variables:
+        kinds = [frozenset(group.variables) for group in part.groups.values() if group.variables]
+        if len(set(kinds)) < len(kinds):
+            pattern = shlex.quote(f"{part.path}/*".lstrip("/"))
+            raise DataError(
+                f"its groups {quote_some(part.groups)} are alike; name them, as in --from-group {pattern}"
+            )
+
+
+def _group(path: str, part: Any, leaves: dict[str, Any], options: ReadOptions) -> Group:
+    """Choose the dimension of the rows, and give each variable its role by whether it has that one."""
+    dropped = options.dropped(tuple(leaves))
+    kept = {name: each for position, (name, each) in enumerate(leaves.items()) if position not in dropped}
+    dimensions = [dimension for each in kept.values() for dimension in each.get_dims()]
+    coordinates = {each.name: own for each in dimensions if (own := _coordinate(each)) is not None}
+    bounded = {
+        str(own.getncattr(key)): own
+        for own in (*coordinates.values(), *leaves.values())
+        for key in {"bounds", "climatology"}.intersection(own.ncattrs())
+    }
+    axes = {
+        name: Axes(
+            _array_dimensions(each), int(each.size), each in coordinates.values() or each.name in bounded
+        )
+        for name, each in kept.items()
+    }
+    times = {each.name for each in dimensions if is_time(each.name, _attributes(coordinates.get(each.name)))}
+    unlimited = {each.name for each in dimensions if each.isunlimited()}
+    candidates = [axes[options.rows_like]] if options.rows_like in axes else list(axes.values())
+    along = row_dimension(candidates, options.axis, times, unlimited)
+
+    used = {name for each in axes.values() if not each.is_coordinate for name in each.dimensions}
+    # The coordinates of a group's other axes may lie in the groups around it.
+    outer = {name: own for name, own in coordinates.items() if name != along and own not in leaves.values()}
+    group = Group(path, dict.fromkeys(leaves))
+    for name, each in (outer | kept).items():
+        is_axis = name not in kept or (axes[name].is_coordinate and axes[name].dimensions[0] in used)
+        role: Role = "rows" if along in each.dimensions else "constant" if is_axis else "static"
+        attrs = {**_attributes(bounded.get(each.name), {"units", "calendar"}), **_attributes(each)}
+        group.variables[name] = _variable(name, each, along, role, attrs, options, alone=len(kept) == 1)
+    group.add_attributes({name: _find_attribute(name, part, leaves) for name in options.attr})
+    return group
+
+
+def _coordinate(dimension: Any) -> Any:
+    """The variable that labels a dimension, or None."""
+    variable = dimension.group().variables.get(dimension.name)
+    return variable if variable is not None and _array_dimensions(variable) == (dimension.name,) else None
+
+
+def _array_dimensions(variable: Any) -> tuple[str, ...]:
+    """A variable's dimensions, without one that counts the letters of strings."""
+    spells = variable.dtype == "S1" and variable.ndim and not variable.get_dims()[-1].isunlimited()
+    if spells and variable.ndim == 1:  # a letter for each row, if numbers lie along that dimension too
+        others = (each for each in variable.group().variables.values() if each.dtype != "S1")
+        spells = not any(variable.dimensions[0] in each.dimensions for each in others)
+    return tuple(variable.dimensions[:-1] if spells else variable.dimensions)
+
+
+def _attributes(owner: Any, keys: frozenset[str] | set[str] = ATTRIBUTES) -> dict[str, Any]:
+    return {} if owner is None else {key: owner.getncattr(key) for key in owner.ncattrs() if key in keys}
+
+
+def _find_attribute(name: str, part: Any, leaves: dict[str, Any]) -> Variable:
+    """An attribute of a match or of a group around it, or ``VARIABLE@name``."""
+    owner, _, key = name.rpartition("@")
+    owners = [leaves[owner]] if owner in leaves else [part]
+    while owner not in leaves and (
+        outer := owners[-1].parent if _is_group(owners[-1]) else owners[-1].group()
+    ):
+        owners.append(outer)
+    key = key if owner in leaves else name
+    value = next((each.getncattr(key) for each in owners if key in each.ncattrs()), None)
+    return attribute_variable(name, value, [key for each in owners for key in each.ncattrs()])
+
+
+def _variable(
+    name: str,
+    stored: Any,
+    along: str | None,
+    role: Role,
+    attrs: dict[str, Any],
+    options: ReadOptions,
+    *,
+    alone: bool,
+) -> Variable:
+    """A variable whose rows lie along that dimension or, if it lacks it, along its first."""
+    dimensions = _array_dimensions(stored)
+    if role == "rows" and along not in dimensions:  # it only counts this variable's letters
+        dimensions = stored.dimensions
+    spells = len(dimensions) < stored.ndim
+    axis = dimensions.index(along) if role == "rows" else 0
+    sides = stored.shape[: len(dimensions)] or (1,)
+    shape = without_axis(sides, axis)
+    is_varying = stored.dtype is str or type(stored.datatype).__name__ == "VLType"
+    dtype = np.dtype(object) if is_varying else getattr(stored.datatype, "dtype_view", stored.dtype)
+    stored.set_auto_chartostring(dtype.names is not None)
+    size = (
+        prod(stored.shape) // max(sides[axis], 1) * (_GUESSED_VALUE_BYTES if is_varying else dtype.itemsize)
+    )
+    chunks = stored.chunking()
+    chunk_rows = chunks[axis] if isinstance(chunks, list) else 1
+
+    def read(rows: slice) -> Array:
+        if dimensions:
+            return np.moveaxis(np.asarray(stored[(*[slice(None)] * axis, rows)]), axis, 0)
+        if not is_varying:
+            return np.asarray(stored[...])[None]
+        value = np.empty(1, object)
+        value[0] = stored[...]
+        return value
+
+    decode, kept = interpret(name, dtype, attrs, is_netcdf=True)
+    columns: Columns
+    if decode:
+        columns, size = {name: partial(_in_c_order, decode)}, size + prod(shape) * decode.dtype.itemsize
+    elif stored.dtype is str or dtype == "S1":
+        encoding = str(_attributes(stored, {"_Encoding"}).get("_Encoding", "utf-8"))
+        take = partial(_take_text, encoding, spells)
+        columns = {own: partial(take, position) for position, own in enumerate(text_names(name, shape))}
+    elif is_varying and not shape:
+        columns = {name: partial(to_ragged, stored.dtype.newbyteorder("="))}
+    elif is_varying:
+        raise unreadable(name, "several sequences of varying length in each row")
+    else:
+        columns = plain_columns(name, dtype, shape, "" if alone else f"{name}_", options)
+    named = [each for n, each in enumerate(dimensions) if n != axis or role != "rows"]
+    if named and len(columns) == 1:
+        kept = {"dimensions": named, **kept}
+    variable = Variable(
+        sides[axis], shape, read, columns, lambda: size, chunk_rows, role, not dimensions, 0, kept
+    )
+    if members := getattr(stored.datatype, "enum_dict", None):
+        return with_enum(variable, name, {int(number): word for word, number in members.items()}, options)
+    return variable
+
+
+def _in_c_order(decode: Callable[[Array], Array], stored: Array) -> Values:
+    return decode(np.ascontiguousarray(stored))
+
+
+def _take_text(encoding: str, spells: bool, position: int, stored: Array) -> Text:
+    """One of the strings of each row. With ``spells``, the last axis holds their letters."""
+    if spells and not stored.shape[-1]:
+        return Text.of([""] * len(stored))
+    if spells:
+        stored = np.ascontiguousarray(stored).view(f"S{stored.shape[-1]}")
+    strings = stored.reshape(len(stored), -1 if len(stored) else 1 + position)[:, position].tolist()
+    return Text.of(
+        each if isinstance(each, str) else each.decode(encoding, "surrogateescape") for each in strings
+    )
