@@ -52,6 +52,9 @@ class Plan:
     def __init__(self, view: View, *, scattered: bool, every_row: bool) -> None:
         files = view.files
         self._view = view
+        # The stored rows in one row of the view, and the size of each, even if only some columns are taken.
+        self._width = max((prod(view.frame(name)) for name in view.fields), default=1)
+        self._stored_row_bytes = sum(map(files.row_bytes, files.schema))
         #: The datasets that are read round the page cache.
         self.uncached = choose_uncached({each.file for each in files.members}, self._list_kinds)
         self._lane: Lane | None = None
@@ -59,7 +62,7 @@ class Plan:
             self._plan_fetching(scattered, every_row)
         least = _CHUNK_BYTES if self._lane else _PAGE_BYTES if self.uncached else 0
         #: What a row takes in memory, or from the disk or server if that is more.
-        self.row_cost_bytes = max(row_bytes(view), least * scattered)
+        self.row_cost_bytes = max(row_bytes(view), self._stored_row_bytes, least * scattered)
 
     @property
     def places_rows(self) -> bool:
@@ -81,7 +84,7 @@ class Plan:
             gaps = abs(view.stored_rows(rows + 1) - view.stored_rows(rows))
         kinds: list[tuple[Kind, float]] = []
         for name in files.schema:
-            reach = prod(view.frame(name)) + _CHUNK_BYTES // max(files.row_bytes(name), 1)
+            reach = self._width + _CHUNK_BYTES // max(files.row_bytes(name), 1)
             share = min(view.rows * float(np.minimum(gaps, reach).mean()) / max(files.rows, 1), 1)
             stored = files.stored(name)
             kinds += [
@@ -98,8 +101,8 @@ class Plan:
         for info in (info for name in files.schema for each in files.stored(name) for info in each.datasets):
             if isinstance(info.file, RemoteFile):
                 sizes[info.file] += info.nbytes
-        covered = view.rows * max(prod(view.frame(name)) for name in view.fields) / files.rows
-        is_small = sum(map(files.row_bytes, files.schema)) < _SWEPT_ROW_BYTES
+        covered = view.rows * self._width / files.rows
+        is_small = self._stored_row_bytes < _SWEPT_ROW_BYTES
         if scattered and covered >= 0.25 and is_small and all(file.ranges.entry for file in sizes):
             self._sweep = remote.Sweep(files.columns.values(), firsts, sizes)
         elif every_row and covered >= 1 and all(remote.fills(*each) for each in sizes.items()):

@@ -101,16 +101,10 @@ def fetch_all(view: View, choice: Choice) -> dict[str, Any]:
 def read_fields(view: View, choice: Choice, lane: Lane = "now") -> dict[str, Any]:
     """`View.read` of every field, with the rows mapped once. A server is asked for all at once."""
     stored = dict.fromkeys(view.fields)
-    reads = list(view.resolve(list(stored), choice.starts, choice.lengths, choice.stream))
     if view.files.is_remote:
-        columns = view.files.columns
-        wanted = [
-            (columns[name], starts, lengths)
-            for reader, names, starts, lengths, _ in reads
-            for name in names
-            if reader is view.files
-        ]
-        _kept = remote.request(wanted, lane)
+        runs = stored_runs(view, choice)
+        _kept = remote.request([(column, *runs) for column in view.files.columns.values()], lane)
+    reads = view.resolve(list(stored), choice.starts, choice.lengths, choice.stream)
     for reader, names, starts, lengths, stream in reads:
         for name in names:
             stored[name] = reader.read(name, starts, lengths, stream)

@@ -152,6 +152,12 @@ def test_views_and_several_stores(monkeypatch):
     )
 
 
+def test_windows_of_one_column():
+    np.savetxt("a.csv", X[:, :3], "%d", ",", header="a,b,c", comments="")
+    h5pack.convert("a.csv", "a.h5")
+    check_epochs(h5pack.open("a.h5", fields=["b"]).windows(5, stride=2, pad_end=True))
+
+
 @pytest.mark.parametrize("compression", ["none", "blosc"])
 def test_blocks_of_large_rows_keep_their_order(monkeypatch, compression):
     write(fields=FIELDS, compression=compression)
