@@ -1,5 +1,6 @@
 """How the process ends: one message, and the exit code that shells and schedulers expect."""
 
+import io
 import os
 import signal
 import sys
@@ -9,6 +10,7 @@ import click
 
 from h5pack.cli.terminal import say
 from h5pack.errors import H5packError, UsageError
+from h5pack.files.urls import redact_all
 from h5pack.signals import STOPPING
 
 
@@ -44,7 +46,8 @@ def run(command: click.Command) -> int:
         sys.stdout.flush()
         return code if isinstance(code, int) else 0
     except click.ClickException as error:
-        error.show()
+        error.show(text := io.StringIO())
+        click.echo(redact_all(text.getvalue()), err=True, nl=False)
         return error.exit_code
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -59,4 +62,4 @@ def run(command: click.Command) -> int:
 
 def _report(message: str, error: BaseException) -> None:
     with suppress(OSError):  # after SIGHUP there is no terminal
-        say("\n".join([f"h5pack: {message}", *getattr(error, "__notes__", ())]))
+        say(redact_all("\n".join([f"h5pack: {message}", *getattr(error, "__notes__", ())])))

@@ -9,7 +9,7 @@ import numpy as np
 
 from h5pack.errors import DataError, quote
 from h5pack.files.listing import Listing
-from h5pack.files.names import format_suffix, stem
+from h5pack.files.names import format_suffix, stem, without_query
 from h5pack.schema import Array
 
 _TABLES = (".csv", ".tsv", ".jsonl", ".parquet")
@@ -51,7 +51,7 @@ def refuse_copies(found: Listing, suffixes: Collection[str]) -> None:
 
 def _without_format(path: str, suffixes: Collection[str]) -> tuple[str, str, str]:
     """In an archive, endings other than those of tables may name the fields of one sample."""
-    suffix, formats = format_suffix(path), _TABLES if _MEMBER.match(path) else suffixes
+    suffix, formats = format_suffix(path), _TABLES if _MEMBER.match(without_query(path)) else suffixes
     return path.rpartition("/")[0], stem(path), "" if suffix in formats else suffix
 
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from h5pack.errors import Note, quote
-from h5pack.files.names import format_suffix, glob_matcher
+from h5pack.files.names import format_suffix, glob_matcher, without_query
 from h5pack.units import count
 
 # Hidden names that tools leave behind, and that nobody needs to hear about.
@@ -30,7 +30,7 @@ class PathGlobs:
         """Whether the path matches, or a folder on it that ends after position ``start``."""
         if not self._patterns:
             return False
-        parts = path.split("/")
+        parts = without_query(path).split("/")
         first_end = len(parts) if start is None else min(path.count("/", 0, start + 1) + 1, len(parts))
         for pattern, test in zip(self._patterns, self._tests, strict=True):
             for end in range(first_end, len(parts) + 1):

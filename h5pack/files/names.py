@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 #: Extensions that say how a file is packed and nothing about its format.
 COMPRESSION_SUFFIXES = frozenset({".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".z", ".zlib"})
+_QUERY = re.compile(r"\?(?:~|[^/?]*=)[^/]*")
 
 
 def stem(path: str) -> str:
@@ -31,8 +32,13 @@ def format_suffix(path: str) -> str:
     return _split_ending(path)[1]
 
 
+def without_query(path: str) -> str:
+    """``https://host/a.zip/in.csv`` for ``https://host/a.zip?id=1/in.csv``. Local paths have no query."""
+    return _QUERY.sub("", path) if "?" in path and "://" in path else path
+
+
 def _split_ending(path: str) -> tuple[str, str]:
-    name = path.rpartition("/")[2]
+    name = without_query(path).rpartition("/")[2]
     while (dot := name.rfind(".")) > 0:
         name, suffix = name[:dot], name[dot:].lower()
         if suffix not in COMPRESSION_SUFFIXES:

@@ -5,21 +5,25 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from h5pack.errors import DataError, StoreError, UsageError, quote_some
+from h5pack.files.archives import ARCHIVE_SUFFIXES
 from h5pack.files.listing import Listing
-from h5pack.files.names import format_suffix
-from h5pack.files.urls import is_url, redact
+from h5pack.files.names import Glob, format_suffix, is_glob, split_glob
+from h5pack.files.urls import is_url, redact, url_name
 from h5pack.formats.registry import SUFFIXES
 from h5pack.ingest.options import Options
 from h5pack.storage.existing import Existing, inspect, is_hdf5
 from h5pack.storage.journal import remove_journal
 from h5pack.storage.locks import OutputLock, try_lock
 from h5pack.storage.write.output import Keep, Output
+from h5pack.units import parse_size
 
+_SAME_SCHEMES = {"s3a": "s3://", "gcs": "gs://", "abfs": "az://", "file": "", "local": ""}
 _WORK_SUFFIXES = (".partial", ".runs", ".rows")
 #: What may lie beside an output while it is written.
 SIDE_SUFFIXES = (".lock", ".parts", ".journal", ".partial.journal", ".runs.journal", *_WORK_SUFFIXES)
@@ -51,13 +55,16 @@ class Destination:
         overwrite: bool = False,
         append: bool = False,
         sync: bool = False,
+        url: str | None = None,
     ) -> None:
         if path.endswith(os.sep):
-            raise StoreError(f"{path} names a folder; give the name of a file, such as {path}train.h5")
+            raise _names_folder(path)
         if overwrite and append:
             raise UsageError("--overwrite and --append exclude each other")
         self.name = path
         self.path = os.path.realpath(path)  # a link keeps pointing at the store
+        #: Where the store ends up: there, or at the URL that it is uploaded to.
+        self._target = _place(url) if url else self.path
         self.group = group_path(group)
         self._overwrite = overwrite
         self._append = append
@@ -83,7 +90,7 @@ class Destination:
         if not os.path.exists(self.path) or not os.path.getsize(self.path):  # as `mktemp` leaves it
             return None
         hdf5 = is_hdf5(self.path)
-        if not hdf5 and SUFFIXES.get(format_suffix(self.name), "hdf5") != "hdf5":
+        if not hdf5 and _names_data(self.name):
             raise StoreError(f"{self.name} is a data file and no store; is the name after -o missing?")
         if self._overwrite and self.group == "/":
             return None
@@ -137,11 +144,19 @@ class Destination:
 
     def refuse_inputs(self, listing: Listing, others: Iterable[str] = ()) -> None:
         """Raise if the output is one of these sources or other input files."""
-        if os.path.exists(self.path):
-            alike = np.flatnonzero(listing.sizes == os.path.getsize(self.path))
-            for path in (*listing.take(alike).paths(), *others):
-                if os.path.exists(path) and os.path.samefile(path, self.path):
-                    raise DataError("it is both a source and the output; write to another file", path=path)
+        target = self._target
+        if is_url(target):
+            same = (
+                path for path in chain(others, listing.paths()) if is_url(path) and _place(path) == target
+            )
+        elif os.path.exists(target):
+            alike = listing.take(np.flatnonzero(listing.sizes == os.path.getsize(target))).paths()
+            places = map(_place, (*alike, *others))
+            same = (path for path in places if os.path.exists(path) and os.path.samefile(path, target))
+        else:
+            return
+        for path in same:
+            raise DataError("it is both a source and the output; write to another file", path=redact(path))
 
     def open(self, *, in_place: bool) -> Output:
         """With ``in_place`` a store that is there grows, and otherwise it is replaced."""
@@ -187,6 +202,42 @@ class Destination:
         self.close()
 
 
+def _names_folder(path: str) -> StoreError:
+    return StoreError(f"{path} names a folder; give the name of a file, such as {path}train.h5")
+
+
+def _names_data(path: str) -> bool:
+    """Whether a name ends as those of sources do, and those of stores do not."""
+    return format_suffix(path) in ARCHIVE_SUFFIXES or SUFFIXES.get(format_suffix(path), "hdf5") != "hdf5"
+
+
+def _place(path: str) -> str:
+    """One spelling for all URLs of a file."""
+    if not is_url(path):
+        return path
+    scheme, _, rest = url_name(path).partition("://")
+    return _SAME_SCHEMES.get(scheme, f"{scheme}://") + rest
+
+
+def _would_find(source: str, place: str) -> bool:
+    """Whether a file lies in the folder or glob that a source names."""
+    root, pattern = split_glob(source) if is_glob(source) else (source.rstrip("/") + "/", "")
+    return place.startswith(root) and Glob(pattern).matches(place.removeprefix(root))
+
+
+def _refuse_remote_data(options: Options) -> None:
+    """Raise if ``--overwrite`` would replace a file that is no store, and that is or looks like a source."""
+    from h5pack.files import remote
+
+    url, is_data = options.output, _names_data(redact(options.output))
+    is_found = any(_would_find(_place(redact(source)), _place(url)) for source in options.sources)
+    if (is_data or is_found) and remote.exists(url):
+        with suppress(StoreError):  # it is no HDF5 file, or a damaged one
+            is_data = not inspect(url, "/").holds_store
+        if is_data:
+            raise StoreError(f"{redact(url)} is a data file and no store; write to another file")
+
+
 @contextmanager
 def open_destination(options: Options) -> Iterator[Destination]:
     """A remote output is built in the working folder, where it can be resumed, and uploaded whole."""
@@ -198,11 +249,17 @@ def open_destination(options: Options) -> Iterator[Destination]:
             raise UsageError(
                 "a remote output is uploaded whole, so it takes no --append, --sync or --to-group"
             )
-        if not options.overwrite and remote.exists(path):
+        if redact(path).endswith("/"):
+            raise _names_folder(redact(path))
+        if options.overwrite:
+            _refuse_remote_data(options)
+        elif remote.exists(path):
             raise OutputExists(f"{redact(path)} exists; --overwrite replaces it")
         path = f".{os.path.basename(redact(path))}.upload"
     modes = {"overwrite": options.overwrite or is_remote, "append": options.append, "sync": options.sync}
-    with Destination(path, options.to_group, **modes) as destination:
+    with Destination(
+        path, options.to_group, url=options.output if is_remote else None, **modes
+    ) as destination:
         try:
             yield destination
         except OSError as error:
@@ -211,7 +268,7 @@ def open_destination(options: Options) -> Iterator[Destination]:
             raise failure from error
         if is_remote and not options.dry_run:
             try:
-                remote.upload(destination.path, options.output)
+                remote.upload(destination.path, options.output, parse_size(options.memory, "--memory"))
             except Exception as error:
                 raise StoreError(f"{error}; the finished store is at {destination.path}") from None
             os.unlink(destination.path)

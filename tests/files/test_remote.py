@@ -6,7 +6,9 @@ import http.client
 import os
 import pickle
 import re
+import signal
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -20,13 +22,14 @@ import h5py
 import numpy as np
 import pytest
 from servers import Handler, free_ports, run_server, serve, stay_on_this_machine
+from shell import H5PACK
 
 import h5pack
 from h5pack.errors import DataError, StoreError, UsageError
 from h5pack.files import remote
 from h5pack.files.fetching import fetch_ahead
 from h5pack.files.remote import clients, download
-from h5pack.files.urls import split_url
+from h5pack.files.urls import split_url, url_name
 from h5pack.ingest.search import find_readable
 
 pytest.importorskip("fsspec")
@@ -97,11 +100,107 @@ def test_redact(url, shown):
     assert remote.redact(url) == shown
 
 
+@pytest.mark.parametrize(
+    ("query", "choice"),
+    [
+        ("?id=1&dl=true", r"\?id=1&dl=true"),
+        ("?st=CA", r"\?st=CA"),
+        ("?id=1&sp=r&st=2030&skt=2029&sig=topsecret", r"\?id=1"),
+        (
+            "?X-Amz-Date=1&X-Amz-Signature=topsecret&versionId=0123456789abcdef",
+            r"\?versionId=0123456789abcdef",
+        ),
+        ("?access_token=topsecret&password=topsecret", ""),
+        (
+            "?api_key=topsecret&x=topsecret12345&topsecret&pageToken=2",
+            r"\?api_key=~\w+&x=~\w+&~\w+&pageToken=~\w+",
+        ),
+    ],
+)
+def test_a_url_is_known_by_the_part_of_its_query_that_chooses_the_file(query, choice):
+    name = url_name(f"https://host/a.csv{query}")
+    assert re.fullmatch(rf"https://host/a\.csv{choice}", name) and "topsecret" not in name
+    assert url_name(name) == name
+
+
+def test_append_tells_urls_apart_by_their_query_but_not_by_their_signature():
+    class ById(Handler):
+        def do_GET(self):
+            self.reply(200, {"ETag": '"1"'}, b"a,b\n%b,0\n" % self.path[-1:].encode())
+
+    with serve(ById) as server:
+        for query in ("sig=one&id=1", "sig=two&id=2", "sig=three&id=1"):
+            h5pack.convert(f"{server.url}/get.csv?{query}", "out.h5", append=True, include="*.csv")
+    assert data_of("out.h5") == [[1, 0], [2, 0]]
+
+
+def test_names_on_a_web_server_are_those_on_its_disk(web):
+    names = ["d/k=a%3Ab/50% of #1?.csv", "d/k=c/o'hare+é.csv", "d/k=c/old copy.csv"]
+    for name in map(Path, names):
+        name.parent.mkdir(parents=True, exist_ok=True)
+        name.write_bytes(b"a,b\n1,2\n")
+    assert find(f"{web.url}/d").path_list() == [f"{web.url}/{name}" for name in names]
+    h5pack.convert(f"{web.url}/d/", "out.h5", exclude="old copy*")
+    with h5pack.open("out.h5") as store:
+        assert [store["k"].categories[code] for code in store["k"][:]] == ["a:b", "c"]
+    [source] = find(f"{web.url}/d/k%3dc/o%27hare+%C3%A9.csv")
+    assert (source.path, read(source)) == (f"{web.url}/{names[1]}", b"a,b\n1,2\n")
+    assert web.requests[-1][1] == "/d/k%3dc/o%27hare+%C3%A9.csv"
+
+
+@pytest.mark.parametrize("argument", ["d/", "d/**/*.csv"])
+def test_every_kind_of_link_is_followed_once(web, argument):
+    os.makedirs("d/more")
+    names = ["a.csv", "b.csv", "more/c.csv", "o'hare.csv"]
+    for name in names:
+        Path("d", name).write_bytes(b"1\n")
+    links = [
+        "a.csv",
+        "'./a.csv'",
+        '"b.csv?raw=1&amp;x"',
+        '"o\'hare.csv"',
+        "/d/more",
+        "..",
+        "?C=N",
+        "mailto:a",
+        "//[",
+    ]
+    Path("d/index.html").write_text("".join(f"<A class=x HREF={link}>x</A>" for link in links))
+    assert find(f"{web.url}/{argument}").path_list() == [f"{web.url}/d/{name}" for name in names]
+
+
+@pytest.mark.parametrize(("kind", "query"), [("text/csv", ""), ("application/json", "?format=json")])
+def test_a_file_may_end_in_a_slash(kind, query):
+    class Export(Handler):
+        def do_GET(self):
+            self.reply(200, {"Content-Type": kind}, b"rows")
+
+    with serve(Export) as server:
+        assert [read(source) for source in find(f"{server.url}/export/{query}")] == [b"rows"]
+
+
+def test_a_glob_is_no_file_on_a_server_that_answers_for_any_path():
+    class Anything(Handler):
+        def do_GET(self):
+            self.reply(200, {}, b"<a href=1.csv> <a href=2.csv>")
+
+    with serve(Anything) as server:
+        assert len(find(f"{server.url}/*.csv")) == 2
+
+
+def test_a_redirect_keeps_its_spelling(web):
+    Path("a.csv").write_bytes(b"1\n")
+    signed = "/a.csv?name=UTF-8%27%27a.csv&type=text%2Fcsv&Signature=abcd"
+    web.faults[:] = [(302, {"Location": signed})]
+    find(f"{web.url}/a.csv")
+    assert web.requests[-1][1] == signed
+
+
 def test_http_files_folders_and_globs(web):
     os.makedirs("d/sub dir")
     for name in ("10.csv", "2.csv", "sub dir/1.csv", ".hidden.csv", "notes.md"):
         Path("d", name).write_bytes(name.encode())
-    expected = [f"{web.url}/d/{name}" for name in ("2.csv", "10.csv", "sub%20dir/1.csv")]
+    expected = [f"{web.url}/d/{name}" for name in ("2.csv", "10.csv", "sub dir/1.csv")]
     for argument in ("d", "d/", "d/**/*.csv"):
         listing = find(f"{web.url}/{argument}")
         assert list(listing.paths()) == expected
@@ -340,7 +439,7 @@ def test_s3_versions_follow_the_content(s3):
         read(source)
 
 
-def test_an_s3_version_id_gives_that_version(s3):
+def test_an_s3_version_id_gives_that_version(s3, cli):
     s3.mkdir("versioned")
     s3.make_bucket_versioned("versioned")
     s3.pipe("versioned/a.csv", BIG)
@@ -348,10 +447,29 @@ def test_an_s3_version_id_gives_that_version(s3):
     s3.pipe("versioned/a.csv", b"2\n")
     listing = find("s3://versioned/a.csv", f"s3://versioned/a.csv?versionId={version}")
     assert [read(source) for source in listing] == [b"2\n", BIG]
+    version = s3.call_s3("put_object", Bucket="versioned", Key="a.csv", Body=b"a\n1\n")["VersionId"]
+    s3.pipe("versioned/a.csv", b"a\n2\n")
+    h5pack.convert(f"s3://versioned/a.csv?versionId={version}", "out.h5")
+    cli("verify", "out.h5", "--sources")
 
 
-def test_an_etag_is_the_same_without_its_quotes():
-    assert clients.File.of("", 1, {"ETag": "abc"}) == clients.File.of("", 1, {"ETag": '"abc"'})
+@pytest.mark.parametrize("key", ["ETag", "etag"])
+def test_an_etag_is_the_same_without_its_quotes(key):
+    assert clients.File.of("", 1, {key: "abc"}) == clients.File.of("", 1, {key: '"abc"'})
+
+
+def test_a_back_end_may_be_registered_as_a_class():
+    import fsspec
+
+    class Own(fsspec.AbstractFileSystem):
+        def info(self, path):
+            return {"type": "file", "size": 2}
+
+        def cat_file(self, path):
+            return b"1\n"
+
+    fsspec.register_implementation("own", Own, clobber=True)
+    assert [read(source) for source in find("own://box/a.csv")] == [b"1\n"]
 
 
 def test_a_folder_marker_hides_no_files(s3):
@@ -450,7 +568,7 @@ def test_a_failed_part_of_an_upload_is_sent_again_alone(s3, s3_server, monkeypat
 
     parts = []
     Path("local").write_bytes(BIG * 20)
-    monkeypatch.setattr("s3fs.core.calculate_chunksize", lambda *_, **__: 5 << 20)
+    monkeypatch.setattr(clients, "_PART_BYTES", 5 << 20)
     with serve(Relay) as relay:
         monkeypatch.setenv("AWS_ENDPOINT_URL", relay.url)
         remote.upload("local", "s3://bucket/parted")
@@ -501,3 +619,148 @@ def test_secrets_reach_neither_the_store_nor_the_output(web, cli):
         assert f"{web.url}/a.csv" in str(store.locate([0]))
     shown = done.stdout + done.stderr + failed.stderr + Path("out.h5").read_text("latin-1")
     assert not re.search("hunter2|topsecret|someone", shown)
+
+
+@pytest.mark.parametrize(
+    "arguments", ["info a.h5 {}", "convert simplecache::{} -o o.h5", "cat a.h5 --rows {}"]
+)
+def test_a_mistaken_command_shows_no_secret(cli, web, arguments):
+    url = web.url.replace("//", "//someone:hunter2@") + "/b.h5?sig=topsecret"
+    done = cli(*arguments.format(url).split(), code=None)
+    assert done.returncode and not re.search("hunter2|topsecret", done.stdout + done.stderr)
+
+
+@pytest.mark.parametrize(
+    "source", ["s3://bucket/own/{}", "s3a://bucket/own/{}", "s3://bucket/own", "s3://bucket/own/a*"]
+)
+@pytest.mark.parametrize("name", ["a.csv", "a.h5"])
+def test_overwrite_does_not_replace_a_remote_source(s3, source, name):
+    Path("a.csv").write_bytes(b"a,b\n1,2\n")
+    with h5py.File("a.h5", "w") as file:
+        file["x"] = [1, 2]
+    s3.put_file(name, f"bucket/own/{name}")
+    with pytest.raises(h5pack.H5packError, match="write to another file"):
+        h5pack.convert(source.format(name), f"s3://bucket/own/{name}", overwrite=True)
+    assert s3.cat(f"bucket/own/{name}") == Path(name).read_bytes()
+
+
+def test_overwrite_replaces_a_remote_store_among_its_sources(s3):
+    for number in (1, 2):
+        s3.pipe("bucket/among/a.csv", b"a,b\n%d,0\n" % number)
+        h5pack.convert("s3://bucket/among", "s3://bucket/among/out.h5", overwrite=True)
+    s3.get("bucket/among/out.h5", "out.h5")
+    assert data_of("out.h5") == [[2, 0]]
+
+
+def test_overwrite_does_not_replace_a_source_under_another_name():
+    with h5py.File("a.h5", "w") as file:
+        file["x"] = [1, 2]
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        archive.writestr("1.csv", b"1\n")
+    url = Path("a.h5").resolve().as_uri()
+    for source, output in [("a.h5", url), (url, "a.h5"), ("a.zip", "a.zip")]:
+        with pytest.raises(h5pack.H5packError, match=r"both a source and the output|a data file"):
+            h5pack.convert(source, output, overwrite=True)
+
+
+def test_a_remote_output_is_no_folder(web):
+    with pytest.raises(StoreError, match="names a folder"):
+        h5pack.convert("a.csv", f"{web.url}/out/")
+
+
+def test_an_upload_to_a_web_server_claims_no_content_type():
+    class Signed(Handler):
+        def do_PUT(self):
+            self.reply(403, {}, b"") if "Content-Type" in self.headers else super().do_PUT()
+
+    Path("local").write_bytes(b"store")
+    with serve(Signed) as server:
+        remote.upload("local", f"{server.url}/out.h5?Signature=s")
+    assert Path("out.h5").read_bytes() == b"store"
+
+
+class Parts(Handler):
+    """An S3 server that keeps nothing, and notes each method and how many parts were on their way."""
+
+    protocol_version = "HTTP/1.1"
+
+    def do_PUT(self):
+        self.server.sent.append(self.command)
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        time.sleep(0.1)
+        self.server.requests.append((self.command, len(self.server.sent)))
+        self.server.sent.pop()
+        self.reply(200, {"ETag": '"e"'}, b"<R><UploadId>u</UploadId></R>" * (self.command == "POST"))
+
+    do_POST = do_DELETE = do_PUT
+
+
+@pytest.fixture
+def parts(monkeypatch):
+    pytest.importorskip("s3fs")
+    np.lib.format.open_memmap("a.npy", "w+", "u1", (40, 1 << 20))
+    with serve(Parts) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        yield server.requests
+
+
+def test_an_upload_holds_no_more_parts_than_fit_in_memory(parts):
+    h5pack.convert("a.npy", "s3://box/out.h5", overwrite=True, memory="48M")
+    assert [method for method, _ in parts] == ["POST", *["PUT"] * 6, "POST"]
+    assert max(at_once for _, at_once in parts) <= 2
+
+
+def test_an_interrupted_upload_is_aborted(parts):
+    flags = ["-o", "s3://box/out.h5", "--overwrite", "--memory", "16M"]
+    with subprocess.Popen([*H5PACK, "convert", "a.npy", *flags]) as process:
+        while len(parts) < 2 and process.poll() is None:
+            time.sleep(0.01)
+        process.send_signal(signal.SIGINT)
+    assert parts[-1][0] == "DELETE" and os.path.exists(".out.h5.upload")
+
+
+COLLECTED = """
+import gc, sys, threading
+import fsspec.asyn, h5py, h5pack
+from h5pack.storage.read.handle import open_file
+
+class Garbage:
+    def __init__(self):
+        self.cycle, self.file = self, h5py.File("a.h5")
+
+    def __del__(self):
+        collecting.set()
+        self.file.close()  # which needs h5py's lock
+
+def visit(name):
+    Garbage()
+    loop = fsspec.asyn.get_loop()
+    if sys.argv[2] == "before":
+        loop.call_soon_threadsafe(gc.collect)
+        collecting.wait()
+    else:
+        loop.call_soon_threadsafe(loop.call_later, 0.1, lambda: [[] for _ in range(100_000)])
+    return file["x"][200_000]
+
+gc.set_threshold(50_000)
+collecting = threading.Event()
+opened = open_file(sys.argv[1], cache=False)
+with opened.open_h5py() as file:
+    gc.collect()
+    assert file.visit(visit) == 1  # h5py holds its lock all the while
+"""
+
+
+@pytest.mark.parametrize("begun", ["before", "during"])
+@pytest.mark.parametrize("scheme", ["http", "s3"])
+def test_a_collection_in_a_fetching_thread_does_not_hang_h5py(web, monkeypatch, begun, scheme):
+    pytest.importorskip("s3fs")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", web.url)
+    os.mkdir("box")
+    with h5py.File("a.h5", "w") as file:
+        file.create_dataset("x", data=np.ones(400_000), chunks=(20_000,))
+    os.link("a.h5", "box/a.h5")
+    web.faults[:] = [lambda: time.sleep(0.3)] * 9
+    url = "s3://box/a.h5" if scheme == "s3" else f"{web.url}/a.h5"
+    done = subprocess.run([sys.executable, "-c", COLLECTED, url, begun], capture_output=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, b"")

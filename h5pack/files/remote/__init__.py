@@ -10,11 +10,13 @@ import os
 
 from h5pack.errors import DataError, StoreError
 from h5pack.files.remote.clients import connect
+from h5pack.files.remote.collector import collector_paused
 from h5pack.files.remote.listing import look_up
 from h5pack.files.remote.retries import Missing
 from h5pack.files.urls import is_url, redact, split_url
+from h5pack.units import MIB
 
-__all__ = ["exists", "is_url", "look_up", "redact", "upload"]
+__all__ = ["collector_paused", "exists", "is_url", "look_up", "redact", "upload"]
 
 
 def exists(url: str) -> bool:
@@ -28,10 +30,10 @@ def exists(url: str) -> bool:
         raise StoreError(str(error)) from None
 
 
-def upload(local_path: str | os.PathLike[str], url: str) -> None:
+def upload(local_path: str | os.PathLike[str], url: str, memory_bytes: int = 128 * MIB) -> None:
     """Copy a finished file to the URL. Object stores show it only once it is complete."""
     path, access = split_url(url)
     try:
-        connect(path, access).upload(os.fspath(local_path), path)
+        connect(path, access).upload(os.fspath(local_path), path, memory_bytes)
     except DataError as error:
         raise StoreError(f"{path}: the upload failed: {error.problem}") from None

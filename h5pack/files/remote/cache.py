@@ -13,19 +13,18 @@ import fcntl
 import hashlib
 import mmap
 import os
-import re
 import shutil
 import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from urllib.parse import parse_qsl
 
 import numpy as np
 
 from h5pack.errors import StoreError, UsageError
 from h5pack.files.remote.clients import File
+from h5pack.files.urls import unsigned_parameters
 from h5pack.native.chunks import fletcher32_rows
 from h5pack.schema import Array, spans
 from h5pack.units import KIB, parse_size
@@ -34,8 +33,6 @@ PAGE_BYTES = 16 * KIB
 
 _SUFFIX = ".pages"
 _POLL_SECONDS = 0.01
-# What S3, Google, Azure and CloudFront sign a URL with. The rest of a query may choose the object.
-_SIGNING = re.compile(r"x-amz-.*|x-goog-.*|\w*access(key)?id|signature|expires|policy|key-pair-id|sig|se|st")
 
 
 @dataclass(frozen=True)
@@ -66,8 +63,7 @@ class DiskCache:
         """The entry of this version of an object. None if it does not fit, or has no version to go by."""
         if file.version == -1:
             return None
-        choice = [pair for pair in parse_qsl(query[1:], True) if not _SIGNING.fullmatch(pair[0].lower())]
-        digest = hashlib.sha256(repr((*file, choice)).encode()).hexdigest()[:32]
+        digest = hashlib.sha256(repr((*file, unsigned_parameters(query))).encode()).hexdigest()[:32]
         try:
             with self._own_folder() as folder:
                 return self._open(os.path.join(folder, digest + _SUFFIX), file.size)

@@ -12,9 +12,10 @@ import os
 import re
 import time
 from collections.abc import Awaitable, Callable, Generator, Iterator, Mapping
-from contextlib import closing
-from contextvars import ContextVar
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from contextvars import ContextVar, copy_context
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
@@ -34,12 +35,15 @@ _PATIENCE_SECONDS = 60.0
 _POOL_SIZE = 100
 # S3 accepts a signature for 15 minutes.
 _SIGNATURE_SECONDS = 60.0
+# An upload to S3 has at most 10,000 parts.
+_PART_BYTES, _MOST_PARTS, _MOST_PARTS_AT_ONCE = 8 * MIB, 10_000, 16
 
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "crc32c", "Last-Modified", "LastModified", "mtime", "updated")
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+)")
 _SYSTEMS: dict[tuple[object, ...], Any] = {}
-_AFTER_SIGNING: ContextVar[Callable[[Any], None] | None] = ContextVar("after_signing", default=None)
+#: Is called with an S3 client's session and each request that it is about to send.
+_BEFORE_SENDING: ContextVar[Callable[[Any, Any], None] | None] = ContextVar("before_sending", default=None)
 
 
 class File(NamedTuple):
@@ -55,7 +59,9 @@ class File(NamedTuple):
         version = -1
         if key is not None:
             mark = str(details[key])
-            if key == "ETag" and not mark.endswith('"'):  # some servers leave the quotes off in listings
+            if key.lower() == "etag" and not mark.endswith(
+                '"'
+            ):  # some servers leave the quotes off in listings
                 mark = f'"{mark}"'
             version = int.from_bytes(hashlib.sha256(mark.encode(errors="replace")).digest()[:7], "big")
         return cls(path, -1 if size is None else int(size), version)
@@ -66,27 +72,30 @@ class File(NamedTuple):
             raise Changed(path=self.path)
 
 
-def connect(path: str, access: Access) -> Client:
-    """The client for the server of this path. It serves all threads, but only this process."""
+def connect(path: str, access: Access, loop: object = None) -> Client:
+    """The client for the server of this path. It serves all threads, but only this process.
+
+    Its requests run in fsspec's event loop, unless another is given.
+    """
     kind = _Web if access.is_http else _S3 if access.scheme in ("s3", "s3a") else Client
-    return kind(path, access)
+    return kind(path, access, loop)
 
 
 class Client:
     """Any back end of fsspec. Requests are retried, and fail with a `DataError` that shows no secret."""
 
-    def __init__(self, path: str, access: Access) -> None:
+    def __init__(self, path: str, access: Access, loop: object) -> None:
         self.access = access
         settings = [] if access.is_http else [item for item in os.environ.items() if item[0][:4] == "AWS_"]
-        key = (os.getpid(), access.scheme, access.login, path.split("/")[2], *settings)
-        self._system = _SYSTEMS.get(key) or _SYSTEMS.setdefault(key, self._new_system(path))
+        key = (os.getpid(), loop, access.scheme, access.login, path.split("/")[2], *settings)
+        self._system = _SYSTEMS.get(key) or _SYSTEMS.setdefault(key, self._new_system(path, loop))
 
-    def _new_system(self, path: str, **changes: Any) -> Any:
+    def _new_system(self, path: str, loop: object = None, **changes: Any) -> Any:
         scheme = self.access.scheme
         try:
             import fsspec
 
-            if scheme not in fsspec.available_protocols():
+            if scheme not in (*fsspec.available_protocols(), *fsspec.registry):
                 raise UsageError(f"{path}: fsspec knows no such kind of URL; try s3://, gs:// or https://")
             kind = fsspec.get_filesystem_class(scheme)
         except ImportError as error:
@@ -95,10 +104,13 @@ class Client:
             raise DataError(
                 f"{scheme}:// needs a package that is not installed: {advice}", path=path
             ) from None
-        options = _overlay(_overlay(self._defaults(), changes), fsspec.config.apply_config(kind, {}))
-        options = _overlay(options, self._demands(kind, path))
+        options: dict[str, Any] = {"skip_instance_cache": True, "use_listings_cache": False}
+        options |= {"loop": loop} if loop and kind.async_impl else {}
         try:
-            return kind(**options | {"skip_instance_cache": True, "use_listings_cache": False})
+            if type(self) is Client:  # its URL may hold options, such as a host
+                return fsspec.core.url_to_fs(self._url(path), **options)[0]
+            settings = _overlay(_overlay(self._defaults(), changes), fsspec.config.apply_config(kind, {}))
+            return kind(**_overlay(settings, self._demands()) | options)
         except Exception as error:
             problem = self.access.scrub(f"cannot connect: {error}")
         raise DataError(problem, path=path)
@@ -107,9 +119,9 @@ class Client:
         """Options of the file system that fsspec's own settings override."""
         return {}
 
-    def _demands(self, kind: Any, path: str) -> dict[str, Any]:
+    def _demands(self) -> dict[str, Any]:
         """Options that override fsspec's own settings."""
-        return dict(kind._get_kwargs_from_urls(self._url(path)))
+        return {}
 
     def _url(self, path: str) -> str:
         return self.access.url(path)
@@ -134,7 +146,9 @@ class Client:
 
     def files_under(self, root: str, lead: str) -> Iterator[File]:
         """The files at any depth, by their paths from ``root``. Those not starting with ``lead`` may lack."""
-        base = self._system._strip_protocol(self._url(root)).rstrip("/") + "/"
+        from fsspec.core import strip_protocol
+
+        base = strip_protocol(self._url(root)).rstrip("/") + "/"
         for key, details in self.retry(
             root, partial(self._system.find, self._url(root), detail=True)
         ).items():
@@ -173,7 +187,7 @@ class Client:
         with self._system.open(self._url(path)) as file:
             yield from iter(partial(file.read, MIB), b"")
 
-    def upload(self, local_path: str, path: str) -> None:
+    def upload(self, local_path: str, path: str, memory_bytes: int) -> None:
         self.retry(path, partial(self._system.put_file, local_path, self._url(path)))
 
 
@@ -183,10 +197,10 @@ class _Web(Client):
     def _defaults(self) -> dict[str, Any]:
         return {"client_kwargs": {"timeout": _timeout(_PATIENCE_SECONDS), "read_bufsize": MIB}}
 
-    def _demands(self, kind: Any, path: str) -> dict[str, Any]:
-        # Bytes are wanted as the server has them.
-        headers = {"Accept-Encoding": "identity"}
-        return {"client_kwargs": {"auto_decompress": False}, "headers": headers, "encoded": True}
+    def _demands(self) -> dict[str, Any]:
+        # Bytes are wanted as the server has them, and a redirect to a signed URL as it is spelled.
+        client = {"auto_decompress": False, "requote_redirect_url": False}
+        return {"client_kwargs": client, "headers": {"Accept-Encoding": "identity"}, "encoded": True}
 
     async def _ask(self, method: str, path: str, expected: tuple[int, ...], **options: Any) -> Any:
         """A response whose body is yet to be read."""
@@ -207,7 +221,7 @@ class _Web(Client):
                 if answer.content_length is not None and answer.content_length <= 64 * KIB:
                     await answer.read()  # which keeps the connection
                 file = _file_in(path, answer)
-                return None if answer.url.path.endswith("/") else file, answer.status == 206 and file.size > 0
+                return None if _is_index(answer) else file, answer.status == 206 and file.size > 0
 
         found: tuple[File | None, bool] = self.retry(path, partial(self._run, request))
         return found
@@ -234,11 +248,13 @@ class _Web(Client):
         finally:
             self._system.loop.call_soon_threadsafe(answer.close)
 
-    def upload(self, local_path: str, path: str) -> None:
+    def upload(self, local_path: str, path: str, memory_bytes: int) -> None:
         async def request() -> None:
             # A redirect would be followed with GET, and its answer pass for that of the upload.
+            # A URL may be signed for a request without a Content-Type.
+            options: dict[str, Any] = {"allow_redirects": False, "skip_auto_headers": ["Content-Type"]}
             with open(local_path, "rb") as file:
-                (await self._ask("PUT", path, (200, 201, 204), data=file, allow_redirects=False)).release()
+                (await self._ask("PUT", path, (200, 201, 204), data=file, **options)).release()
 
         self.retry(path, partial(self._run, request))
 
@@ -250,11 +266,11 @@ class _S3(Client):
     range is left out of the signature, as in a presigned URL, and the request is sent again for other ranges.
     """
 
-    #: The file, the request for it, and when that was signed.
-    _signed: tuple[File | None, Any, float] = None, None, 0.0
+    #: The file, the session and the request that fetched from it, and when that was signed.
+    _signed: tuple[File | None, Any, Any, float] = None, None, None, 0.0
 
-    def _new_system(self, path: str, **changes: Any) -> Any:
-        system = super()._new_system(path, **changes)
+    def _new_system(self, path: str, loop: object = None, **changes: Any) -> Any:
+        system = super()._new_system(path, loop, **changes)
         system.retries = 1  # s3fs's own attempts would multiply with the others
         return system
 
@@ -262,12 +278,13 @@ class _S3(Client):
         config = {"max_pool_connections": _POOL_SIZE, "read_timeout": STALL_SECONDS}
         return {"config_kwargs": config | {"retries": {"total_max_attempts": 1}}}
 
-    def _demands(self, kind: Any, path: str) -> dict[str, Any]:
+    def _demands(self) -> dict[str, Any]:
         key, _, secret = map(unquote, self.access.login.partition(":"))
-        return {"version_aware": True} | ({"key": key, "secret": secret} if secret else {})
+        options = {"version_aware": True, "config_kwargs": {"http_session_cls": _watched_session()}}
+        return options | ({"key": key, "secret": secret} if secret else {})
 
     def _url(self, path: str) -> str:
-        return path + self.access.query
+        return path.removesuffix(self.access.choice) + self.access.query
 
     def files_under(self, root: str, lead: str) -> Iterator[File]:
         """Page by page. s3fs would hold every page, and begin again when one fails."""
@@ -282,41 +299,32 @@ class _S3(Client):
                 return
             query["ContinuationToken"] = page["NextContinuationToken"]
 
-    async def _ask(self, path: str) -> Any:
+    def _ask(self, path: str) -> Any:
         """An answer whose body is yet to be read."""
         bucket, key, version = self._system.split_path(self._url(path))
         query = {"VersionId": version} if version else {}
         try:
-            return await self._system._call_s3(
-                "get_object", Bucket=bucket, Key=key, **query, **self._system.req_kw
-            )
+            return self._system.call_s3("get_object", Bucket=bucket, Key=key, **query, **self._system.req_kw)
         except OSError as error:
             if getattr(error.__cause__, "response", {}).get("Error", {}).get("Code") == "InvalidRange":
                 raise Changed(path=path) from None
             raise
 
     def _get(self, path: str) -> bytes:
-        async def request() -> Any:
-            with closing((await self._ask(path))["Body"]) as body:
+        async def receive(answer: Any) -> Any:
+            with closing(answer["Body"]) as body:
                 return await body.read()
 
-        return bytes(self._run(request))
+        return bytes(self._run(receive, self._ask(path)))
 
     def _get_range(self, file: File, span: range, out: memoryview) -> None:
-        async def request() -> None:
-            await self._system.set_session()
-            client = await self._system.get_s3(self._system.split_path(file.path)[0])
-            if not await self._send_signed(client, file, span, out):
-                await self._sign_and_send(client, file, span, out)
+        if not self._run(self._send_signed, file, span, out):
+            self._sign_and_send(file, span, out)
 
-        self._run(request)
-
-    async def _send_signed(self, client: Any, file: File, span: range, out: memoryview) -> bool:
+    async def _send_signed(self, file: File, span: range, out: memoryview) -> bool:
         """Send the last request again, for this range. False unless the answer is the range."""
-        signed_file, signed, when = self._signed
-        # The session is private to aiobotocore. Without it, every request is signed.
-        session = getattr(getattr(client, "_endpoint", None), "http_session", None)
-        if session is None or signed_file != file or time.monotonic() > when + _SIGNATURE_SECONDS:
+        signed_file, session, signed, when = self._signed
+        if signed_file != file or time.monotonic() > when + _SIGNATURE_SECONDS:
             return False
         request = copy.copy(signed)
         request.headers = {**signed.headers, "Range": _range(span)}
@@ -327,32 +335,81 @@ class _S3(Client):
                 await _receive_range(answer, file, span, out)
             return bool(answer.status == 206)
 
-    async def _sign_and_send(self, client: Any, file: File, span: range, out: memoryview) -> None:
+    def _sign_and_send(self, file: File, span: range, out: memoryview) -> None:
         """The usual way, which renews credentials, follows redirects and explains errors."""
         sent = []
 
-        def add_range(request: Any) -> None:
-            request.headers["Range"] = _range(span)
-            sent.append(request)
+        def add_range(session: Any, request: Any) -> None:
+            if request.method == "GET":
+                request.headers["Range"] = _range(span)
+                sent.append((session, request))
 
-        client.meta.events.register("before-send.s3.GetObject", _after_signing, unique_id="h5pack")
-        _AFTER_SIGNING.set(add_range)  # for this task alone
-        answer = await self._ask(file.path)
-        with closing(answer["Body"]) as body:
-            file.confirm(File.of(file.path, _whole_size(answer.get("ContentRange", "")), answer))
-            await _receive(partial(body.read, MIB), out)
-        self._signed = file, sent[-1], time.monotonic()
+        async def receive(answer: Any) -> None:
+            with closing(answer["Body"]) as body:
+                file.confirm(File.of(file.path, _whole_size(answer.get("ContentRange", "")), answer))
+                await _receive(partial(body.read, MIB), out)
 
-    def upload(self, local_path: str, path: str) -> None:
-        """botocore does the retrying here, as it can send one part again and not all."""
-        retries = {"mode": "standard", "total_max_attempts": 6}
-        system = self._new_system(path, config_kwargs={"retries": retries, "read_timeout": _PATIENCE_SECONDS})
-        with_retries(partial(system.put_file, local_path, self._url(path)), path, self.access, again=False)
+        context = copy_context()  # which the request takes along into the event loop
+        context.run(_BEFORE_SENDING.set, add_range)
+        self._run(receive, context.run(self._ask, file.path))
+        self._signed = file, *sent[-1], time.monotonic()
+
+    def upload(self, local_path: str, path: str, memory_bytes: int) -> None:
+        """In parts, each retried alone. s3fs would hold 500 MiB of them, and leave them behind on Ctrl-C."""
+        system = self._new_system(path, config_kwargs={"read_timeout": _PATIENCE_SECONDS})
+        bucket, key, _ = system.split_path(path)
+        size = os.path.getsize(local_path)
+        part_bytes = max(_PART_BYTES, -(-size // _MOST_PARTS))
+
+        def call(method: str, **arguments: Any) -> Any:
+            return self.retry(path, partial(system.call_s3, method, Bucket=bucket, Key=key, **arguments))
+
+        def read(number: int) -> bytes:
+            with open(local_path, "rb") as file:
+                file.seek((number - 1) * part_bytes)
+                return file.read(part_bytes)
+
+        def send(number: int) -> dict[str, Any]:
+            answer = call("upload_part", UploadId=upload, PartNumber=number, Body=read(number))
+            return {"PartNumber": number, "ETag": answer["ETag"]}
+
+        if size <= part_bytes:
+            call("put_object", Body=read(1))
+            return
+        upload = call("create_multipart_upload")["UploadId"]
+        try:
+            # On its way out, a part is copied twice.
+            with ThreadPoolExecutor(
+                min(memory_bytes // (3 * part_bytes) or 1, _MOST_PARTS_AT_ONCE)
+            ) as threads:
+                parts = list(threads.map(send, range(1, -(-size // part_bytes) + 1)))
+            call("complete_multipart_upload", UploadId=upload, MultipartUpload={"Parts": parts})
+        except BaseException:
+            with suppress(DataError):
+                call("abort_multipart_upload", UploadId=upload)  # or S3 keeps the parts, and bills for them
+            raise
 
 
-def _after_signing(request: Any, **_: Any) -> None:
-    if change := _AFTER_SIGNING.get():
-        change(request)
+@cache
+def _watched_session() -> type:
+    """The class through which aiobotocore sends its signed requests."""
+    from aiobotocore.httpsession import AIOHTTPSession
+
+    class Session(AIOHTTPSession):  # type: ignore[misc]
+        async def send(self, request: Any) -> Any:
+            if watch := _BEFORE_SENDING.get():
+                watch(self, request)
+            return await super().send(request)
+
+    return Session
+
+
+def _is_index(answer: Any) -> bool:
+    """Whether a web server's answer is the page of a folder. Some end the URLs of files in a slash too."""
+    kind = answer.headers.get("Content-Type", "html")
+    is_download = answer.url.query_string or "Content-Disposition" in answer.headers
+    may_list = "html" in kind or (("json" in kind or "xml" in kind) and not is_download)
+    return bool(answer.url.path.endswith("/") and may_list)
 
 
 async def _receive_range(answer: Any, file: File, span: range, out: memoryview) -> None:

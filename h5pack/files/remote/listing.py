@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
-from html import unescape
+from html.parser import HTMLParser
 from typing import NamedTuple
-from urllib.parse import unquote, urljoin
+from urllib.parse import urljoin
 
 from h5pack.errors import DataError
 from h5pack.files.fetching import concurrently
@@ -15,9 +16,8 @@ from h5pack.files.names import TAG, Glob, is_glob, natural_order, split_glob, ta
 from h5pack.files.remote.clients import Client, File, connect
 from h5pack.files.remote.download import Remote
 from h5pack.files.remote.retries import Missing
-from h5pack.files.urls import Access, split_url
+from h5pack.files.urls import Access, redact, split_url
 
-_LINK = re.compile(r"""<a\s[^>]*?href=["']([^"'#?]+)["']""", re.IGNORECASE)
 _DEEPEST_INDEX = 32
 
 
@@ -45,11 +45,14 @@ def look_up(urls: Iterable[str]) -> Iterator[Found]:
 def _look_up(client: Client, origin: Remote, path: str) -> Found:
     rest = path.partition("://")[2].partition("/")[2]
     is_folder = False
-    if not path.endswith("/"):
+    # Some web servers answer for any path, and a glob must not pass for a file there.
+    if ("*" not in rest or client.access.query) if client.access.is_http else not path.endswith("/"):
         try:
             file = client.describe(path)
             if file and not _marks_folder(client, file):
-                return Found(origin, path, "", [file], is_file=True)
+                return Found(
+                    origin, path, "", [file._replace(path=path + client.access.choice)], is_file=True
+                )
             is_folder = True
         except DataError:
             if not is_glob(rest):
@@ -59,8 +62,11 @@ def _look_up(client: Client, origin: Remote, path: str) -> Found:
     else:
         pattern = split_glob(rest)[1]
         root = path.removesuffix(pattern)
+    glob = Glob(pattern)
     files = (
-        _list_site(client, root, pattern) if client.access.is_http else _list_bucket(client, root, pattern)
+        _list_site(client, root, glob, glob.start)
+        if client.access.is_http
+        else _list_bucket(client, root, pattern)
     )
     return Found(origin, root, pattern, files)
 
@@ -81,37 +87,52 @@ def _list_bucket(client: Client, root: str, pattern: str) -> Iterator[File]:
         yield File(root + name, *map(int, numbers.split()))
 
 
-def _list_site(client: Client, root: str, pattern: str) -> Iterator[File]:
+def _list_site(
+    client: Client, folder: str, glob: Glob, state: frozenset[int], depth: int = 0
+) -> Iterator[File]:
     """A web server's index pages give names only, so each file is then asked about."""
-    glob = Glob(pattern)
-
-    def ask(path: str) -> File | None:
-        try:
-            return client.describe(path)
-        except Missing:  # a dead link is reported when it is read, under --on-error
-            return File(path, -1, -1)
-
-    requests = ((partial(ask, path), 0) for path in _follow_links(client, root, glob, glob.start, 0))
-    yield from filter(None, concurrently(requests, 0))
-
-
-def _follow_links(
-    client: Client, folder: str, glob: Glob, state: frozenset[int], depth: int
-) -> Iterator[str]:
     if depth > _DEEPEST_INDEX:
         raise DataError("the server's folders lead in a circle", path=folder)
-    page = client.read(File(folder, -1, -1)).decode("utf-8", "replace")
-    base = unquote(folder)
-    names: dict[str, str] = {}
-    for link in _LINK.findall(page):
-        target = urljoin(folder, unescape(link))
-        name = unquote(target)[len(base) :]
-        is_child = unquote(target).startswith(base) and name.rstrip("/") and "/" not in name[:-1]
-        if is_child and "\0" not in name:
-            names[name] = target.rstrip("/").rpartition("/")[2]
-    for name in natural_order(names):
-        if name[-1] != "/":
-            if glob.takes(state, name):
-                yield folder + names[name]
-        elif inside := glob.enter(state, name[:-1]):
-            yield from _follow_links(client, f"{folder}{names[name]}/", glob, inside, depth + 1)
+
+    def ask(name: str) -> tuple[str, File | None]:
+        """The file of that name, or None for a folder, which may be linked without its slash."""
+        try:
+            return name, None if name.endswith("/") else client.describe(folder + name)
+        except Missing:  # a dead link is reported when it is read, under --on-error
+            return name, File(folder + name, -1, -1)
+
+    linked = _linked_names(client, folder)
+    names = [
+        name
+        for name in natural_order(linked)
+        if glob.takes(state, name)
+        or (glob.enter(state, name.rstrip("/")) and (name[-1] == "/" or "." not in name))
+    ]
+    for name, file in concurrently(((partial(ask, name), 0) for name in names), 0):
+        if file is not None:
+            yield from [file] if glob.takes(state, name) else []
+        elif (name[-1] == "/" or f"{name}/" not in linked) and (
+            inside := glob.enter(state, name.rstrip("/"))
+        ):
+            yield from _list_site(client, f"{folder}{name.rstrip('/')}/", glob, inside, depth + 1)
+
+
+def _linked_names(client: Client, folder: str) -> set[str]:
+    """What an index page links to in its own folder."""
+    page, base = _Page(), client.access.url(folder)
+    page.feed(client.read(File(folder, -1, -1)).decode("utf-8", "replace"))
+    targets = []
+    for link in page.links:
+        with suppress(ValueError):  # it is no URL
+            targets.append(redact(urljoin(base, link)))
+    names = {target.removeprefix(folder) for target in targets if target.startswith(folder)}
+    return {name for name in names if name.rstrip("/") and "/" not in name[:-1]}
+
+
+class _Page(HTMLParser):
+    def __init__(self) -> None:
+        super().__init__()
+        self.links: list[str] = []
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        self.links += [link for name, link in attrs if (tag, name) == ("a", "href") and link]

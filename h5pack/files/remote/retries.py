@@ -50,10 +50,9 @@ class _Failure(NamedTuple):
     kind: type[DataError] = DataError
 
 
-def with_retries(request: Callable[[], T], path: str, access: Access, *, again: bool = True) -> T:
+def with_retries(request: Callable[[], T], path: str, access: Access) -> T:
     """The result of a request. Whatever goes wrong becomes a `DataError` that shows no secret."""
-    waits = RETRY_SECONDS if again else ()
-    for seconds in (*waits, None):
+    for seconds in (*RETRY_SECONDS, None):
         try:
             return request()
         except (H5packError, MemoryError):
@@ -65,7 +64,7 @@ def with_retries(request: Callable[[], T], path: str, access: Access, *, again: 
             break
         spread = random.SystemRandom().uniform(0.75, 1.25)  # so that many ranks do not return at once
         time.sleep(max(seconds * spread, failure.retry_after))
-    tried = f" (tried {len(waits) + 1} times)" if waits and failure.may_pass else ""
+    tried = f" (tried {len(RETRY_SECONDS) + 1} times)" if failure.may_pass else ""
     raise failure.kind(access.scrub(failure.problem) + tried, path=path)
 
 

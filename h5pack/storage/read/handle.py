@@ -323,6 +323,22 @@ class RemoteFile(OpenFile):
             fetches = ranges.request(np.array([address]), np.array([stop]))  # kept until they are copied
             ranges.wait(fetches)
 
+    def read_for_h5py(self, address: int, size: int) -> bytes:
+        """As `read`, without waiting for a thread that may be waiting for h5py's lock."""
+        from h5pack.files.remote import collector_paused
+        from h5pack.files.remote.clients import connect
+
+        with collector_paused() as loop:
+            if loop is None:
+                return self.read(address, size)
+            span = range(self.size)[address : address + size]
+            try:
+                return bytes(
+                    connect(self.path, self._access, loop).read_range(self._object, span) if span else b""
+                )
+            except DataError as error:
+                raise StoreError(str(error)) from None
+
     def _request_range(self, start: int, stop: int) -> list[Fetch]:
         return self.ranges.request(np.array([start]), np.array([stop]), "ahead")
 
@@ -370,7 +386,7 @@ class _FileObject(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any, /) -> int:
-        data = self._file.read(self._position, len(buffer))
+        data = self._file.read_for_h5py(self._position, len(buffer))
         buffer[:] = data.ljust(len(buffer), b"\0")
         self._position += len(data)
         return len(data)
