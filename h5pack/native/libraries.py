@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import ctypes
 from functools import cache
-from importlib import import_module
+from pkgutil import resolve_name
 
-# For each job: the module that loads its library, and the C functions that it calls.
+# For each job: a module that loads its library, or a function of one, and the C functions that it calls.
 _FUNCTIONS = {
     "crc32": ("isal.isal_zlib", "crc32_gzip_refl"),
-    "encode_blosc": ("imagecodecs._blosc", "blosc_compress_ctx"),
+    "encode_blosc": ("imagecodecs:blosc_encode", "blosc_compress_ctx"),
     "encode_isal": ("isal.isal_zlib", "isal_deflate_init isal_deflate"),
-    "decode_blosc": ("imagecodecs._blosc", "blosc_decompress_ctx"),
+    "decode_blosc": ("imagecodecs:blosc_decode", "blosc_decompress_ctx"),
     "decode_libdeflate": (
-        "imagecodecs._deflate",
+        "imagecodecs:deflate_decode",
         "libdeflate_alloc_decompressor libdeflate_zlib_decompress libdeflate_free_decompressor",
     ),
 }
@@ -22,9 +22,10 @@ _FUNCTIONS = {
 @cache
 def find_functions(job: str) -> tuple[int, ...] | None:
     """The addresses of the C functions that a job calls, or None if they are hidden."""
-    module, names = _FUNCTIONS[job]
+    owner, names = _FUNCTIONS[job]
     try:
-        library = ctypes.CDLL(import_module(module).__file__)
+        found = resolve_name(owner)
+        library = ctypes.CDLL(found.__globals__["__file__"] if callable(found) else found.__file__)
         return tuple(ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names.split())
-    except (AttributeError, ImportError, OSError):
+    except (AttributeError, ImportError, KeyError, OSError):
         return None

@@ -12,7 +12,6 @@ from math import prod
 
 import h5py
 import numpy as np
-from h5py._objects import phil
 
 from h5pack.files.names import batched
 from h5pack.native.chunks import fletcher32
@@ -232,8 +231,7 @@ class _ChunkChecker:
         return len(positions), nbytes, problems
 
     def _read(self, position: Position) -> tuple[int, bytes]:
-        with phil:  # h5py's lock, which before 3.16 its direct chunk calls do not take
-            return self._dataset.id.read_direct_chunk(position) if self._about.chunks else (0, b"")
+        return self._dataset.id.read_direct_chunk(position) if self._about.chunks else (0, b"")
 
     def _judge(self, position: Position, mask: int, data: bytes) -> str | None:
         checksummed = self._numbers[-1:] == (FLETCHER32,)

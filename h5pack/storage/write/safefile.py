@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from h5py._objects import phil
 
 from h5pack.files.disks import open_direct
 from h5pack.native.chunks import write_chunks
@@ -119,9 +118,8 @@ class SafeFile:
         if max(sizes) > len(self._stand_in):
             self._stand_in = memoryview(_STAND_IN_MARK.ljust(2 * max(sizes)))
         self._reserved = []
-        with phil:  # h5py's lock, which before 3.16 its direct chunk calls do not take
-            for position, size in zip(chunks.positions, sizes, strict=True):
-                write_chunk(position, self._stand_in[:size])
+        for position, size in zip(chunks.positions, sizes, strict=True):
+            write_chunk(position, self._stand_in[:size])
         assert len(self._reserved) == len(sizes)
         placed = []
         for stretch in chunks.placed(np.array(self._reserved)):
