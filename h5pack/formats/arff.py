@@ -25,7 +25,7 @@ from h5pack.schema import Coded, Text, Values, unique_names
 
 # Blanks and commas both separate, and % starts a comment unless it is inside a word, as in a URL.
 # The last choice is a quote that never closes.
-_TOKEN = re.compile(r"""%.*|[{}]|'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,{}%'"][^\s,{}]*|['"]""")
+_TOKEN = re.compile(r"""%.*|[{}]|'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,{}%'"][^\s,{}]*|['"]""", re.ASCII)
 _WEIGHT = re.compile(r"\{\s*[^\s{}]+\s*\}")
 _SPECIAL = re.compile(r"""[{}%'"]""")
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|[0-3]?[0-7]{1,2}|.)")
@@ -73,7 +73,7 @@ def _has_weight(line: str) -> bool:
 
 def _tokens(line: str) -> list[str]:
     """Words, braces and strings that still have their quotes."""
-    if not _SPECIAL.search(line):
+    if line.isascii() and not _SPECIAL.search(line):
         return line.replace(",", " ").split()
     tokens = _TOKEN.findall(line)
     if "'" in tokens or '"' in tokens:

@@ -71,6 +71,11 @@ def test_arff_that_other_programs_wrote_more_loosely():
     same(pack(write(text)), data=np.array([[1.0]]), s=["a%20b"])
 
 
+def test_arff_values_are_parted_only_by_ascii_blanks():
+    text = "@relation r\n@attribute s string\n@attribute u real\n@data\nLa\u00a0Paz,1\n"
+    same(pack(write(text)), data=np.array([[1.0]]), s=["La\u00a0Paz"])
+
+
 def test_pairs_that_look_like_times_of_day_are_libsvm_under_its_extension():
     text = "1 1:10 2:20\n0 1:11 2:30\n"
     same(pack(write(text, "a.svm")), label=np.array([1, 0]), data=np.array([[10.0, 20], [11, 30]]))
