@@ -13,12 +13,14 @@ from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
 import numpy as np
 from isal import isal_zlib
 
 from h5pack.errors import DataError, quote
 from h5pack.files.listing import Listing
+from h5pack.files.names import without_query
 from h5pack.files.source import Source
 from h5pack.files.urls import is_url
 from h5pack.formats.table import BLOCK_BYTES
@@ -143,12 +145,16 @@ class _Search:
         by_place = {
             self._place(each, may_be_link=each.number not in taken): each.number for each in self._recorded
         }
+        numbered = {each.number: each for each in self._recorded if is_url(each.entry.path)}
         lost: dict[int, Source] = {}
         for file in files:
             source = self._listing[file]
             found = (
                 -1 if source.is_pipe else by_place.get(self._place(Recorded(-1, "", Entry(source.path))), -1)
             )
+            if found < 0 and (bare := without_query(source.path)) != source.path:  # as with ?download=1
+                twin = numbered.get(by_place.get(unquote(bare), -1))
+                found = twin.number if twin and _same_content(source, twin) else -1
             self._numbers[file] = max(self._numbers[file], found)
             if self._numbers[file] < 0 and not source.is_pipe:
                 lost[file] = source
@@ -172,7 +178,7 @@ class _Search:
 
     def _place(self, file: Recorded, *, may_be_link: bool = True) -> str:
         if is_url(file.entry.path):
-            return file.entry.path
+            return unquote(file.entry.path)
         head, name = os.path.split(file.path)
         place = os.path.join(self._real_folder(head), name)
         return os.path.realpath(place) if may_be_link and os.path.islink(place) else place

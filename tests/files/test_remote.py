@@ -134,18 +134,25 @@ def test_append_tells_urls_apart_by_their_query_but_not_by_their_signature():
     assert data_of("out.h5") == [[1, 0], [2, 0]]
 
 
+def test_append_knows_a_file_that_has_gained_a_query(web):
+    Path("a.csv").write_bytes(b"a,b\n1,2\n")
+    for query in ("", "?download=1"):
+        h5pack.convert(f"{web.url}/a.csv{query}", "out.h5", append=True)
+    assert data_of("out.h5") == [[1, 2]]
+
+
 def test_names_on_a_web_server_are_those_on_its_disk(web):
-    names = ["d/k=a%3Ab/50% of #1?.csv", "d/k=c/o'hare+é.csv", "d/k=c/old copy.csv"]
+    names = ["d/3d=a%3Ab/50% of #1?.csv", "d/3d=c/o'hare+é.csv", "d/3d=c/old copy.csv"]
     for name in map(Path, names):
         name.parent.mkdir(parents=True, exist_ok=True)
         name.write_bytes(b"a,b\n1,2\n")
     assert find(f"{web.url}/d").path_list() == [f"{web.url}/{name}" for name in names]
     h5pack.convert(f"{web.url}/d/", "out.h5", exclude="old copy*")
     with h5pack.open("out.h5") as store:
-        assert [store["k"].categories[code] for code in store["k"][:]] == ["a:b", "c"]
-    [source] = find(f"{web.url}/d/k%3dc/o%27hare+%C3%A9.csv")
+        assert [store["3d"].categories[code] for code in store["3d"][:]] == ["a:b", "c"]
+    [source] = find(f"{web.url}/d/3d%3dc/o%27hare+%C3%A9.csv")
     assert (source.path, read(source)) == (f"{web.url}/{names[1]}", b"a,b\n1,2\n")
-    assert web.requests[-1][1] == "/d/k%3dc/o%27hare+%C3%A9.csv"
+    assert web.requests[-1][1] == "/d/3d%3dc/o%27hare+%C3%A9.csv"
 
 
 @pytest.mark.parametrize("argument", ["d/", "d/**/*.csv"])

@@ -14,6 +14,7 @@ import numpy as np
 from h5pack.errors import DataError, quote
 from h5pack.files.listing import Listing
 from h5pack.files.names import stem
+from h5pack.files.urls import redact
 from h5pack.formats.missing import means_missing
 from h5pack.ingest.fields.selector import declared_columns
 from h5pack.ingest.joins.join import for_each_row, for_each_segment, join
@@ -25,7 +26,7 @@ from h5pack.units import count
 #: In place of the type of a partition key that ``--drop`` names.
 DROPPED = "dropped"
 
-_PARTITION = re.compile(r"([^\W\d][\w .%-]*)=(.*)")
+_PARTITION = re.compile(r"(?=[^=]*[^\W\d])(\w[\w .%-]*)=(.*)")
 _MISSING_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,18}")
 
@@ -70,7 +71,7 @@ def find_partitions(paths: Iterable[str], arguments: Sequence[str], recipe: Reci
 
     A folder that every argument names is where the data lies, and says nothing of its rows.
     """
-    steps = zip(*(os.path.normpath(each).split("/") for each in arguments), strict=False)
+    steps = zip(*(os.path.normpath(redact(each)).split("/") for each in arguments), strict=False)
     named = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, steps)]
     found: dict[str, list[str]] = {}
     folders = {os.path.dirname(path) for path in paths if "=" in path}
