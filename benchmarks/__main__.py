@@ -13,7 +13,20 @@ import time
 import traceback
 from pathlib import Path
 
-from benchmarks import arrays, chart, climate, disk, remote, safety, scale, text, updating, views, writing
+from benchmarks import (
+    arrays,
+    chart,
+    climate,
+    disk,
+    handing_on,
+    remote,
+    safety,
+    scale,
+    text,
+    updating,
+    views,
+    writing,
+)
 from benchmarks.harness import HEADER, ROOT, Bench, describe_machine, results_folder
 
 
@@ -37,6 +50,7 @@ BENCHMARKS = {
         *(views.views, views.padding, views.view_setup),
         disk.disk,
         climate.months,
+        handing_on.export,
         remote.streaming,
         read,
     )

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from h5pack.ingest.writer import Writer
     from h5pack.reading.opening import open
     from h5pack.reading.store import Store
+    from h5pack.reports.export import export
 
 __version__ = "1.1.0"
 
@@ -27,6 +28,7 @@ __all__ = [
     "Writer",
     "attach",
     "convert",
+    "export",
     "merge",
     "open",
 ]
@@ -36,6 +38,7 @@ _HOMES = {
     "Writer": "ingest.writer",
     "attach": "ingest.attach",
     "convert": "ingest.convert",
+    "export": "reports.export",
     "merge": "ingest.merge",
     "open": "reading.opening",
 }

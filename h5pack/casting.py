@@ -103,6 +103,10 @@ def widen(field: Field, other: Field) -> Field:
     kinds = {field.kind, other.kind}
     if kinds <= {"text", "category"}:
         return field
+    if field.coded or other.coded:
+        if not (field.has_categories and other.has_categories):
+            raise _mismatch(field, other, "")
+        return replace(field, kind="ragged", coded=True)  # names that are all missing may be lists too
     if kinds == {"text", "ragged"} and (field.dtype, field.shape) == (other.dtype, other.shape):
         return replace(field, kind="ragged")  # bytes, of which only some are UTF-8
 
@@ -155,8 +159,12 @@ def as_ragged(array: Array) -> Ragged:
 def conform(values: Values, field: Field, *, remedy: str) -> Values:
     """The same values as ``field`` stores them, or a `DataError`. Nothing is rounded."""
     own = Field.of(field.name, values)
-    if own.kind == field.kind and own.dtype == field.dtype and own.shape == field.shape:
+    if (own.kind, own.dtype, own.shape, own.coded) == (field.kind, field.dtype, field.shape, field.coded):
         return values
+    if field.coded:
+        if not isinstance(values, Coded) or (values.codes >= 0).any():
+            raise _mismatch(field, own, "")
+        return Coded(values.codes[:0], (), offsets=np.zeros(len(values) + 1, np.int64))
     if isinstance(values, Ragged) and not field.varies and (rectangle := as_rectangle(values)) is not None:
         return conform(rectangle, field, remedy=remedy)
     if widen(field, own).kind != field.kind:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from math import prod
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -79,12 +80,22 @@ class Text(Ragged):
 
 @dataclass(frozen=True, eq=False)
 class Coded:
-    """A category: each code is a position in ``names``, or -1 for missing."""
+    """A category: each code is a position in ``names``, or -1 for missing.
+
+    With ``offsets``, a row is a list of codes, as in `Ragged`.
+    """
 
     codes: Array
     names: Sequence[str]
     #: The order of the names means something, so a store takes them all, in that order.
     ordered: bool = False
+    offsets: Array | None = None
+
+    @classmethod
+    def naming(cls, codes: Array | Ragged, names: Sequence[str], ordered: bool = False) -> Coded:
+        if isinstance(codes, Ragged):
+            return cls(codes.values, names, ordered, codes.offsets)
+        return cls(codes, names, ordered)
 
     @classmethod
     def of(cls, strings: Iterable[str], *, ordered: bool = False) -> Coded:
@@ -94,17 +105,27 @@ class Coded:
         return cls(codes, list(known)[1:], ordered)
 
     @property
+    def rows(self) -> Array | Ragged:
+        """The codes of each row, as they are stored."""
+        return self.codes if self.offsets is None else Ragged(self.codes, self.offsets)
+
+    @property
     def nbytes(self) -> int:
-        return self.codes.nbytes
+        return self.rows.nbytes
 
     def __len__(self) -> int:
-        return len(self.codes)
+        return len(self.rows)
 
     def __getitem__(self, rows: slice | Array) -> Coded:
-        return Coded(self.codes[rows], self.names, self.ordered)
+        return Coded.naming(self.rows[rows], self.names, self.ordered)
 
     def tolist(self) -> list[str]:
-        return [self.names[code] if code >= 0 else "" for code in self.codes.tolist()]
+        """Each row's name or, as JSON, its list of names."""
+        names = [self.names[code] if code >= 0 else "" for code in self.codes.tolist()]
+        if self.offsets is None:
+            return names
+        lists = (names[start:stop] for start, stop in pairwise(self.offsets.tolist()))
+        return [json.dumps([name or None for name in each], ensure_ascii=False) for each in lists]
 
     def like(self, strings: list[str]) -> Coded:
         """Other rows of this category. If it is ordered, its own names still come first."""
@@ -131,12 +152,15 @@ class Field:
     columns: tuple[str, ...] | None = None
     original: str | None = None
     attrs: Attrs = field(default_factory=dict, hash=False)
+    #: The elements of a ragged field are the codes of a category.
+    coded: bool = False
 
     @classmethod
     def of(cls, name: str, values: Values, columns: tuple[str, ...] | None = None) -> Field:
         """The field that holds ``values`` as they are."""
         if isinstance(values, Coded):
-            return cls(name, "category", np.dtype(np.int64))
+            lists = values.offsets is not None
+            return cls(name, "ragged" if lists else "category", np.dtype(np.int64), coded=lists)
         if isinstance(values, Text):
             return cls(name, "text", np.dtype(np.uint8))
         array = values.values if isinstance(values, Ragged) else values
@@ -151,6 +175,10 @@ class Field:
         return self.kind in ("text", "ragged")
 
     @property
+    def has_categories(self) -> bool:
+        return self.kind == "category" or self.coded
+
+    @property
     def item_bytes(self) -> int:
         return self.dtype.itemsize * prod(self.shape)
 
@@ -158,6 +186,8 @@ class Field:
         """``float32 (28, 28)``, ``int64``, ``float64 (*, 3)``, ``text``."""
         if self.kind in ("text", "category"):
             return self.kind
+        if self.coded:
+            return "category (*,)"
         sides = [str(side) for side in self.shape]
         if self.kind == "ragged":
             sides.insert(0, "*")
@@ -167,6 +197,33 @@ class Field:
 
 
 Schema: TypeAlias = "tuple[Field, ...]"
+
+
+class Exported(NamedTuple):
+    """What an Arrow column's metadata says of the field that it comes from, so that it can be made again."""
+
+    field: str
+    dtype: str
+    original: str | None = None
+    ragged: bool = False
+    #: The field's named columns, if it is all in this column. If not, the one of them that this is.
+    columns: Sequence[str] | None = None
+    column: str | None = None
+    attrs: Attrs | None = None
+
+    @property
+    def name(self) -> str:
+        return next(name for name in (self.column, self.original, self.field) if name is not None)
+
+    def to_metadata(self) -> dict[bytes, str]:
+        said = {key: value for key, value in self._asdict().items() if value not in (None, False)}
+        return {b"h5pack": json.dumps(said)}
+
+    @classmethod
+    def from_metadata(cls, metadata: dict[bytes, bytes] | None) -> Exported | None:
+        """Unknown keys are a later release's, and ignored."""
+        said = json.loads((metadata or {}).get(b"h5pack", b"{}"))
+        return cls(**{key: said[key] for key in cls._fields if key in said}) if said else None
 
 
 def spans(starts: Array, lengths: Array) -> Array:
@@ -202,16 +259,18 @@ def join_values(parts: Sequence[Any]) -> Values:
         values = np.concatenate([part.values for part in parts])
         return first.from_lengths(values, np.concatenate([part.lengths for part in parts]))
     if isinstance(first, Coded):
+        rows: Any = join_values([part.rows for part in parts])
         if all(part.names is first.names for part in parts):
-            return Coded(np.concatenate([part.codes for part in parts]), first.names, first.ordered)
-        return first.like([name for part in parts for name in part.tolist()])
+            return Coded.naming(rows, first.names, first.ordered)
+        names = [name for part in parts for name in Coded(part.codes, part.names).tolist()]
+        return replace(first.like(names), offsets=rows.offsets if isinstance(rows, Ragged) else None)
     return np.concatenate(parts)
 
 
 def copy_values(values: Values) -> Values:
     """The same values in memory of their own."""
     if isinstance(values, Coded):
-        return Coded(values.codes.copy(), values.names, values.ordered)
+        return replace(values, codes=values.codes.copy())
     if isinstance(values, Ragged):
         return type(values)(values.values.copy(), values.offsets)
     return np.array(values, order="C")

@@ -10,6 +10,7 @@ from h5pack.cli.attach import attach
 from h5pack.cli.cat import cat
 from h5pack.cli.convert import convert
 from h5pack.cli.doctor import doctor
+from h5pack.cli.export import export
 from h5pack.cli.info import info
 from h5pack.cli.merge import merge
 from h5pack.cli.verify import verify
@@ -25,7 +26,7 @@ def _show_version(context: click.Context, _: click.Parameter, wanted: bool) -> N
 
 
 @click.group(
-    commands=[convert, info, cat, verify, merge, attach, doctor],
+    commands=[convert, info, cat, export, verify, merge, attach, doctor],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.option(

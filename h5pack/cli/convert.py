@@ -24,12 +24,12 @@ from h5pack.cli.flags import (
     "Most used",
     OUTPUT,
     flag("--field", "NAME=COLS", "A field from columns or keys: names, globs or a..b ranges.", multiple=True),
-    flag("--drop", "COLS", "Leave columns or keys out.", multiple=True),
+    flag("--drop", "COLS", "Leave columns or keys out. A shard may lack them.", multiple=True),
     flag(
         "--dtype",
         "[NAMES=]TYPE",
         "A NumPy type or, with NAMES, also text, category or datetime. "
-        "Without NAMES: data, and every number field with several values a row.",
+        "Without NAMES: data, and every number field with several values a row, but no integer may round.",
         multiple=True,
     ),
     COMPRESSION,
@@ -46,6 +46,7 @@ from h5pack.cli.flags import (
 )
 @section(
     "Fields",
+    flag("--pad-columns", None, "A column that a shard lacks is missing in its rows."),
     flag("--shape", "NAME=DIMS", "Reshape each row: data=28,28 or data=-1.", multiple=True),
     flag("--categorize", None, "Make a category of every text field that has no --dtype."),
     flag(
@@ -54,6 +55,7 @@ from h5pack.cli.flags import (
         "A category with just these names, or those in NAME=@FILE.",
         multiple=True,
     ),
+    flag("--share-codes", "A,B", "Make these fields categories with one list of names.", multiple=True),
     flag("--attach", "NAME=SOURCE", "A field from other files, row for row.", multiple=True),
     flag("--labels", "FILE", "Join a table by sample key, or else by file stem."),
     flag("--path-field", "NAME=REGEX", "A category captured from each source's path.", multiple=True),

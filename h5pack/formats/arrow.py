@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from h5pack.buffers import arrow_bytes
+from h5pack.casting import as_rectangle, cast
 from h5pack.formats.objects.values import look_up, unmask
-from h5pack.schema import Array, Coded, Ragged, Text, Values, spans
+from h5pack.schema import Array, Coded, Exported, Ragged, Text, Values, spans
 
 # The frequencies of periods, in the spellings of pandas before and after 2.2.
 _MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
@@ -39,6 +41,8 @@ def from_arrow(array: Any, name: str) -> Values | None:
         return _bytes(array, Ragged)
     if types.is_fixed_size_binary(kind) or types.is_binary_view(kind):
         return _bytes(array.cast(pa.large_binary()), Ragged)
+    if types.is_string_view(kind):
+        return _bytes(array.cast(pa.large_string()), Text)
     if types.is_dictionary(kind):
         return _from_dictionary(array, name)
     if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
@@ -61,6 +65,25 @@ def _from_dictionary(array: Any, name: str) -> Values | None:
     indices = array.indices.cast(pa.int64()).dictionary_encode(null_encoding="encode")
     words = _bytes(array.dictionary.take(indices.dictionary), Text)
     return Coded.of(words.tolist())[_fixed(indices.indices, np.int32)]
+
+
+def as_exported(values: Values, array: Any, exported: Exported) -> Values:
+    """A column's values with the codes that they had in a store, or the type if they still fit it."""
+    dtype = np.dtype(exported.dtype)
+    if isinstance(values, Coded):
+        names = _bytes((array if values.offsets is None else array.values).dictionary, Text).tolist()
+        coded = look_up(Coded.of([*names, *values.names], ordered=True)[len(names) :], values.codes)
+        return replace(coded, offsets=values.offsets)
+    if isinstance(values, Text):
+        return values
+    if dtype.kind == "c" and not exported.ragged and isinstance(values, Ragged):
+        values = values if (rectangle := as_rectangle(values)) is None else rectangle
+    items = values.values if isinstance(values, Ragged) else values
+    if dtype.kind == "c" and items.dtype.kind == "f" and items.shape[1:][-1:] == (2,):
+        items = np.ascontiguousarray(items).view(f"c{2 * max(items.itemsize, 4)}")[..., 0]
+    if items.dtype.kind == dtype.kind and (found := cast(items, dtype))[1] is None:
+        items = found[0]
+    return replace(values, values=items) if isinstance(values, Ragged) else items
 
 
 def extension_of(field: Any) -> tuple[str | None, bytes]:
@@ -161,13 +184,15 @@ def _bytes(array: Any, kind: type[Ragged]) -> Ragged:
     )
 
 
-def _lists(array: Any, name: str) -> Ragged | None:
+def _lists(array: Any, name: str) -> Ragged | Coded | None:
     elements = from_arrow(array.flatten(), name)
+    if isinstance(elements, Coded) and elements.offsets is None:
+        return replace(elements, offsets=Ragged.from_lengths(elements.codes, _extents(array)[1]).offsets)
     if type(elements) is Ragged:
         inner = elements.lengths
         if len(inner) and (inner != inner[0]).any():
             return None
-        width = int(inner[0]) if len(inner) else 0
+        width = int(inner[0]) if len(inner) else getattr(array.type.value_type, "list_size", 0)
         elements = elements.values.reshape(len(inner), width, *elements.values.shape[1:])
     if not isinstance(elements, np.ndarray):
         return None

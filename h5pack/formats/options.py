@@ -50,6 +50,7 @@ class ReadOptions:
     na: tuple[str, ...] = ()
     date_format: str | None = None
     pad_rows: bool = False
+    pad_columns: bool = False
     trust_pickle: bool = False
     from_group: str | None = None
     #: The axis of the rows: its number, or the name of a netCDF dimension.

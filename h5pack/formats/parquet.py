@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from h5pack.errors import DataError, Note, quote
 from h5pack.files.seeking import random_access
 from h5pack.files.source import Source, Stream
-from h5pack.formats.arrow import extension_of, from_arrow, period_starts
+from h5pack.formats.arrow import as_exported, extension_of, from_arrow, period_starts
 from h5pack.formats.objects.inner import pandas_attrs
 from h5pack.formats.objects.records import add_cells, named_items
 from h5pack.formats.objects.values import look_up
@@ -24,7 +24,7 @@ from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules, Trait
 from h5pack.formats.table import BLOCK_BYTES, Job, Table, block_bytes_for
 from h5pack.formats.table_builder import INDEX_NAME, TableBuilder, offer_index, wants_index
-from h5pack.schema import Array, Coded, Values, unique_names
+from h5pack.schema import Array, Coded, Exported, Values, unique_names
 
 # What a batch may come to if every string in it is the longest of its dictionary.
 _WORST_BATCH_BYTES = 2 * BLOCK_BYTES
@@ -50,10 +50,12 @@ def read_parquet(source: Source, stream: Stream, options: ReadOptions, rules: Ru
         if not _int96_fits_nanoseconds(parquet, reopen, options):
             parquet = reopen(coerce_int96_timestamp_unit="us")
         total, start = parquet.metadata.num_rows, 0
-        index = _find_index(source.path, parquet.schema_arrow, total, rules)
+        index = find_index(source.path, parquet.schema_arrow, total, rules)
         for batches, nbytes in _blocks(parquet, reopen):
             stop = start + sum(map(len, batches))
-            yield Job(partial(_table, batches, index, slice(start, stop), total, options, rules), 2 * nbytes)
+            yield Job(
+                partial(batches_table, batches, index, slice(start, stop), total, options, rules), 2 * nbytes
+            )
             start = stop
         if start != total:
             raise ValueError(f"it has {start} rows, but says {total}")
@@ -146,7 +148,7 @@ def _counts(batch: Any) -> Array:
     return np.asarray(from_arrow(array.drop_null(), "")).view(np.int64)
 
 
-def _find_index(path: str, schema: Any, rows: int, rules: Rules | None) -> _Index:
+def find_index(path: str, schema: Any, rows: int, rules: Rules | None) -> _Index:
     described = json.loads((schema.metadata or {}).get(b"pandas", b"{}")).get("index_columns", [])
     if stored := tuple(name for name in described if isinstance(name, str) and name in schema.names):
         return _Index(stored)
@@ -202,9 +204,10 @@ def _leaves(name: str, field: Any, array: Any) -> Iterator[tuple[str, Any, Any]]
         yield from _leaves(f"{name}.{member.name}", member, child)
 
 
-def _table(
+def batches_table(
     batches: list[Any], index: _Index, rows: slice, total: int, options: ReadOptions, rules: Rules | None
 ) -> Table:
+    """The table of these ``rows``, of the ``total`` that the file has."""
     for batch in batches:
         batch.validate()
     labels: list[tuple[str, Any, Any]] = []
@@ -227,7 +230,7 @@ def _table(
     leaves[:0] = [(f"{name}_" if name in taken else name, field, array) for name, field, array in labels]
 
     columns = TableBuilder([name for name, *_ in leaves], rows.stop - rows.start, options, rules)
-    holds_gil = False
+    holds_gil, exported = False, {}
     classes = _class_names((batches[0].schema.metadata or {}).get(b"huggingface", b"{}"))
     for position, (name, field, array) in enumerate(leaves):
         if position in columns.dropped:
@@ -244,9 +247,14 @@ def _table(
             holds_gil = True
             add_cells(columns, position, array.to_pylist(), options)
         else:
-            columns.add(position, values)
+            if field and (home := Exported.from_metadata(field.metadata)):
+                values, exported[columns.names[position]] = as_exported(values, array, home), home
+            columns.add(position, values, integers=bool(field) and pa.types.is_integer(field.type))
     table = replace(
-        columns.table(index=range(len(labels))), ends_object=rows.stop == total, holds_gil=holds_gil
+        columns.table(index=range(len(labels))),
+        ends_object=rows.stop == total,
+        holds_gil=holds_gil,
+        exported=exported,
     )
     if not rows.start:
         attrs = json.loads((batches[0].schema.metadata or {}).get(b"PANDAS_ATTRS", b"{}"))

@@ -56,6 +56,7 @@ _HDF5 = rb"(?s)(?:|.{512}|.{1024}|.{2048})\x89HDF\r\n\x1a\n"
 _MATLAB = rb"MATLAB 5\.0|(?s:.{124}(?:\0\x01IM|\x01\0MI))"
 # Version 4 has no magic number, only a small number for the type of its first matrix.
 _MATLAB_4 = rb"[\0-\x34]\0\0\0|\0\0[\x03\x04]"
+_ARROW = rb"(?s)ARROW1\0|\xff{4}...\0[\x04-\x20]\0\0\0"
 _JSON = rb'(?:\xef\xbb\xbf)?\s*(?:\[\s*)?\{\s*(?:\}|"(?:[^"\\]|\\.)*"\s*:)'
 _ARFF = rb"(?i)\s*(?:%[^\r\n]*[\r\n]\s*)*@(?:relation|attribute)\s"
 _TS = rb"(?i)\s*(?:[#%][^\r\n]*[\r\n]\s*)*@(?:problemname|timestamps|univariate|classlabel)\s"
@@ -74,6 +75,7 @@ _TABLE = {
     "npy": Format("npy:read_npy", ".npy", rb"\x93NUMPY"),
     "npz": Format("npz:read_npz", ".npz"),
     "parquet": Format("parquet:read_parquet", ".parquet .parq .pq", rb"PAR1\x15"),
+    "arrow": Format("feather:read_feather", magic=_ARROW, spare_suffixes=".arrow .feather"),
     "jsonl": Format("jsonl:read_jsonl", ".jsonl .ndjson .json", _JSON),
     "hdf5": Format("hdf5.reader:read_hdf5", ".h5 .hdf5 .hdf .he5", _HDF5, spare_suffixes=".h5ad"),
     "netcdf": Format("netcdf:read_netcdf", magic=rb"CDF[\x01\x02\x05]", spare_suffixes=".nc .nc4 .cdf"),
@@ -148,7 +150,6 @@ _FOREIGN = {
     rb"%%MatrixMarket": "a Matrix Market file; load it with scipy.io.mmread and save it with save_npz",
     rb"%PDF-": "a PDF document, which holds no rows",
     rb"SQLite format 3\0": "an SQLite database; export its tables as CSV",
-    rb"ARROW1\0": "an Arrow or Feather file; save it as Parquet",
     rb"PARE\x15": "an encrypted Parquet file; save it without encryption",
     rb"\x0e\x03\x13\x01": "an HDF4 file; make it HDF5 with `h4toh5`",
     rb"\x04\x22\x4d\x18": "compressed with LZ4; decompress it first",

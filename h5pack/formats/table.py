@@ -10,7 +10,8 @@ import numpy as np
 
 from h5pack.axes import Constant
 from h5pack.errors import DataError, Note
-from h5pack.schema import Array, Attrs, Values
+from h5pack.formats.rules import Rules
+from h5pack.schema import Array, Attrs, Exported, Values
 
 #: The size that readers cut a source into. It is fixed, so that no stored value can depend on a setting.
 BLOCK_BYTES = 4 << 20
@@ -78,6 +79,14 @@ class Table:
     contents: Mapping[str, str] = field(default_factory=dict)
     #: The parts that went into a column of another name, as the indices of a sparse matrix do.
     used: Collection[str] = ()
+    #: For the columns that `h5pack export` wrote, the fields that they came from.
+    exported: dict[str, Exported] = field(default_factory=dict)
+
+    @property
+    def rules(self) -> Rules:
+        """What a real table suggests for others."""
+        assert self.traits is not None
+        return Rules(self.names, self.traits, self.originals, exported=self.exported)
 
     @property
     def numbered_rows(self) -> int:

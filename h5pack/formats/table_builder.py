@@ -66,8 +66,10 @@ class TableBuilder:
         known = self.known_traits(position)
         return bool(known & Trait.BIG and (gaps or known & (Trait.FLOAT | Trait.GAP | Trait.TEXT)))
 
-    def add(self, position: int, values: Values, traits: int = 0) -> None:
-        """``traits`` are those that the values themselves do not show."""
+    def add(self, position: int, values: Values, traits: int = 0, *, integers: bool = False) -> None:
+        """``traits`` are those that the values do not show. ``integers``: the source has that type."""
+        if integers and isinstance(values, np.ndarray) and values.dtype.kind == "f":
+            traits |= Trait.WHOLE
         if traits:
             self._traits[position] = traits
         if isinstance(values, np.ndarray):
@@ -96,7 +98,9 @@ class TableBuilder:
             grid = _native(grid)
             traits[positions] = _number_traits(grid)
         for position, values in others.items():
-            traits[position] = _traits(values) | self._traits.get(position, 0) if self.rows else 0
+            traits[position] = _traits(values) if self.rows else 0
+        for position, more in self._traits.items() if self.rows else ():
+            traits[position] |= more
         traits[list(labels)] |= Trait.INDEX
         table = Table(self.names, self.rows, others, grid, positions, traits, self._originals, self.labels)
         return replace(table, notes=self.notes, contents=self.contents)
@@ -141,10 +145,12 @@ def _number_traits(grid: Array) -> Array:
 
 def _traits(values: Values) -> int:
     if isinstance(values, Text | Coded):
-        return Trait.TEXT
+        return Trait.TEXT | Trait.CODED if isinstance(values, Coded) else Trait.TEXT
     if isinstance(values, Ragged):
         return Trait.NESTED
-    return Trait.TIME if values.dtype.kind in "Mm" else int(_number_traits(values[:, None])[0])
+    if values.dtype.kind in "Mm":
+        return Trait.TIME | Trait.DURATION if values.dtype.kind == "m" else Trait.TIME
+    return int(_number_traits(values[:, None])[0])
 
 
 def rules_of(table: Table) -> Rules | None:

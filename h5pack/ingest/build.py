@@ -33,7 +33,8 @@ class Builder:
             plan.rules,
             plan.adopt,
             lenient=plan.model is not None,
-            folder_keys=plan.joins.partitions,
+            options=plan.reading,
+            elsewhere=[*plan.joins.partitions, *plan.later_columns],
             apart=plan.columns_apart,
         )
         self.aligner.settled |= plan.update.kept is not None

@@ -121,7 +121,7 @@ class Commit:
             if not self.manifest.schema:
                 self.writer.define(schema)
             before = self.writer.mark().records
-            for name in categories.keys() & {field.name for field in schema if field.kind == "category"}:
+            for name in (field.name for field in schema if field.has_categories and field.name in categories):
                 self.writer.categories(name).add(categories[name])
             grown = {path: n for path, n in self.writer.mark().records.items() if n != before[path]}
             mark = self.cursor.mark

@@ -12,9 +12,11 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from h5pack.errors import UsageError, quote
+from h5pack.files.urls import redact
 from h5pack.ingest.recipe import Recipe, as_path
 from h5pack.scheduler import DEFAULT_MEMORY
 from h5pack.storage.chunking import Tuning
+from h5pack.storage.existing import is_hdf5
 
 if TYPE_CHECKING:
     from h5pack.reading.store import Store
@@ -34,6 +36,7 @@ _WHOLE_NUMBERS = {
     "max_rows",
 }
 _SWITCHES = {*_LAYOUTS, "header", "keyed", "categorize", "overwrite", "append", "sync", "resume", "shuffle"}
+_SWITCHES |= {"pad_columns"}
 _TEXTS = {
     "to_group",
     "from_group",
@@ -44,6 +47,7 @@ _TEXTS = {
     "date_format",
     "encoding",
 }
+_OTHER_OUTPUTS = (".parquet", ".parq", ".pq", ".arrow", ".feather")
 _CLASHES = (
     ("shuffle", "append", "a shuffled store cannot grow"),
     ("shuffle", "part", "shuffle the whole with `h5pack merge --shuffle`"),
@@ -123,6 +127,12 @@ class Options:
             raise UsageError("no sources were given")
         if self.output in ("", "-"):
             raise UsageError("an HDF5 file cannot be written to a pipe; give -o a file name")
+        suffix = os.path.splitext(redact(self.output))[1].lower()
+        if suffix in _OTHER_OUTPUTS and not (os.path.isfile(self.output) and is_hdf5(self.output)):
+            raise UsageError(
+                f"{redact(self.output)} would be an HDF5 file, whatever its name; give -o a name such as "
+                f"train.h5, from which `h5pack export train.h5 -o train{suffix}` makes that"
+            )
         if self.on_error not in ("stop", "skip-row", "skip-file"):
             raise UsageError(f"--on-error takes stop, skip-row or skip-file; not {self.on_error!r}")
         given = {**vars(self), **vars(self.recipe)}

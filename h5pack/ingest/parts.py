@@ -9,6 +9,7 @@ import numpy as np
 from isal import isal_zlib
 
 from h5pack.errors import UsageError
+from h5pack.ingest.later_columns import with_later_columns
 from h5pack.ingest.plan import Plan
 from h5pack.ingest.reader import first_rules
 from h5pack.storage.history import Part
@@ -19,7 +20,8 @@ def with_common_rules(plan: Plan) -> Plan:
     if plan.has_pipe:
         raise UsageError("a pipe cannot be cut into parts for --part or --scheduler; save it to files first")
     plan.check_attached_one_to_one("with --part or --scheduler")
-    return replace(plan, rules=first_rules(plan))
+    plan = replace(plan, rules=first_rules(plan))
+    return with_later_columns(plan) if plan.recipe.pad_columns and not plan.model else plan
 
 
 def plan_digest(plan: Plan) -> str:

@@ -89,6 +89,8 @@ class Plan:
     company: Company = field(default_factory=Company)
 
     rules: Rules | None = None
+    #: Columns that ``--drop`` may name, as some shard has them.
+    later_columns: tuple[str, ...] = ()
     #: The fields, if they are known before the first row.
     schema: Schema | None = None
     #: The constants of a checkpoint, or of most files, which all others must share.
@@ -153,9 +155,24 @@ class Plan:
 
     def adopt(self, rules: Rules) -> Rules:
         """The rules for this conversion, given those that its first rows suggest."""
-        if self.model_rules is not None:
-            return rules.modelled_on(self.model_rules)
-        return replace(rules, frozen=self.frozen or rules.frozen)
+        model, options = self.model_rules, self.options
+        if model is None:
+            return replace(rules, frozen=self.frozen or rules.frozen)
+        if self.recipe.pad_columns and options.like and not options.append:
+            absent = [name for name in self._without_gaps if rules.find(name) is None]
+            return replace(model.without(absent), frozen=True)
+        if self.recipe.pad_columns or (options.append and not options.recipe.field and not self.transform):
+            return replace(model, frozen=True)
+        return rules.modelled_on(model)
+
+    @property
+    def _without_gaps(self) -> list[str]:
+        """The model's columns whose own fields cannot hold a missing value."""
+        return [
+            self.recipe.column_of(each)
+            for each in self.model_schema
+            if each.kind == "array" and each.dtype.kind in "biu" and not each.shape
+        ]
 
     def rules_for(self, format: str, settled: Rules | None) -> Rules | None:
         """The rules that a reader is given. Records may lack the model's keys, and frames its row labels."""
@@ -166,12 +183,9 @@ class Plan:
             return model
         # Under --like, a column that the first table lacks is left out, and not filled with gaps.
         # A JSON key may yet come, so it is left out only if its field cannot hold a gap.
-        whole = [
-            self.recipe.column_of(each)
-            for each in self.model_schema
-            if each.kind == "array" and each.dtype.kind in "biu" and not each.shape
-        ]
-        return model.without(whole) if format == "jsonl" else model if wants_index(model) else None
+        return (
+            model.without(self._without_gaps) if format == "jsonl" else model if wants_index(model) else None
+        )
 
     @property
     def transform_crc32s(self) -> list[int | None] | None:

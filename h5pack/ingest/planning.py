@@ -25,6 +25,7 @@ from h5pack.ingest.identity import find_known, leave_out_known
 from h5pack.ingest.joins.carried import lacks_added_field
 from h5pack.ingest.joins.paths import DROPPED, capture, find_partitions, group_samples, key_of
 from h5pack.ingest.label_files import read_labels
+from h5pack.ingest.later_columns import with_named_columns
 from h5pack.ingest.majority import with_usual_fields
 from h5pack.ingest.options import Options, choose_tuning
 from h5pack.ingest.plan import Joins, Plan, Update, read_options
@@ -46,7 +47,7 @@ def make_plan(options: Options, destination: Destination) -> tuple[Plan, int]:
     listed = list_plan(options, destination)
     plan = _without_known(listed, destination.appended) if destination.appended else listed
     if len(plan.listing):
-        plan = with_usual_fields(with_joins(plan))
+        plan = with_named_columns(with_usual_fields(with_joins(plan)))
     return plan, len(listed.listing) - len(plan.listing)
 
 
@@ -89,7 +90,9 @@ def list_plan(options: Options, destination: Destination) -> Plan:
 
 def side_plan(options: Options, recipe: Recipe, listing: Listing) -> Plan:
     """The plan of attached files, of which no row may be skipped."""
-    return Plan(replace(options, on_error="stop"), Recipe(na=recipe.na), listing)
+    return Plan(
+        replace(options, on_error="stop"), Recipe(na=recipe.na, pad_columns=recipe.pad_columns), listing
+    )
 
 
 def _refuse_idle_flags(plan: Plan) -> None:
@@ -201,6 +204,15 @@ def _first_categories(recipe: Recipe, model: Existing | None) -> dict[str, Seque
         if list(names[: len(known.get(name, ()))]) != list(known.get(name, ()))[: len(names)]:
             raise UsageError(f"--categories {name} would change the store's codes; begin with its own names")
         known[name] = max(names, known.get(name, ()), key=len)
+    for group in recipe.share_codes:
+        lists = [list(known[name]) for name in group if name in known]
+        if any(names != lists[0] for names in lists):
+            cause = (
+                "the store gave them different codes; convert afresh"
+                if model
+                else "give --categories for one"
+            )
+            raise UsageError(f"--share-codes {','.join(group)} needs one list of names: {cause}")
     return known
 
 

@@ -37,18 +37,8 @@ _DELIMITER_NAMES = {"\\t": "\t", "tab": "\t", "space": " "}
 _INHERITED = (
     *("field", "drop", "shape", "dtype", "layout", "sample_key", "path_field"),
     *("delimiter", "decimal", "encoding", "header", "skip_rows", "na", "date_format", "pad_rows"),
-    *(
-        "from_group",
-        "axis",
-        "rows_like",
-        "attr",
-        "header_rows",
-        "names",
-        "quote",
-        "keyed",
-        "categorize",
-        "categories",
-    ),
+    *("from_group", "axis", "header_rows", "names", "quote", "keyed", "categorize", "categories"),
+    *("rows_like", "attr", "pad_columns", "share_codes"),
 )
 
 
@@ -88,6 +78,8 @@ class Recipe:
     keyed: bool = False
     categorize: bool = False
     categories: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    share_codes: tuple[tuple[str, ...], ...] = ()
+    pad_columns: bool = False
     sample_files: int | None = None
     max_rows: int | None = None
 
@@ -109,6 +101,8 @@ class Recipe:
             )
         if isinstance(axis := given.get("axis"), str) and axis.removeprefix("-").isdecimal():
             given["axis"] = int(axis)
+        if "share_codes" in given:
+            given["share_codes"] = _groups(given["share_codes"])
         if "labels" in given:
             given["labels"] = as_path(given["labels"], "labels=")
         if "delimiter" in given:
@@ -160,7 +154,8 @@ class Recipe:
         for names, target in targets:
             if not names and (isinstance(target, str) or target.kind in "Mm"):
                 raise UsageError(f"--dtype {target} needs a field or column: write --dtype NAME={target}")
-        return [*targets, *((name, "category") for name, _ in self.categories)]
+        coded = [*dict(self.categories), *(name for group in self.share_codes for name in group)]
+        return [*targets, *((name, "category") for name in coded)]
 
     @cached_property
     def default_target(self) -> Target | None:
@@ -243,6 +238,18 @@ def _categories(value: Any) -> tuple[tuple[str, tuple[str, ...]], ...]:
             raise UsageError(f"--categories {field} needs names that differ and are not empty")
         found.append((str(field), names))
     return tuple(found)
+
+
+def _groups(value: Any) -> tuple[tuple[str, ...], ...]:
+    """From ``"a,b"`` or ``["a", "b"]``, or a list of these."""
+    items = _several(value)
+    if all(isinstance(item, str) and "," not in item for item in items):
+        items = [items] if items else []
+    groups = tuple(tuple(map(str, item.split(",") if isinstance(item, str) else item)) for item in items)
+    names = [name for group in groups for name in group]
+    if any(len(group) < 2 for group in groups) or len(set(names)) < len(names):
+        raise UsageError("--share-codes takes two or more fields, such as hist,item, and each only once")
+    return groups
 
 
 def _several(value: Any) -> list[Any]:

@@ -34,6 +34,8 @@ class Heading:
     #: A transform has moved values between its columns, so that their names no longer hold.
     reordered: bool = False
     attrs: Attrs = field(default_factory=dict)
+    #: Which of its columns are integers in the source, and so may not be rounded unless they are named.
+    integers: Array | None = field(default=None, compare=False)
 
 
 _NO_HEADING = Heading()
@@ -69,7 +71,9 @@ class Rows:
         heading, own = self.headings.get(name, _NO_HEADING), Field.of(name, self.block[name])
         named = heading.columns is not None and own.shape[-1:] == (len(heading.columns),)
         columns = heading.columns if named and not heading.reordered else None
-        return Field(name, own.kind, own.dtype, own.shape, columns, heading.original, heading.attrs)
+        return Field(
+            name, own.kind, own.dtype, own.shape, columns, heading.original, heading.attrs, own.coded
+        )
 
     def locate(self, error: DataError) -> DataError:
         """Turn the row of this block that an error names into a file, and a row and line there."""

@@ -19,6 +19,7 @@ from h5pack.ingest.commit import Commit
 from h5pack.ingest.destination import Destination
 from h5pack.ingest.identity import attached_files, find_known, is_file
 from h5pack.ingest.joins.carried import Carried
+from h5pack.ingest.later_columns import with_later_columns, with_named_columns
 from h5pack.ingest.majority import with_usual_fields
 from h5pack.ingest.options import Options, choose_tuning
 from h5pack.ingest.plan import Plan, Update
@@ -134,15 +135,16 @@ class Sync:
         if options.shuffle:
             self._reason = self._reason or "a shuffled store keeps no source's rows together"
         kept = self._kept_files()
-        plan = with_usual_fields(self.plan)
+        plan = with_named_columns(with_usual_fields(self.plan))
         self._observer.note(*plan.notes)
         rules = old_rules = Rules.from_json(self._manifest.rules) if self._manifest.rules else None
         if old_rules and plan.rules and kept.any():
             rules = replace(old_rules.joined(plan.rules), frozen=plan.frozen)
         if old_rules and rules and kept.any():
-            self._reason = _why_rules_differ(
-                old_rules, rules, first_rules(plan), only_added=known is not None
-            )
+            first = replace(plan, rules=first_rules(plan))
+            if plan.recipe.pad_columns and known is None:  # a column goes with the last file that has it
+                first = with_later_columns(first, until=old_rules.names.__eq__)
+            self._reason = _why_rules_differ(old_rules, rules, first.rules, only_added=known is not None)
         if not self._unchanged.all():
             check_added_fields(plan.recipe, self._old)
         if options.dry_run:

@@ -73,7 +73,9 @@ def _parts(view: View, name: str) -> Iterator[tuple[Field, Callable[[Any], Value
     shape = (*frame, *field.shape)
 
     def take(values: Any, rows: slice = slice(None)) -> Any:
-        return Coded(values[rows], view.files.categories[name]) if field.kind == "category" else values[rows]
+        return (
+            Coded.naming(values[rows], view.files.categories[name]) if field.has_categories else values[rows]
+        )
 
     def take_framed(take: Callable[[Any], Values], values: Any) -> Values:
         return take(values.reshape(-1, *shape))

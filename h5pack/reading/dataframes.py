@@ -24,6 +24,9 @@ def to_dataframe(view: View, choice: Choice) -> Any:
         shape = view.frame(name) + (() if field.varies else field.shape)
         if field.kind == "category" and not shape:
             values, labels = pd.Categorical.from_codes(values, list(view.files.categories[name])), [label]
+        elif field.coded and not shape:
+            by_code = np.array([*view.files.categories[name], None], object)
+            values, labels = np.fromiter((by_code[codes] for codes in values), object, rows), [label]
         elif field.dtype.names and not shape and not any(field.dtype[key].shape for key in field.dtype.names):
             labels = list(field.dtype.names)
         elif field.kind == "ragged" or len(shape) > 1 or view.frame(name) or field.dtype.kind == "V":

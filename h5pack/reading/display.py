@@ -27,7 +27,7 @@ def _lines(view: View, names: Sequence[str]) -> list[tuple[str, str, str]]:
         else:
             kind = f"{frame} of {field.describe()}" if frame else field.describe()
         labels, noun = (
-            (view.files.categories[name], "name") if field.kind == "category" else (field.columns, "column")
+            (view.files.categories[name], "name") if field.has_categories else (field.columns, "column")
         )
         detail = f"{count(len(labels), noun)}: {quote_some(labels, 4)}" if labels else ""
         lines.append((name if name.isprintable() else repr(name), kind, detail))

@@ -112,7 +112,7 @@ class Files:
             for number in numbers:
                 pieces[number] = column, first, self._filled[number].rows
                 first += self._filled[number].rows
-        if field.kind == "category":
+        if field.has_categories:
             self.categories[field.name] = tuple(codes)
         return pieces[0][0] if len(families) == 1 else Joined([pieces[number] for number in sorted(pieces)])
 
@@ -142,12 +142,12 @@ class Files:
         elif not own.varies and (own.dtype != info.dtype or info.dtype.metadata):
             column = Mapped(column, partial(readers.to_native, own.dtype))
 
-        if own.kind == "category":
+        if own.has_categories:
             names = self._read_names(stored)
-            shared = codes if field.kind == "category" else {}
+            shared = codes if field.has_categories else {}
             table = np.array([*(shared.setdefault(each, len(shared)) for each in names), -1], np.int64)
             column = Mapped(column, partial(readers.recode, table, member.place, name))
-            return column if field.kind == "category" else Mapped(column, partial(_spell, list(shared)))
+            return column if field.has_categories else Mapped(column, partial(_spell, list(shared)))
         if (own.kind, own.dtype) != (field.kind, field.dtype):
             column = Mapped(column, partial(_widen, field, member.place))
         return column

@@ -236,8 +236,10 @@ def _take_numbers(dtype: DType, values: Array) -> Array:
     return np.ascontiguousarray(values, dtype).view(dtype)
 
 
-def recode(table: Array, place: str, name: str, codes: Array) -> Array:
-    """Category codes through a table, whose last entry is for -1."""
+def recode(table: Array, place: str, name: str, codes: Any) -> Array | Ragged:
+    """Category codes, or lists of them, through a table whose last entry is for -1."""
+    if isinstance(codes, Ragged):
+        return Ragged(np.asarray(recode(table, place, name, codes.values)), codes.offsets)
     if len(codes) and not -1 <= codes.min() <= codes.max() < len(table) - 1:
         raise StoreError(
             f"{place}: field {quote(name)} has a code with no name; another program has changed it"

@@ -143,7 +143,7 @@ def _compute(view: View, name: str, axes: tuple[int, ...] | None, classes: Class
                     values = values[codes[start : start + step].argsort(kind="stable")]
                     present, sizes = np.unique(codes[start : start + step], return_counts=True)
                 missing = np.isnan(values) if values.dtype.kind in "fcMm" else None
-                if field.kind in ("text", "category"):
+                if field.kind == "text" or field.has_categories:
                     missing = values == (0 if field.kind == "text" else -1)
                 moments.add(values.view(np.int64) if timed else values, missing, present, sizes)
 

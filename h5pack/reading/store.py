@@ -242,6 +242,22 @@ class Store:
         """Rows as a DataFrame. A 2-D field gives its columns, and a larger one an array in each cell."""
         return to_dataframe(self._view, choose(rows, self._view.rows))
 
+    def to_arrow(self, rows: Any = None) -> Any:
+        """All rows, or those that `select` would choose, as a ``pyarrow.Table``. Missing values are null.
+
+        A field with named columns gives those columns, any other array a list in each cell, and a category
+        a dictionary of its names.
+        """
+        from h5pack.reading.arrow import ArrowRows
+
+        return ArrowRows(self if rows is None else self.select(rows)).table()
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """The rows of `to_arrow`, read as polars, pandas or DuckDB asks for them."""
+        from h5pack.reading.arrow import ArrowRows
+
+        return ArrowRows(self).reader().__arrow_c_stream__(requested_schema)
+
     def close(self) -> None:
         """Release the files, for every store that shares them. Until then they cannot be appended to."""
         self._view.files.close()

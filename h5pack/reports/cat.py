@@ -2,28 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Generator
 from functools import partial
 from itertools import product
 from math import prod
 
-from h5pack.errors import UsageError
 from h5pack.reading.blocks import read_block, scan, schema_of
 from h5pack.reading.store import Store
 from h5pack.reports.cells import to_line, to_lines
 from h5pack.scheduler import Scheduler
 from h5pack.schema import Field, unique_names
 from h5pack.units import MIB
-
-
-def parse_rows(spec: str) -> slice:
-    """``A:B`` as Python reads it, or one row."""
-    if match := re.fullmatch(r"(-?\d+)?:(-?\d+)?", spec):
-        return slice(*(None if number is None else int(number) for number in match.groups()))
-    if re.fullmatch(r"-?\d+", spec):
-        return slice(int(spec), int(spec) + 1 or None)
-    raise UsageError(f"--rows takes a range such as 10:20, :5 or -5:, not {spec!r}")
 
 
 def to_csv(

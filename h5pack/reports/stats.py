@@ -33,9 +33,7 @@ def gather(path: str, group: str) -> list[Record]:
         return [
             record
             for field in schema_of(store)
-            for record in (
-                [_categories(store, field)] if field.kind == "category" else _numbers(store, field)
-            )
+            for record in ([_categories(store, field)] if field.has_categories else _numbers(store, field))
         ]
 
 

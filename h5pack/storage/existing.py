@@ -85,7 +85,7 @@ def read_existing(node: h5py.HLObject, place: str, *, with_ledger: bool) -> Exis
     existing = Existing(list(node), manifest, extras, holds_store=True)
     try:
         for each in manifest.schema:
-            if each.kind == "category":
+            if each.has_categories:
                 names = layout.read_text(node, layout.CATEGORIES.format(each.name))
                 existing.categories[each.name] = names.tolist()
         existing.constants = layout.read_constants(node, manifest)

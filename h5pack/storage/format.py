@@ -137,6 +137,11 @@ class Manifest:
             if len(chunk) != 1 + len(shape) or min(chunk) < 1:
                 raise ValueError(f"{path!r} has no chunk shape")
 
+    def sharing_codes(self, name: str) -> list[str]:
+        """The fields that ``--share-codes`` gave one list of names with this one, itself included."""
+        groups = self.runs[-1].recipe.get("share_codes", ()) if self.runs else ()
+        return next((list(group) for group in groups if name in group), [name])
+
     def field(self, name: str) -> Field:
         return next(each for each in self.schema if each.name == name)
 
@@ -162,7 +167,7 @@ def _typed(value: Any, expected: Any) -> Any:
 
 def _field_record(each: Field) -> dict[str, Any]:
     record = {**vars(each), "dtype": each.dtype.str}
-    return {key: value for key, value in record.items() if value or key != "attrs"}
+    return {key: value for key, value in record.items() if value or key not in ("attrs", "coded")}
 
 
 def _parse_field(record: dict[str, Any]) -> Field:
@@ -176,7 +181,8 @@ def _parse_field(record: dict[str, Any]) -> Field:
     if not set(map(type, columns or ())) <= {str}:
         raise ValueError(f"field {record['name']!r} has a column without a name")
     original, attrs = _typed(record["original"], str | None), _typed(record.get("attrs", {}), dict)
-    return Field(_typed(record["name"], str), record["kind"], dtype, shape, columns, original, attrs)
+    coded = _typed(record.get("coded", False), bool)
+    return Field(_typed(record["name"], str), record["kind"], dtype, shape, columns, original, attrs, coded)
 
 
 def stored_dtype(dtype: DType) -> DType:

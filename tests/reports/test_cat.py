@@ -16,7 +16,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import h5pack
-from h5pack.reports.cat import parse_rows, to_csv
+from h5pack.cli.cat import parse_rows
+from h5pack.reports.cat import to_csv
 
 CAT = [sys.executable, "-m", "h5pack", "cat", "s.h5"]
 

@@ -80,7 +80,7 @@ def read_text(
     rules: Rules | None,
     bookmark: dict[str, Any] | None = None,
 ) -> Iterator[Job]:
-    """A job for each block of a file. Its table has the columns of ``rules``, or else the file's own."""
+    """A job for each block of a file. Its table has the columns of ``rules``, unless the file has others."""
     file = TextFile(source, stream, options, rules)
     if file.layout is None:
         return
@@ -94,7 +94,11 @@ def read_text(
         own, _ = _learn(file, options, ahead)
     rules = rules or own
     assert rules is not None
-    order = rules.match(names)
+    order = rules.match(names, options)
+    if order is not None and (len(order) != len(rules.names) or (order < 0).any()):
+        if own is None and options.pad_columns and (order < 0).any():
+            own, notes = _learn(file, options, ahead)
+        rules, order = rules.in_order_of(own or Rules(names, np.zeros(len(names), np.uint32)), order), None
     plan = ColumnPlan.of(rules, options) if order is None else ColumnPlan.of(rules, options).reordered(order)
     if foreign and own is not None:
         plan = _with_own_decimal(plan, own)

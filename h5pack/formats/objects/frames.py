@@ -65,7 +65,7 @@ def frame_table(frame: Any, options: ReadOptions, rules: Rules | None) -> Table:
                 holds_gil = True
                 add_cells(columns, position, series.tolist(), options)
             else:
-                columns.add(position, typed)
+                columns.add(position, typed, integers=series.dtype.kind in "iu")
     columns.contents |= pandas_attrs(attrs)
     table = columns.table(index=range(kept), block=block)
     return offer_index(replace(table, holds_gil=holds_gil), rules)

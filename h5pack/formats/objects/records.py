@@ -175,7 +175,7 @@ def add_cells(
         what = "lists that make no array" if nested else "values of several kinds"
         if type(values) is Text:
             columns.warn_as_text(position, what)
-    columns.add(position, values)
+    columns.add(position, values, integers=types == {int, type(None)})
 
 
 def _without_missing_words(cells: list[Any], types: set[type], known: int, options: ReadOptions) -> list[Any]:

@@ -7,12 +7,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from h5pack.errors import DataError
+from h5pack.errors import DataError, quote_some
+from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules, Trait
 from h5pack.formats.table import Table
 from h5pack.ingest.fields.choose import FieldChoice
+from h5pack.ingest.fields.selector import Selector
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.rows import Rows
+from h5pack.schema import Array, Values
 from h5pack.storage.ledger import Segments
 
 _MAX_CHOICES = 16
@@ -30,8 +33,8 @@ class Aligner:
 
     Without ``rules``, the first table with rows suggests them, and ``adopt`` may adjust them. Until then it
     is not `settled`, and only one thread may use it. With ``lenient``, flags may name absent columns.
-    ``--drop`` may always name the ``folder_keys``, which become fields later. With ``apart``, each
-    column is a field of its own.
+    ``--drop`` may always name the columns that are ``elsewhere``: in other shards, or the keys of folders.
+    With ``apart``, each column is a field of its own. ``options`` say which columns a table may lack.
     """
 
     def __init__(
@@ -41,7 +44,8 @@ class Aligner:
         adopt: Callable[[Rules], Rules],
         *,
         lenient: bool,
-        folder_keys: Collection[str] = (),
+        options: ReadOptions | None = None,
+        elsewhere: Collection[str] = (),
         apart: bool = False,
     ) -> None:
         self.rules = rules
@@ -49,7 +53,8 @@ class Aligner:
         self._recipe = recipe
         self._adopt = adopt
         self._lenient = lenient
-        self._folder_keys = folder_keys
+        self._options = options
+        self._elsewhere = elsewhere
         self._apart = apart
         self._choices: dict[object, FieldChoice] = {}
 
@@ -60,7 +65,7 @@ class Aligner:
         for table in aligned:
             if wider is not None and table.rows and table.traits is not None:
                 known = table.names is wider.names and not (table.traits & ~wider.traits).any()
-                wider = wider if known else wider.joined(Rules(table.names, table.traits))
+                wider = wider if known else wider.joined(table.rules)
         if wider is not rules and wider and rules and not wider.frozen and rules.outgrown_by(wider):
             raise Outgrown(wider)
         parts, lines, done = [], 0, 0
@@ -70,7 +75,7 @@ class Aligner:
                 if table.rows:
                     choice = self._choice(table)
                     traits = None if table.traits is None else wider.traits if wider else table.traits
-                    rows = replace(rows, block=choice(table, traits), headings=choice.headings)
+                    rows = replace(rows, block=choice(table, traits), headings=choice.headings(table))
             except DataError as error:
                 raise rows.locate(error).within(path, lines=lines, rows=done) from None
             parts.append(rows.after(lines, done) if lines or done or rows.skipped else rows)
@@ -81,41 +86,29 @@ class Aligner:
         """The table with the rules' columns, in their order."""
         if not table.rows:
             return table
-        table = self._with_columns(table)
+        table = with_columns(table, self._recipe)
         if not self.settled:
             self.settled = True
             if table.traits is not None:
-                self.rules = self._adopt(Rules(table.names, table.traits, table.originals))
+                self.rules = self._adopt(table.rules)
         if self.rules is None or table.traits is None:
             return table
         if table.open_ended and not self.rules.frozen and len(table.names) > len(self.rules.names):
             return table
-        order = self.rules.match(table.names)
+        order = self.rules.match(table.names, self._options)
         if order is None:
             return table if table.names is self.rules.names else replace(table, names=self.rules.names)
-        slots = np.argsort(order[table.grid_columns])
-        return replace(
-            table,
-            names=self.rules.names,
-            traits=table.traits[np.argsort(order)],
-            others={int(order[position]): values for position, values in table.others.items()},
-            grid=None if table.grid is None else table.grid[:, slots],
-            grid_columns=order[table.grid_columns][slots],
-        )
-
-    def _with_columns(self, table: Table) -> Table:
-        """A bare 2-D array is a table of c0, c1, ... (or of its own labels) when flags pick columns of it."""
-        recipe = self._recipe
-        specs = {*recipe.drop, *(spec for _, spec in recipe.field)} - {"data"}
-        if not specs or table.traits is not None or table.names != ("data",) or table.one_row:
-            return table
-        grid = table.column(0)
-        if not isinstance(grid, np.ndarray) or grid.ndim != 2 or grid.dtype.kind not in "biufc":
-            return table
-        width = grid.shape[1]
-        names = table.labels.get("data") or tuple(f"c{n}" for n in range(width))
-        traits = np.full(width, Trait.FLOAT if grid.dtype.kind in "fc" else Trait.INT, np.uint32)
-        return replace(table, names=names, others={}, grid=grid, grid_columns=np.arange(width), traits=traits)
+        names, recipe = self.rules.names, self._recipe
+        dropped = self._options.dropped(table.names) if self._options else set()
+        if self._options and dropped:
+            ours = self._options.dropped(names)
+            if stray := [table.names[n] for n in sorted(dropped) if order[n] >= 0 and order[n] not in ours]:
+                problem = f"its columns are in another order, so a range of --drop takes {quote_some(stray)}"
+                raise DataError(f"{problem}; name the columns one by one")
+        new = [n for n in np.flatnonzero(order < 0).tolist() if n not in dropped]
+        order[new] = np.arange(len(new)) + len(names)
+        names = (*names, *(table.names[n] for n in new)) if new else names
+        return _arranged(table, names, order, Trait.GAP if recipe.pad_columns else 0)
 
     def _choice(self, table: Table) -> FieldChoice:
         rules = self.rules
@@ -123,22 +116,49 @@ class Aligner:
         if table.traits is None:
             rules, key = None, (table.names, tuple(table.labels.items()), repr(table.attrs))
         elif rules is None:  # a table among arrays, which must give the same fields by itself
-            rules, key = (
-                Rules(table.names, table.traits, table.originals),
-                (table.names, table.traits.tobytes()),
-            )
+            rules, key = table.rules, (table.names, table.traits.tobytes())
         choice = self._choices.get(key)
         if choice is None:
-            drop = [
-                spec for spec in self._recipe.drop if spec not in self._folder_keys or spec in table.names
-            ]
-            recipe = replace(self._recipe, drop=tuple(drop))
+            lenient = self._lenient or bool(self._choices)
+            for spec in () if lenient else self._recipe.drop:
+                Selector([*dict.fromkeys((*table.names, *self._elsewhere))]).select(spec, "--drop")
             if rules and self._apart:
                 rules = rules.with_traits(np.array(Trait.INDEX, np.uint32))
-            choice = FieldChoice(recipe, table, rules, lenient=self._lenient or bool(self._choices))
+            choice = FieldChoice(self._recipe, table, rules, lenient=lenient)
             if len(self._choices) < _MAX_CHOICES:
                 self._choices[key] = choice
         return choice
+
+
+def with_columns(table: Table, recipe: Recipe) -> Table:
+    """A bare 2-D array is a table of c0, c1, ... (or of its own labels) when flags pick columns of it."""
+    specs = {*recipe.drop, *(spec for _, spec in recipe.field)} - {"data"}
+    if not specs or table.traits is not None or table.names != ("data",) or table.one_row:
+        return table
+    grid = table.column(0)
+    if not isinstance(grid, np.ndarray) or grid.ndim != 2 or grid.dtype.kind not in "biufc":
+        return table
+    width = grid.shape[1]
+    names = table.labels.get("data") or tuple(f"c{n}" for n in range(width))
+    traits = np.full(width, Trait.FLOAT if grid.dtype.kind in "fc" else Trait.INT, np.uint32)
+    return replace(table, names=names, others={}, grid=grid, grid_columns=np.arange(width), traits=traits)
+
+
+def _arranged(table: Table, names: tuple[str, ...], order: Array, gap: int) -> Table:
+    """The table with its column ``i`` at ``order[i]``, or left out if that is -1.
+
+    The columns that it lacks are NaN, in the narrowest usual type, and have the trait ``gap``.
+    """
+    assert table.traits is not None
+    traits = np.full(len(names), gap, np.uint32)
+    traits[order[order >= 0]] = table.traits[order >= 0]
+    blank = np.full(table.rows, np.nan, np.float32)
+    others: dict[int, Values] = dict.fromkeys(np.setdiff1d(np.arange(len(names)), order).tolist(), blank)
+    others |= {int(order[own]): values for own, values in table.others.items() if order[own] >= 0}
+    places = order[table.grid_columns]
+    slots = np.argsort(places)[(places < 0).sum() :]
+    grid = None if table.grid is None else table.grid[:, slots]
+    return replace(table, names=names, traits=traits, others=others, grid=grid, grid_columns=places[slots])
 
 
 def _placed_rows(table: Table, path: str) -> Rows:

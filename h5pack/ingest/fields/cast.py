@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import ast
+import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from h5pack.casting import CastError, cast_values
+from h5pack.casting import CastError, as_ragged, cast, cast_values
 from h5pack.errors import DataError, quote, quote_some
 from h5pack.formats.options import Target
 from h5pack.ingest.fields.selector import Selector
 from h5pack.ingest.recipe import Recipe
-from h5pack.ingest.rows import Rows
-from h5pack.schema import Coded, Field, Ragged, Text, Values
+from h5pack.ingest.rows import Heading, Rows
+from h5pack.schema import Coded, DType, Field, Ragged, Text, Values
 
 
 def cast_fields(
@@ -28,13 +32,47 @@ def cast_fields(
     only: Sequence[str] = (),
 ) -> Rows:
     """The rows in the types that the recipe names."""
-    for field, chosen in list(chosen_types(rows, recipe, will_stack=will_stack, only=only)):
+    for field, chosen, named in list(chosen_types(rows, recipe, will_stack=will_stack, only=only)):
         change = partial(retype, field=field, target=chosen, allowed=dict(recipe.categories).get(field.name))
         try:
+            if not named and isinstance(chosen, np.dtype) and chosen.kind in "fc":
+                _check_integers(rows, field, chosen)
             rows = change_field(rows, field.name, change, skip_bad_rows=skip_bad_rows)
         except DataError as error:
             raise rows.locate(error) from None
     return rows
+
+
+def _check_integers(rows: Rows, field: Field, dtype: DType) -> None:
+    """Refuse a float type that would change an integer. That is no fault of a row, so none is skipped."""
+    values, heading = rows.block[field.name], rows.headings.get(field.name, Heading())
+    array = values.values if isinstance(values, Ragged) else values
+    assert isinstance(array, np.ndarray)
+    integers = heading.integers if heading.integers is not None else np.array(field.dtype.kind in "iu")
+    if not array.size or array.dtype.kind in "bc" or not integers.any():
+        return
+    exact = 2 ** (np.finfo(dtype).nmant + 1)
+    if not float(np.fmin.reduce(array, None)) < -exact and not float(np.fmax.reduce(array, None)) > exact:
+        return
+    if (changed := cast(array, dtype)[1]) is None:
+        return
+    if array.dtype.kind == "f":
+        changed &= np.floor(array) == array  # a transform may have made fractions of them
+    if field.columns and integers.shape == array.shape[-1:]:
+        changed &= integers
+    if not changed.any():
+        return
+    place = np.unravel_index(changed.argmax(), changed.shape)
+    name = field.columns[place[-1]] if field.columns else field.name
+    keep = f"--field {quote(f'{name}={name}')}" if field.columns else f"--dtype {quote(f'{name}=int64')}"
+    raise DataError(
+        f"{dtype} would change the integer {int(array[place])}; {keep} keeps it exact, --drop leaves it out, "
+        f"and adding --dtype {quote(f'{name}={dtype}')} lets it round",
+        row=int(
+            np.searchsorted(values.offsets, place[0], "right") - 1 if isinstance(values, Ragged) else place[0]
+        ),
+        column=name,
+    )
 
 
 def change_field(rows: Rows, name: str, change: Callable[[Values], Values], *, skip_bad_rows: bool) -> Rows:
@@ -52,8 +90,8 @@ def change_field(rows: Rows, name: str, change: Callable[[Values], Values], *, s
 
 def chosen_types(
     rows: Rows, recipe: Recipe, *, will_stack: bool = False, only: Sequence[str] = ()
-) -> Iterator[tuple[Field, Target]]:
-    """The fields that the recipe gives a type, each with that type."""
+) -> Iterator[tuple[Field, Target, bool]]:
+    """The fields that the recipe gives a type, each with that type and whether a flag names it."""
     if not (recipe.targets or recipe.categorize):
         return
     names = list(only or rows.block)
@@ -65,12 +103,17 @@ def chosen_types(
         field = rows.describe(name)
         chosen = targets.get(name)
         several = name == "data" or will_stack or field.kind == "ragged" or prod(field.shape) > 1
-        if chosen is None and field.kind in ("array", "ragged") and field.dtype.kind in "biufc":
+        if (
+            chosen is None
+            and field.kind in ("array", "ragged")
+            and field.dtype.kind in "biufc"
+            and not field.coded
+        ):
             chosen = recipe.default_target if several or field.columns else None
         if chosen is None and field.kind == "text" and recipe.categorize:
             chosen = "category"
         if chosen is not None:
-            yield field, chosen
+            yield field, chosen, targets.get(name) is not None
 
 
 def retype(values: Values, field: Field, target: Target, allowed: Sequence[str] | None = None) -> Values:
@@ -78,12 +121,15 @@ def retype(values: Values, field: Field, target: Target, allowed: Sequence[str] 
     if allowed is not None:
         return _among(retype(values, field, "category"), allowed, field.name)
     if isinstance(target, str) and target != "datetime":
+        if target == "category":
+            return as_category(values, field.name)
         if isinstance(values, Text):
-            return values if target == "text" else _code(values)
-        if isinstance(values, Coded):
-            return values if target == "category" else Text.of(values.tolist())
-        strings = _spell(values, field, target)
-        return Text.of(strings) if target == "text" else Coded.of(strings)
+            return values
+        if isinstance(values, Ragged) or (isinstance(values, np.ndarray) and values.ndim > 1):
+            raise DataError(
+                f"field {quote(field.name)} has rows of {field.describe()}, but text is one column"
+            )
+        return Text.of(values.tolist() if isinstance(values, Coded) else map(_name_of, values))
     if isinstance(values, Text | Coded):
         from h5pack.formats.csv.column_types import parse_strings
 
@@ -100,16 +146,58 @@ def retype(values: Values, field: Field, target: Target, allowed: Sequence[str] 
 def _among(values: Values, allowed: Sequence[str], name: str) -> Coded:
     assert isinstance(values, Coded)
     known = set(allowed)
-    bad_rows = np.array([*(each not in known for each in values.names), False])[values.codes]
-    if not bad_rows.any():
+    bad = np.array([*(each not in known for each in values.names), False])[values.codes]
+    if not bad.any():
         return values
-    row = int(bad_rows.argmax())
-    found = quote(values.names[values.codes[row]])
+    bad_rows = bad if values.offsets is None else np.diff(np.append(0, np.cumsum(bad))[values.offsets]) > 0
+    row, found = int(bad_rows.argmax()), quote(values.names[values.codes[bad.argmax()]])
     error = CastError(
         f"{found} is none of {quote_some(allowed)}; add it to --categories", row=row, column=name
     )
     error.bad_rows = bad_rows
     raise error
+
+
+def as_category(values: Values, name: str) -> Coded:
+    """Names or numbers as codes. Lists of them, also as text such as ``["a", "b"]``, give lists of codes."""
+    if isinstance(values, Coded):
+        return values
+    if isinstance(values, Text):
+        coded = _code(values)
+        lists = list(takewhile(lambda items: items is not None, map(_parse_list, coded.names)))
+        if not lists or len(lists) < len(coded.names):
+            return coded
+        items = Coded.of(item for each in lists for item in each or ())
+        distinct = Ragged.from_lengths(items.codes, [*(len(each or ()) for each in lists), 0])
+        return Coded.naming(distinct[coded.codes], items.names)
+    if isinstance(values, np.ndarray) and values.ndim == 2:
+        values = as_ragged(values)
+    numbers = values.values if isinstance(values, Ragged) else values
+    if numbers.ndim > 1:
+        raise DataError("a category is one column or a flat list, but these rows have more axes", column=name)
+    unique, codes = np.unique(numbers, return_inverse=True)
+    coded = Coded.of(map(_name_of, unique))[codes]
+    return replace(coded, offsets=values.offsets) if isinstance(values, Ragged) else coded
+
+
+def _parse_list(cell: str) -> list[str] | None:
+    """The items of a flat list, as JSON or Python prints it. None for any other text."""
+    if not cell.startswith("["):
+        return None
+    try:
+        # Python would take the items of NumPy's ['a' 'b'] for one string.
+        is_python = cell.startswith("['") and not re.search(r"'\s+'", cell)
+        items = ast.literal_eval(cell) if is_python else json.loads(cell)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return None
+    if not isinstance(items, list) or not all(isinstance(item, str | int | float | None) for item in items):
+        return None
+    return [item if isinstance(item, str) else _name_of(item) for item in items]
+
+
+def _name_of(number: Any) -> str:
+    """3 and 3.0 are spelled alike, since a gap in a shard turns one into the other."""
+    return "" if number is None or number != number else str(number).removesuffix(".0")
 
 
 def _code(text: Text) -> Coded:
@@ -118,12 +206,3 @@ def _code(text: Text) -> Coded:
     from h5pack.formats.arrow import code_text
 
     return code_text(text)
-
-
-def _spell(values: Any, field: Field, target: str) -> list[str]:
-    """Each value as text. 3 and 3.0 are spelled alike, since a gap in a shard turns one into the other."""
-    if isinstance(values, Ragged) or values.ndim != 1:
-        raise DataError(
-            f"field {quote(field.name)} has rows of {field.describe()}, but {target} is one column"
-        )
-    return ["" if value != value else str(value).removesuffix(".0") for value in values]

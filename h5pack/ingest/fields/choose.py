@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from h5pack.formats.table import Table
 from h5pack.ingest.fields.selector import Selector, declared_columns
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.rows import Heading
-from h5pack.schema import Array, Block, Field, Ragged, Text, Values, field_names
+from h5pack.schema import Array, Block, Coded, Field, Ragged, Text, Values, field_names
 
 _NOT_NUMBERS = Trait.TEXT | Trait.TIME | Trait.NESTED
 _NUMBER_TRAITS = Trait.BOOL | Trait.INT | Trait.FLOAT | Trait.GAP
@@ -22,11 +22,13 @@ _NUMBER_TRAITS = Trait.BOOL | Trait.INT | Trait.FLOAT | Trait.GAP
 
 @dataclass(frozen=True, eq=False)
 class _PlannedField:
-    """A field, and the positions of the columns that make it. With ``columns`` in its heading, it is 2-D."""
+    """A field, and the positions of the columns that make it."""
 
     name: str
     positions: Array
     heading: Heading
+    #: Its columns lie side by side in a 2-D array, even if there is only one.
+    wide: bool = False
 
 
 class FieldChoice:
@@ -37,14 +39,15 @@ class FieldChoice:
         self._rules = rules
         self._names = table.names
         self._declared = declared_columns(recipe, table.names)
+        self._exported = rules.exported if rules else {}
         self._planned = self._plan(table, lenient)
-        self.headings = {planned.name: planned.heading for planned in self._planned}
+        self._headings = {planned.name: planned.heading for planned in self._planned}
 
     def _plan(self, table: Table, lenient: bool) -> list[_PlannedField]:
         selector = Selector(self._names)
         free = np.ones(len(self._names), bool)
         for spec in self._recipe.drop:
-            free[selector.select(spec, None if lenient else "--drop")] = False
+            free[selector.select(spec)] = False
         kept = free.copy()
 
         fields, pool_name = [], "data"
@@ -60,23 +63,27 @@ class FieldChoice:
             elif not lenient:
                 raise UsageError(f"--field {name}: all of its columns are dropped")
 
-        pooled = np.flatnonzero(free & self._poolable(table))
-        if len(pooled):
-            if any(planned.name == pool_name for planned in fields):
+        for name, pooled in self._pools(np.flatnonzero(free & self._poolable(table)), pool_name).items():
+            if any(planned.name == name for planned in fields):
                 raise UsageError(
                     f"the columns {quote_some(self._names[n] for n in pooled)} are left over for "
-                    f"{pool_name!r}, which --field has taken; give them a --field, or --drop them"
+                    f"{name!r}, which --field has taken; give them a --field, or --drop them"
                 )
-            fields.append(self._plan_field(table, pool_name, pooled, wide=True))
+            fields.append(self._plan_field(table, name, pooled, wide=True))
             free[pooled] = False
 
-        single = np.flatnonzero(free)
-        names = field_names((self._names[n] for n in single), [planned.name for planned in fields])
+        single = np.flatnonzero(free).tolist()
         originals = self._rules.originals if self._rules else table.originals
         if self._recipe.names:  # the header that they replace serves only to match shards
             originals = {}
-        for name, position in zip(names, single.tolist(), strict=True):
-            original = originals.get(self._names[position], self._names[position])
+        originals = originals | {name: each.name for name, each in self._exported.items()}
+        wanted = {name: each.field for name, each in self._exported.items() if each.column is None}
+        columns = [self._names[n] for n in single]
+        names = field_names(
+            (wanted.get(name, name) for name in columns), [planned.name for planned in fields]
+        )
+        for name, column, position in zip(names, columns, single, strict=True):
+            original = originals.get(column, column)
             fields.append(
                 self._plan_field(
                     table, name, np.array([position]), False, None if original == name else original
@@ -84,10 +91,19 @@ class FieldChoice:
             )
         if not fields:
             raise UsageError("--drop leaves no column")
-        return sorted(
-            fields,
-            key=lambda planned: (self._rules is None or planned.name != pool_name, planned.positions[0]),
-        )
+        first = pool_name if self._rules and not self._exported else None
+        return sorted(fields, key=lambda planned: (planned.name != first, planned.positions[0]))
+
+    def _pools(self, positions: Array, pool_name: str) -> dict[str, Array]:
+        """The fields that these columns share: ``data``, or those that they were exported from."""
+        if not self._exported:
+            return {pool_name: positions} if len(positions) else {}
+        pools: dict[str, list[int]] = {}
+        for position in positions.tolist():
+            exported = self._exported.get(self._names[position])
+            name = exported.field if exported and exported.field != "data" else pool_name
+            pools.setdefault(field_names([name])[0], []).append(position)
+        return {name: np.array(own, np.int64) for name, own in pools.items()}
 
     def _poolable(self, table: Table) -> Array:
         """The columns that belong in ``data``: numbers that it holds exactly, with no type of their own."""
@@ -109,6 +125,9 @@ class FieldChoice:
             ).kind in "fc"
             if floats or self._rules.dialect is not None:
                 poolable &= ~big
+        for position, name in enumerate(self._names if self._exported else ()):
+            if exported := self._exported.get(name):
+                poolable[position] = exported.column is not None and not traits[position] & _NOT_NUMBERS
         usual = self._recipe.default_target or np.dtype(np.float64)
         for position, target in self._declared.items():
             poolable[position] = (
@@ -123,23 +142,42 @@ class FieldChoice:
         targets = {self._declared.get(n) for n in positions.tolist()} if self._declared else {None}
         target = targets.pop() if len(targets) == 1 else None
         if not wide:
-            columns, attrs = table.labels.get(self._names[first]), table.attrs.get(self._names[first], {})
+            columns, exported = table.labels.get(self._names[first]), self._exported.get(self._names[first])
+            columns = tuple(exported.columns) if exported and exported.columns else columns
+            loose = self._rules is not None and not (exported and exported.ragged)
+            attrs = (
+                exported.attrs
+                if exported and exported.column is None
+                else table.attrs.get(self._names[first])
+            )
             return _PlannedField(
-                name,
-                positions,
-                Heading(columns, original, target, loose=self._rules is not None, attrs=attrs),
+                name, positions, Heading(columns, original, target, loose, attrs=attrs or {})
             )
         everything = np.array_equal(positions, np.arange(len(self._names)))
         columns = self._names if everything else tuple(self._names[n] for n in positions.tolist())
         units = [table.attrs.get(column, {}).get("units") for column in columns] if table.attrs else []
         attrs = {"units": units} if any(units) else {}
-        return _PlannedField(name, positions, Heading(columns, original, target, attrs=attrs))
+        if self._exported:
+            columns = tuple(self._exported[each].name if each in self._exported else each for each in columns)
+        return _PlannedField(name, positions, Heading(columns, original, target, attrs=attrs), wide=True)
+
+    def headings(self, table: Table) -> dict[str, Heading]:
+        """The heading of each field, with the columns that are integers in this table."""
+        if table.traits is None:
+            return self._headings
+        integers = (table.traits & (Trait.INT | Trait.FLOAT) == Trait.INT) | (table.traits & Trait.WHOLE != 0)
+        integers[list(self._declared)] = False
+        return self._headings | {
+            planned.name: replace(planned.heading, integers=integers[planned.positions])
+            for planned in self._planned
+            if planned.wide or self._recipe.stacks
+        }
 
     def __call__(self, table: Table, traits: Array | None) -> Block:
         """The table's fields. ``traits`` are those of the rules, joined with the table's own."""
         block: Block = {}
         for planned in self._planned:
-            if traits is not None and not planned.heading.loose:
+            if traits is not None and planned.wide:
                 block[planned.name] = self._gather(table, planned, traits)
             elif len(planned.positions) == 1:
                 block[planned.name] = self._column(table, int(planned.positions[0]), traits)
@@ -205,8 +243,10 @@ def _side_by_side(columns: list[Any], planned: _PlannedField, names: list[str]) 
 
 def _blanks(rows: int, traits: int) -> Values:
     """A column that is all missing here, in the kind that it has elsewhere."""
+    if traits & Trait.CODED:
+        return Coded(np.full(rows, -1), ())
     if traits & Trait.TEXT:
         return Text(np.empty(0, np.uint8), np.zeros(rows + 1, np.int64))
     if traits & Trait.TIME:
-        return np.full(rows, "NaT", "datetime64[D]")
+        return np.full(rows, "NaT", "timedelta64[D]" if traits & Trait.DURATION else "datetime64[D]")
     return Ragged(np.empty(0, bool), np.zeros(rows + 1, np.int64))

@@ -29,7 +29,7 @@ class SingleField:
             raise rows.locate(DataError(problem))
         name = self.name if self.name in names else names[0]
         values, old = rows.block[name], rows.headings.get(name, Heading())
-        heading = Heading(old.columns, loose=old.loose, attrs=old.attrs)
+        heading = Heading(old.columns, loose=old.loose, attrs=old.attrs, integers=old.integers)
         if rules and old.columns and len(old.columns) == 1 and isinstance(values, np.ndarray):
             # A table of one column is that column, in its own type.
             seen = rules.traits[rules.find(old.columns[0]) or 0] & (

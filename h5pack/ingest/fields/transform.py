@@ -19,6 +19,7 @@ import numpy as np
 
 from h5pack.errors import DataError, UsageError, quote
 from h5pack.formats.objects.values import as_array, as_values
+from h5pack.ingest.fields.cast import as_category
 from h5pack.ingest.fields.fingerprint import Fingerprint
 from h5pack.ingest.recipe import Function
 from h5pack.ingest.rows import Rows
@@ -117,7 +118,8 @@ class Transform:
             block = _call(self.function, rows.block, path, one_row, gives_rows)
         for name, values in block.items():
             if isinstance(values, Text) and isinstance(given := rows.block.get(name), Coded):
-                block[name] = given.like(values.tolist())
+                lists = given.offsets is not None  # the function got them as JSON
+                block[name] = as_category(values, name) if lists else given.like(values.tolist())
         headings = dict(rows.headings)
         for name, before in samples.items():
             if name in block and _is_reordered(before, _sample(block[name])):

@@ -75,6 +75,7 @@ class Types:
         columns = Selector([*(self._rules.names if self._rules else ()), *dict(recipe.field).values()])
         wanted = [("--shape", name, False) for name in recipe.shapes]
         wanted += [("--categories", name, False) for name, _ in recipe.categories]
+        wanted += [("--share-codes", name, False) for group in recipe.share_codes for name in group]
         wanted += [
             ("--dtype", item, True) for spec, _ in recipe.targets if spec for item in columns.items(spec)
         ]
@@ -89,7 +90,7 @@ class Types:
         """Refuse a ``--dtype`` that differs from the model's. Under ``--like``, rows may lack some fields."""
         options, schema = self._plan.options, self._fitter.schema or ()
         kept = {field.name: field for field in schema}
-        for field, chosen in chosen_types(rows, options.recipe):
+        for field, chosen, _ in chosen_types(rows, options.recipe):
             own = kept.get(field.name, field)
             if not isinstance(chosen, str) and field.dtype == chosen != own.dtype:
                 raise UsageError(

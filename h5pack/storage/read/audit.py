@@ -76,7 +76,7 @@ class Audit:
             self._check(layout.constant_record(each))
         for each in manifest.schema:
             whole = self._check(each, manifest.rows) is not None
-            if each.kind == "category":
+            if each.has_categories:
                 names = self._check(text_record(layout.CATEGORIES.format(each.name)))
                 if whole and names is not None:
                     self._check_values(

@@ -307,7 +307,7 @@ def _field(group: Node, manifest: Manifest, each: Field) -> Stored:
             info.blank = np.array(layout.read_blank_chunks(h5py.Group(group.id), path), np.int64)
             info.page_sums = None if group.file.is_remote else _page_sums(group, path)
     stored = Stored(each, list(found.values()))
-    if each.kind == "category":
+    if each.has_categories:
         record = layout.CATEGORIES.format(each.name)
         stored.names = list(_own(group, [f"{record}/values", f"{record}/offsets"]).values())
         if len(stored.names) != 2:

@@ -95,7 +95,7 @@ class Inventory:
     def of(cls, file: OpenFile, group: h5py.Group) -> Inventory:
         manifest = layout.read_manifest(group, file.path)
         paths = [path for field in manifest.schema for path, *_ in layout.datasets_of(field)]
-        coded = [field.name for field in manifest.schema if field.kind == "category"]
+        coded = [field.name for field in manifest.schema if field.has_categories]
         return cls(
             manifest,
             datasets={path: Dataset.of(path, group[path]) for path in paths},

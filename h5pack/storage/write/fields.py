@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from operator import itemgetter
 from typing import TYPE_CHECKING
 
 import h5py
 import numpy as np
 
-from h5pack.schema import Array, Coded, Field, Ragged, Text, Values
+from h5pack.schema import Array, Block, Coded, Field, Ragged, Text, Values
 from h5pack.storage import format as layout
 from h5pack.storage.chunking import Tuning, plan_chunks
 from h5pack.storage.write.arrays import ArrayWriter, Slabs
@@ -53,7 +55,7 @@ class FieldWriter:
             attributes["columns"] = np.array(names, h5py.string_dtype())
         if self._field.dtype.kind in "Mm":
             attributes["units"] = layout.time_units(self._field.dtype)
-        if self._field.kind == "category":
+        if self._field.has_categories:
             attributes["categories"] = layout.CATEGORIES.format(self._field.name)
         if self._offsets is not None:
             self._offsets.write(np.zeros(1, np.int64))
@@ -125,34 +127,60 @@ def table_record(path: str, columns: tuple[str, ...]) -> Field:
 
 
 class Categories:
-    """Gives a field's category names their codes, in the order that rows first show them, or in their own."""
+    """Gives names their codes, in the order of first use or in their own. Fields may share one."""
 
-    def __init__(self, names: list[str], save: Callable[[Text], None]) -> None:
+    def __init__(self, names: list[str]) -> None:
         self._codes = {name: code for code, name in enumerate(names)}
-        self._save = save
+        self._records: dict[str, FieldWriter] = {}
 
     @property
     def names(self) -> list[str]:
         return list(self._codes)
 
-    def add(self, names: Sequence[str]) -> list[int]:
-        new = [name for name in dict.fromkeys(names) if name not in self._codes]
-        if new:
-            self._codes.update((name, code) for code, name in enumerate(new, len(self._codes)))
-            self._save(Text.of(new))
-        return [self._codes[name] for name in names]
+    def keep_in(self, field: str, record: FieldWriter, known: int) -> None:
+        """Write the names to a field's record, which has the first ``known`` of them."""
+        self._records[field] = record
+        if len(self._codes) > known:
+            record.write(Text.of(self.names[known:]))
 
-    def recode(self, values: Coded) -> Array:
-        """The store's code for each value."""
-        if values.ordered:
-            return np.array([*self.add(values.names), -1], np.int64)[values.codes]
-        if len(values.names) <= len(values):
-            known = [self._codes.get(name) for name in values.names]
-            if None not in known:
-                return np.array([*known, -1], np.int64)[values.codes]
-        present, first, inverse = np.unique(values.codes, return_index=True, return_inverse=True)
-        order = np.argsort(first)
-        order = order[present[order] >= 0]
-        codes = np.full(len(present), -1, np.int64)
-        codes[order] = self.add([values.names[code] for code in present[order].tolist()])
-        return codes[inverse]
+    def forget(self, field: str) -> None:
+        del self._records[field]
+
+    def add(self, names: Iterable[str]) -> None:
+        new = [name for name in dict.fromkeys(names) if name not in self._codes]
+        self._codes.update((name, code) for code, name in enumerate(new, len(self._codes)))
+        for record in self._records.values() if new else ():
+            record.write(Text.of(new))
+
+    def recode(self, fields: Mapping[str, Coded]) -> Block:
+        """The store's codes for the same rows of these fields."""
+        self.add(name for values in fields.values() if values.ordered for name in values.names)
+        used = {field: _used(values) for field, values in fields.items()}
+        new = [
+            found
+            for values in used.values()
+            if not all(name in self._codes for name in values.names)
+            for found in _first_rows(values)
+        ]
+        self.add(name for _, name in sorted(new, key=itemgetter(0)))
+        block: Block = {}
+        for field, values in used.items():
+            table = np.array([*(self._codes.get(name, -1) for name in values.names), -1], np.int64)
+            block[field] = replace(values, codes=table[values.codes]).rows
+        return block
+
+
+def _used(values: Coded) -> Coded:
+    """The values with no more names than codes, so that a long list of names costs a short block nothing."""
+    if len(values.names) <= len(values.codes):
+        return values
+    present, codes = np.unique(np.append(values.codes, -1), return_inverse=True)
+    return replace(values, codes=codes[:-1] - 1, names=[values.names[n] for n in present[1:].tolist()])
+
+
+def _first_rows(values: Coded) -> Iterator[tuple[int, str]]:
+    """Each name that is used, in the order of first use, with the row of that."""
+    present, firsts = np.unique(values.codes, return_index=True)
+    firsts = np.sort(firsts[present >= 0])
+    rows = firsts if values.offsets is None else np.searchsorted(values.offsets, firsts, "right") - 1
+    return zip(rows.tolist(), (values.names[code] for code in values.codes[firsts].tolist()), strict=True)

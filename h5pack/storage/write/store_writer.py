@@ -119,12 +119,17 @@ class StoreWriter:
 
     def _open_categories(self, fields: Schema) -> None:
         for field in fields:
-            if field.kind == "category":
+            if field.has_categories:
                 path = layout.CATEGORIES.format(field.name)
                 exists = path in self._group
                 names = layout.read_text(self._group, path)[: self._length(path)].tolist() if exists else []
                 self._records[path] = open_record(self._group, text_record(path), self._slabs, len(names))
-                self._categories[field.name] = Categories(names, self._records[path].write)
+                sharers = [
+                    name for name in self.manifest.sharing_codes(field.name) if name in self._categories
+                ]
+                categories = self._categories[sharers[0]] if sharers else Categories(names)
+                self._categories[field.name] = categories
+                categories.keep_in(field.name, self._records[path], len(names))
 
     def _length(self, record: str) -> int | None:
         return None if self._lengths is None else self._lengths.get(record, 0)
@@ -174,6 +179,8 @@ class StoreWriter:
             self._open_categories((field,))
 
     def _set_aside(self, field: Field) -> None:
+        if field.name in self._categories:
+            self._categories.pop(field.name).forget(field.name)
         for path in layout.paths_of(field.name):
             self._records.pop(path, None)
             if path in self._group and field.name == self._growing:
@@ -186,9 +193,17 @@ class StoreWriter:
     def write_field(self, name: str, values: Values) -> None:
         """Add values to the field that `add_field` began."""
         with uninterrupted():
-            self._fields[name].write(
-                self._categories[name].recode(values) if isinstance(values, Coded) else values
-            )
+            self._fields[name].write(self._recode({name: values})[name])
+
+    def _recode(self, block: Block) -> Block:
+        """The block with the store's codes in place of each category's own."""
+        together: dict[Categories, dict[str, Coded]] = {}
+        for name, values in block.items():
+            if isinstance(values, Coded):
+                together.setdefault(self._categories[name], {})[name] = values
+        return block | {
+            name: codes for each, own in together.items() for name, codes in each.recode(own).items()
+        }
 
     def categories(self, name: str) -> Categories:
         return self._categories[name]
@@ -207,11 +222,7 @@ class StoreWriter:
             if len(table):
                 self._records[layout.SEGMENTS].write(Segments(table).shifted(rows=self.manifest.rows).table)
             self._next_origin = [last[1], last[2] + rows - last[0]]
-        coded: Block = {
-            name: self._categories[name].recode(values) if isinstance(values, Coded) else values
-            for name, values in block.items()
-        }
-        self._put(coded, copied or {})
+        self._put(self._recode(block), copied or {})
         self.manifest.rows += rows
 
     def _put(self, block: Block, copied: Mapping[str, Copied]) -> None:
