@@ -29,6 +29,7 @@ _MOUNTS = "/proc/self/mountinfo"
 # These accept direct I/O, but have no disk to go to.
 _IN_MEMORY = {"tmpfs", "ramfs"}
 _HUGE_PAGE_BYTES = 2 * MIB
+_IDLE_SECONDS = 0.05
 _RANDOM = random.SystemRandom()
 
 
@@ -113,19 +114,20 @@ def is_cached(descriptor: int, addresses: range) -> bool:
 class Lanes:
     """Threads that wait for a disk. Calls start in order, up to ``width`` at once.
 
-    A thread lasts only while there is work, so nothing is left running and nothing needs closing.
+    A thread ends a moment after the work does, so nothing needs closing.
     """
 
     def __init__(self, width: int) -> None:
         self._width = width
         self._threads = 0
         self._waiting: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
-        self._lock = threading.Lock()
+        self._work_waits = threading.Condition()
 
     def submit(self, call: Callable[[], T]) -> Future[T]:
         result: Future[T] = Future()
-        with self._lock:
+        with self._work_waits:
             self._waiting.append((call, result))
+            self._work_waits.notify()
             if self._threads < min(self._width, len(self._waiting)):
                 with uninterrupted():
                     threading.Thread(target=self._serve, name="h5pack-disk", daemon=True).start()
@@ -134,8 +136,8 @@ class Lanes:
 
     def _serve(self) -> None:
         while True:
-            with self._lock:
-                if not self._waiting:
+            with self._work_waits:
+                if not self._work_waits.wait_for(lambda: self._waiting, _IDLE_SECONDS):
                     self._threads -= 1
                     return
                 call, result = self._waiting.popleft()
@@ -144,3 +146,4 @@ class Lanes:
                     result.set_result(call())
                 except BaseException as error:
                     result.set_exception(error)
+            del call, result  # they may hold a file open
