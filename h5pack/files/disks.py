@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import random
+import resource
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -29,6 +30,7 @@ _MOUNTS = "/proc/self/mountinfo"
 # These accept direct I/O, but have no disk to go to.
 _IN_MEMORY = {"tmpfs", "ramfs"}
 _HUGE_PAGE_BYTES = 2 * MIB
+_THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 _IDLE_SECONDS = 0.05
 _RANDOM = random.SystemRandom()
 
@@ -94,21 +96,23 @@ def aligned_buffer(nbytes: int) -> Array:
     return whole[-whole.ctypes.data % _HUGE_PAGE_BYTES :][:nbytes]
 
 
+def disk_reads() -> int:
+    """A number that grows whenever this thread makes the system read from disk."""
+    usage = resource.getrusage(_THIS_THREAD)
+    return usage.ru_inblock + usage.ru_majflt
+
+
 def is_cached(descriptor: int, addresses: range) -> bool:
     """Whether these bytes of a file seem to be in the page cache. True also where that cannot be found out.
 
     One page stands for all. Asking makes the system fetch it, so it is another one each time.
     """
-    if not hasattr(os, "RWF_NOWAIT"):
-        return True
-    import resource
-
-    before = resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
+    before = disk_reads()
     try:
         os.preadv(descriptor, [bytearray(1)], _RANDOM.choice(addresses), os.RWF_NOWAIT)
-    except OSError as error:
+    except (AttributeError, NotImplementedError, OSError) as error:
         return not isinstance(error, BlockingIOError)
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock == before  # a quick disk delivers in time
+    return disk_reads() == before  # a quick disk may deliver the page in time
 
 
 class Lanes:

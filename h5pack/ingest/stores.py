@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from h5pack.files.disks import is_cached
 from h5pack.files.listing import Home, Listing, ListingBuilder
 from h5pack.files.source import Origin, Source
 from h5pack.formats.options import ReadOptions
@@ -25,6 +27,7 @@ from h5pack.storage.ledger import UNKNOWN, Entry, Role, Segments
 
 if TYPE_CHECKING:
     from h5pack.reading.store import Store
+    from h5pack.storage.read.planned import Ahead
     from h5pack.storage.write.originals import Original
 
 # Copying takes so little time that a step's Python would show with less.
@@ -96,6 +99,7 @@ class Copier:
             if field.name not in leave_out
         }
         self._originals = _find_originals(store)
+        self._bulk = _find_bulk(store)
         #: The copied fields that `h5pack attach` added.
         self.added = self._headings.keys() & (records.manifest.added if records.manifest else {})
 
@@ -113,7 +117,8 @@ class Copier:
         from h5pack.reading.blocks import read_block
         from h5pack.storage.write.originals import Copied
 
-        block = read_block(self._store, slice(first, last), self._headings)
+        with self._bulk.lent() if self._is_cold(first, last) else nullcontext():
+            block = read_block(self._store, slice(first, last), self._headings)
         places = self._segments.between(first, last).shifted(sources=-source)
         originals = {
             name: Copied(values, self._originals[name], first)
@@ -122,6 +127,27 @@ class Copier:
         }
         rows = finish(Rows(block, self._headings, places, paths))
         return [Result(rows, constants=self._constants, copied=True, originals=originals)]
+
+    def _is_cold(self, first: int, last: int) -> bool:
+        """Whether the part of the file where these rows are likely to lie is out of the page cache."""
+        for info in self._bulk.uncached:
+            start, stop = (info.file.size * row // len(self._store) for row in (first, last))
+            return start < stop and not is_cached(info.file.descriptor, range(start, stop))
+        return False
+
+
+def _find_bulk(store: Store) -> Ahead:
+    """The large datasets to read round the page cache if they are cold. Compressed ones are read twice."""
+    from h5pack.storage.read.planned import Ahead
+
+    files = store._view.files
+    [member] = files.members
+    if member.manifest is None or member.manifest.tuning.codec.compresses or files.is_remote:
+        return Ahead(frozenset())
+    datasets = (info for stored in member.fields.values() for info in stored.datasets)
+    return Ahead(
+        frozenset(info for info in datasets if info.placement and info.nbytes > info.file.size // 64)
+    )
 
 
 def _find_originals(store: Store) -> dict[str, Original]:

@@ -7,6 +7,7 @@ import random
 import threading
 import time
 import zlib
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from h5pack.files import bundle, cold, disks
 from h5pack.files.cold import BLOCK_BYTES
 from h5pack.files.source import ChangedError, Source
 from h5pack.storage.existing import inspect
+from h5pack.storage.read.chunks import Chunks
 
 pytestmark = pytest.mark.usefixtures("direct_io")
 
@@ -109,6 +111,25 @@ def test_cold_and_warm_pickles_give_the_same_store(direct_reads, monkeypatch, fi
     np.testing.assert_array_equal(plain.read("cold.h5")["data"], arrays.reshape(-1, 1000))
     found, wanted = (inspect(f"{name}.h5", "/", with_ledger=True).entries for name in ("cold", "warm"))
     assert found == wanted
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_cold_and_warm_parts_merge_alike(monkeypatch, damaged):
+    x, read, real = np.random.default_rng(0).random((2500, 1000)), [], Chunks.read_uncached
+    monkeypatch.setattr(Chunks, "read_uncached", lambda *args: read.append(len(args[-1])) or real(*args))
+    with h5pack.Writer("part.h5", ragged="r") as writer:
+        writer.extend({"x": x, "y": x[:, 0], "r": [row[: 1 + n % 999] for n, row in enumerate(x)]})
+    h5pack.merge(["part.h5"], "warm.h5")
+    assert not read
+    if damaged:
+        whole = bytearray(Path("part.h5").read_bytes())
+        whole[whole.index(x[2000].tobytes())] ^= 1
+        Path("part.h5").write_bytes(whole)
+    evict("part.h5")
+    with pytest.raises(h5pack.StoreError, match="damaged") if damaged else nullcontext():
+        h5pack.merge(["part.h5"], "cold.h5")
+        assert plain.exact(plain.read("cold.h5")) == plain.exact(plain.read("warm.h5"))
+    assert read
 
 
 def test_lanes_start_calls_in_order_and_no_more_at_once_than_their_width():

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from h5pack.files.disks import disk_reads
 from h5pack.native.chunks import PlainChunks, gather, take_chunk_rows
 from h5pack.schema import Array
 from h5pack.storage.read.chunks import Chunks, count_threads
 from h5pack.storage.read.datasets import DatasetInfo
 from h5pack.storage.read.geometry import Fragments, Geometry, without_axis
-from h5pack.storage.read.handle import disk_reads
 from h5pack.storage.read.lazy import lazy
 from h5pack.storage.read.memory import Memory
 from h5pack.storage.read.pages import PageTable

@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 
 # Linux cuts one piece of advice down to the device's readahead window, which is at least this.
 _ADVICE_BYTES = 128 * KIB
-_THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # HDF5 reads its own structures a few bytes at a time, and most are at the two ends of a file.
@@ -390,12 +389,6 @@ class _FileObject(io.RawIOBase):
         buffer[:] = data.ljust(len(buffer), b"\0")
         self._position += len(data)
         return len(data)
-
-
-def disk_reads() -> int:
-    """A number that grows whenever this thread makes the system read from disk."""
-    usage = resource.getrusage(_THIS_THREAD)
-    return usage.ru_inblock + usage.ru_majflt
 
 
 def _advise(descriptor: int, addresses: Array, sizes: Array) -> None:

@@ -8,7 +8,8 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from math import prod
 
 import numpy as np
@@ -42,6 +43,15 @@ class Ahead:
     def begin(self) -> None:
         """From now on, this thread reads for the plan."""
         _thread.ahead = self
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """Within the block, this thread reads for the plan."""
+        before, _thread.ahead = _thread.ahead, self
+        try:
+            yield
+        finally:
+            _thread.ahead = before
 
     def take_buffer(self, nbytes: int) -> Array:
         """Bytes that are used again once nothing refers to them. Fresh pages cost as much as reading does."""
