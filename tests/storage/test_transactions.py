@@ -23,6 +23,7 @@ from h5pack.schema import Coded, Field, Ragged, Text
 from h5pack.storage import format as layout
 from h5pack.storage.chunking import Tuning
 from h5pack.storage.existing import inspect
+from h5pack.storage.history import Addition
 from h5pack.storage.ledger import Entry, Segments
 from h5pack.storage.write import safefile, store_writer, tail
 from h5pack.storage.write.store_writer import StoreWriter
@@ -162,10 +163,10 @@ def test_fields_are_added_and_replaced_without_reopening_the_others(monkeypatch,
     new = dict(zip(["c", "new", "t", "x"], block_of([-4, 50, 6]).values(), strict=True))
     with transaction(append=True) as writer:
         for name, values in new.items():
-            writer.add_field(Field.of(name, Coded.of(["a false start"])))
+            writer.add_field(Field.of(name, Coded.of(["a false start"])), Addition())
             writer.write_field(name, Coded.of(["a false start"]))
             opened.clear()
-            writer.add_field(Field.of(name, values))
+            writer.add_field(Field.of(name, values), Addition())
             assert opened == [name]
             for part in (values[:1], values[1:]):
                 writer.write_field(name, part)
