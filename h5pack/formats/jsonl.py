@@ -16,7 +16,7 @@ import numpy as np
 from h5pack.errors import DataError, Note, quote
 from h5pack.files.source import Source, Stream
 from h5pack.formats.decoding import UTF8, Decoder, encoding_at_start
-from h5pack.formats.objects.keyed import is_keyed, keyed_records
+from h5pack.formats.objects.keyed import is_keyed, keyed_records, with_entries_listed
 from h5pack.formats.objects.layouts import frame_records, listed_records, wrapped_records
 from h5pack.formats.objects.records import MANY_KEYS, Records, flatten, is_records, records_table
 from h5pack.formats.objects.rows import object_table
@@ -157,11 +157,11 @@ def _whole_table(value: Any, options: ReadOptions, rules: Rules | None) -> Table
         if rules and rules.names == ("data",):  # other files have several such lines
             return records_table(Records([{"data": value}]), options, rules)
         return object_table(value, options, rules)
-    found = frame_records(value, options, rules)
+    found = frame_records(value, options, rules) if value else Records([])
     if found is None and is_keyed(value, options, rules):
         found = keyed_records(value)
     if found is None:
-        leaves = flatten(value)
+        leaves = flatten(with_entries_listed(value, options))
         found = None if options.layout == "stack" else wrapped_records(leaves, options, rules)
     if found is not None:
         return records_table(found, options, rules, dates=True)
@@ -175,7 +175,9 @@ def _whole_table(value: Any, options: ReadOptions, rules: Rules | None) -> Table
         refuse_unclear_keys(value, options)
         refuse_unclear_rows(kept, options, one_row=True)
     table = records_table(Records([leaves]), options, rules, dates=True)
-    return replace(table, one_row=options.stacks and (has_lists or len(leaves) > MANY_KEYS))
+    # A few numbers are stacked as a table of one row would be, since this may be a line of JSON Lines.
+    is_sample = has_lists or str in map(type, kept.values()) or len(leaves) > MANY_KEYS
+    return replace(table, one_row=options.stacks and is_sample)
 
 
 def _parse_lines(
@@ -201,6 +203,7 @@ def _parse_lines(
     table = block.table(last, options, rules)
     if block.whole is not None:
         return table
+    del numbers[: len(numbers) - table.rows]  # a header
     return replace(table, lines=len(lines), line_numbers=np.array(numbers, np.int64), skipped=skipped)
 
 

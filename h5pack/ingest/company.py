@@ -24,7 +24,9 @@ def company_of_sources(listing: Listing, options: ReadOptions) -> Company:
 
 def company_of_store(schema: Schema) -> Company:
     """Keys name fields, unless the store has a field that holds keys."""
-    return Company(0, partial(bool, not any(field.name in (KEY_NAME, INDEX_NAME) for field in schema)))
+    return Company(
+        0, partial(bool, not any(field.name.rpartition(".")[2] in (KEY_NAME, INDEX_NAME) for field in schema))
+    )
 
 
 class _SameKeys:

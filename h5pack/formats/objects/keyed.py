@@ -8,8 +8,16 @@ from typing import Any
 
 from h5pack.errors import DataError
 from h5pack.formats.objects.layouts import are_row_labels
-from h5pack.formats.objects.records import MANY_KEYS, Records, flatten, is_records, named_items, spell
-from h5pack.formats.objects.values import as_values, is_scalar
+from h5pack.formats.objects.records import (
+    FEW_KEYS,
+    MANY_KEYS,
+    Records,
+    flatten,
+    is_records,
+    named_items,
+    spell,
+)
+from h5pack.formats.objects.values import as_values, is_array, is_scalar
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules, Trait
 from h5pack.schema import unique_names
@@ -42,6 +50,23 @@ def _are_like_records(values: list[Any]) -> bool:
         return False
     keys, entries = len(set().union(*values)), sum(map(len, values))
     return keys < entries and len(values) * keys <= 2 * entries
+
+
+def with_entries_listed(mapping: Mapping[Any, Any], options: ReadOptions) -> Mapping[Any, Any]:
+    """The dict with a list of keyed records in place of each value that holds many samples by name."""
+
+    def holds_samples(value: Any) -> bool:
+        if not isinstance(value, dict) or len(value) <= FEW_KEYS or options.stacks:
+            return False
+        records = list(value.values())
+        if not _are_like_records(records) or any(
+            is_array(cell) for each in records for cell in each.values()
+        ):
+            return False
+        return any(map(is_scalar, records[0].values())) and not options.company.same_keys()
+
+    listed = {key: keyed_records(value).flat for key, value in mapping.items() if holds_samples(value)}
+    return {**mapping, **listed} if listed else mapping
 
 
 def storable_keys(mapping: Mapping[Any, Any]) -> list[Any]:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import datetime
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from h5pack.errors import DataError, quote_some
+from h5pack.formats.missing import means_missing
 from h5pack.formats.objects.records import FEW_KEYS, MANY_KEYS, Records, flatten, is_records
 from h5pack.formats.objects.values import is_missing, is_scalar
 from h5pack.formats.options import ReadOptions
@@ -120,17 +122,28 @@ def _have_one_type(cells: Collection[Any]) -> bool:
 
 
 def listed_records(rows: Sequence[Any], rules: Rules | None) -> Records | None:
-    """Equally long lists that hold text, and so make no array, as the columns ``c0``, ``c1``, ..."""
-    if not rows or not all(isinstance(row, list) for row in rows):
+    """Equally long lists that hold text, and so make no array, under their header or ``c0``, ``c1``, ..."""
+    if not rows or not all(isinstance(row, list) for row in rows) or len(set(map(len, rows))) > 1:
         return None
+    if not rules and str not in set(map(type, chain.from_iterable(rows))):
+        return None
+    first, names = rows[0], [f"c{n}" for n in range(len(rows[0]))]
     if rules:
-        if rules.names[0] != "c0":
+        if len(rules.names) != len(first) or rules.names == ("data",):
             return None
+        is_header = all(isinstance(cell, str) and rules.find(cell) is not None for cell in first)
+        names = list(rules.names)
     else:
-        texts = {n for row in rows for n, cell in enumerate(row) if isinstance(cell, str)}
-        if not 0 < len(texts) <= MANY_KEYS or len(set(map(len, rows))) > 1:
+        kinds = [set(map(type, column[1:])) for column in zip(*rows, strict=True)]
+        words = {cell for cell in first if isinstance(cell, str) and not means_missing(cell)}
+        is_header = len(words) == len(first) and any(
+            str not in each and each & {int, float} for each in kinds
+        )
+        texts = sum(str in each or isinstance(cell, str) for each, cell in zip(kinds, first, strict=True))
+        if not is_header and (texts > MANY_KEYS or (len(rows) == 1 and texts == len(first))):
             return None
-    return Records([flatten({f"c{n}": cell for n, cell in enumerate(row)}) for row in rows])
+    names = first if is_header else names
+    return Records([flatten(dict(zip(names, row, strict=True))) for row in rows[is_header:]])
 
 
 def wrapped_records(leaves: Mapping[str, Any], options: ReadOptions, rules: Rules | None) -> Records | None:

@@ -15,7 +15,7 @@ from h5pack.errors import DataError, Note, quote
 from h5pack.formats import episodes
 from h5pack.formats.objects.frames import frame_table, named_parts, pandas_values, structured_table
 from h5pack.formats.objects.inner import column_names, index_levels, is_plain_range, left_out, pandas_objects
-from h5pack.formats.objects.keyed import KEY_NAME, is_keyed, keyed_records, storable_keys
+from h5pack.formats.objects.keyed import KEY_NAME, is_keyed, keyed_records, storable_keys, with_entries_listed
 from h5pack.formats.objects.layouts import frame_records, listed_records
 from h5pack.formats.objects.lazy import Lazy, Stacked, as_lazy
 from h5pack.formats.objects.records import (
@@ -38,6 +38,7 @@ from h5pack.formats.objects.values import (
     is_array,
     is_pandas,
     is_reordering,
+    is_scalar,
 )
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
@@ -164,10 +165,12 @@ def plan_table(obj: Any, options: ReadOptions, rules: Rules | None) -> Table:
         return _mapping_table(obj, options, rules)
     if is_records(obj):
         return records_table(Records([flatten(record) for record in obj]), options, rules)
+    if _is_tuple_of_arrays(obj) and not _is_tuples(obj):
+        obj = tuple(obj)
     if isinstance(obj, list) and (listed := listed_records(obj, rules)):
         return records_table(listed, options, rules)
     if isinstance(obj, tuple) and obj and all(map(_is_part, obj)):
-        return _dict_table(_part_items(obj), options)
+        return _dict_table(((f"part{number}", part) for number, part in enumerate(obj)), options)
     if _is_tuples(obj):
         return _dict_table(_tuple_columns(obj), options)
     if isinstance(obj, tuple) and 1 < len(obj) <= MANY_KEYS:
@@ -196,7 +199,10 @@ def _mapping_table(mapping: Mapping[Any, Any], options: ReadOptions, rules: Rule
         return records_table(frame, options, rules)
     if not is_keyed(mapping, options, rules):
         refuse_unclear_keys(mapping, options)
-        return _dict_table(named_items(mapping), options)
+        items = list(islice(named_items(with_entries_listed(mapping, options)), MAX_COLUMNS + 1))
+        lists = [value for _, value in items if not is_scalar(value)]
+        is_table = options.layout == "auto" and len(lists) == 1 and is_records(lists[0])
+        return _dict_table(items, replace(options, layout="concat") if is_table else options)
     values = list(mapping.values())
     if is_records(values):
         return records_table(keyed_records(mapping), options, rules)
@@ -205,7 +211,7 @@ def _mapping_table(mapping: Mapping[Any, Any], options: ReadOptions, rules: Rule
 
 
 def _is_part(item: Any) -> bool:
-    """Whether an item of a tuple is a set of rows by itself, as ``(x_train, y_train)`` is."""
+    """Whether a value is a set of rows by itself, as ``(x_train, y_train)`` is."""
     if not isinstance(item, tuple | list) or not 1 < len(item) <= FEW_KEYS or not is_array(item[0]):
         return False
     arrays = list(map(_unwrap, item))
@@ -213,9 +219,11 @@ def _is_part(item: Any) -> bool:
     return len(row_shapes) > 1 and len(set(map(first_length, arrays))) == 1
 
 
-def _part_items(parts: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
-    for number, part in enumerate(parts):
-        yield from ((f"part{number}.{name}", array) for name, array in named_values(tuple(part)))
+def _is_tuple_of_arrays(obj: Any) -> bool:
+    """Whether a list such as ``[x, y]`` can only be meant as a tuple, since its items make no rows."""
+    if not isinstance(obj, list) or not 1 < len(obj) <= FEW_KEYS:
+        return False
+    return all(map(_is_part, obj)) or (all(map(is_array, obj)) and len(set(map(np.ndim, obj))) > 1)
 
 
 def _tuple_columns(rows: list[tuple[Any, ...]]) -> Iterable[tuple[str, list[Any]]]:
@@ -304,6 +312,8 @@ def _leaves(items: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
             yield from _leaves(named_items(value, f"{name}."))
         elif isinstance(value, np.ndarray) and value.dtype.names:
             yield from named_parts(value, f"{name}.")
+        elif _is_part(value):
+            yield from _leaves((f"{name}.{key}", array) for key, array in named_values(tuple(value)))
         elif is_records(value):
             columns = transpose([flatten(record) for record in value])
             yield from ((f"{name}.{key}", cells) for key, cells in columns.items())

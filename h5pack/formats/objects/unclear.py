@@ -17,6 +17,7 @@ from h5pack.formats.objects.records import FEW_KEYS, MANY_KEYS, is_records
 from h5pack.formats.objects.values import first_length, is_scalar
 from h5pack.formats.options import ReadOptions
 
+_MOST_LONE_FIELDS = 30
 # As in x_train, trainX, ytest and val/labels. A tuple's parts are numbered.
 _PART = re.compile(
     r"(?i)(?:(?<![a-z])|(?<=\b[xy]))(train|test|(?:val|valid|validation|dev|eval)(?![a-z]{2})|part\d+(?=\.[xyf]))"
@@ -81,12 +82,14 @@ def refuse_unclear_rows(leaves: Mapping[str, Any], options: ReadOptions, *, one_
 
 def _refuse_lone_row(leaves: Mapping[str, Any], lengths: dict[str, int]) -> None:
     """Refuse to make one row of the only source, unless it is as small and plain as one sample."""
-    if len(leaves) > MANY_KEYS or len(lengths) > FEW_KEYS:
+    if len(leaves) > _MOST_LONE_FIELDS or len(lengths) > FEW_KEYS:
         raise _samples_or_fields(leaves)
     shared = [length for length, times in Counter(lengths.values()).items() if times > 1 and length > 1]
     are_columns = bool(shared) and len(set(lengths.values())) == 1
     has_rows = any(length > MANY_KEYS or is_records(leaves[name]) for name, length in lengths.items())
-    if has_rows or are_columns or len(shared) > 1:
+    shapes = {shape for name in lengths if len(shape := getattr(leaves[name], "shape", ())) > 1}
+    are_parts = len(shared) > 1 or len({shape[1:] for shape in shapes}) < len(shapes)
+    if has_rows or are_columns or are_parts:
         listed = ", ".join(f"{quote(name)} has {length:,}" for name, length in lengths.items())
         raise DataError(f"it would be a single row, though {listed} items; {_advice(leaves, lengths, {})}")
 

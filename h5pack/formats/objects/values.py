@@ -17,6 +17,7 @@ from h5pack.schema import Array, Coded, Ragged, Text, Values
 
 MAX_NESTING = 30
 
+_COMMON = frozenset([np.ndarray, dict, list, tuple, int, float, str])
 _LISTS = (list, tuple, range)
 _WHOLE = (int, np.integer, np.bool_)
 _NUMBERS = (*_WHOLE, float, complex, np.number)
@@ -26,6 +27,8 @@ _COARSE_UNITS = {"Y": "D", "M": "D", "W": "D", "generic": "s"}
 
 
 def is_pandas(value: Any, *classes: str) -> bool:
+    if type(value) in _COMMON:
+        return False
     # Another thread may be importing pandas now, and then the value is none of its.
     pandas = sys.modules.get("pandas")
     return pandas is not None and any(isinstance(value, getattr(pandas, name, ())) for name in classes)

@@ -124,6 +124,26 @@ def test_an_array_of_lists_is_rows(save):
     same(pack(save([[1, "a"], [2, None]])), data=np.array([[1], [2]]), c1=["a", ""])
 
 
+@both
+def test_a_first_list_of_words_above_numbers_is_a_header(save):
+    same(
+        pack(shards(save, [[["n", "s"], [1, "a"]], [["s", "n"], ["b", 2]]])),
+        data=np.array([[1], [2]]),
+        s=["a", "b"],
+    )
+    assert columns() == ["n"]
+    same(pack(save([["a", "b"], ["c", None]])), c0=["a", "c"], c1=["b", ""])
+    same(pack(save([["a", "NA"], ["c", 1]])), c0=["a", "c"], data=np.array([[np.nan], [1]]))
+
+
+def test_records_by_name_under_a_key_are_rows():
+    value = {"version": 1, "clips": {f"v{n}": {"seconds": n / 2} for n in range(12)}}
+    keys, seconds, version = list(value["clips"]), np.arange(12) / 2, np.ones(12, int)
+    same(pack(as_json(value)), key=keys, data=seconds[:, None], version=version)
+    same(pack(dump(value)), version=version, **{"clips.key": keys, "clips.seconds": seconds})
+    same(pack(dump({"version": 1, "items": [{"n": 0}] * 12})), version=version, **{"items.n": 0 * version})
+
+
 def test_lines_that_are_matrices_stay_one_row_each():
     Path("a.json").write_text(f"{GRID.tolist()}\n" * 2)
     same(pack("a.json"), data=np.stack([GRID] * 2))
@@ -208,6 +228,10 @@ def test_parts_in_tuples():
     pairs = [(GRID[:n], np.arange(n)) for n in (8, 2, 2)]
     same(follow(dump(tuple(pairs))), **{"part0.x": GRID, "part0.y": np.arange(8)})
     same(follow(dump((*pairs[0], *pairs[1]))), f0=GRID, f1=np.arange(8))
+    same(follow(dump(list(map(list, pairs)))), **{"part0.x": GRID, "part0.y": np.arange(8)})
+    same(follow(dump({"train": pairs[0], "test": pairs[1]})), **{"train.x": GRID, "train.y": np.arange(8)})
+    same(follow(dump((GRID, GRID[:2]))), x=GRID)
+    same(pack(dump(list(pairs[0]))), x=GRID, y=np.arange(8))
 
 
 def test_the_one_part_that_is_left_is_rows():
