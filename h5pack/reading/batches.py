@@ -123,8 +123,7 @@ class Bookmark(NamedTuple):
     def edges(self, batching: BatchOptions, rank: int = 0, even: bool = False) -> BatchEdges:
         """Where a rank's batches start, among the rows that the ranks share. For ``even``, see `Epoch`."""
         rows = batching.view.rows if self.left is None else sum(length for _, length in self.left)
-        borrows = self.batch_size > 1 and not even
-        return BatchEdges(rows, self.batch_size, rank, self.world_size, batching.drop_last, borrows)
+        return BatchEdges(rows, self.batch_size, rank, self.world_size, batching.drop_last, not even)
 
 
 class Epoch:
@@ -138,14 +137,19 @@ class Epoch:
     def __init__(self, batching: BatchOptions, mark: Bookmark, rank: int, even: bool = False) -> None:
         view = self._view = batching.view
         edges = self.edges = mark.edges(batching, rank, even)
+        if edges.batch_size == 1 and edges.rows % edges.world_size and not (even or edges.drop_last):
+            raise UsageError(
+                f"{edges.world_size} ranks cannot share {edges.rows:,} rows in equally many batches of one; "
+                "drop_last=True leaves out the odd rows, and a larger batch_size gives them all"
+            )
         self._batching = batching
         self._left = mark.runs_left()
         self._seeds = batching.seed, mark.epoch
         self._row_bytes = row_bytes(view)
-        self._of_rank = partial(Epoch, batching, mark, even=True) if even else None
-        # A last batch that is empty or takes a spare row is read apart from the tasks.
+        self._of_rank = partial(Epoch, batching, mark, even=True)
+        # A last batch that takes a spare row is read apart from the tasks.
         is_short = (edges.stop - edges.first) * edges.world_size < edges.rows and not edges.drop_last
-        self._task_batches = edges.batches - (is_short and not edges.borrows)
+        self._task_batches = edges.batches - (is_short and even)
         self._order: Permutation | RunOrder | None = None
         self._pool_rows = max(edges.rows, 1)
         self._is_pooled = batching.blocks is not None or batching.bucket is not None
@@ -271,10 +275,8 @@ class Epoch:
             for after, choice, stored in plan.read(self._choices(first, step, plan.row_cost_bytes)):
                 yield after, self._to_batches(choice, stored)
         if self._task_batches in range(first, self.edges.batches, step):
-            rows = self._last_rows()
-            if self._of_rank is not None:
-                rank, place = self.edges.spare_row()
-                rows = np.append(rows, self._of_rank(rank)._last_rows()[place])
+            rank, place = self.edges.spare_row()
+            rows = np.append(self._last_rows(), self._of_rank(rank)._last_rows()[place])
             choice = Choice(rows, None, (1, len(rows)))
             yield self.edges.batches, self._to_batches(choice, read_fields(self._view, choice))
 

@@ -67,7 +67,7 @@ def pad_batches(rows: Ragged, fill: Array, shape: tuple[int, ...]) -> tuple[Iter
     taken: together they can be many times the size of the rows, and fresh memory costs more than copying.
     """
     lengths, inner = rows.lengths.reshape(shape[0], -1), rows.values.shape[1:]
-    longest = lengths.max(axis=1, initial=0)
+    longest = lengths.max(axis=1)
     # A gather copies each row, and after it a run of the fill that has been put behind the values.
     values = np.concatenate([rows.values, np.full((longest.max(), *inner), fill)])
     source, unit = values.reshape(-1).view(np.uint8).data, fill.itemsize * prod(inner)

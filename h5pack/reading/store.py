@@ -223,8 +223,8 @@ class Store:
         gives each batch rows of similar length in it.
 
         Over all ranks each row comes once, and every rank gets the same number of batches, so the last
-        one or two may be short, or with a ``batch_size`` of 1 empty. ``drop_last`` leaves out the rows that
-        do not fill a batch on every rank. ``start_batch`` passes over batches without reading them.
+        one or two may be short. ``drop_last`` leaves out the rows that do not fill a batch on every rank.
+        ``start_batch`` passes over batches without reading them.
         """
         if shuffle in (True, "blocks") and epoch is None:
             raise UsageError("shuffling needs epoch=, or every epoch would have the same order")

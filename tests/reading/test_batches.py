@@ -128,14 +128,14 @@ def test_a_second_pass_is_refused(store):
         list(epoch)
 
 
-@pytest.mark.parametrize(
-    "options", [{"shuffle": False}, {"shuffle": "blocks"}, {"bucket": "tokens", "pad": 0}, {}]
-)
-def test_batches_of_one_give_every_row(store, options):
-    five = store.select(slice(5))
-    ranks = [order(five, 1, rank=rank, world_size=3, **options) for rank in range(3)]
-    assert [list(map(len, own)) for own in ranks] == [[1, 0], [1, 1], [1, 1]]
-    assert sorted(row for own in ranks for rows in own for row in rows) == list(range(5))
+def test_batches_of_one_give_every_row_or_are_refused(store):
+    six = store.select(slice(6))
+    assert sorted(row for rank in range(3) for [row] in order(six, 1, rank=rank, world_size=3)) == list(
+        range(6)
+    )
+    for rank in range(4):
+        with pytest.raises(h5pack.UsageError, match="drop_last=True"):
+            six.batches(1, rank=rank, world_size=4)
 
 
 @pytest.mark.parametrize("shuffle", [True, "blocks"])
@@ -150,8 +150,11 @@ def test_even_batches_keep_each_ranks_rows_and_repeat_only_at_the_end(store, shu
     gathered = np.concatenate([np.stack(step).ravel() for step in zip(*even, strict=True)])
     assert sorted(gathered[:rows]) == list(range(rows)) and len(gathered) < rows + ranks
     for rank, own in enumerate(even):
-        plain = np.concatenate(order(view, size, shuffle=shuffle, rank=rank, world_size=ranks))
-        assert np.concatenate(own)[: len(plain)].tolist() == plain.tolist()
+        plain = np.concatenate(
+            order(view, size, shuffle=shuffle, rank=rank, world_size=ranks, drop_last=size == 1)
+        )
+        if size > 1 or shuffle is True:  # drop_last changes the order of blocks
+            assert np.concatenate(own)[: len(plain)].tolist() == plain.tolist()
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
