@@ -8,7 +8,7 @@ import numpy as np
 
 from h5pack.axes import join_attrs
 from h5pack.errors import DataError, quote, quote_some
-from h5pack.schema import Array, Coded, DType, Field, Ragged, Text, Values
+from h5pack.schema import Array, Coded, DType, Field, Ragged, Text, Values, join_values
 
 
 class CastError(DataError):
@@ -176,3 +176,31 @@ def conform(values: Values, field: Field, *, remedy: str) -> Values:
     if field.kind == "ragged" and not isinstance(values, Ragged):
         values = as_ragged(values)
     return cast_values(values, field, rounding=False, remedy=remedy)
+
+
+def missing_row(field: Field) -> Values:
+    """One missing value of a field. Integers and booleans, which have none, give a float that holds them."""
+    if field.has_categories:
+        return conform(Coded(np.array([-1]), ()), field, remedy="")
+    if field.varies:
+        kind = Text if field.kind == "text" else Ragged
+        return kind(np.empty((0, *field.shape), field.dtype), np.zeros(2, np.int64))
+    if field.kind == "datetime":
+        return np.full((1, *field.shape), "NaT", field.dtype)
+    dtype = field.dtype if field.dtype.kind in "fc" else np.promote_types(field.dtype, np.float32)
+    return np.full((1, *field.shape), np.nan, dtype)
+
+
+def with_gaps(field: Field, values: Values | None, present: Array) -> Values:
+    """The ``values`` of a field in the rows that are ``present``, and missing ones in the others."""
+    values = missing_row(field) if values is None else with_missing_row(field.name, values)
+    return values[np.where(present, np.cumsum(present) - 1, len(values) - 1)]
+
+
+def with_missing_row(name: str, values: Values) -> Values:
+    """The values and then a missing one."""
+    missing = missing_row(Field.of(name, values))
+    if isinstance(values, Coded) and isinstance(missing, Coded):
+        missing = replace(missing, names=values.names)
+    remedy = f"only floats can be missing, and --dtype {name}=text keeps every digit"
+    return join_values([conform(values, Field.of(name, missing), remedy=remedy), missing])

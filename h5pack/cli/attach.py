@@ -4,10 +4,10 @@ from typing import Any
 
 import click
 
-from h5pack.cli.flags import WORKERS, Sectioned, as_keywords, flag, message_flags, section
+from h5pack.cli.flags import PAIR, WORKERS, Sectioned, as_keywords, flag, message_flags, section
 
 
-@click.command(cls=Sectioned, short_help="Add a field to a store, row for row.")
+@click.command(cls=Sectioned, short_help="Add a field to a store.")
 @click.argument("store", type=click.Path(readable=False))
 @click.argument("fields", metavar="NAME=SOURCE...", nargs=-1, required=True)
 @section(
@@ -15,6 +15,13 @@ from h5pack.cli.flags import WORKERS, Sectioned, as_keywords, flag, message_flag
     flag("--group to_group", "PATH", "The group that holds the store."),
     flag("--overwrite", None, "Replace a field of that name."),
     flag("--dtype", "[NAME=]TYPE", "A NumPy type, or text, category or datetime.", multiple=True),
+    flag(
+        "--order",
+        "stored|sources",
+        "Whose order the new rows are in: the store's, or its sources'. A shuffled store needs it.",
+        type=click.Choice(["stored", "sources"]),
+    ),
+    PAIR,
     *WORKERS,
 )
 @message_flags
@@ -26,7 +33,8 @@ def attach(
     \b
       h5pack attach train.h5 emb=emb.npy
 
-    Each SOURCE is what `convert` takes, with one row for each of the store's, in their order.
+    Each SOURCE is what `convert` takes, with one row for each of the store's. Files that are named like
+    the store's sources are paired with them.
     """
     from h5pack.cli.progress import Progress
     from h5pack.cli.summary import print_summary

@@ -8,6 +8,7 @@ from h5pack.cli.flags import (
     COMPRESSION,
     OUTPUT,
     OVERWRITE,
+    PAIR,
     PLACEMENT,
     Sectioned,
     as_keywords,
@@ -56,10 +57,26 @@ from h5pack.cli.flags import (
         multiple=True,
     ),
     flag("--share-codes", "A,B", "Make these fields categories with one list of names.", multiple=True),
-    flag("--attach", "NAME=SOURCE", "A field from other files, row for row.", multiple=True),
-    flag("--labels", "FILE", "Join a table by sample key, or else by file stem."),
     flag("--path-field", "NAME=REGEX", "A category captured from each source's path.", multiple=True),
     flag("--transform", "MODULE_OR_FILE:FUNC", "Call FUNC(fields, path) -> fields once for each file."),
+)
+@section(
+    "Joins",
+    flag("--labels", "FILE", "Join a table that has a line for each file or sample."),
+    flag("--on", "COLUMN", "Join --labels to the rows by this column, which both have."),
+    flag(
+        "--attach",
+        "NAME=SOURCE",
+        "A field from other files, paired by name or else row for row.",
+        multiple=True,
+    ),
+    PAIR,
+    flag(
+        "--unmatched",
+        "stop|missing|drop",
+        "What to do with a row or file that has no partner. Default: stop.",
+        type=click.Choice(["stop", "missing", "drop"]),
+    ),
 )
 @section(
     "Rows",

@@ -47,6 +47,7 @@ OUTPUT = flag(
 )
 OVERWRITE = flag("--overwrite", None, "Replace an existing store (with --to-group, that group only).")
 COMPRESSION = flag("--compression", "SPEC", "none (the default), blosc[:CODEC[:LEVEL]] or gzip[:LEVEL].")
+PAIR = flag("--pair", "REGEX|position", "Pair attached files with sources by this capture, or row for row.")
 PLACEMENT = (
     flag("--to-group", "PATH", "Write to this group, and keep all else in the file."),
     flag("--shuffle", None, "Shuffle the rows on disk."),

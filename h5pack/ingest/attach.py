@@ -5,35 +5,28 @@ from __future__ import annotations
 import copy
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
-from h5pack.errors import DataError, StoreError, UsageError, quote, quote_some
+import numpy as np
+from numpy.typing import ArrayLike
+
+from h5pack.errors import StoreError, UsageError, quote, quote_some
 from h5pack.files.urls import redact
-from h5pack.formats.objects.values import as_values
-from h5pack.formats.table import BLOCK_BYTES
 from h5pack.ingest.commit import Commit
 from h5pack.ingest.destination import Destination, group_path, open_destination
-from h5pack.ingest.fields.cast import cast_fields
-from h5pack.ingest.fields.fit import Fitter
-from h5pack.ingest.fields.single import SingleField
-from h5pack.ingest.loop import Sink, read_rows
+from h5pack.ingest.new_field import NewField, plan_addition, rows_of_files
 from h5pack.ingest.options import Options, Path
-from h5pack.ingest.plan import Plan
-from h5pack.ingest.planning import attached_plan
 from h5pack.ingest.recipe import Recipe, as_path, parse_pairs
-from h5pack.ingest.rows import Result, Rows
-from h5pack.ingest.search import find_readable
+from h5pack.ingest.stores import in_source_order
 from h5pack.ingest.summary import Observer, summarize
 from h5pack.scheduler import DEFAULT_MEMORY, Scheduler
-from h5pack.schema import copy_values, field_names
+from h5pack.schema import Array, field_names
 from h5pack.signals import relaying_signals
-from h5pack.storage.existing import inspect
-from h5pack.storage.format import Manifest
+from h5pack.storage.existing import Existing, inspect
 from h5pack.storage.history import Addition
-from h5pack.storage.ledger import Entry, Role, Segments
 
 
 def attach(
@@ -43,16 +36,25 @@ def attach(
     group: str | None = None,
     overwrite: bool = False,
     dtype: Any = None,
+    order: Literal["stored", "sources"] | None = None,
+    pair: str | None = None,
+    rows: ArrayLike | None = None,
     workers: int | None = None,
     memory: str | int = DEFAULT_MEMORY,
 ) -> dict[str, Any]:
-    """Add fields to a store, row for row, in place, all or nothing. Returns the summary of ``--json``.
+    """Add fields to a store, in place, all or nothing. Returns the summary of ``--json``.
 
     For each name, a path is a source as `convert` takes it, an array or list is the rows, and an iterator
     gives them block by block. ``overwrite`` lets a field be replaced. ``dtype`` is a type, or a dict of them.
+
+    Values go with the store's rows in their order or, with ``order="sources"``, in the order that they had
+    before the store was shuffled. With ``rows``, such as a view's ``stored_rows``, they go with just those:
+    the field is missing in all others, and in rows that are added later.
     """
     flags = {"to_group": group, "dtype": dtype, "workers": workers, "memory": memory}
-    return run_attach(path, fields, flags, Observer(), overwrite=overwrite)
+    return run_attach(
+        path, fields, {**flags, "order": order, "pair": pair, "rows": rows}, Observer(), overwrite=overwrite
+    )
 
 
 def run_attach(
@@ -64,6 +66,8 @@ def run_attach(
     for name, safe in zip(fields, field_names(map(str, fields)), strict=True):
         if name != safe:
             raise UsageError(f"{name!r} cannot name a field, as HDF5 cannot hold it")
+    flags = dict(flags)
+    order, pair, rows = (flags.pop(name, None) for name in ("order", "pair", "rows"))
     types = parse_pairs(flags.get("dtype") or (), "dtype")
     types = tuple((name, to) for given, to in types for name in ([given] if given else fields))
     options = Options.parse([as_path(path, "the store")], path, {**flags, "dtype": types, "sync": True})
@@ -74,11 +78,33 @@ def run_attach(
         Scheduler(options.workers, options.memory) as scheduler,
         open_destination(options) as destination,
     ):
-        manifest = _check(destination, fields, options.recipe, overwrite=overwrite)
+        store = _check(destination, fields, options.recipe, overwrite=overwrite)
+        assert store.manifest is not None
+        places = _places(destination, store, order, rows, from_files=any(map(_is_path, fields.values())))
+        by_position = rows is not None or (store.segments is None and places is None)
+        if pair not in (None, "position") and by_position:
+            raise UsageError(
+                "--pair puts files in the order of the sources, so it excludes rows= and --order stored"
+            )
+        recipe = replace(options.recipe, pair="position" if by_position else pair)
+        addition = Addition(
+            None, os.getcwd(), recipe.to_json(), store.manifest.rows, order == "sources", rows is not None
+        )
+        files = (
+            {} if by_position else rows_of_files(store, destination.path, destination.group, addition.rows)
+        )
         with closing(Commit(destination, scheduler, observer, in_place=True)) as commit:
-            commit.start(copy.deepcopy(manifest))
+            commit.start(copy.deepcopy(store.manifest))
             for name, source in fields.items():
-                _write_field(name, source, options, commit, scheduler, observer)
+                field = NewField(name, addition, places, commit, scheduler)
+                if _is_path(source):
+                    plan = plan_addition(
+                        name, replace(addition, source=os.fspath(source)), options, store, list(files)
+                    )
+                    observer.note(*plan.notes)
+                    field.read_files(plan, os.fspath(source), files.values(), observer)
+                else:
+                    field.read_python(source, recipe)
             manifest = commit.finish()
         nbytes = os.path.getsize(destination.path)
     facts = {"attached": list(fields), "bytes": nbytes, "seconds": time.monotonic() - began}
@@ -87,7 +113,7 @@ def run_attach(
 
 def _check(
     destination: Destination, fields: Mapping[str, Any], recipe: Recipe, *, overwrite: bool
-) -> Manifest:
+) -> Existing:
     store = destination.store
     assert store is not None and store.manifest is not None
     own = {field.name for field in store.schema}
@@ -98,75 +124,34 @@ def _check(
     for name, _ in recipe.targets:
         if name not in fields:
             raise UsageError(f"--dtype: {quote(name)} is not one of the new fields, {quote_some(fields)}")
-    return store.manifest
+    return store
 
 
-def plan_addition(name: str, addition: Addition, options: Options) -> Plan:
-    """The plan that reads the values of an added field from its source."""
-    recipe = Recipe.parse(addition.flags)
-    listing = find_readable([str(addition.source)], ignore={os.path.realpath(options.output)})
-    own = Plan(
-        options, Recipe(layout="concat"), listing, single=SingleField(name, recipe), notes=listing.notes
-    )
-    return attached_plan(own, name, recipe)
+def _is_path(source: object) -> bool:
+    return isinstance(source, str | os.PathLike)
 
 
-def _write_field(
-    name: str, source: Any, options: Options, commit: Commit, scheduler: Scheduler, observer: Observer
-) -> None:
-    rows = commit.manifest.rows
-    if isinstance(source, str | os.PathLike):
-        addition = Addition(os.fspath(source), os.getcwd(), options.recipe.to_json(), rows)
-        plan = plan_addition(name, addition, options)
-        observer.note(*plan.notes)
-        field = _NewField(
-            replace(addition, source=None if plan.has_pipe else redact(os.fspath(source))), commit
+def _places(
+    destination: Destination, store: Existing, order: Any, rows: Any, *, from_files: bool
+) -> Array | None:
+    """The store's row for each new value, or None if they come in its order."""
+    assert store.manifest is not None
+    total = store.manifest.rows
+    if order not in (None, "stored", "sources"):
+        raise UsageError(f"--order takes stored or sources; not {quote(order)}")
+    if rows is None and order is None and from_files and store.segments is None:
+        raise UsageError(
+            f"{destination.place} is shuffled, so say which order the new rows are in: --order sources if "
+            "they go with the rows of its sources, or --order stored if they were made from the store"
         )
-        read_rows(plan, field, scheduler, observer)
-    else:
-        field, fitter = _NewField(Addition(rows=rows), commit), Fitter(None, frozen=True, skip=False)
-        for block in filter(None, _python_blocks(name, source)):
-            field.take(Result(fitter.fit(cast_fields(block, options.recipe)), schema=fitter.schema or ()))
-            scheduler.hand_over_chores()
-            if field.rows > rows:
-                raise DataError(f"{quote(name)} has more rows than the store's {rows:,}")
-    if field.rows != rows:
-        raise DataError(f"{quote(name)} has {field.rows:,} rows, but the store has {rows:,}")
-    commit.writer.add_sources(field.entries)
-
-
-class _NewField(Sink):
-    """Writes a field beside the rows that the store has, and only counts any further values."""
-
-    def __init__(self, addition: Addition, commit: Commit) -> None:
-        self.rows = 0
-        self.entries: list[Entry] = []
-        self._addition = addition
-        self._commit = commit
-
-    def take(self, result: Result) -> None:
-        self.entries += [
-            each._replace(role=Role.ATTACHED) for each in result.entries if each.role == Role.ROWS
-        ]
-        for name, values in result.rows.block.items() if len(result.rows) else ():
-            if not self.rows:
-                self._commit.writer.add_field(result.schema[0], self._addition)
-            self.rows += len(values)
-            if self.rows <= self._addition.rows:
-                self._commit.writer.write_field(name, values)
-                self._commit.checkpoint_if_due()
-
-    def restart(self, plan: Plan) -> None:
-        self.rows, self.entries = 0, []
-
-
-def _python_blocks(name: str, given: Any) -> Iterator[Rows]:
-    """Rows given in Python, copied a few megabytes at a time: the arrays may be reused, or be memmaps."""
-    done = 0
-    for block in given if isinstance(given, Iterator) else [given]:
-        values = as_values(block, name)
-        step = max(1, len(values) * BLOCK_BYTES // max(values.nbytes, 1))
-        for start in range(0, len(values), step):
-            part = copy_values(values[start : start + step])
-            yield Rows({name: part}, {}, Segments.single(0, done + start))
-        done += len(values)
+    if rows is None:
+        return in_source_order(store, destination.path, destination.group)[1] if order == "sources" else None
+    places = np.asarray(rows)
+    places = np.flatnonzero(places) if places.dtype == bool and places.shape == (total,) else places
+    if order == "sources" or places.ndim != 1 or places.dtype.kind not in "iu" or not len(places):
+        raise UsageError(
+            "rows= takes numbers of stored rows, such as a view's stored_rows, or a mask of them"
+        )
+    if places.min() < 0 or places.max() >= total or len(np.unique(places)) < len(places):
+        raise UsageError(f"rows= must name each row at most once, from 0 to {total - 1:,}")
+    return places

@@ -8,15 +8,18 @@ from dataclasses import replace
 import numpy as np
 
 from h5pack.axes import Constant, new_constants
-from h5pack.errors import DataError
+from h5pack.errors import DataError, quote
 from h5pack.formats.rules import Rules
 from h5pack.formats.table import Table
 from h5pack.ingest.fields.align import Aligner, Outgrown
 from h5pack.ingest.fields.cast import cast_fields
 from h5pack.ingest.fields.stack import join_rows, make_ragged, reshape_fields, stack
+from h5pack.ingest.joins.attach import Attachments
+from h5pack.ingest.joins.labels import keys_after_transform
 from h5pack.ingest.joins.paths import join_paths
 from h5pack.ingest.plan import Plan
-from h5pack.ingest.rows import Result, Rows
+from h5pack.ingest.recipe import Recipe
+from h5pack.ingest.rows import UNSTORED, Result, Rows
 from h5pack.schema import Array, Block
 from h5pack.storage.ledger import Segments, member_path
 
@@ -49,15 +52,18 @@ class Builder:
         except DataError as error:
             return Result(error=error, lines=table.lines, member=table.member)
         except Outgrown as outgrown:
-            return Result(rules=outgrown.rules, lines=table.lines, member=table.member)
+            return Result(rules=outgrown.rules, outgrown=True, lines=table.lines, member=table.member)
 
-    def files(self, files: Sequence[tuple[str, list[Table]]]) -> Result:
-        """The result of a whole file, HDF5 group or sample, given as (path, tables) for each file."""
+    def files(self, files: Sequence[tuple[str, list[Table]]], attached: Attachments | None = None) -> Result:
+        """The result of a whole file, HDF5 group or sample, given as (path, tables) for each file.
+
+        The fields of ``attached`` are joined before the transform.
+        """
         path, member = files[0][0], files[0][1][0].member if files[0][1] else None
         try:
             results = []
             for path, tables in files:
-                results.append(self._fields(tables, path))
+                results.append(self._fields(tables, path, attached))
                 if self._recipe.sample_key and not len(results[-1].rows):
                     raise DataError("it is empty, so its sample is incomplete")
             path, result = files[0][0], results[0]
@@ -67,7 +73,7 @@ class Builder:
         except DataError as error:
             return Result(error=error.within(path), member=member)
         except Outgrown as outgrown:
-            return Result(rules=outgrown.rules, member=member)
+            return Result(rules=outgrown.rules, outgrown=True, member=member)
 
     def bundle(self, table: Table, counts: Array, paths: list[str], files_a_row: int) -> Result | None:
         """The result of small files read as one table, with ``counts`` rows each. None on bad data."""
@@ -85,10 +91,10 @@ class Builder:
         except DataError:
             return None
         except Outgrown as outgrown:
-            return Result(rules=outgrown.rules)
+            return Result(rules=outgrown.rules, outgrown=True)
         return Result(rows, notes=table.notes, rules=rules, bundled=True)
 
-    def _fields(self, tables: list[Table], path: str) -> Result:
+    def _fields(self, tables: list[Table], path: str, attached: Attachments | None = None) -> Result:
         """The tables of one file or group as one block, up to the point where files are stacked."""
         if not tables:
             return Result()
@@ -106,8 +112,8 @@ class Builder:
         rows = parts[0]
         if len(parts) > 1 or (filled and (stacks or transform)):
             skipped = tuple(error for each in parts for error in each.skipped)
-            rows = self._join(filled, skipped, path) if filled else Rows(paths=[path], skipped=skipped)
-        return Result(
+            rows = replace(self._join(filled) if filled else Rows(), paths=[path], skipped=skipped)
+        result = Result(
             rows,
             notes=[note for table in tables for note in table.notes],
             constants=first.constants if filled else {},
@@ -117,27 +123,41 @@ class Builder:
             member=first.member,
             holds_gil=first.holds_gil,
         )
+        result = attached.join(result, Recipe()) if attached else result
+        if not (transform and filled):
+            return result
+        one_row = len(rows) == 1 and (stacks or all(table.one_row for table, _ in filled))
+        return replace(result, rows=self._transform(result.rows, path, one_row=one_row))
 
-    def _join(self, filled: list[tuple[Table, Rows]], skipped: tuple[DataError, ...], path: str) -> Rows:
-        """A whole file's tables, stacked or end to end, and transformed."""
-        transform, stacks = self._plan.transform, self._recipe.stacks
+    def _join(self, filled: list[tuple[Table, Rows]]) -> Rows:
+        """A whole file's tables, stacked or end to end."""
         parts = [rows for _, rows in filled]
-        block = self._stack_objects(filled) if stacks else join_rows(parts)
-        rows = Rows(block, parts[0].headings, paths=[path], skipped=skipped)
-        if transform is not None:
-            one_row = len(rows) == 1 and (stacks or all(table.one_row for table, _ in filled))
-            # Under --concat, a row that holds arrays stands for arrays whose lengths differ.
-            uneven = (
-                self._plan.reading.layout == "concat"
-                and not stacks
-                and any(rows.describe(name).shape for name in rows.block)
-            )
-            rows = transform(rows, path, one_row=one_row, gives_rows=uneven).changed(rows.block)
-        has_gaps = skipped or any(table.empty_rows or table.breaks is not None for table, _ in filled)
-        if has_gaps and not stacks and len(rows) == sum(map(len, parts)):
-            # The rows are taken to be where they were, so each gap still ends a segment.
-            rows = replace(rows, segments=Segments.joined([(each.segments, len(each)) for each in parts]))
-        return rows if transform is None else self._cast(rows, will_stack=False)
+        if self._recipe.stacks:
+            return Rows(self._stack_objects(filled), parts[0].headings)
+        segments = Segments.joined([(each.segments, len(each)) for each in parts])
+        return Rows(join_rows(parts), parts[0].headings, segments)
+
+    def _transform(self, before: Rows, path: str, *, one_row: bool) -> Rows:
+        """If as many rows come back, they are taken to be where they were, with their gaps and partners."""
+        assert self._plan.transform is not None
+        # Under --concat, a row that holds arrays stands for arrays whose lengths differ.
+        uneven = self._plan.reading.layout == "concat" and any(
+            before.describe(name).shape for name in before.block
+        )
+        given = before.without_field(UNSTORED)
+        rows = self._plan.transform(given, path, one_row=one_row, gives_rows=uneven).changed(given.block)
+        for name in self._plan.joins.attached:
+            if name not in rows.block and name in before.block and len(rows):
+                if len(rows) != len(before):
+                    problem = f"the transform changes the number of rows, so it must return {quote(name)} too"
+                    raise DataError(f"{problem}, which --attach gives it")
+                rows = rows.with_fields({name: before.block[name]})
+        if UNSTORED in before.block and len(rows):
+            keys = keys_after_transform(before.block[UNSTORED], rows, str(self._recipe.on))
+            rows = rows.with_fields({UNSTORED: keys})
+        if len(rows) != len(before):
+            rows = replace(rows, segments=Segments.single())
+        return self._cast(rows, will_stack=False)
 
     def _cast(self, rows: Rows, *, will_stack: bool) -> Rows:
         skip = self._plan.reading.skip_bad_rows
@@ -161,11 +181,12 @@ class Builder:
             return rows
         joins, recipe = self._plan.joins, self._recipe
         if recipe.layout == "ragged":
-            rows = replace(rows, block=make_ragged(rows.block))
+            fixed = [name for name, each in joins.attached.items() if each.recipe.layout != "ragged"]
+            rows = replace(rows, block=make_ragged(rows.block, but=fixed))
         if self._plan.single:
             return self._plan.single.of(rows, rules or self.aligner.rules)
         rows = join_paths(reshape_fields(rows, recipe), files, recipe, joins.partitions)
-        return joins.labels.join(rows, files, recipe) if joins.labels else rows
+        return joins.labels.join(rows, recipe) if joins.labels else rows
 
 
 def _objects(filled: list[tuple[Table, Rows]]) -> Iterator[list[tuple[Table, Rows]]]:

@@ -153,7 +153,7 @@ class Commit:
                 self.cursor = Cursor(cursor.files, cursor.mark, cursor.attached_rows, position, attached)
 
     def _add(self, result: Result) -> None:
-        writer, rows, mark = self.writer, result.rows, self.cursor.mark
+        writer, rows = self.writer, result.rows
         if len(rows):
             writer.add_constants(result.constants)
             writer.write(rows.block, rows.segments.shifted(sources=writer.sources), result.originals)
@@ -161,10 +161,6 @@ class Commit:
             writer.manifest.skipped_rows += len(rows.skipped)
             self._record_skips(rows.skipped)
         writer.add_sources(result.entries)
-        nothing = (writer.manifest.rows, writer.manifest.skipped_rows) == (mark.rows, mark.skipped_rows)
-        if result.files and nothing and not result.copied:
-            text = f"{result.entries[-1].path} has no rows (others like it are not named)"
-            self._observer.note(Note("empty", text))
 
     def _record_skips(self, errors: Sequence[DataError]) -> None:
         self.writer.add_skipped([str(error) for error in errors])

@@ -11,22 +11,23 @@ from dataclasses import replace
 import numpy as np
 
 from h5pack.errors import DataError, StoreError, UsageError, quote
-from h5pack.files.listing import Listing
+from h5pack.files.listing import Listing, ListingBuilder
 from h5pack.files.urls import redact
 from h5pack.formats.options import ReadOptions
-from h5pack.ingest.attach import plan_addition
 from h5pack.ingest.destination import group_path
 from h5pack.ingest.fields.transform import Transform
 from h5pack.ingest.identity import is_file
 from h5pack.ingest.loop import Sink, read_rows
+from h5pack.ingest.new_field import plan_addition, rows_of_files
 from h5pack.ingest.options import Options
 from h5pack.ingest.plan import Joins, Plan, read_options
-from h5pack.ingest.planning import side_plan, with_joins, with_samples
+from h5pack.ingest.planning import with_samples
 from h5pack.ingest.reader import with_rules
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.rows import Result
 from h5pack.ingest.search import find_readable
 from h5pack.ingest.shuffle import shuffled_positions
+from h5pack.ingest.side_inputs import side_plan, with_joins, with_pairs
 from h5pack.ingest.stores import open_whole
 from h5pack.ingest.summary import Collector
 from h5pack.reading.blocks import read_block
@@ -73,8 +74,16 @@ def compare_sources(
         for name, added in manifest.added.items():
             if added.source is not None:
                 with _reporting(differences), _inside(added.folder):
-                    plan = replace(plan_addition(name, added, options), schema=(manifest.field(name),))
-                    _Comparison(store, range(added.rows), None, differences).read(plan, scheduler)
+                    plan = plan_addition(
+                        name, added, options, existing, list(rows_of_files(existing, path, where, added.rows))
+                    )
+                    plan = replace(
+                        plan, recipe=replace(plan.recipe, max_rows=added.rows)
+                    )  # it may have grown
+                    places = positions if added.in_source_order else None
+                    _Comparison(store, range(added.rows), places, differences).read(
+                        replace(plan, schema=(manifest.field(name),)), scheduler
+                    )
     return (
         differences
         if len(differences) < _MAX_DIFFERENCES
@@ -128,11 +137,13 @@ def _plan_again(options: Options, recipe: Recipe, run: Run, entries: list[Entry]
         schema=tuple(each for each in store.schema if each.name in attached or each.name not in added),
         model=store,
     )
-    return with_rules(with_joins(with_samples(plan)))
+    return with_rules(with_joins(with_pairs(with_samples(plan))))
 
 
 def _find_again(entries: list[Entry], options: ReadOptions) -> Listing:
     """Exactly these files, in this order. A member of an archive is found through the archive."""
+    if not entries:
+        return ListingBuilder().finish([])
     arguments: dict[str, None] = {}
     archives = set()
     for entry in entries:

@@ -24,7 +24,7 @@ from h5pack.storage.write.output import Keep, Output
 from h5pack.units import parse_size
 
 _SAME_SCHEMES = {"s3a": "s3://", "gcs": "gs://", "abfs": "az://", "file": "", "local": ""}
-_WORK_SUFFIXES = (".partial", ".runs", ".rows")
+_WORK_SUFFIXES = (".partial", ".runs", ".rows", ".values", ".values.partial")
 #: What may lie beside an output while it is written.
 SIDE_SUFFIXES = (".lock", ".parts", ".journal", ".partial.journal", ".runs.journal", *_WORK_SUFFIXES)
 

@@ -72,9 +72,7 @@ class _FirstRows(Sink):
             self.blocks += [] if enough else [rows.block]
             self.rows += len(rows)
             self.raw_bytes += result.nbytes
-            starts, numbers, _ = rows.segments.table.T
-            lengths = np.diff(starts, append=len(rows))
-            for number, length in zip(numbers.tolist(), lengths.tolist(), strict=True):
+            for number, length in rows.runs():
                 self.source_rows[self._sources + number] += length
         self.constants |= {name: each.describe(name) for name, each in result.constants.items()}
         self._sources += len(result.entries)

@@ -3,51 +3,53 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
 from isal import isal_zlib
 
+from h5pack.casting import with_missing_row
 from h5pack.errors import DataError, UsageError, quote, quote_some
 from h5pack.files.listing import Home, Listing, ListingBuilder
 from h5pack.files.source import Held
 from h5pack.formats.objects.values import as_values
+from h5pack.formats.rules import Rules, Trait
 from h5pack.ingest.build import Builder
-from h5pack.ingest.fields.selector import declared_columns, is_declared_text
+from h5pack.ingest.fields.cast import retype
+from h5pack.ingest.fields.selector import declared_columns, is_declared_text, is_key
 from h5pack.ingest.identity import crc32_of
-from h5pack.ingest.joins.labels import Labels
+from h5pack.ingest.joins.labels import FileLabels, Labels, RowLabels, as_keys
+from h5pack.ingest.joins.pairs import label_key
+from h5pack.ingest.joins.paths import key_of
 from h5pack.ingest.loop import Sink, read_rows
-from h5pack.ingest.options import Options
 from h5pack.ingest.plan import Plan
 from h5pack.ingest.reader import first_tables, with_rules
 from h5pack.ingest.recipe import Pairs, Recipe
 from h5pack.ingest.rows import Result
 from h5pack.ingest.search import find_readable
 from h5pack.ingest.summary import Collector
+from h5pack.native.keys import KeyIndex
 from h5pack.scheduler import Scheduler
-from h5pack.schema import Block, Schema, Text, Values, field_names, join_values
+from h5pack.schema import Block, Field, Schema, Text, Values, field_names, join_values
 from h5pack.units import count
 
 
-def read_labels(keys: Collection[str], recipe: Recipe, options: Options) -> Labels:
-    """A label for every key, from a table that has the keys down its first column or along its header."""
+def read_labels(plan: Plan, recipe: Recipe) -> Labels:
+    """The labels of a plan's rows or files. ``recipe`` gives their types."""
     listing = _find(str(recipe.labels))
-    own = Plan(replace(options, on_error="stop"), Recipe(na=recipe.na), listing, columns_apart=True)
+    own = Plan(replace(plan.options, on_error="stop"), Recipe(na=recipe.na), listing, columns_apart=True)
+    crc32 = crc32_of(listing[0])
     try:
-        readings = []
-        # A key in the first row looks like a header, and a header of numbers like a row.
-        for header in (None, False, True):
-            read = _by_header if header else _by_first_column
-            readings.append(read(replace(own, recipe=replace(own.recipe, header=header)), recipe))
-            if set(keys) <= set(readings[-1][0]):
-                break
-        found, block = max(readings, key=lambda reading: len(set(keys) & set(reading[0])))
-        _check(keys, found)
+        if recipe.on is not None:
+            labels: Labels = _for_rows(own, recipe, crc32)
+        else:
+            labels = _for_files(own, recipe, crc32, plan.listing.take(plan.unit_starts[:-1]).path_list())
+        for name, values in labels.block.items() if recipe.unmatched == "missing" else ():
+            labels.block[name] = with_missing_row(name, values)
     except DataError as error:
         raise error.within(listing.path(0)) from None
-    return Labels({key: row for row, key in enumerate(found)}, block, crc32_of(listing[0]))
+    return labels
 
 
 def _find(argument: str) -> Listing:
@@ -62,65 +64,132 @@ def _find(argument: str) -> Listing:
     return held.finish([])
 
 
-def _check(keys: Collection[str], found: list[str]) -> None:
-    times = Counter(found)
-    if missing := [key for key in keys if not times[key]]:
+def _for_rows(own: Plan, recipe: Recipe, crc32: int) -> RowLabels:
+    own = replace(own, recipe=replace(own.recipe, header=True))
+    names, counter = _column_names(own)
+    key = recipe.on if recipe.on in names else next((name for name in names if is_key(name, recipe)), None)
+    if key is None:
+        raise DataError(f"it has no column {quote(recipe.on)} for --on, but {quote_some(names, 12)}")
+    others = [name for name in names if name not in (key, counter)]
+    if not others:
+        raise DataError(f"it has no column beside {quote(key)}, so it holds no labels")
+    as_text = ((key, "text"),) * is_declared_text(recipe, str(recipe.on))
+    columns = _read_columns(own, (*as_text, *_types(others, field_names(others), recipe)))
+    field, values = Field.of(key, columns[key]), columns.pop(key)
+    index = KeyIndex(as_keys(values, field))
+    if (row := index.repeated) >= 0:
+        repeated = retype(values[row : row + 1], field, "text").tolist()[0]
+        raise DataError(f"the key {quote(repeated)} has more than one label; keep one", row=row)
+    return RowLabels(
+        dict(zip(field_names(others), map(columns.__getitem__, others), strict=True)), crc32, field, index
+    )
+
+
+def _for_files(own: Plan, recipe: Recipe, crc32: int, paths: list[str]) -> FileLabels:
+    """The table has the keys down its first column or along its header, whichever names more files."""
+    # A key in the first row looks like a header, and a header of numbers like a row. pandas puts a counter
+    # in the first column, which may look like keys too.
+    headers = (True, None, False) if _column_names(own)[1] else (None, False, True)
+    readings = []
+    for header in headers:
+        with suppress(*[DataError] * (header is not None)):  # it is no table of this kind
+            read = _by_header if header else _by_first_column
+            keys, block = read(replace(own, recipe=replace(own.recipe, header=header)), recipe)
+            times = Counter(keys)
+            readings.append(([label_key(path, times, recipe.sample_key) for path in paths], keys, block))
+            if None not in readings[-1][0]:
+                break
+    found, keys, block = min(readings, key=lambda reading: reading[0].count(None))
+    _check(dict(zip(paths, found, strict=True)), keys, recipe)
+    rows = {key: row for row, key in enumerate(keys)}
+    return FileLabels(
+        block,
+        crc32,
+        {path: rows.get(key or "", -1) if key else -1 for path, key in zip(paths, found, strict=True)},
+    )
+
+
+def _check(found: dict[str, str | None], keys: list[str], recipe: Recipe) -> None:
+    """Refuse files that have no key, two lines for one key, and one line for two files."""
+    missing = [key_of(path, recipe.sample_key) for path, key in found.items() if key is None]
+    if missing and (
+        recipe.unmatched in (None, "stop") or (len(missing) == len(found) and recipe.unmatched == "drop")
+    ):
+        remedy = "--unmatched says what to do with such files, and " * (recipe.unmatched is None)
         raise DataError(
             f"no label for {count(len(missing), 'key')}: {quote_some(missing)}. Keys are compared as text, "
-            f"and this file has {quote_some(found)}; add the labels, or --exclude those files"
+            f"and this file has {quote_some(keys)}; add the labels. {remedy}--on COLUMN joins labels to rows"
         )
-    if doubled := [key for key in keys if times[key] > 1]:
-        raise DataError(f"the key {quote(doubled[0])} has {times[doubled[0]]} labels; keep one")
+    times, owners = Counter(keys), dict[str, str]()
+    for path, key in found.items():
+        if key is not None and times[key] > 1:
+            raise DataError(f"the key {quote(key)} has {times[key]} labels; keep one")
+        if key is not None and owners.setdefault(key, path) != path:
+            raise DataError(
+                f"the key {quote(key)} names both {owners[key]} and {path}; write their folders into the "
+                "keys, or make them one sample with --sample-key"
+            )
 
 
 def _by_first_column(own: Plan, recipe: Recipe) -> tuple[list[str], Block]:
-    key, *others = _column_names(own)
+    (key, *others), _ = _column_names(own)
     if not others:
         return [], {}
-    declared = declared_columns(replace(recipe, drop=(), field=()), tuple(_fields_of(others)))
-    types = [(others[n], "text" if str(to) == "category" else str(to)) for n, to in declared.items()]
-    names, (keys, *columns) = _read_columns(own, ((key, "text"), *types))
-    return [key.strip() for key in keys.tolist()], dict(zip(_fields_of(names[1:]), columns, strict=True))
-
-
-def _fields_of(columns: Sequence[str]) -> list[str]:
-    return ["label"] if list(columns) == ["c1"] else field_names(columns)
+    fields = ["label"] if others == ["c1"] else field_names(others)
+    columns = _read_columns(own, ((key, "text"), *_types(others, fields, recipe)))
+    keys = [key.strip() for key in columns[key].tolist()]
+    keys = keys if recipe.sample_key else [key.replace("\\", "/").removeprefix("./") for key in keys]
+    return keys, dict(zip(fields, map(columns.__getitem__, others), strict=True))
 
 
 def _by_header(own: Plan, recipe: Recipe) -> tuple[list[str], Block]:
-    try:
-        names, columns = _read_columns(own)
-        # The columns are one field, so text in one of them makes text of all.
-        if is_declared_text(recipe, "label") or any(isinstance(column, Text) for column in columns):
-            names, columns = _read_columns(own, (("*", "text"),))
-        cells: list[Any] = [column.tolist() if isinstance(column, Text) else column for column in columns]
-        if all(len(column) == 1 for column in cells):
-            cells = [column[0] for column in cells]
-        return names, {"label": as_values(cells, "label")}
-    except DataError:
-        return [], {}  # not a table of this kind
+    names, counter = _column_names(own)
+    columns = _read_columns(own)
+    # The columns are one field, so text in one of them makes text of all.
+    if is_declared_text(recipe, "label") or any(
+        isinstance(columns[name], Text) for name in names if name != counter
+    ):
+        columns = _read_columns(own, (("*", "text"),))
+    keys = [name for name in names if name != counter]
+    cells: list[Any] = [
+        each.tolist() if isinstance(each, Text) else each for each in map(columns.__getitem__, keys)
+    ]
+    if all(len(column) == 1 for column in cells):
+        cells = [column[0] for column in cells]
+    rules = with_rules(own).rules
+    return [rules.originals.get(key) or key if rules else key for key in keys], {
+        "label": as_values(cells, "label")
+    }
 
 
-def _column_names(own: Plan) -> tuple[str, ...]:
+def _types(columns: list[str], fields: list[str], recipe: Recipe) -> Pairs:
+    """The types that the recipe gives to these fields, by their columns. Categories get their codes later."""
+    declared = declared_columns(replace(recipe, drop=(), field=()), tuple(fields))
+    return tuple((columns[n], "text" if str(to) == "category" else str(to)) for n, to in declared.items())
+
+
+def _column_names(own: Plan) -> tuple[tuple[str, ...], str | None]:
+    """The table's columns, and the first of them if it has no name of its own and labels the rows."""
     own = with_rules(own)
-    if own.rules:
-        return own.rules.names
     with closing(first_tables(own, Builder(own), own.listing[0])) as tables:
-        names = next((table.names for table in tables if table.rows), None)
-    return names or tuple(_read_columns(own)[0])  # which tells what is wrong with the file
+        table = next((table for table in tables if table.rows), None)
+    if table is None:
+        return tuple(_read_columns(own)), None  # which tells what is wrong with the file
+    unnamed = table.traits is not None and table.traits[0] & Trait.INDEX and table.names[0] == "index"
+    return table.names, "index" if unnamed else None
 
 
-def _read_columns(own: Plan, types: Pairs = ()) -> tuple[list[str], list[Values]]:
-    """The whole table: its names as the file spells them, and each column in its own type."""
+def _read_columns(own: Plan, types: Pairs = ()) -> dict[str, Values]:
+    """The whole table, with each column in its own type."""
     table, options = _Columns(), own.options
+    own = with_rules(replace(own, recipe=replace(own.recipe, dtype=types)))
     with Scheduler(options.workers, options.memory) as scheduler:
-        read_rows(
-            with_rules(replace(own, recipe=replace(own.recipe, dtype=types))), table, scheduler, Collector()
-        )
+        read_rows(own, table, scheduler, Collector())
     if not table.schema:
         raise DataError("it holds no labels")
-    columns = [join_values(table.blocks.pop(field.name)) for field in table.schema]
-    return [field.original or field.name for field in table.schema], columns
+    names = table.rules.names if table.rules else [field.original or field.name for field in table.schema]
+    fields = zip(names, field_names(names), strict=True)
+    return {name: join_values(table.blocks.pop(field)) for name, field in fields}
 
 
 class _Columns(Sink):
@@ -128,10 +197,11 @@ class _Columns(Sink):
 
     def __init__(self) -> None:
         self.schema: Schema = ()
+        self.rules: Rules | None = None
         self.blocks: dict[str, list[Values]] = {}
 
     def take(self, result: Result) -> None:
-        self.schema = result.schema
+        self.schema, self.rules = result.schema, result.rules
         for name, values in result.rows.block.items():
             self.blocks.setdefault(name, []).append(values)
 

@@ -18,6 +18,7 @@ from h5pack.ingest.stages.constants import Constants
 from h5pack.ingest.stages.limit import Limit
 from h5pack.ingest.stages.progress import Progress, numbered
 from h5pack.ingest.stages.types import Types
+from h5pack.ingest.stages.unmatched import Unmatched
 from h5pack.ingest.summary import Observer
 from h5pack.ingest.tasks import Tasks
 from h5pack.scheduler import Scheduler
@@ -71,19 +72,25 @@ def read_rows(
 def _read_once(plan: Plan, scheduler: Scheduler, start: Start) -> Generator[Result]:
     """One pass over the sources. Tasks make fields of them side by side; the stages here work in order."""
     tasks = Tasks(plan, scheduler, start)
-    progress, types, limit = Progress(plan, start), Types(plan), Limit(plan, start)
+    progress, types, unmatched, limit = Progress(plan, start), Types(plan), Unmatched(), Limit(plan, start)
     constants = Constants(plan)
+    attached = Attachments(plan, lambda own: Tasks(own, scheduler, Start()).results(), start)
+    # A transform gets the attached fields in its task, which reads the partners of its own files.
+    in_tasks = plan.transform_gets_attached and all(
+        own.pairs is not None for own in plan.joins.attached.values()
+    )
+    if plan.transform_gets_attached and not in_tasks:
+        tasks.give_to_transform(attached)
     again: deque[Result] = deque()
-    with (
-        closing(Attachments(plan, scheduler, start)) as attachments,
-        closing(numbered(tasks.results(alone=limit.is_near), start.position)) as results,
-    ):
+    with closing(attached), closing(numbered(tasks.results(limit.is_near), start.position)) as results:
         while not limit.reached and (result := again.popleft() if again else next(results, None)):
             first_file = progress.files
-            result = types.learn(progress.unless_failed(result), tasks.rules)
+            result = types.learn(progress.begin(result), tasks.rules)
             if result.error is None and not types.outgrown:
                 try:
-                    result = attachments.join(result, first_file)
+                    if not plan.transform_gets_attached:
+                        result = attached.join(result, plan.recipe)
+                    result = unmatched.drop(result)
                     result = plan.update.join(result, first_file)
                     result = types.fit(constants.check(result))
                 except DataError as error:
@@ -99,5 +106,6 @@ def _read_once(plan: Plan, scheduler: Scheduler, start: Start) -> Generator[Resu
             del result
         if types.widened:
             raise Widened(types.wider_plan())
-        if plan.joins.attached:
-            yield types.describe(progress.count(Result(entries=attachments.finish(cut=limit.reached))))
+        if not (limit.reached or in_tasks):
+            attached.refuse_rest()
+        yield types.describe(progress.count(Result(entries=attached.entries, notes=unmatched.notes)))

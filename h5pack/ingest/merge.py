@@ -142,6 +142,7 @@ def merge_stores(
     manifest = Manifest(
         tuning=tuning,
         runs=runs,
+        moved_in=next(filter(None, (each.moved_in for each in manifests)), None),
         skipped_rows=sum(each.skipped_rows for each in manifests),
         skipped_files=sum(each.skipped_files for each in manifests),
         added={name: added.without_source() for each in manifests for name, added in each.added.items()},

@@ -46,6 +46,8 @@ _TEXTS = {
     "quote",
     "date_format",
     "encoding",
+    "on",
+    "pair",
 }
 _OTHER_OUTPUTS = (".parquet", ".parq", ".pq", ".arrow", ".feather")
 _CLASHES = (
@@ -144,7 +146,10 @@ class Options:
         if self.seed is not None and not (self.shuffle or self.recipe.sample_files):
             raise UsageError("--seed has no effect without --shuffle (or convert's --sample-files)")
         if self.recipe.attach and self.on_error == "skip-file":
-            raise UsageError("--attach pairs rows by position, which --on-error skip-file would upset")
+            raise UsageError("--attach needs the rows of every file, so it excludes --on-error skip-file")
+        for flag, needs in {"on": ["labels"], "pair": ["attach"], "unmatched": ["labels", "attach"]}.items():
+            if given[flag] is not None and not any(map(given.get, needs)):
+                raise UsageError(f"--{flag} has no effect without --{' or --'.join(needs)}")
 
 
 def choose_tuning(model: Tuning | None, *, fixed: bool = False, **asked: Any) -> Tuning:

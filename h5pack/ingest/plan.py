@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from typing import Any
@@ -87,6 +87,8 @@ class Plan:
     columns_apart: bool = False
     #: What all the sources tell about each, even if this plan reads only some.
     company: Company = field(default_factory=Company)
+    #: For attached files that go by name, the number of the one that is paired with each source's path.
+    pairs: Mapping[str, int] | None = None
 
     rules: Rules | None = None
     #: Columns that ``--drop`` may name, as some shard has them.
@@ -124,6 +126,11 @@ class Plan:
     def frozen(self) -> bool:
         """Whether types are fixed, by a pipe's first rows or by a store, as nothing can be read again."""
         return self.model is not None or self.has_pipe
+
+    @property
+    def transform_gets_attached(self) -> bool:
+        """A sample's files are transformed one by one, so the fields attached to the sample come after."""
+        return bool(self.transform and self.joins.attached and not self.recipe.sample_key)
 
     @cached_property
     def has_pipe(self) -> bool:
@@ -222,6 +229,7 @@ class Plan:
             LabelFile(labels.crc32, list(labels.block)) if labels else None,
             {name: len(plan.listing) for name, plan in attached.items()},
             {name: plan.recipe.layout for name, plan in attached.items()},
+            [name for name, plan in attached.items() if plan.pairs is not None],
         )
 
     def with_attached(self, attached: Mapping[str, Plan]) -> Plan:
@@ -232,12 +240,23 @@ class Plan:
         """The plan for whole samples or lone files, with ``attached`` or else their own attached files."""
         starts = np.searchsorted(files, np.intersect1d(self.unit_starts, files))
         samples = None if self.samples is None else np.append(starts, len(files))
-        attached = attached or {name: each.take(files) for name, each in self.joins.attached.items()}
-        return replace(self, listing=self.listing.take(files), samples=samples).with_attached(attached)
+        listing = self.listing.take(files)
+        attached = attached or {
+            name: each.take(files) if each.pairs is None else each.partners_of(listing.paths())
+            for name, each in self.joins.attached.items()
+        }
+        return replace(self, listing=listing, samples=samples).with_attached(attached)
+
+    def partners_of(self, sources: Iterable[str]) -> Plan:
+        """This plan of attached files, with only the partners of those sources, in their order."""
+        assert self.pairs is not None
+        found = {path: self.pairs[path] for path in sources if path in self.pairs}
+        listing = self.listing.take(np.array([*found.values()], np.int64))
+        return replace(self, listing=listing, pairs={path: number for number, path in enumerate(found)})
 
     def check_attached_one_to_one(self, purpose: str) -> None:
         for name, attached in self.joins.attached.items():
-            if len(attached.listing) != len(self.listing):
+            if attached.pairs is None and len(attached.listing) != len(self.listing):
                 raise UsageError(f"{purpose}, --attach {name} needs one file for each source file")
 
     def for_restart(self) -> Plan:

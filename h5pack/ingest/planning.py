@@ -13,27 +13,23 @@ import numpy as np
 from h5pack.errors import DataError, Note, StoreError, UsageError
 from h5pack.files.listing import Listing
 from h5pack.files.urls import is_url, redact
-from h5pack.formats.options import Company, Layout
+from h5pack.formats.options import Company
 from h5pack.formats.registry import FORMAT_OPTIONS
 from h5pack.hashing import hash_rows
 from h5pack.ingest.company import company_of_sources
 from h5pack.ingest.destination import SIDE_SUFFIXES, Destination, group_path
-from h5pack.ingest.fields.selector import is_declared_text
-from h5pack.ingest.fields.single import SingleField
 from h5pack.ingest.fields.transform import Transform
 from h5pack.ingest.identity import find_known, leave_out_known
-from h5pack.ingest.joins.carried import lacks_added_field
-from h5pack.ingest.joins.paths import DROPPED, capture, find_partitions, group_samples, key_of
-from h5pack.ingest.label_files import read_labels
+from h5pack.ingest.joins.carried import Carried, lacks_added_field
+from h5pack.ingest.joins.paths import DROPPED, find_partitions, group_samples
 from h5pack.ingest.later_columns import with_named_columns
 from h5pack.ingest.majority import with_usual_fields
 from h5pack.ingest.options import Options, choose_tuning
 from h5pack.ingest.plan import Joins, Plan, Update, read_options
-from h5pack.ingest.reader import with_rules
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.search import find_readable, formats_among
+from h5pack.ingest.side_inputs import side_plan, with_joins, with_pairs
 from h5pack.ingest.stores import list_views, view_categories
-from h5pack.schema import Schema
 from h5pack.storage.existing import Existing, inspect
 from h5pack.storage.format import Manifest
 from h5pack.storage.ledger import Role
@@ -46,9 +42,10 @@ def make_plan(options: Options, destination: Destination) -> tuple[Plan, int]:
     """The plan of a new store or an append, and how many files are left out because the store has them."""
     listed = list_plan(options, destination)
     plan = _without_known(listed, destination.appended) if destination.appended else listed
+    passed_over = len(listed.listing) - len(plan.listing)
     if len(plan.listing):
         plan = with_named_columns(with_usual_fields(with_joins(plan)))
-    return plan, len(listed.listing) - len(plan.listing)
+    return plan, passed_over
 
 
 def list_plan(options: Options, destination: Destination) -> Plan:
@@ -85,14 +82,7 @@ def list_plan(options: Options, destination: Destination) -> Plan:
         notes=[*_repeats(listing, options), *listing.notes],
     )
     _refuse_idle_flags(plan)
-    return _sampled(with_samples(plan))
-
-
-def side_plan(options: Options, recipe: Recipe, listing: Listing) -> Plan:
-    """The plan of attached files, of which no row may be skipped."""
-    return Plan(
-        replace(options, on_error="stop"), Recipe(na=recipe.na, pad_columns=recipe.pad_columns), listing
-    )
+    return _sampled(with_pairs(with_samples(plan)))
 
 
 def _refuse_idle_flags(plan: Plan) -> None:
@@ -116,20 +106,6 @@ def with_samples(plan: Plan) -> Plan:
         return plan
     listing, samples = group_samples(plan.listing, key, equal=plan.recipe.layout != "ragged")
     return replace(plan, listing=listing, samples=samples)
-
-
-def with_joins(plan: Plan) -> Plan:
-    """The plan with its labels read, and the rules of its attached files."""
-    recipe, listing, labels = plan.recipe, plan.listing, None
-    for _, pattern in recipe.path_field if recipe.from_group is None else ():
-        for path in listing.paths():
-            capture(pattern, path, "--path-field")
-    if recipe.labels is not None:
-        firsts = listing.take(plan.unit_starts[:-1]).paths()
-        keys = dict.fromkeys(key_of(path, recipe.sample_key) for path in firsts)
-        labels = read_labels(keys, _with_model_text(plan), plan.options)
-    attached = {name: _attached(plan, name) for name in plan.joins.attached}
-    return replace(plan, joins=replace(plan.joins, labels=labels, attached=attached))
 
 
 def _repeats(listing: Listing, options: Options) -> list[Note]:
@@ -193,8 +169,8 @@ def _inherit(recipe: Recipe, model: Existing | None, *, appending: bool) -> Reci
 
 def check_added_fields(recipe: Recipe, store: Existing) -> None:
     """New rows need values for the fields that `h5pack attach` gave the old ones."""
-    for name in store.manifest.added if store.manifest else ():
-        if name not in dict(recipe.attach):
+    for name, addition in store.manifest.added.items() if store.manifest else ():
+        if name not in dict(recipe.attach) and not addition.optional:
             raise lacks_added_field(name)
 
 
@@ -252,11 +228,15 @@ def _without_known(plan: Plan, store: Existing) -> Plan:
     new = leave_out_known(plan.listing, store, plan.recipe)
     if len(new):
         check_added_fields(plan.recipe, store)
-    attached = {
-        name: replace(each, listing=leave_out_known(each.listing, store, each.recipe, attached=name))
-        for name, each in plan.joins.attached.items()
+    attached = {}
+    for name, own in plan.joins.attached.items():
+        unknown = leave_out_known(own.listing, store, own.recipe, attached=name)  # it refuses changed ones
+        attached[name] = replace(own, listing=unknown) if own.pairs is None else own
+    plan = with_samples(replace(plan, listing=new))
+    attached |= {
+        name: own.partners_of(plan.listing.paths()) for name, own in attached.items() if own.pairs is not None
     }
-    return with_samples(replace(plan, listing=new).with_attached(attached))
+    return replace(plan.with_attached(attached), update=Update(store, carried=Carried.of(store, attached)))
 
 
 def _refuse_cut_files(plan: Plan, store: Existing) -> None:
@@ -270,47 +250,3 @@ def _refuse_cut_files(plan: Plan, store: Existing) -> None:
                     "place of --append converts all sources, and --exclude passes it over",
                     path=store.entries[cut].path,
                 )
-
-
-def _with_model_text(plan: Plan) -> Recipe:
-    """The recipe, with a ``--dtype`` for each field that the model store has as text."""
-    texts = tuple((each.name, "text") for each in plan.model_schema if each.kind in ("text", "category"))
-    return replace(plan.recipe, dtype=(*plan.recipe.dtype, *texts))
-
-
-def _attached(plan: Plan, name: str) -> Plan:
-    """Attached files give plain rows: a 1-D array is a column, and only --stack and --ragged carry over."""
-    own = plan.joins.attached[name]
-    own = replace(own, recipe=replace(own.recipe, layout=_attached_layout(plan, name)))
-    return attached_plan(own, name, _with_model_text(plan), plan.model_schema, frozen=plan.frozen)
-
-
-def attached_plan(own: Plan, name: str, recipe: Recipe, schema: Schema = (), *, frozen: bool = False) -> Plan:
-    """The plan of the files that give the field ``name``, with their rules.
-
-    Cells are read in the type that the recipe or schema gives them, if float64 would change them.
-    """
-    own = replace(own, single=own.single or SingleField(name))
-    learned = with_rules(own, frozen=frozen)
-    if learned.rules is None:
-        return learned
-    kept = [str(each.dtype) for each in schema if each.name == name and each.kind == "array"]
-    if is_declared_text(recipe, name):
-        target = "text"
-    elif kept in (["int64"], ["uint64"]) and len(learned.rules.names) == 1:
-        target = kept[0]
-    else:
-        return learned
-    return with_rules(replace(own, recipe=replace(own.recipe, dtype=(("*", target),))), frozen=frozen)
-
-
-def _attached_layout(plan: Plan, name: str) -> Layout:
-    files = len(plan.joins.attached[name].listing)
-    if files != len(plan.listing) or plan.recipe.layout not in ("stack", "ragged"):
-        return "concat"
-    # An append keeps the layout of the first run, even with a single file.
-    for run in plan.model.manifest.runs if plan.model and plan.model.manifest else ():
-        layout: Layout | None = run.attached_as.get(name)
-        if layout is not None:
-            return layout
-    return plan.recipe.layout if files > 1 else "concat"

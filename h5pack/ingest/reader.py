@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import groupby, islice, pairwise, repeat
@@ -20,6 +20,7 @@ from h5pack.formats.table import BLOCK_BYTES, Job, Table
 from h5pack.ingest.build import Builder
 from h5pack.ingest.fields.align import Outgrown
 from h5pack.ingest.identity import entry_of
+from h5pack.ingest.joins.attach import Attachments
 from h5pack.ingest.plan import Plan
 from h5pack.ingest.rows import Position, Result, Steps
 from h5pack.ingest.stores import ViewOrigin
@@ -40,6 +41,8 @@ class Reader:
     def __init__(self, plan: Plan) -> None:
         self.builder = Builder(plan)
         self._plan = plan
+        #: Attached rows that go by position, for the transform. While they are set, units must come in order.
+        self.attached: Attachments | None = None
 
     def steps(self, unit: Sequence[Source], start: Position | None = None) -> Steps:
         """A step for each table of a unit or, where its tables must be seen together, one for them all."""
@@ -80,13 +83,31 @@ class Reader:
 
     def _from_tables(self, files: list[tuple[str, list[Table]]], entries: list[Entry]) -> list[Result]:
         path, tables = files[0]
-        if self._plan.recipe.sample_key or not tables:
-            results = [self.builder.files(files)]
-        else:
-            members = groupby(tables, lambda table: table.member)
-            results = [self.builder.files([(path, list(own))]) for _, own in members]
+        members = [[(path, list(own))] for _, own in groupby(tables, lambda table: table.member)]
+        with self._attachments(path) as attached:
+            results = (
+                [self.builder.files(each, attached) for each in members]
+                if members and not self._plan.recipe.sample_key
+                else [self.builder.files(files)]
+            )
+            if (
+                attached is not self.attached
+                and attached
+                and not any(each.error or each.outgrown for each in results)
+            ):
+                attached.refuse_rest()
         unfinished = [replace(result, position=Position(entries[0])) for result in results[:-1]]
         return [*unfinished, replace(results[-1], entries=entries, files=len(entries))]
+
+    def _attachments(self, path: str) -> AbstractContextManager[Attachments | None]:
+        """The attached rows for the transform of one file. Its partners are read here and now."""
+        plan = self._plan
+        if self.attached or not plan.transform_gets_attached:
+            return nullcontext(self.attached)
+        partners = {name: each.partners_of([path]) for name, each in plan.joins.attached.items()}
+        return closing(
+            Attachments(replace(plan, listing=plan.listing[:0]).with_attached(partners), read_here)
+        )
 
     def bundle(self, sources: Listing | list[Source], sizes: Array, format: str) -> list[Result] | None:
         """Small files read and parsed in one call. None if that fails: `steps` then gives the error.
@@ -171,6 +192,12 @@ class _File:
                 self.entry = self.entry._replace(crc32=stream.crc32())
         except DataError as error:
             yield Job(partial(_raise, error), 0), Position(self.entry)
+
+
+def read_here(plan: Plan) -> Generator[Result]:
+    """The results of a plan's files, read one by one in this thread."""
+    reader = Reader(plan)
+    return (result for source in plan.listing for result in reader.results([source]))
 
 
 def with_rules(plan: Plan, *, frozen: bool = False) -> Plan:

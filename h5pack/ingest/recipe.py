@@ -35,7 +35,7 @@ _DELIMITER_NAMES = {"\\t": "\t", "tab": "\t", "space": " "}
 
 # The flags that --append and --like take from the store. The others name or choose files.
 _INHERITED = (
-    *("field", "drop", "shape", "dtype", "layout", "sample_key", "path_field"),
+    *("field", "drop", "shape", "dtype", "layout", "sample_key", "path_field", "on", "pair", "unmatched"),
     *("delimiter", "decimal", "encoding", "header", "skip_rows", "na", "date_format", "pad_rows"),
     *("from_group", "axis", "header_rows", "names", "quote", "keyed", "categorize", "categories"),
     *("rows_like", "attr", "pad_columns", "share_codes"),
@@ -54,6 +54,9 @@ class Recipe:
     attach: Pairs = ()
     sample_key: str | None = None
     labels: str | None = None
+    on: str | None = None
+    pair: str | None = None
+    unmatched: str | None = None
     path_field: Pairs = ()
     transform: str | Function | None = None
 
@@ -121,6 +124,12 @@ class Recipe:
             _check_capture(self.sample_key, "--sample-key")
             if self.layout == "concat":
                 raise UsageError("--sample-key stacks files into one row, so it excludes --concat")
+        if self.pair not in (None, "position"):
+            _check_capture(str(self.pair), "--pair")
+        if self.unmatched not in (None, "stop", "missing", "drop"):
+            raise UsageError(f"--unmatched takes stop, missing or drop; not {self.unmatched!r}")
+        if self.on is not None and self.stacks:
+            raise UsageError("--on joins labels to the rows of tables, which are lost when files are stacked")
         for _, pattern in self.path_field:
             _check_capture(pattern, "--path-field")
         for flag, number in (("--sample-files", self.sample_files), ("--max-rows", self.max_rows)):
@@ -176,6 +185,11 @@ class Recipe:
     @property
     def stacks(self) -> bool:
         return self.layout in ("stack", "ragged") or self.sample_key is not None
+
+    @property
+    def key_column(self) -> str | None:
+        """The column by which labels are joined to rows."""
+        return self.on if self.labels else None
 
     def column_of(self, field: Field) -> str:
         """The source's name for a field that was made of one column."""

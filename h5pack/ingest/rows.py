@@ -14,7 +14,7 @@ from h5pack.errors import DataError, Note
 from h5pack.formats.options import Target
 from h5pack.formats.rules import Rules
 from h5pack.scheduler import Step
-from h5pack.schema import Array, Attrs, Block, Field, Schema, count_bytes, count_rows, take_rows
+from h5pack.schema import Array, Attrs, Block, Field, Schema, Values, count_bytes, count_rows, take_rows
 from h5pack.storage.ledger import UNKNOWN, Entry, Role, Segments, member_path
 
 if TYPE_CHECKING:
@@ -39,6 +39,10 @@ class Heading:
 
 
 _NO_HEADING = Heading()
+
+#: A name that no field can have, for what goes along with the rows but is not stored: their keys until
+#: labels are joined ``--on`` them, and then, under ``--unmatched drop``, whether each had a label.
+UNSTORED = "_h5pack"
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -67,6 +71,24 @@ class Rows:
         headings = {name: replace(own, attrs=of_source(own.attrs)) for name, own in told.items()}
         return replace(self, headings={**self.headings, **headings}) if told else self
 
+    def without_field(self, name: str) -> Rows:
+        return replace(self, block={other: values for other, values in self.block.items() if other != name})
+
+    def column(self, name: str) -> Values | None:
+        """The field of that name, or the column of that name in a 2-D field."""
+        for own in map(self.describe, self.block):
+            values = self.block[own.name]
+            if name in (own.name, own.original):
+                return values
+            if own.columns and name in own.columns and isinstance(values, np.ndarray) and values.ndim == 2:
+                return values[:, own.columns.index(name)]
+        return None
+
+    def runs(self) -> list[tuple[int, int]]:
+        """The source and the length of each segment."""
+        starts, sources, _ = self.segments.table.T
+        return list(zip(sources.tolist(), np.diff(starts, append=len(self)).tolist(), strict=True))
+
     def describe(self, name: str) -> Field:
         heading, own = self.headings.get(name, _NO_HEADING), Field.of(name, self.block[name])
         named = heading.columns is not None and own.shape[-1:] == (len(heading.columns),)
@@ -90,13 +112,15 @@ class Rows:
         for row in np.flatnonzero(error.bad_rows).tolist():
             problem = error.problem if row == error.row else "a value does not fit the field's type"
             skipped.append(self.locate(DataError(problem, row=row, column=error.column)))
-        kept = np.flatnonzero(~error.bad_rows)
+        return replace(self.only(np.flatnonzero(~error.bad_rows)), skipped=(*self.skipped, *skipped))
+
+    def only(self, kept: Array) -> Rows:
+        """The rows with these numbers. Each gap ends a segment."""
         return replace(
             self,
             block=take_rows(self.block, kept),
             segments=self.segments.take(kept),
             line_numbers=None if self.line_numbers is None else np.asarray(self.line_numbers)[kept],
-            skipped=(*self.skipped, *skipped),
         )
 
     def first(self, count: int) -> Rows:
@@ -150,9 +174,10 @@ class Start:
 
     files: int = 0
     position: Position | None = None
-    #: The rows that it has stored, and the attached rows that it has used.
     rows: int = 0
+    #: The attached rows that went with those files, and with the one under way.
     attached_rows: int = 0
+    attached_rows_under_way: int = 0
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -166,6 +191,8 @@ class Result:
     constants: Mapping[str, Constant] = field(default_factory=dict)
     #: From a task, set only if the rows showed something new. For a sink, all that is known.
     rules: Rules | None = None
+    #: Those rules are wider than the ones that the rows were read by, so all must be read again.
+    outgrown: bool = False
     #: The lines that were read, and the HDF5 group that the rows are from.
     lines: int = 0
     member: str | None = None

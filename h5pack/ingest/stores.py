@@ -93,15 +93,13 @@ class Copier:
         self._constants = records.constants
         self._first_rows = np.append(records.segments.table[:, 0], len(store))
         self._edges = np.array([rows.start for rows in scan(store, _COPY_BYTES)], np.int64)
-        self._headings = {
+        self.fields = {
             field.name: Heading(field.columns, field.original, attrs=field.attrs)
             for field in records.schema
             if field.name not in leave_out
         }
         self._originals = _find_originals(store)
         self._bulk = _find_bulk(store)
-        #: The copied fields that `h5pack attach` added.
-        self.added = self._headings.keys() & (records.manifest.added if records.manifest else {})
 
     def steps(self, sources: range, paths: Sequence[str], finish: Callable[[Rows], Rows]) -> Steps:
         """Steps that read the rows of those sources, which are now called ``paths``, and ``finish`` them."""
@@ -118,14 +116,14 @@ class Copier:
         from h5pack.storage.write.originals import Copied
 
         with self._bulk.lent() if self._is_cold(first, last) else nullcontext():
-            block = read_block(self._store, slice(first, last), self._headings)
+            block = read_block(self._store, slice(first, last), self.fields)
         places = self._segments.between(first, last).shifted(sources=-source)
         originals = {
             name: Copied(values, self._originals[name], first)
             for name, values in block.items()
             if name in self._originals and isinstance(values, np.ndarray)
         }
-        rows = finish(Rows(block, self._headings, places, paths))
+        rows = finish(Rows(block, self.fields, places, paths))
         return [Result(rows, constants=self._constants, copied=True, originals=originals)]
 
     def _is_cold(self, first: int, last: int) -> bool:
@@ -205,18 +203,16 @@ class KeptRows(OldFiles):
 
     def steps(self, start: int, stop: int, listing: Listing, labels: Labels | None, recipe: Recipe) -> Steps:
         """The steps of one of those runs."""
-        entries: list[Entry] = []
-        files: list[str] = []
-        for file, source in enumerate(listing[start:stop], start):
-            entries += (own := self.entries_of(file, source))
-            files += [source.path] * len(own)
+        entries = [each for file in range(start, stop) for each in self.entries_of(file, listing[file])]
+        # Labels are copied if they still hold, as are fields that `h5pack attach` has put in their place.
+        anew = (
+            {name: values for name, values in labels.block.items() if name not in self._copier.fields}
+            if labels
+            else {}
+        )
 
         def label(rows: Rows) -> Rows:
-            if labels is None:
-                return rows
-            # A field that `h5pack attach` has put in the place of a label stays.
-            wanted = {name: values for name, values in labels.block.items() if name not in self._copier.added}
-            return replace(labels, block=wanted).join(rows, files, recipe)
+            return replace(labels, block=anew).join(rows, recipe) if labels and anew else rows
 
         sources = range(self.firsts[start], self.numbers[stop - 1] + 1)
         yield from self._copier.steps(sources, [entry.path for entry in entries], label)

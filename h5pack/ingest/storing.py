@@ -129,8 +129,8 @@ class Storing(Sink):
         done_bytes = int(plan.listing.sizes[: cursor.files].sum())
         done_bytes += cursor.position.raw_bytes if cursor.position else 0
         self._space = _SpaceCheck(plan, commit, done_bytes, self._observer)
-        attached_rows = cursor.attached_rows + cursor.attached_rows_under_way
-        return Start(cursor.files, cursor.position, self._new_rows, attached_rows)
+        attached = cursor.attached_rows, cursor.attached_rows_under_way
+        return Start(cursor.files, cursor.position, self._new_rows, *attached)
 
     @property
     def _new_rows(self) -> int:

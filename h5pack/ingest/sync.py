@@ -12,21 +12,22 @@ from typing import Any
 
 import numpy as np
 
-from h5pack.errors import Note, StoreError, UsageError
+from h5pack.errors import Note, StoreError, UsageError, quote
 from h5pack.formats.registry import READER_VERSIONS
 from h5pack.formats.rules import Rules, Trait
 from h5pack.ingest.commit import Commit
 from h5pack.ingest.destination import Destination
 from h5pack.ingest.identity import attached_files, find_known, is_file
-from h5pack.ingest.joins.carried import Carried
+from h5pack.ingest.joins.carried import Carried, OldRows
 from h5pack.ingest.later_columns import with_later_columns, with_named_columns
 from h5pack.ingest.majority import with_usual_fields
 from h5pack.ingest.options import Options, choose_tuning
 from h5pack.ingest.plan import Plan, Update
-from h5pack.ingest.planning import check_added_fields, list_plan, with_joins
+from h5pack.ingest.planning import check_added_fields, list_plan
 from h5pack.ingest.reader import first_rules
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.search import formats_among
+from h5pack.ingest.side_inputs import with_joins
 from h5pack.ingest.stages.moved import MovedRows
 from h5pack.ingest.stores import Copier, KeptRows, OldFiles, in_source_order, open_whole
 from h5pack.ingest.storing import Storing
@@ -61,6 +62,7 @@ class Sync:
             raise UsageError("--sync needs sources that can be read again, unlike a pipe; use --append")
         tuning = choose_tuning(plan.blank.tuning if plan.model else self._manifest.tuning, **options.tuning)
         self.plan = plan = replace(with_joins(plan), blank=Manifest(tuning=tuning))
+        self._refuse_dropping_fields()
         self._numbers, self._unchanged = find_known(plan.listing, self._old, plan.recipe, doubt=True)
         if plan.transform or plan.joins.partitions or plan.recipe.path_field or plan.recipe.sample_key:
             old_paths = [*(entry.path for entry in self._old.entries), ""]
@@ -134,6 +136,9 @@ class Sync:
         rows_may_differ = self._reason is not None
         if options.shuffle:
             self._reason = self._reason or "a shuffled store keeps no source's rows together"
+        appends = known is not None and known < len(self.plan.listing) and self._destination.is_free()
+        if not appends:  # readers keep the old store while a new one is written
+            self._reason = self._reason or self._why_rows_cannot_be_copied()
         kept = self._kept_files()
         plan = with_named_columns(with_usual_fields(self.plan))
         self._observer.note(*plan.notes)
@@ -157,7 +162,7 @@ class Sync:
             plan = afresh = self._afresh(plan, old_rules, open_old, compare=rows_may_differ)
             if self._reason is None and kept.any():
                 plan = replace(afresh, rules=rules, update=replace(afresh.update, afresh=afresh))
-                if known is not None and known < len(plan.listing):
+                if appends and known is not None:
                     plan = self._appending(plan, known, attached)
                 else:
                     plan = self._copying(plan, kept, open_old())
@@ -185,16 +190,11 @@ class Sync:
             ):
                 plan = replace(plan, rules=plan.rules.with_traits(old_rules.traits & np.uint32(_KINDS)))
         added = {name: each for name, each in self._manifest.added.items() if name not in plan.joins.attached}
-        carried = None
-        if added:
+        if carried := Carried.of(old, plan.joins.attached):
             files = OldFiles(old, np.where(self._unchanged, self._numbers, -1))
             order = in_source_order(old, destination.path, destination.group)
-            compared = (
-                {each.name for each in old.schema} - self._joined_fields() - {*added} if compare else None
-            )
-            carried = Carried(
-                open_old(), [self._manifest.field(name) for name in added], files, order, compared
-            )
+            compared = {each.name for each in old.schema} - self._joined_fields() if compare else None
+            carried = replace(carried, old=OldRows(open_old, files, order, compared))
         moves = self._moves()
         additions = {name: each.without_source() for name, each in added.items()}
         return replace(
@@ -227,16 +227,69 @@ class Sync:
     def _appending(self, plan: Plan, known: int, attached: Mapping[str, Plan]) -> Plan:
         """The plan that adds the files after the first ``known`` in place."""
         plan = plan.take(np.arange(known, len(plan.listing)), attached)
-        update = Update(onto=self._renewed(known), afresh=plan.update.afresh)
+        carried = Carried.of(self._old, plan.joins.attached)
+        update = Update(self._renewed(known), carried=carried, afresh=plan.update.afresh)
         return replace(plan, schema=self._manifest.schema, update=update)
 
     def _copying(self, plan: Plan, kept: Array, store: Store) -> Plan:
         """The plan of a new store, for which the rows of the ``kept`` files are copied from the old one."""
-        copier = Copier(store, self._old, leave_out=self._joined_fields() - {*plan.blank.added})
+        anew = self._joined_fields() - {*plan.blank.added}
+        if plan.recipe.key_column and plan.joins.labels and not self._labels_changed():
+            anew -= plan.joins.labels.block.keys()
+        copier = Copier(store, self._old, leave_out=anew)
         rows = KeptRows(self._old, np.where(kept, self._numbers, -1), copier)
         assert self._old.segments is not None
         self._rows_kept = rows.count_rows(self._old.segments, self._manifest.rows)
         return replace(plan, update=replace(plan.update, kept=rows))
+
+    def _labels_changed(self) -> bool:
+        labels = self.plan.joins.labels
+        return any(
+            (run.labels and run.labels.crc32) != (labels and labels.crc32) for run in self._manifest.runs
+        )
+
+    def _why_rows_cannot_be_copied(self) -> str | None:
+        """Why the stored rows are not enough to join labels or attached files to them anew."""
+        plan, recipe = self.plan, self.plan.recipe
+        if plan.transform_gets_attached:
+            return "the transform gets the attached fields"
+        if recipe.key_column is None:
+            return None
+        if recipe.unmatched == "drop" and (self._labels_changed() or plan.joins.attached):
+            return "the store lacks the rows that had no label"
+        exact = any(
+            recipe.on in (each.name, each.original, *(each.columns or ()))
+            and len(each.shape) == bool(each.columns)
+            and (each.dtype.kind != "f" or each.dtype == np.float64)
+            for each in self._manifest.schema
+        )
+        if self._labels_changed() and (plan.transform or not exact or recipe.on in self._manifest.added):
+            return f"the labels have changed, and the store has no exact {quote(recipe.on)} to join them by"
+        return None
+
+    def _refuse_dropping_fields(self) -> None:
+        """A field that came from a side input or a path goes only with ``--overwrite``."""
+        plan, last = self.plan, self._manifest.runs[-1]
+        flags = dict.fromkeys(last.labels.fields if last.labels else (), "--labels")
+        flags |= {name: f"--attach {name}=SOURCE" for name in last.attached}
+        flags |= {name: f"--path-field {name}=REGEX" for name, _ in last.recipe.get("path_field", ())}
+        recipe, labels = plan.recipe, plan.joins.labels
+        given = {
+            *self._manifest.added,
+            *(labels.block if labels else ()),
+            *dict((*recipe.attach, *recipe.path_field, *recipe.field)),
+        }
+        for name, flag in flags.items():
+            if name not in given:
+                remedy = (
+                    "the labels have no such column now"
+                    if labels and flag == "--labels"
+                    else f"give {flag} again"
+                )
+                raise UsageError(
+                    f"this sync would drop the store's field {quote(name)}: {remedy}; --overwrite in place "
+                    "of --sync converts afresh without it"
+                )
 
     def _joined_fields(self) -> set[str]:
         """The old fields that came from labels or attached files."""
@@ -267,16 +320,14 @@ class Sync:
             or plan.blank.tuning != self._manifest.tuning
         ):
             return None, {}
-        labels, manifest = plan.joins.labels, self._manifest
+        manifest = self._manifest
         for run in manifest.runs:
             if (manifest.skipped_rows or manifest.skipped_files) and run.skipping != plan.skipping:
                 return None, {}
-            if (run.labels and run.labels.crc32) != (labels and labels.crc32):
-                return None, {}
-        attached = self._new_attached_files()
+        attached = None if self._labels_changed() else self._new_attached_files(known)
         return (None, {}) if attached is None else (known, attached)
 
-    def _new_attached_files(self) -> dict[str, Plan] | None:
+    def _new_attached_files(self, old_sources: int) -> dict[str, Plan] | None:
         """If each field's attached files begin with just those that the store has, the rest of them."""
         stored, new = attached_files(self._old), {}
         if stored.keys() - {*self._manifest.added} != self.plan.joins.attached.keys():
@@ -286,9 +337,19 @@ class Sync:
             known, layout = len(stored[name]), self._manifest.runs[-1].attached_as.get(name)
             if numbers[:known].tolist() != stored[name] or not unchanged[:known].all():
                 return None
-            if layout != each.recipe.layout:
+            paired = each.pairs is not None
+            if layout != each.recipe.layout or any(
+                paired != (name in run.paired) for run in self._manifest.runs
+            ):
                 return None
-            new[name] = replace(each, listing=each.listing[known:])
+            rest = self.plan.listing[old_sources:]
+            new[name] = (
+                each.partners_of(rest.paths()) if paired else replace(each, listing=each.listing[known:])
+            )
+            if len(new[name].listing) != len(each.listing) - known or not (
+                paired or len(new[name].listing) or not len(rest)
+            ):
+                return None
         return new
 
     def _kept_files(self) -> Array:

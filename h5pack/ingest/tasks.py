@@ -18,6 +18,7 @@ from h5pack.files.source import Source
 from h5pack.formats.registry import loads_whole
 from h5pack.formats.rules import Rules
 from h5pack.formats.table import BLOCK_BYTES
+from h5pack.ingest.joins.attach import Attachments
 from h5pack.ingest.plan import Plan
 from h5pack.ingest.reader import HAND_OVER_BYTES, Reader, finished_step
 from h5pack.ingest.rows import Result, Start, Steps
@@ -74,6 +75,10 @@ class Tasks:
             self._sendable = False
             if self._processes is not None:
                 self._processes.close()
+
+    def give_to_transform(self, attached: Attachments) -> None:
+        """Have the transform get attached rows that go by position. Files are then read one at a time."""
+        self.reader.attached, self._sendable = attached, False
 
     def one_by_one(self, first: int, last: int) -> Generator[Result]:
         """The results of those files, each read by itself, here and now."""

@@ -40,6 +40,8 @@ class Run:
     #: For each attached field, the number of its files and what a row of them is.
     attached: dict[str, int] = field(default_factory=dict)
     attached_as: dict[str, Any] = field(default_factory=dict)
+    #: The attached fields whose files were paired with the sources by name.
+    paired: list[str] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> Run:
@@ -70,10 +72,14 @@ class Addition:
     #: The options that decide the values, and the rows that the store had.
     flags: dict[str, Any] = field(default_factory=dict)
     rows: int = 0
+    #: Whether the values were in the order of the store's sources, which a shuffled store's rows are not.
+    in_source_order: bool = False
+    #: It was given for some rows only, so it is missing in the others, and in all that are added.
+    optional: bool = False
 
     def without_source(self) -> Addition:
         """The record for a store whose rows are no longer in the places that the source gave values for."""
-        return Addition()
+        return Addition(optional=self.optional)
 
 
 def parse_record(kind: type[_Record], record: dict[str, Any]) -> _Record:

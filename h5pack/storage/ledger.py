@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import chain, repeat
@@ -40,6 +40,13 @@ class Entry(NamedTuple):
 def member_path(path: str, member: str | None) -> str:
     """What a group of an HDF5 source is called."""
     return path if member is None else f"{path}:{member}"
+
+
+def file_among(files: Container[str], path: str) -> str | None:
+    """The one of these files that a source is, or is a group of."""
+    while path and path not in files:
+        path = path.rpartition(":/")[0]
+    return path or None
 
 
 def read_entries(group: h5py.Group) -> list[Entry]:

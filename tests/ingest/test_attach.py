@@ -87,7 +87,7 @@ def test_a_late_value_widens_the_field():
     os.mkdir("y")
     np.save("y/0.npy", np.arange(3))
     np.save("y/1.npy", np.full(3, 0.5))
-    h5pack.attach("out.h5", {"y": "y"})
+    h5pack.attach("out.h5", {"y": "y"}, pair="position")
     assert values("out.h5", "y").tolist() == [0, 1, 2, 0.5, 0.5, 0.5]
 
 

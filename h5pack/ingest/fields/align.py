@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from h5pack.errors import DataError, quote_some
+from h5pack.errors import DataError, UsageError, quote, quote_some
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules, Trait
 from h5pack.formats.table import Table
 from h5pack.ingest.fields.choose import FieldChoice
-from h5pack.ingest.fields.selector import Selector
+from h5pack.ingest.fields.selector import Selector, is_key
 from h5pack.ingest.recipe import Recipe
-from h5pack.ingest.rows import Rows
+from h5pack.ingest.rows import UNSTORED, Rows
 from h5pack.schema import Array, Values
 from h5pack.storage.ledger import Segments
 
@@ -76,11 +76,24 @@ class Aligner:
                     choice = self._choice(table)
                     traits = None if table.traits is None else wider.traits if wider else table.traits
                     rows = replace(rows, block=choice(table, traits), headings=choice.headings(table))
+                    if self._recipe.key_column is not None:
+                        rows = rows.with_fields({UNSTORED: self._keys(table)})
             except DataError as error:
                 raise rows.locate(error).within(path, lines=lines, rows=done) from None
             parts.append(rows.after(lines, done) if lines or done or rows.skipped else rows)
             lines, done = lines + table.lines, done + table.numbered_rows
         return parts, None if wider is rules else wider
+
+    def _keys(self, table: Table) -> Values:
+        """The column of ``--on``, before any type is given to it."""
+        name = str(self._recipe.on)
+        alike = (n for n, other in enumerate(table.names) if is_key(other, self._recipe))
+        position = table.names.index(name) if name in table.names else next(alike, None)
+        if position is None:
+            raise UsageError(
+                f"--on: the sources have no {quote(name)}; they have {quote_some(table.names, 12)}"
+            )
+        return table.column(position)
 
     def _align(self, table: Table) -> Table:
         """The table with the rules' columns, in their order."""

@@ -19,7 +19,7 @@ from h5pack.errors import DataError, quote, quote_some
 from h5pack.formats.options import Target
 from h5pack.ingest.fields.selector import Selector
 from h5pack.ingest.recipe import Recipe
-from h5pack.ingest.rows import Heading, Rows
+from h5pack.ingest.rows import UNSTORED, Heading, Rows
 from h5pack.schema import Coded, DType, Field, Ragged, Text, Values
 
 
@@ -94,7 +94,7 @@ def chosen_types(
     """The fields that the recipe gives a type, each with that type and whether a flag names it."""
     if not (recipe.targets or recipe.categorize):
         return
-    names = list(only or rows.block)
+    names = [name for name in only or rows.block if name != UNSTORED]
     selector = Selector(names)
     targets: dict[str, Target | None] = {name: heading.target for name, heading in rows.headings.items()}
     for spec, target in recipe.targets:

@@ -63,8 +63,14 @@ def declared_columns(recipe: Recipe, names: tuple[str, ...]) -> dict[int, Target
         for item in selector.items(spec) if spec else ():
             declared.update(dict.fromkeys(selector.select(made.get(item, item)), target))
     for spec in recipe.drop:
-        declared.update(dict.fromkeys(selector.select(spec), None))
+        # The key of --on is read even if it is not stored.
+        declared.update({n: None for n in selector.select(spec) if not is_key(names[n], recipe)})
     return declared
+
+
+def is_key(column: str, recipe: Recipe) -> bool:
+    """Whether labels are joined by this column. As between shards, its case does not count."""
+    return recipe.key_column is not None and column.strip().casefold() == recipe.key_column.casefold()
 
 
 def is_declared_text(recipe: Recipe, name: str) -> bool:

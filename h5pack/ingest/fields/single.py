@@ -11,6 +11,7 @@ from h5pack.formats.rules import Rules, Trait
 from h5pack.ingest.fields.cast import cast_fields
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.rows import Heading, Rows
+from h5pack.schema import Field
 
 _OWN_TYPES = {Trait.INT: np.int64, Trait.BOOL: np.bool_}
 
@@ -21,6 +22,8 @@ class SingleField:
 
     name: str
     recipe: Recipe = Recipe()  # noqa: RUF009
+    #: Under ``--unmatched missing``, what the field holds, for the rows of files that have no partner.
+    like: Field | None = None
 
     def of(self, rows: Rows, rules: Rules | None) -> Rows:
         names = [name for name in rows.block if name != "index"] or ["index"]

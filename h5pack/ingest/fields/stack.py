@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from math import prod
 
@@ -31,11 +31,12 @@ def stack(block: Block, groups: int = 1) -> Block:
     return stacked
 
 
-def make_ragged(block: Block) -> Block:
+def make_ragged(block: Block, but: Collection[str] = ()) -> Block:
     """Turn each field whose rows are arrays into a ragged one."""
-    return {
-        name: as_ragged(values) if isinstance(values, np.ndarray) and values.ndim > 1 else values
+    return block | {
+        name: as_ragged(values)
         for name, values in block.items()
+        if isinstance(values, np.ndarray) and values.ndim > 1 and name not in but
     }
 
 

@@ -1,16 +1,19 @@
-"""The fields that `h5pack attach` added to a store, carried over to rows that ``--sync`` reads again."""
+"""The fields that `h5pack attach` added to a store, for the rows that ``--sync`` or ``--append`` reads."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Callable, Container
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from h5pack.casting import with_gaps
 from h5pack.errors import UsageError
-from h5pack.ingest.rows import Heading, Result, Rows
+from h5pack.ingest.rows import Heading, Result
 from h5pack.ingest.stores import OldFiles
 from h5pack.schema import Array, Field, first_difference
+from h5pack.storage.existing import Existing
 from h5pack.storage.ledger import Segments, member_path
 
 if TYPE_CHECKING:
@@ -25,25 +28,74 @@ def lacks_added_field(name: str, why: str = "these rows need it too") -> UsageEr
     )
 
 
-class Carried:
-    """Gives each row the values of the ``fields`` that the row from the same place in the same file has.
+class OldRows:
+    """Finds, in a store, the rows that come from the same places of its unchanged ``files`` as new ones.
 
-    The two rows must be equal in the fields named by ``compared``. ``order`` is from `in_source_order`.
+    ``order`` is from `in_source_order`. The two rows must be equal in the fields named by ``compared``.
     """
 
     def __init__(
         self,
-        store: Store,
-        fields: list[Field],
+        open_store: Callable[[], Store],
         files: OldFiles,
         order: tuple[Segments, Array | None],
         compared: set[str] | None,
     ) -> None:
-        self._store = store
-        self._headings = {field.name: Heading(field.columns, field.original) for field in fields}
+        self._open_store = open_store
         self._files = files
         self._segments, self._places = order
         self._compared = compared
+
+    @property
+    def store(self) -> Store:
+        """The store is opened only now, as a reader would stand in the way of adding to it in place."""
+        return self._open_store()
+
+    def find(self, result: Result, first_file: int) -> Array | None:
+        """The store's row for each of the result's, or -1. None if a row is there, but differs."""
+        from h5pack.reading.blocks import read_block
+
+        rows = result.rows
+        origins = rows.segments.origins(np.arange(len(rows)))
+        if result.bundled:
+            origins[:, 0] = self._files.numbers[first_file + origins[:, 0]]
+        else:
+            origins[:, 0] = self._old_source(first_file, result.member)
+        old = self._segments.find(origins, len(self.store))
+        found = np.flatnonzero(old >= 0)
+        if self._places is not None:
+            old[found] = self._places[old[found]]
+        if self._compared is None or not len(found):
+            return old
+        stored = read_block(self.store, old[found], self._compared & rows.block.keys())
+        equal = all(first_difference(rows.block[name][found], stored[name]) is None for name in stored)
+        return old if stored and equal else None
+
+    def _old_source(self, file: int, member: str | None) -> int:
+        """The number that a file, or that group of it, has in the old store. -1 if it has none."""
+        first, own = int(self._files.firsts[file]), int(self._files.numbers[file])
+        if member is None or own < 0:
+            return own
+        path = member_path(self._files.entries[own].path, member)
+        return next((n for n in range(first, own) if self._files.entries[n].path == path), -1)
+
+
+@dataclass(frozen=True)
+class Carried:
+    """Gives rows their values in the added ``fields``: those of the ``old`` rows, or else missing ones."""
+
+    fields: list[Field]
+    #: The fields that may not be missing.
+    required: list[str]
+    old: OldRows | None = None
+
+    @classmethod
+    def of(cls, store: Existing, attached: Container[str]) -> Carried | None:
+        """For the fields that were added to a store, but for those that are ``attached`` anew."""
+        assert store.manifest is not None
+        added = {name: each for name, each in store.manifest.added.items() if name not in attached}
+        required = [name for name, each in added.items() if not each.optional]
+        return cls(list(map(store.manifest.field, added)), required) if added else None
 
     def join(self, result: Result, first_file: int) -> Result:
         from h5pack.reading.blocks import read_block
@@ -51,33 +103,15 @@ class Carried:
         rows = result.rows
         if result.copied or not len(rows):
             return result
-        origins = rows.segments.origins(np.arange(len(rows)))
-        if result.bundled:
-            origins[:, 0] = self._files.numbers[first_file + origins[:, 0]]
-        else:
-            origins[:, 0] = self._old_source(first_file, result.member)
-        old = self._segments.find(origins, len(self._store))
-        if (old < 0).any():
-            raise self._refusal(rows)
-        old = old if self._places is None else self._places[old]
-        if self._compared is not None:
-            stored = read_block(self._store, old, self._compared & rows.block.keys())
-            if not stored or any(
-                first_difference(rows.block[name], stored[name]) is not None for name in stored
-            ):
-                raise self._refusal(rows)
-        rows = rows.with_fields(read_block(self._store, old, self._headings))
-        return replace(result, rows=replace(rows, headings={**rows.headings, **self._headings}))
-
-    def _old_source(self, file: int, member: str | None) -> int:
-        """The number that a file, or that group of it, has in the old store. -1 if it has none."""
-        first, own = int(self._files.firsts[file]), int(self._files.numbers[file])
-        if member is None or own < 0:
-            return own
-        entries = self._files.entries
-        return next(
-            (n for n in range(first, own) if entries[n].path == member_path(entries[own].path, member)), -1
+        old = self.old.find(result, first_file) if self.old else np.full(len(rows), -1)
+        if old is None or (self.required and old.min() < 0):
+            name = (*self.required, self.fields[0].name)[0]
+            raise lacks_added_field(name, f"{rows.paths[0]} now gives other rows")
+        found, headings = (
+            old >= 0,
+            {each.name: Heading(each.columns, each.original, attrs=each.attrs) for each in self.fields},
         )
-
-    def _refusal(self, rows: Rows) -> UsageError:
-        return lacks_added_field(next(iter(self._headings)), f"{rows.paths[0]} now gives other rows")
+        block = read_block(self.old.store, old[found], headings) if self.old and found.any() else {}
+        for each in () if found.all() else self.fields:
+            block[each.name] = with_gaps(each, block.get(each.name), found)
+        return replace(result, rows=replace(rows.with_fields(block), headings={**rows.headings, **headings}))

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from h5pack.errors import Note
 from h5pack.ingest.plan import Plan
 from h5pack.ingest.rows import Position, Result, Start
 
@@ -52,13 +53,24 @@ class Progress:
         self.files = start.files
         self._ends = np.concatenate([[0], np.cumsum(np.maximum(plan.listing.sizes, 0))])
         self._failed = False
+        self._empty = start.position is None
 
-    def unless_failed(self, result: Result) -> Result:
-        """The rest of a bad file counts for nothing, as how much of it was read varies."""
-        return Result(entries=result.entries, files=result.files) if self._failed else result
+    def begin(self, result: Result) -> Result:
+        """The result, with a warning if it ends a file that had no rows.
+
+        The rest of a bad file counts for nothing, as how much of it was read varies.
+        """
+        if self._failed:
+            return Result(entries=result.entries, files=result.files)
+        self._empty &= not (len(result.rows) or result.rows.skipped or result.error or result.copied)
+        if not (result.files and self._empty):
+            return result
+        note = Note("empty", f"{result.entries[-1].path} has no rows (others like it are not named)")
+        return replace(result, notes=[*result.notes, note])
 
     def count(self, result: Result) -> Result:
         self.files += result.files
         self._failed = (self._failed or result.error is not None) and not result.files
+        self._empty |= bool(result.files)
         under_way = result.position.raw_bytes if result.position else 0
         return replace(result, done_bytes=self._ends.item(self.files) + under_way)

@@ -38,7 +38,7 @@ class Types:
         self._rules = self._rules or used
         if result.rules and self._rules and used and not used.frozen:
             self._rules = self._rules.joined(result.rules)
-            self.outgrown |= used.outgrown_by(result.rules)
+            self.outgrown |= result.outgrown
         return self.describe(result)
 
     def describe(self, result: Result) -> Result:

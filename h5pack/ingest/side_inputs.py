@@ -1,0 +1,160 @@
+"""Planning the joins: reading labels, pairing attached files, and dealing with files without a partner."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+
+from h5pack.errors import DataError, Note, UsageError, quote_some
+from h5pack.files.listing import Listing
+from h5pack.formats.options import Layout
+from h5pack.ingest.fields.selector import is_declared_text
+from h5pack.ingest.fields.single import SingleField
+from h5pack.ingest.identity import leave_out_known
+from h5pack.ingest.joins.labels import FileLabels
+from h5pack.ingest.joins.pairs import pair_files
+from h5pack.ingest.joins.paths import capture
+from h5pack.ingest.label_files import read_labels
+from h5pack.ingest.options import Options
+from h5pack.ingest.plan import Plan
+from h5pack.ingest.reader import read_here, with_rules
+from h5pack.ingest.recipe import Recipe
+from h5pack.schema import Field, Schema
+from h5pack.units import count
+
+
+def side_plan(options: Options, recipe: Recipe, listing: Listing) -> Plan:
+    """The plan of attached files, of which no row may be skipped."""
+    return Plan(
+        replace(options, on_error="stop"), Recipe(na=recipe.na, pad_columns=recipe.pad_columns), listing
+    )
+
+
+def with_pairs(plan: Plan) -> Plan:
+    """The plan with the attached files that go by name in the order of their sources."""
+    recipe, attached = plan.recipe, dict(plan.joins.attached)
+    sources = _unit_paths(plan) if attached else []
+    runs = plan.model.manifest.runs if plan.model and plan.model.manifest else []
+    for name, own in attached.items():
+        pairs = pair_files(sources, own.listing.path_list(), recipe.pair, recipe.sample_key)
+        if pairs is None and runs and name in runs[-1].paired and recipe.unmatched in ("missing", "drop"):
+            pairs = {}  # none of these sources has a partner
+        if pairs is not None:
+            spare = own.listing.take(np.setdiff1d(np.arange(len(own.listing)), [*pairs.values()]).astype(int))
+            if plan.update.onto is not None:
+                spare = leave_out_known(spare, plan.update.onto, own.recipe, attached=name)
+            if len(spare) and recipe.unmatched in (None, "stop"):
+                raise _no_partner(f"among the sources for --attach {name}", spare.path_list())
+            attached[name] = replace(own, pairs=pairs).partners_of(sources)
+    if (
+        plan.options.recipe.unmatched
+        and not recipe.labels
+        and all(own.pairs is None for own in attached.values())
+    ):
+        raise UsageError(
+            "--unmatched is for files that are paired by name, and these share none; --pair gives one"
+        )
+    return plan.with_attached(attached)
+
+
+def with_joins(plan: Plan) -> Plan:
+    """The plan with its labels read, the rules of its attached files, and only the files that are wanted."""
+    recipe = plan.recipe
+    for _, pattern in recipe.path_field if recipe.from_group is None else ():
+        for path in plan.listing.paths():
+            capture(pattern, path, "--path-field")
+    labels = read_labels(plan, _with_model_text(plan)) if recipe.labels else None
+    lonely = (
+        {path for path, row in labels.rows.items() if row < 0} if isinstance(labels, FileLabels) else set()
+    )
+    for name, own in plan.joins.attached.items():
+        unpaired = [] if own.pairs is None else [path for path in _unit_paths(plan) if path not in own.pairs]
+        if unpaired and recipe.unmatched in (None, "stop"):
+            raise _no_partner(f"in --attach {name}", unpaired)
+        lonely.update(unpaired)
+    if lonely and recipe.unmatched == "drop":
+        wanted = [path not in lonely for path in _unit_paths(plan)]
+        plan = plan.take(np.flatnonzero(np.repeat(wanted, np.diff(plan.unit_starts))))
+        text = f"left out {count(len(lonely), 'source')} without a partner: {quote_some(sorted(lonely))}"
+        plan = replace(plan, notes=[*plan.notes, Note("unmatched files", text, warning=False)])
+    attached = {name: _attached(plan, name) for name in plan.joins.attached}
+    return replace(plan, joins=replace(plan.joins, labels=labels, attached=attached))
+
+
+def _unit_paths(plan: Plan) -> list[str]:
+    """The path of each lone file, or of the first file of each sample."""
+    return plan.listing.take(plan.unit_starts[:-1]).path_list()
+
+
+def _no_partner(where: str, paths: list[str]) -> DataError:
+    others = f" (nor have {count(len(paths) - 1, 'other file')})" if len(paths) > 1 else ""
+    return DataError(
+        f"it has no namesake {where}{others}; --unmatched missing or --unmatched drop goes on without, "
+        "--pair REGEX gives the name to pair by, and --pair position pairs row for row",
+        path=paths[0],
+    )
+
+
+def _with_model_text(plan: Plan) -> Recipe:
+    """The recipe, with a ``--dtype`` for each field that the model store has as text."""
+    texts = tuple((each.name, "text") for each in plan.model_schema if each.kind in ("text", "category"))
+    return replace(plan.recipe, dtype=(*plan.recipe.dtype, *texts))
+
+
+def _attached(plan: Plan, name: str) -> Plan:
+    """Attached files give plain rows: a 1-D array is a column, and only --stack and --ragged carry over."""
+    own = plan.joins.attached[name]
+    own = replace(own, recipe=replace(own.recipe, layout=_attached_layout(plan, name)))
+    # A transform gets attached rows in its task, from where the conversion cannot start again.
+    frozen = plan.frozen or plan.transform_gets_attached
+    own = attached_plan(own, name, _with_model_text(plan), plan.model_schema, frozen=frozen)
+    if own.pairs is None or plan.recipe.unmatched != "missing":
+        return own
+    return replace(own, single=SingleField(name, like=_first_field(own, name, plan.model_schema)))
+
+
+def _first_field(own: Plan, name: str, schema: Schema) -> Field:
+    """What attached files hold, by their first rows or else by a store's schema."""
+    with closing(read_here(own)) as results:
+        for result in results:
+            if result.error is not None:
+                raise result.error
+            if len(result.rows):
+                return result.rows.describe(name)
+    if (field := next((each for each in schema if each.name == name), None)) is None:
+        raise DataError(f"--attach {name} has rows for none of the sources")
+    return field
+
+
+def attached_plan(own: Plan, name: str, recipe: Recipe, schema: Schema = (), *, frozen: bool = False) -> Plan:
+    """The plan of the files that give the field ``name``, with their rules.
+
+    Cells are read in the type that the recipe or schema gives them, if float64 would change them.
+    """
+    own = replace(own, single=own.single or SingleField(name))
+    learned = with_rules(own, frozen=frozen)
+    if learned.rules is None:
+        return learned
+    kept = [str(each.dtype) for each in schema if each.name == name and each.kind == "array"]
+    if is_declared_text(recipe, name):
+        target = "text"
+    elif kept in (["int64"], ["uint64"]) and len(learned.rules.names) == 1:
+        target = kept[0]
+    else:
+        return learned
+    return with_rules(replace(own, recipe=replace(own.recipe, dtype=(("*", target),))), frozen=frozen)
+
+
+def _attached_layout(plan: Plan, name: str) -> Layout:
+    own = plan.joins.attached[name]
+    by_name, files = own.pairs is not None and not plan.recipe.sample_key, len(own.listing)
+    if (files != len(plan.listing) and not by_name) or plan.recipe.layout not in ("stack", "ragged"):
+        return "concat"
+    # An append keeps the layout of the first run, even with a single file.
+    for run in plan.model.manifest.runs if plan.model and plan.model.manifest else ():
+        layout: Layout | None = run.attached_as.get(name)
+        if layout is not None:
+            return layout
+    return plan.recipe.layout if files > 1 or by_name else "concat"
