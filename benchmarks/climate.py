@@ -58,7 +58,9 @@ def months(bench: Bench) -> None:
         best, work = min(theirs, key=lambda run: run.seconds), f"12 months of packed {kind}"
         bench.speed(work, ours.seconds, best.seconds, "xarray", 1)
         bench.cost(f"{work}: peak memory", ours.peak_bytes, best.peak_bytes, "xarray", "bytes")
-        quarter = converter(folder, ours_path, "--include", "0[1-3].nc").run()
-        bench.cost(
-            f"{work}: peak memory", ours.peak_bytes, quarter.peak_bytes, "3 months", "bytes", at_most=_FLAT
+        # Within --memory, how much waits to be written depends on the machine, so that is kept small here.
+        year, quarter = (
+            converter(folder, ours_path, "--memory", "32M", "--include", glob).run().peak_bytes
+            for glob in ("*.nc", "0[1-3].nc")
         )
+        bench.cost(f"{work}, --memory 32M: peak memory", year, quarter, "3 months", "bytes", at_most=_FLAT)

@@ -40,7 +40,7 @@ from h5pack.storage.read.conventions import ATTRIBUTES, interpret
 from h5pack.storage.read.geometry import without_axis
 
 # The netCDF library is not thread-safe. Only reading takes this lock: jobs decode side by side.
-_LIBRARY = threading.Lock()
+_LIBRARY = threading.RLock()
 _GUESSED_VALUE_BYTES = 256
 # Each variable has a chunk cache of its own. The large ones are read in whole chunks, and need none.
 _CACHE_BYTES = 1 << 20

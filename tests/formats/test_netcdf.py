@@ -411,6 +411,47 @@ def test_constants_survive_every_way_of_writing():
         h5pack.merge(["out.h5", "other.h5"], "never.h5")
 
 
+def test_parts_that_began_with_other_axes_and_origins_merge():
+    for number, dimensions in enumerate(["time y x", "time x y"]):
+        time = ("time", [0], {"units": f"days since 200{number}-01-01", "calendar": "noleap"})
+        write(f"in/{number}.nc", time=time, t=(dimensions, [GRID[:2].T if number else GRID[:2]]))
+    for number in range(2):
+        h5pack.convert(f"in/{number}.nc", f"part{number}.h5")
+    h5pack.merge(["part0.h5", "part1.h5"], "merged.h5")
+    same(h5pack.open("merged.h5")[:], t=np.stack([GRID[:2]] * 2), time=np.array([0, 365]))
+
+
+def test_a_first_file_on_another_grid_is_the_one_that_is_skipped():
+    month(1, lon=("lon", -LON)), month(2), month(3)
+    with pytest.warns(h5pack.H5packWarning, match=r"skipped in/1\.nc"):
+        pack("in", on_error="skip-file")
+    check_months("out.h5", 2, 3)
+
+
+def test_attached_files_must_share_the_grid():
+    rain = ("time lat lon", temperatures(1))
+    assert "rain" in pack(month(1), attach={"rain": month(1, "rain.nc", rain=rain)})
+    with pytest.raises(h5pack.DataError, match=r"rain\.nc.*'lat'"):
+        pack(month(1), attach={"rain": month(1, "rain.nc", rain=rain, lat=("lat", -LAT))})
+
+
+def test_a_file_for_each_step_or_for_none():
+    for day in range(2):
+        time = ("", day, {"units": "days since 2020-01-01"})
+        write(f"in/{day}.nc", t=("lat lon", GRID + day), lon=("lon", LON), time=time)
+    assert "--stack" in refusal("in")
+    same(pack("in", stack=True), t=np.stack([GRID, GRID + 1]), time=days(1)[:2])
+    nothing = {"time": ("time", np.empty(0, "i4")), "t": ("time lat lon", np.empty((0, 3, 3)))}
+    with pytest.warns(h5pack.H5packWarning, match="has no rows"):
+        pack([month(1, "a.nc", unlimited=["time"], **nothing), month(2, "b.nc")])
+    check_months("out.h5", 2)
+
+
+def test_a_store_inside_a_netcdf_file_is_a_store():
+    h5pack.convert(month(1), month(2), to_group="packed")
+    same(pack("in/2.nc", from_group="packed"), t=temperatures(1), time=days(1))
+
+
 def test_a_resumed_conversion_knows_the_constants_so_far():
     month(1), month(2, lon=("lon", -LON))
     for resume in (False, True):

@@ -33,7 +33,7 @@ def read_hdf5(source: Source, stream: Stream, options: ReadOptions, rules: Rules
         shared = _SharedFile(path, source.path)
         with shared.use() as file:
             with browse(file) as root:
-                reading = None if root.is_netcdf else Reading(options, rules)
+                reading = None if _is_netcdf(root, options) else Reading(options, rules)
                 plans = _plan(root, reading) if reading else []
             file.cache = file.cache or fit_cache(reading.datasets if reading else ())
             for plan in plans:
@@ -44,6 +44,11 @@ def read_hdf5(source: Source, stream: Stream, options: ReadOptions, rules: Rules
                     yield Job(read, (rows.stop - rows.start) * plan.row_bytes)
         if reading is None:
             yield from netcdf_jobs(source, path, options)
+
+
+def _is_netcdf(root: Node, options: ReadOptions) -> bool:
+    """Whether to read a file as netCDF. A store that was added to such a file is read as a store."""
+    return root.is_netcdf and not any(node.is_store for node in root.match(split_steps(options.from_group)))
 
 
 def _read(source: Source, shared: _SharedFile, plan: Plan, rows: slice) -> Table:
