@@ -29,17 +29,21 @@ _ESCAPE = "surrogateescape"
 
 @dataclass(frozen=True, eq=False)
 class Ragged:
-    """Rows of varying length: row ``i`` is ``values[offsets[i]:offsets[i + 1]]``, and ``offsets[0]`` is 0."""
+    """Rows of varying length: row ``i`` is ``values[offsets[i]:offsets[i + 1]]``, and ``offsets[0]`` is 0.
+
+    Rows that differ on several axes have those axes flattened, and their lengths in ``shapes``.
+    """
 
     values: Array
     offsets: Array
+    #: int64 ``(rows, axes)``.
+    shapes: Array | None = None
 
     @classmethod
-    def from_lengths(cls: type[_Ragged], values: Array, lengths: Iterable[int] | Array) -> _Ragged:
-        lengths = lengths if isinstance(lengths, np.ndarray) else np.fromiter(lengths, np.int64)
-        offsets = np.zeros(len(lengths) + 1, np.int64)
-        np.cumsum(lengths, out=offsets[1:])
-        return cls(values, offsets)
+    def from_lengths(
+        cls: type[_Ragged], values: Array, lengths: Iterable[int] | Array, shapes: Array | None = None
+    ) -> _Ragged:
+        return cls(values, _offsets(lengths), shapes)
 
     @property
     def lengths(self) -> Array:
@@ -47,22 +51,38 @@ class Ragged:
 
     @property
     def nbytes(self) -> int:
-        return self.values.nbytes + self.offsets.nbytes
+        return self.values.nbytes + self.offsets.nbytes + (0 if self.shapes is None else self.shapes.nbytes)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
     def __getitem__(self: _Ragged, rows: slice | Array) -> _Ragged:
+        shapes = None if self.shapes is None else self.shapes[rows]
         if isinstance(rows, slice) and rows.step in (None, 1):
             start, stop, _ = rows.indices(len(self))
             offsets = self.offsets[start : max(start, stop) + 1]
-            return type(self)(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
+            values = self.values[offsets[0] : offsets[-1]]
+            return replace(self, values=values, offsets=offsets - offsets[0], shapes=shapes)
         starts = self.offsets[:-1][rows]
         lengths = self.offsets[1:][rows] - starts
-        return self.from_lengths(self.values[spans(starts, lengths)], lengths)
+        return replace(
+            self, values=self.values[spans(starts, lengths)], offsets=_offsets(lengths), shapes=shapes
+        )
 
     def tolist(self) -> list[Any]:
-        return [self.values[start:stop] for start, stop in pairwise(self.offsets.tolist())]
+        rows = [self.values[start:stop] for start, stop in pairwise(self.offsets.tolist())]
+        if self.shapes is None:
+            return rows
+        return [
+            row.reshape(*own, *row.shape[1:]) for row, own in zip(rows, self.shapes.tolist(), strict=True)
+        ]
+
+
+def _offsets(lengths: Iterable[int] | Array) -> Array:
+    lengths = lengths if isinstance(lengths, np.ndarray) else np.fromiter(lengths, np.int64)
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
 
 
 class Text(Ragged):
@@ -154,6 +174,8 @@ class Field:
     attrs: Attrs = field(default_factory=dict, hash=False)
     #: The elements of a ragged field are the codes of a category.
     coded: bool = False
+    #: How many leading axes of a ragged row vary. ``shape`` has the others.
+    varying: int = 1
 
     @classmethod
     def of(cls, name: str, values: Values, columns: tuple[str, ...] | None = None) -> Field:
@@ -167,12 +189,25 @@ class Field:
         kind: Kind = "datetime" if array.dtype.kind in "Mm" else "array"
         if isinstance(values, Ragged):
             kind = "ragged"
-        return cls(name, kind, array.dtype.newbyteorder("="), array.shape[1:], columns)
+        varying = values.shapes.shape[1] if isinstance(values, Ragged) and values.shapes is not None else 1
+        return cls(name, kind, array.dtype.newbyteorder("="), array.shape[1:], columns, varying=varying)
 
     @property
     def varies(self) -> bool:
         """Whether rows differ in length, and so are stored as values and offsets."""
         return self.kind in ("text", "ragged")
+
+    @property
+    def shape_axes(self) -> int:
+        """The width of `Ragged.shapes` in this field's rows, or 0 if they have none."""
+        return self.varying if self.varying > 1 else 0
+
+    @property
+    def row_shape(self) -> tuple[int | None, ...]:
+        """The shape of a row, with None for each axis that varies."""
+        if self.kind == "text":
+            return ()
+        return (*[None] * self.varying, *self.shape) if self.varies else self.shape
 
     @property
     def has_categories(self) -> bool:
@@ -188,9 +223,7 @@ class Field:
             return self.kind
         if self.coded:
             return "category (*,)"
-        sides = [str(side) for side in self.shape]
-        if self.kind == "ragged":
-            sides.insert(0, "*")
+        sides = ["*" if side is None else str(side) for side in self.row_shape]
         if len(sides) == 1:
             return f"{self.dtype} ({sides[0]},)"
         return f"{self.dtype} ({', '.join(sides)})" if sides else str(self.dtype)
@@ -257,7 +290,9 @@ def join_values(parts: Sequence[Any]) -> Values:
         return first
     if isinstance(first, Ragged):
         values = np.concatenate([part.values for part in parts])
-        return first.from_lengths(values, np.concatenate([part.lengths for part in parts]))
+        offsets = _offsets(np.concatenate([part.lengths for part in parts]))
+        shapes = None if first.shapes is None else np.concatenate([part.shapes for part in parts])
+        return replace(first, values=values, offsets=offsets, shapes=shapes)
     if isinstance(first, Coded):
         rows: Any = join_values([part.rows for part in parts])
         if all(part.names is first.names for part in parts):
@@ -272,7 +307,7 @@ def copy_values(values: Values) -> Values:
     if isinstance(values, Coded):
         return replace(values, codes=values.codes.copy())
     if isinstance(values, Ragged):
-        return type(values)(values.values.copy(), values.offsets)
+        return replace(values, values=values.values.copy())
     return np.array(values, order="C")
 
 
@@ -291,6 +326,12 @@ def first_difference(ours: Values, theirs: Values) -> int | None:
     if isinstance(ours, Ragged) and isinstance(theirs, Ragged):
         if not np.array_equal(ours.offsets, theirs.offsets):
             return int((ours.lengths != theirs.lengths).argmax())
+        shaped = ours.shapes is not None and theirs.shapes is not None
+        if (
+            shaped
+            and (row := first_difference(np.asarray(ours.shapes), np.asarray(theirs.shapes))) is not None
+        ):
+            return row
         element = first_difference(ours.values, theirs.values)
         return None if element is None else int(np.searchsorted(ours.offsets, element, "right")) - 1
     if not (isinstance(ours, Coded) and isinstance(theirs, Coded)):

@@ -42,7 +42,7 @@ _HASHES = 1 << 64
 
 
 class _SortedRun(NamedTuple):
-    """Sorted rows in the file: their numbers, and then each field's offsets (if it varies) and values."""
+    """Sorted rows in the file: their numbers, and then each field's offsets, shapes and values."""
 
     address: int
     rows: int
@@ -55,9 +55,8 @@ class _SortedRun(NamedTuple):
         """Where each field begins, and where the run ends."""
         places = [self.address + 8 * self.rows]
         for field, count in zip(schema, self.counts, strict=True):
-            places.append(
-                places[-1] + (8 * (self.rows + 1) if field.varies else 0) + count * field.item_bytes
-            )
+            numbers = self.rows + 1 + self.rows * field.shape_axes if field.varies else 0
+            places.append(places[-1] + 8 * numbers + count * field.item_bytes)
         return places
 
 
@@ -142,6 +141,9 @@ class RunWriter(StoreWriter):
                 offsets = np.append(0, np.cumsum(values.lengths[order]))
                 self._file.write(offsets, address)
                 address += offsets.nbytes
+                if values.shapes is not None:
+                    self._file.write(values.shapes[order], address)
+                    address += values.shapes.nbytes
             for start, stop in _slices(run.rows, values.nbytes):
                 at = address + (start if offsets is None else offsets.item(start)) * field.item_bytes
                 self._scheduler.defer(partial(self._gather, {field.name: values}, order[start:stop], at))
@@ -251,9 +253,12 @@ class _Ranges:
                 self._file.read(np.empty(count + 1, np.int64), address + 8 * start)
                 for address, start, count in zip(addresses, starts, counts, strict=True)
             ]
-            addresses = [
-                address + 8 * (run.rows + 1) for address, run in zip(addresses, self._runs, strict=True)
+            axes, rows = field.shape_axes, np.array([run.rows for run in self._runs])
+            shapes = [
+                self._file.read(np.empty((count, axes), np.int64), address + 8 * start * axes)
+                for address, start, count in zip(addresses + 8 * (rows + 1), starts, counts, strict=True)
             ]
+            addresses = (addresses + 8 * (rows + 1 + rows * axes)).tolist()
             starts, counts = [own.item(0) for own in offsets], [own.item(-1) - own.item(0) for own in offsets]
         values = np.empty((sum(counts), *field.shape), field.dtype)
         for part, address, start in zip(np.split(values, np.cumsum(counts)), addresses, starts, strict=False):
@@ -261,7 +266,8 @@ class _Ranges:
         if not field.varies:
             return values
         kind = Text if field.kind == "text" else Ragged
-        return kind.from_lengths(values, np.concatenate([np.diff(own) for own in offsets]))
+        lengths = np.concatenate([np.diff(own) for own in offsets])
+        return kind.from_lengths(values, lengths, np.concatenate(shapes) if axes else None)
 
     def _gather(self, block: Block, numbers: Array, rows: Array) -> _Shuffled:
         origins = self._segments.origins(numbers[rows])

@@ -52,7 +52,7 @@ class FieldView:
     def shape(self) -> tuple[int | None, ...]:
         """None stands for the length of ragged rows."""
         field = self._field
-        own = () if field.kind == "text" else (None, *field.shape) if field.varies else field.shape
+        own = field.row_shape
         return (self._view.rows, *self._view.frame(self.name), *own)
 
     @property

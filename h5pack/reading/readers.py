@@ -61,14 +61,16 @@ class Mapped:
 
 
 class Varying:
-    """Text or ragged rows, stored as values and offsets."""
+    """Text or ragged rows, stored as values, offsets and, for some fields, shapes."""
 
     def __init__(
         self, datasets: Sequence[DatasetInfo], name: str, kind: type[Ragged], memory: Memory, *, verify: bool
     ) -> None:
-        self._offsets, self._values = (
+        # The smallest come first, as they gain the most from being kept decoded.
+        *shapes, self._offsets, self._values = (
             open_dataset(info, name, 0, memory, verify=verify) for info in datasets[::-1]
         )
+        self._shapes = shapes[0] if shapes else None
         self._info = datasets[0]
         self._name = name
         self._kind = kind
@@ -87,12 +89,16 @@ class Varying:
             raise DamageError(
                 self._info, self._name, int(hit.min()), int(hit.max()) + 1, error.problem
             ) from None
-        return self._kind.from_lengths(values.astype(values.dtype.newbyteorder("="), copy=False), sizes)
+        values = values.astype(values.dtype.newbyteorder("="), copy=False)
+        shapes = self._shapes and self._shapes.read(starts, lengths, stream).astype(np.int64, copy=False)
+        return self._kind.from_lengths(values, sizes, shapes)
 
     def reads(self, starts: Array, lengths: Array | None) -> Iterator[Request]:
         """As `Mapped.reads`. To tell the runs of values, it reads the offsets."""
         counts = np.ones(len(starts), np.int64) if lengths is None else lengths
         yield self._offsets, starts, counts + 1
+        if self._shapes:
+            yield self._shapes, starts, lengths
         offsets, lasts, _ = self._read_offsets(starts, counts, False)
         firsts = offsets[lasts - counts]
         yield self._values, firsts, offsets[lasts] - firsts

@@ -43,7 +43,7 @@ def _record(file: OpenFile, group: str, store: Inventory, complete: bool) -> Rec
     return {
         "path": file.path,
         "group": group,
-        "format": layout.FORMAT,
+        "format": layout.format_needed(manifest.schema),
         "rows": manifest.rows,
         "file_bytes": file.size,
         "fields": fields,
@@ -78,7 +78,7 @@ def _record(file: OpenFile, group: str, store: Inventory, complete: bool) -> Rec
 def _field(field: Field, store: Inventory, listed: slice) -> Record:
     paths = [path for path, *_ in layout.datasets_of(field)]
     values, names = store.datasets[paths[0]], store.categories.get(field.name)
-    row_shape = () if field.kind == "text" else (None, *field.shape) if field.varies else field.shape
+    row_shape = field.row_shape
     return {
         "name": field.name,
         "original": field.original,

@@ -1,4 +1,4 @@
-"""Format 1: where everything is in a store's group, and the manifest that describes it.
+"""The format: where everything is in a store's group, and the manifest that describes it.
 
 docs/format.md is the specification.
 """
@@ -21,7 +21,8 @@ from h5pack.schema import DType, Field, Kind, Schema, Text
 from h5pack.storage.chunking import Cache, Tuning, chunks_per_row, plan_cache, plan_chunks
 from h5pack.storage.history import Addition, Part, Run, parse_record
 
-FORMAT = 1
+#: The newest format that this release reads.
+FORMAT = 2
 FORMAT_ATTRIBUTE = "h5pack_format"
 
 RECORDS = "_h5pack"
@@ -167,6 +168,8 @@ def _typed(value: Any, expected: Any) -> Any:
 
 def _field_record(each: Field) -> dict[str, Any]:
     record = {**vars(each), "dtype": each.dtype.str}
+    if each.varying == 1:
+        del record["varying"]
     return {key: value for key, value in record.items() if value or key not in ("attrs", "coded")}
 
 
@@ -182,7 +185,15 @@ def _parse_field(record: dict[str, Any]) -> Field:
         raise ValueError(f"field {record['name']!r} has a column without a name")
     original, attrs = _typed(record["original"], str | None), _typed(record.get("attrs", {}), dict)
     coded = _typed(record.get("coded", False), bool)
-    return Field(_typed(record["name"], str), record["kind"], dtype, shape, columns, original, attrs, coded)
+    name, varying = _typed(record["name"], str), _typed(record.get("varying", 1), int)
+    if not 1 <= varying <= (32 if record["kind"] == "ragged" else 1):
+        raise ValueError(f"field {name!r} cannot vary on {varying} axes")
+    return Field(name, record["kind"], dtype, shape, columns, original, attrs, coded, varying)
+
+
+def format_needed(schema: Schema) -> int:
+    """The oldest format that holds these fields: 2 if h5pack 1 would misread one of them, and else 1."""
+    return 2 if any(each.shape_axes for each in schema) else 1
 
 
 def stored_dtype(dtype: DType) -> DType:
@@ -201,6 +212,8 @@ def datasets_of(each: Field) -> Iterator[tuple[str, DType, tuple[int, ...], bool
     if each.varies:
         yield f"{each.name}/values", stored_dtype(each.dtype), each.shape, False
         yield f"{each.name}/offsets", np.dtype("<i8"), (), True
+        if each.shape_axes:
+            yield f"{each.name}/shapes", np.dtype("<i8"), (each.shape_axes,), True
     else:
         yield each.name, stored_dtype(each.dtype), each.shape, True
 

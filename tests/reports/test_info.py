@@ -74,7 +74,7 @@ def test_several_stores_are_listed(cli):
 def test_a_newer_format_and_a_foreign_file_get_advice(cli):
     write()
     with h5py.File("s.h5", "r+") as file:
-        file.attrs["h5pack_format"] = 2
+        file.attrs["h5pack_format"] = 3
     assert "upgrade h5pack" in cli("info", "s.h5", code=1).stderr
     h5py.File("s.h5", "w").close()
     assert "h5pack doctor" in cli("info", "s.h5", code=1).stderr

@@ -113,7 +113,10 @@ class Audit:
                 self._report(each.name, f"holds {dataset.dtype} {dataset.shape[1:]}, not {dtype} {shape}")
                 return None
             list(dataset.attrs.values())
-        found = len(self._group[path]) - each.varies
+        found = len(self._group[f"{each.name}/offsets" if each.varies else path]) - each.varies
+        if each.shape_axes and len(self._group[path]) != found:
+            self._report(each.name, f"has {len(self._group[path]):,} shapes for {found:,} rows")
+            return None
         if found < 0 or (rows is not None and found != rows):
             self._report(each.name, f"has {found:,} rows" + ("" if rows is None else f", not {rows:,}"))
             return None
@@ -131,6 +134,8 @@ class Audit:
         if len(self._faults) == faults:
             self._check_offsets(each.name, self._group[offsets], len(self._group[values]))
         located = len(self._faults) == faults
+        for problem, start, stop in self._bad_chunks(f"{each.name}/shapes") if each.shape_axes else ():
+            self._report(each.name, problem, start, stop)
         for problem, start, stop in self._bad_chunks(values):
             if located:
                 first = bisect_left(self._group[offsets], start + 1) - 1

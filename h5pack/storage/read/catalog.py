@@ -40,7 +40,7 @@ _MATLAB_ARRAYS = re.compile(r"double|single|u?int\d+|logical|char")
 
 @dataclass(eq=False, slots=True)
 class Stored:
-    """One field of one member: its dataset, or its values and offsets, and the axis of rows."""
+    """One field of one member: its dataset, or its values, offsets and any shapes, and the axis of rows."""
 
     field: Field
     datasets: list[DatasetInfo]
@@ -292,7 +292,7 @@ def _field(group: Node, manifest: Manifest, each: Field) -> Stored:
         if path not in found or not found[path].shape:
             raise _edited(group, each.name, "is missing")
         info = found[path]
-        rows = info.shape[0] - 1 if each.varies else info.shape[0]
+        rows = info.shape[0] - (path == f"{each.name}/offsets")
         if by_row and rows != manifest.rows:
             raise _edited(group, each.name, f"has {rows:,} rows, not {manifest.rows:,}")
         if (info.dtype.newbyteorder("<"), info.shape[1:]) != (dtype, shape):

@@ -40,7 +40,7 @@ class FieldWriter:
             )
             for path, dtype, shape, _ in layout.datasets_of(field)
         }
-        self._values, self._offsets, *_ = *self._arrays.values(), None
+        self._values, self._offsets, self._shapes, *_ = *self._arrays.values(), None, None
         self._records_blanks = checksum and not codec.compresses
         if new:
             self._initialize()
@@ -66,7 +66,7 @@ class FieldWriter:
     def reopen(self, rows: int) -> None:
         """Go on after the first ``rows`` rows that the file holds."""
         lengths = [rows] if self._offsets is None else [int(self._offsets.read(rows, rows + 1)[0]), rows + 1]
-        for (path, array), length in zip(self._arrays.items(), lengths, strict=True):
+        for (path, array), length in zip(self._arrays.items(), [*lengths, rows], strict=False):
             array.reopen(
                 length, layout.read_blank_chunks(self._group, path) if self._records_blanks else None
             )
@@ -78,6 +78,9 @@ class FieldWriter:
         if isinstance(values, Ragged):
             assert self._offsets is not None
             self._offsets.write(values.offsets[1:] + self._values.length)
+            if self._shapes is not None:
+                assert values.shapes is not None
+                self._shapes.write(values.shapes)
             values = values.values
         if values.dtype.kind in "Mm":
             values = values.astype(self._field.dtype, copy=False).view(np.int64)

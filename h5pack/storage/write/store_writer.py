@@ -78,7 +78,7 @@ class StoreWriter:
                     del self._group[layout.CONSTANTS.format(each.name)]
                 self.manifest.constants = self.manifest.constants[: mark.constants]
             if not layout.is_store(self._group):
-                self._group.attrs[layout.FORMAT_ATTRIBUTE] = layout.FORMAT
+                self._group.attrs[layout.FORMAT_ATTRIBUTE] = layout.format_needed(self.manifest.schema)
             self._open_ledger()
             self._open_fields(stored_rows)
             self._open_categories(self.manifest.schema)
@@ -322,6 +322,9 @@ class StoreWriter:
             self._slabs.finish()
             for writer in self._fields.values():
                 writer.write_records()
+            needed = layout.format_needed(self.manifest.schema)
+            if self._group.attrs[layout.FORMAT_ATTRIBUTE] != needed:
+                self._group.attrs.modify(layout.FORMAT_ATTRIBUTE, needed)
             manifest = np.frombuffer(self.manifest.to_json(), np.uint8)
             replace_record(self._group, layout.MANIFEST, manifest, self._slabs)
             self._slabs.finish()
