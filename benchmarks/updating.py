@@ -103,3 +103,42 @@ def attach_fields(bench: Bench) -> None:
     with h5py.File(out) as file:
         assert all(file[f"e{number}"][0] == number for number in range(many))
     bench.cost(f"`attach` of {many:,} fields", more, fewer, "a tenth as many", "seconds", at_most=12)
+
+
+def join(bench: Bench) -> None:
+    """Joining 10 million shuffled labels to as many rows by --on, against converting the rows alone."""
+    import polars as pl
+
+    rows, random = bench.size(10_000_000, 1000), np.random.default_rng(0)
+    table, labels, out = (bench.outputs / name for name in ("rows.csv", "labels.csv", "ours.h5"))
+    ids, order = 20_250_000_000 + 7 * random.permutation(rows), random.permutation(rows)
+    numbers = {f"x{number}": random.standard_normal(rows, np.float32) for number in range(8)}
+    for kind, key in (("numbers", pl.col("id")), ("text", "o" + pl.col("id").cast(str))):
+        pl.DataFrame({"id": ids, **numbers}).with_columns(id=key).write_csv(table, float_precision=4)
+        pl.DataFrame({"id": ids[order], "y": order % 1000}).with_columns(id=key).write_csv(labels)
+        alone, joined = bench.race(
+            converter(table, out), converter(table, out, "--labels", labels, "--on", "id")
+        )
+        with h5py.File(out) as file:
+            assert np.array_equal(file["y"][:], np.arange(rows) % 1000)
+        work = f"`--on`, {rows:,} labels, keys of {kind}"
+        bench.cost(work, joined.seconds, alone.seconds, "the rows alone", "seconds", at_most=2)
+        extra = joined.peak_bytes - alone.peak_bytes - 8 * rows  # beyond the labels, but with their keys
+        bench.cost(f"{work}: memory", extra, 40 * rows, "40 bytes a label", "bytes", at_most=1)
+
+
+def sync_renamed(bench: Bench) -> None:
+    """--sync after 2,000 folders were renamed, against 200."""
+    seconds = []
+    for count in (bench.size(200, 2), bench.size(2000, 20)):
+        folder, out = bench.outputs / f"folders{count}", bench.outputs / f"{count}.h5"
+        for number in range(count):
+            (folder / f"old{number}").mkdir(parents=True)
+            (folder / f"old{number}/{number}.csv").write_text(f"a,b\n{number},1\n")
+        converter(folder, out).run()
+        for number in range(count):
+            (folder / f"old{number}").rename(folder / f"new{number}")
+        seconds.append(Contender(converter(folder, out, "--sync").commands).run().seconds)
+    bench.cost(
+        f"`--sync`, {count:,} folders renamed", *seconds[::-1], "a tenth as many", "seconds", at_most=10
+    )

@@ -169,12 +169,12 @@ def test_numpy_integers_are_numbers():
     )
 
 
-def test_a_glob_that_the_shell_expanded_after_a_flag_gets_a_warning(cli):
+def test_a_glob_that_the_shell_expanded_after_a_flag_is_refused(cli):
     os.mkdir("logs")
     for name in "ab":
         Path(f"logs/{name}.csv").write_text("x,y\n1,2\n")
-    said = cli("convert", "logs", "-o", "new.h5", "--exclude", "logs/a.csv", "logs/b.csv").stderr
-    assert "logs/b.csv is given 2 times" in said
+    said = cli("convert", "logs", "-o", "new.h5", "--exclude", "logs/a.csv", "logs/b.csv", code=2).stderr
+    assert "logs/b.csv 2 times" in said
 
 
 def test_a_nightly_line_says_little(cli):

@@ -392,3 +392,12 @@ def test_rows_must_name_one_stored_row_for_each_value(rows):
     convert()
     with pytest.raises(h5pack.H5packError, match="rows"):
         h5pack.attach("out.h5", {"p": [1, 2]}, rows=rows)
+
+
+def test_an_added_field_outlives_a_new_column():
+    write("in/1.csv", "a,b\n1,2\n3,4\n")
+    convert(sync=True)
+    h5pack.attach("out.h5", {"p": [0.5]}, rows=[1])
+    write("in/2.csv", "a,c,b\n5,6,7\n")
+    convert(sync=True, pad_columns=True)
+    equal("p", [np.nan, 0.5, np.nan])

@@ -31,7 +31,8 @@ def lacks_added_field(name: str, why: str = "these rows need it too") -> UsageEr
 class OldRows:
     """Finds, in a store, the rows that come from the same places of its unchanged ``files`` as new ones.
 
-    ``order`` is from `in_source_order`. The two rows must be equal in the fields named by ``compared``.
+    ``order`` is from `in_source_order`. The two rows must be equal in the fields ``compared``,
+    as far as both have their columns.
     """
 
     def __init__(
@@ -39,7 +40,7 @@ class OldRows:
         open_store: Callable[[], Store],
         files: OldFiles,
         order: tuple[Segments, Array | None],
-        compared: set[str] | None,
+        compared: list[Field] | None,
     ) -> None:
         self._open_store = open_store
         self._files = files
@@ -67,9 +68,15 @@ class OldRows:
             old[found] = self._places[old[found]]
         if self._compared is None or not len(found):
             return old
-        stored = read_block(self.store, old[found], self._compared & rows.block.keys())
-        equal = all(first_difference(rows.block[name][found], stored[name]) is None for name in stored)
-        return old if stored and equal else None
+        both = {each.name: each for each in self._compared if each.name in rows.block}
+        for name, stored in read_block(self.store, old[found], both).items():
+            values, ours, theirs = rows.block[name][found], rows.describe(name).columns, both[name].columns
+            if ours and theirs and isinstance(values, np.ndarray) and isinstance(stored, np.ndarray):
+                common, here, there = np.intersect1d(ours, theirs, return_indices=True)
+                values, stored = (values[..., here], stored[..., there]) if len(common) else (values, stored)
+            if first_difference(values, stored) is not None:
+                return None
+        return old if both else None
 
     def _old_source(self, file: int, member: str | None) -> int:
         """The number that a file, or that group of it, has in the old store. -1 if it has none."""

@@ -1,0 +1,262 @@
+"""How the sources of a ``--sync`` differ from what the store has recorded of them."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import fields, replace
+
+import numpy as np
+
+from h5pack.errors import StoreError, UsageError, quote
+from h5pack.formats.registry import READER_VERSIONS
+from h5pack.ingest.destination import Destination
+from h5pack.ingest.identity import attached_files, find_known, is_file
+from h5pack.ingest.options import Options, choose_tuning
+from h5pack.ingest.plan import Plan
+from h5pack.ingest.planning import list_plan
+from h5pack.ingest.recipe import Recipe
+from h5pack.ingest.search import formats_among
+from h5pack.ingest.side_inputs import with_joins
+from h5pack.ingest.stores import OldFiles
+from h5pack.schema import Array
+from h5pack.storage.existing import Existing
+from h5pack.storage.format import Manifest
+from h5pack.storage.ledger import Role
+from h5pack.storage.moves import follow_moves
+
+# These choose the files, or give fields that are joined anew. They do not change the rows of a source.
+_APART_FROM_ROWS = {"include", "exclude", "labels", "attach"}
+NEW_READER = "this version of h5pack may read them differently"
+
+
+class Changes:
+    """Compares a store with the files and options of a sync, and reads no row of either."""
+
+    def __init__(self, options: Options, destination: Destination) -> None:
+        assert destination.store is not None and destination.store.manifest is not None
+        self.old, self.manifest = destination.store, destination.store.manifest
+        self._roles = np.array([*(entry.role for entry in self.old.entries), -1])
+        self._refuse_rows_without_files(destination.place)
+        plan = list_plan(options, destination)
+        if plan.has_pipe:
+            raise UsageError("--sync needs sources that can be read again, unlike a pipe; use --append")
+        tuning = choose_tuning(plan.blank.tuning if plan.model else self.manifest.tuning, **options.tuning)
+        self.plan = plan = replace(with_joins(plan), blank=Manifest(tuning=tuning))
+        self._refuse_dropping_fields()
+        #: For each file, the number of its entry in the store or -1, and whether it is as it was.
+        self.numbers, self.unchanged = find_known(plan.listing, self.old, plan.recipe, doubt=True)
+        if plan.transform or plan.joins.partitions or plan.recipe.path_field or plan.recipe.sample_key:
+            old_paths = [*(entry.path for entry in self.old.entries), ""]
+            self.unchanged &= [
+                old_paths[n] == path for n, path in zip(self.numbers, plan.listing.paths(), strict=True)
+            ]
+        #: The entries of the store's own sources.
+        self.old_files = np.flatnonzero(np.isin(self._roles, [Role.ROWS, Role.SKIPPED]))
+        #: Why even an unchanged file may now give other rows, if it may.
+        self.reason = self._why_convert_afresh()
+
+    def describe(self) -> dict[str, list[str]]:
+        """The paths of the files that are added, replaced and dropped."""
+        listing, stored = self.plan.listing, np.flatnonzero(self._roles == Role.ROWS)
+        return {
+            "added": listing.take(np.flatnonzero(self.numbers < 0)).path_list(),
+            "replaced": listing.take(np.flatnonzero((self.numbers >= 0) & ~self.unchanged)).path_list(),
+            "dropped": [self.old.entries[n].path for n in np.setdiff1d(stored, self.numbers).tolist()],
+        }
+
+    def _refuse_rows_without_files(self, place: str) -> None:
+        runs = self.manifest.runs
+        if (
+            not runs
+            or runs[0].first_row
+            or not all(is_file(e) or e.role == Role.GROUP for e in self.old.entries)
+        ):
+            raise StoreError(
+                f"{place} has rows that came from a pipe or from Python, which --sync "
+                "would drop; --overwrite replaces it, and --append adds to it"
+            )
+
+    def _refuse_dropping_fields(self) -> None:
+        """A field that came from a side input or a path goes only with ``--overwrite``."""
+        plan, last = self.plan, self.manifest.runs[-1]
+        flags = dict.fromkeys(last.labels.fields if last.labels else (), "--labels")
+        flags |= {name: f"--attach {name}=SOURCE" for name in last.attached}
+        flags |= {name: f"--path-field {name}=REGEX" for name, _ in last.recipe.get("path_field", ())}
+        recipe, labels = plan.recipe, plan.joins.labels
+        given = {
+            *self.manifest.added,
+            *(labels.block if labels else ()),
+            *dict((*recipe.attach, *recipe.path_field, *recipe.field)),
+        }
+        for name, flag in flags.items():
+            if name not in given:
+                remedy = (
+                    "the labels have no such column now"
+                    if labels and flag == "--labels"
+                    else f"give {flag} again"
+                )
+                raise UsageError(
+                    f"this sync would drop the store's field {quote(name)}: {remedy}; --overwrite in place "
+                    "of --sync converts afresh without it"
+                )
+
+    def _why_convert_afresh(self) -> str | None:
+        plan, manifest = self.plan, self.manifest
+        if manifest.shuffle_seed != ((plan.options.seed or 0) if plan.options.shuffle else None):
+            return "--shuffle or its seed has changed"
+        if plan.model and not set(manifest.schema) <= set(plan.model_schema):
+            return "the fields differ from those of --like"
+        for run in manifest.runs:
+            if changed := changed_flags(Recipe.parse(run.recipe), plan.recipe):
+                return f"the options have changed ({', '.join(changed)})"
+            if run.readers != READER_VERSIONS and (run.readers is None or self._uses_new_reader(run.readers)):
+                return NEW_READER
+            if run.code != plan.transform_crc32s:
+                return "the transform has changed"
+            if run.partitions != plan.joins.partitions:
+                return "the partition folders give other fields"
+        return None
+
+    def _uses_new_reader(self, versions: Mapping[str, int]) -> bool:
+        """Whether a file may have been read by another version of its reader than today's."""
+        plans = [self.plan, *self.plan.joins.attached.values()]
+        formats = {format for plan in plans for format in formats_among(plan.listing, plan.reading)}
+        changed = {name for name in READER_VERSIONS if versions.get(name, 1) != READER_VERSIONS[name]}
+        return bool(formats & changed or self.plan.joins.labels)
+
+    def why_rows_cannot_be_copied(self) -> str | None:
+        """Why the stored rows are not enough to join labels or attached files to them anew."""
+        plan, recipe = self.plan, self.plan.recipe
+        if plan.transform_gets_attached:
+            return "the transform gets the attached fields"
+        if recipe.key_column is None:
+            return None
+        if recipe.unmatched == "drop" and (self.labels_changed() or plan.joins.attached):
+            return "the store lacks the rows that had no label"
+        exact = any(
+            recipe.on in (each.name, each.original, *(each.columns or ()))
+            and len(each.shape) == bool(each.columns)
+            and (each.dtype.kind != "f" or each.dtype == np.float64)
+            for each in self.manifest.schema
+        )
+        if self.labels_changed() and (plan.transform or not exact or recipe.on in self.manifest.added):
+            return f"the labels have changed, and the store has no exact {quote(recipe.on)} to join them by"
+        return None
+
+    def labels_changed(self) -> bool:
+        labels = self.plan.joins.labels
+        return any(
+            (run.labels and run.labels.crc32) != (labels and labels.crc32) for run in self.manifest.runs
+        )
+
+    def joined_fields(self) -> set[str]:
+        """The old fields that came from labels or attached files."""
+        last = self.manifest.runs[-1]
+        return {*(last.labels.fields if last.labels else ()), *last.attached, *self.manifest.added}
+
+    def known_beginning(self) -> tuple[int | None, Mapping[str, Plan]]:
+        """How many of the first files the store holds unchanged, and the attached files that it lacks.
+
+        The count is None if the store cannot be brought up to date by appending.
+        """
+        plan, known = self.plan, len(self.old_files)
+        same = np.array_equal(self.numbers[:known], self.old_files) and self.unchanged[:known].all()
+        if (
+            self.reason
+            or not same
+            or known not in plan.unit_starts
+            or plan.blank.tuning != self.manifest.tuning
+        ):
+            return None, {}
+        manifest = self.manifest
+        for run in manifest.runs:
+            if (manifest.skipped_rows or manifest.skipped_files) and run.skipping != plan.skipping:
+                return None, {}
+        attached = None if self.labels_changed() else self._new_attached_files(known)
+        return (None, {}) if attached is None else (known, attached)
+
+    def _new_attached_files(self, old_sources: int) -> dict[str, Plan] | None:
+        """If each field's attached files begin with just those that the store has, the rest of them."""
+        stored, new = attached_files(self.old), {}
+        if stored.keys() - {*self.manifest.added} != self.plan.joins.attached.keys():
+            return None
+        for name, each in self.plan.joins.attached.items():
+            numbers, unchanged = find_known(each.listing, self.old, each.recipe, attached=name, doubt=True)
+            known, layout = len(stored[name]), self.manifest.runs[-1].attached_as.get(name)
+            if numbers[:known].tolist() != stored[name] or not unchanged[:known].all():
+                return None
+            paired = each.pairs is not None
+            if layout != each.recipe.layout or any(
+                paired != (name in run.paired) for run in self.manifest.runs
+            ):
+                return None
+            rest = self.plan.listing[old_sources:]
+            new[name] = (
+                each.partners_of(rest.paths()) if paired else replace(each, listing=each.listing[known:])
+            )
+            if len(new[name].listing) != len(each.listing) - known or not (
+                paired or len(new[name].listing) or not len(rest)
+            ):
+                return None
+        return new
+
+    def kept_files(self) -> Array:
+        """The files whose rows can be copied. One that had bad rows is read again, for their messages."""
+        plan, entries = self.plan, self.old.entries
+        kept = self.unchanged & (self._roles[self.numbers] == Role.ROWS)
+        if self.manifest.skipped_rows:
+            named = {text[:end] for text in self.old.skipped for end, mark in enumerate(text) if mark in ",:"}
+            kept &= [number < 0 or entries[number].path not in named for number in self.numbers.tolist()]
+        if plan.samples is None or self.old.segments is None:
+            return np.asarray(kept)
+        # A sample is kept if it has just the files that it had, in their order.
+        firsts, sizes = plan.samples[:-1], np.diff(plan.samples)
+        in_order = self.numbers == np.repeat(self.numbers[firsts] - firsts, sizes) + np.arange(len(kept))
+        edges = {*self.old.segments.table[:, 1].tolist(), *np.flatnonzero(self._roles != Role.ROWS).tolist()}
+        whole = np.logical_and.reduceat(kept & in_order, firsts)
+        whole &= [
+            {first, first + size} <= edges for first, size in zip(self.numbers[firsts], sizes, strict=True)
+        ]
+        return np.repeat(whole, sizes)
+
+    def moves(self) -> dict[str, str]:
+        """What the new store needs to tell the path that each source had at first."""
+        entries, numbers = self.old.entries, dict(zip(self.plan.listing.paths(), self.numbers, strict=True))
+        return follow_moves(
+            self.manifest.moves,
+            {path: entries[number].path for path, number in numbers.items() if number >= 0},
+            added=[path for path, number in numbers.items() if number < 0],
+            dropped=[entries[number].path for number in np.setdiff1d(self.old_files, self.numbers)],
+        )
+
+    def renewed(self, known: int) -> Existing:
+        """The store's records, with the paths, times and stamps that its ``known`` files have now."""
+        plan, entries = self.plan, list(self.old.entries)
+        found = [(self.numbers[:known], plan.listing)]
+        found += [
+            (np.array(numbers), plan.joins.attached[name].listing)
+            for name, numbers in attached_files(self.old).items()
+            if name in plan.joins.attached
+        ]
+        for numbers, listing in found:
+            files = OldFiles(self.old, numbers)
+            for file, source in enumerate(listing[: len(numbers)]):
+                entries[files.firsts[file] : numbers[file] + 1] = files.entries_of(file, source)
+        recipe = plan.recipe.to_json()
+        runs = [replace(run, folder=os.getcwd(), recipe=recipe) for run in self.manifest.runs]
+        return replace(
+            self.old, entries=entries, manifest=replace(self.manifest, runs=runs, moves=self.moves())
+        )
+
+
+def changed_flags(old: Recipe, new: Recipe) -> list[str]:
+    """The flags that differ between a recorded recipe and a new one, of those that shape a source's rows."""
+    recorded = Recipe.parse(json.loads(json.dumps(new.to_json())))
+    names = [each.name for each in fields(Recipe) if each.name not in _APART_FROM_ROWS]
+    changed = [name for name in names if getattr(old, name) != getattr(recorded, name)]
+    return [
+        f"--{name.replace('_', '-')}" if name != "layout" else "--stack, --concat or --ragged"
+        for name in changed
+    ]
