@@ -337,7 +337,7 @@ def _find_preamble(
     dialect = (
         top.dialect if top.explains(lines[-1]) else _best_reading(tail, options, top.dialect.quoting).dialect
     )
-    preamble = find_preamble(head, start, tail, replace(dialect, padded=True).grammar, options.na)
+    preamble = find_preamble(head, start, tail, replace(dialect, padded=True).grammar, options)
     return preamble and (preamble, dialect.delimiter)
 
 

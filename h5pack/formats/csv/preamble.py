@@ -24,6 +24,7 @@ from h5pack.formats.csv.header import (
     outer_cells,
     usual_width,
 )
+from h5pack.formats.options import ReadOptions
 
 #: So many lines at the end of the head show what a row is like.
 TAIL_LINES = 8
@@ -72,6 +73,10 @@ class _RowShape:
         kinds = {kind_of(cells[position], self._na) for position in self.typed if position < len(cells)}
         return WORD not in kinds and bool(kinds - {GAP})
 
+    def spans(self, row: Row) -> bool:
+        """Whether a line is as wide as the table."""
+        return self.filled <= filled_width(row) <= self.width
+
     def could_name(self, row: Row) -> bool:
         """Whether a line could be the header, or a row of units."""
         is_setting = row[0].endswith(b":") or any(cell.endswith(b"=") for cell in outer_cells(row))
@@ -96,13 +101,13 @@ def _split_lines(text: bytes, start: int, grammar: Grammar) -> Iterator[Line]:
 
 
 def find_preamble(
-    head: bytes, start: int, tail: bytes, grammar: Grammar, na: tuple[str, ...]
+    head: bytes, start: int, tail: bytes, grammar: Grammar, options: ReadOptions
 ) -> Preamble | None:
     """The lines from ``start`` on that stand above a table with rows like those of ``tail``.
 
     None if the table starts at once, or if those lines could as well be bad rows of it.
     """
-    shape = _RowShape([line.cells for line in _split_lines(tail, 0, grammar)], na)
+    shape = _RowShape([line.cells for line in _split_lines(tail, 0, grammar)], options.na)
     if not shape.typed or len(shape.rows) < 3:
         return None
     lines, above = _split_lines(head, start, grammar), []
@@ -118,6 +123,10 @@ def find_preamble(
 
     header = _header_lines(above, first, shape)
     rows, top = [line.cells for line in above[: len(above) - len(header)]], [*header, first][0]
+    if rows and shape.spans(rows[0]):
+        regular = len(following) >= TAIL_LINES and all(following)
+        if options.header or not _outweighs_first_line(rows, header, shape, regular=regular):
+            return None
     if not _is_preamble(rows, top, shape, has_header=bool(header)):
         return None
     if not header and head.startswith((b"# ", b"% "), above[-1].start):
@@ -137,6 +146,22 @@ def _header_lines(above: list[Line], first: Line, shape: _RowShape) -> list[Line
     units = all(map(_UNIT.fullmatch, last)) and not has_typed_cell(names)
     shorter = sum(map(len, last)) < sum(map(len, names)) or last[-1].endswith((b")", b"]"))
     return above[-2:] if (units and shorter) or not shape.is_pair else above[-1:]
+
+
+def _outweighs_first_line(rows: list[Row], header: list[Line], shape: _RowShape, *, regular: bool) -> bool:
+    """Whether ``rows`` are surely settings, though the first is as wide as the table and could be its header.
+
+    In a clean table they would be the header and the rows whose ids, say, happen to have letters.
+    """
+    unlike_rows = len(set(map(len, rows))) > 1 or all(_SETTING.match(row[0]) for row in rows)
+    if not header:
+        return unlike_rows
+    names = outer_cells(header[0].cells[: shape.filled])
+    if has_typed_cell(names) or GAP in map(kind_of, names[1:]):
+        return False
+    plain_words = not any(re.search(rb"\d", name) or kind_of(name) == GAP for name in names)
+    all_values = regular and len(shape.typed) == shape.filled
+    return unlike_rows or header[0].apart or (plain_words and all_values)
 
 
 def _is_preamble(rows: list[Row], top: Line, shape: _RowShape, *, has_header: bool) -> bool:

@@ -61,6 +61,20 @@ def test_rows_with_words_where_later_ones_have_numbers_are_kept():
     assert got == {"id": ["A1"] * 20 + ["7"] * 20, "n": [5] * 20 + [6] * 20}
 
 
+@pytest.mark.parametrize("header", [None, True])
+@pytest.mark.parametrize("first", [["A1,0"], ["A1,0", "B2,"], ["A1,", "B2,NA"], ["A1,0", "B2,1", "C3,2"]])
+@pytest.mark.parametrize("count", [3, 30])
+def test_a_first_line_as_wide_as_the_table_is_its_header(header, first, count):
+    rows = first + [f"00{n},{n}" for n in range(count)]
+    got = convert("\n".join(["id,y", *rows]), header=header, dtype={"id": "text"})
+    assert list(got) == ["id", "y"] and got["id"] == [row.split(",")[0] for row in rows]
+
+
+def test_the_header_flag_keeps_a_first_line_that_looks_like_a_setting():
+    content = "Mode,fast\nGain,1\nLamp,on\nwave,light\n" + "400,1\n" * 9
+    assert list(convert(content, header=True, dtype={"Mode": "text", "fast": "text"})) == ["Mode", "fast"]
+
+
 def test_a_table_above_the_table_is_refused():
     table = "\nt,u,v\n" + "0.5,1.5,2.5\n" * 12
     content = "site,a,b,c\nnorth,4,5,6\nsouth,6,7,8\n" + table
