@@ -20,7 +20,6 @@ import numpy as np
 from h5pack.errors import DataError, UsageError, quote
 from h5pack.formats.objects.values import as_array, as_values
 from h5pack.ingest.fields.cast import as_category
-from h5pack.ingest.fields.fingerprint import Fingerprint
 from h5pack.ingest.recipe import Function
 from h5pack.ingest.rows import Rows
 from h5pack.schema import Array, Block, Coded, Ragged, Text, Values, field_names
@@ -36,6 +35,8 @@ class Transform:
     """The user's function, given as itself or as MODULE_OR_FILE:FUNC. One thread at a time calls it."""
 
     def __init__(self, given: str | Function) -> None:
+        from h5pack.ingest.fields.fingerprint import Fingerprint  # its imports would slow every start
+
         imported = set(sys.modules)
         self._given = given
         self._folder: str | None = None
