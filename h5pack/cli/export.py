@@ -31,6 +31,7 @@ def export(
     """
     from h5pack.cli.allocator import reuse_freed_blocks
     from h5pack.cli.progress import Progress
+    from h5pack.errors import quote_some
     from h5pack.files.urls import redact
     from h5pack.reading.opening import open as open_store
     from h5pack.reading.scanning import row_bytes
@@ -49,5 +50,7 @@ def export(
             bar.progress("exporting", done * size, len(store) * size)
 
         write(store, output, overwrite=overwrite, progress=progress)
+        if store.constants:
+            say(f"h5pack: warning: constants are no rows, and were left out: {quote_some(store.constants)}")
     if not quiet:
         say(f"{redact(output)}: {count(len(store), 'row')} of {count(len(store.fields), 'field')}")

@@ -331,6 +331,7 @@ def scheduler():
         yield cluster.scheduler_address
 
 
+@pytest.mark.parametrize("case", [(case, "csv") for case in CASES], ids="-".join, indirect=True)
 def test_a_cluster(case, scheduler):
     h5pack.convert("in", "out.h5", scheduler=scheduler, **case[2])
     assert_as_fresh()

@@ -70,6 +70,8 @@ def test_missing_values_are_empty_cells_and_keep_their_row():
     times = np.array(["NaT", "NaT", "2025-03-01"], "M8[D]")
     write({"qty": [3, np.nan, np.nan], "when": times, "note": ["a", "", ""]})
     assert printed() == 'qty,when,note\n3.0,,a\n"",,\n,2025-03-01,\n'
+    Path("t.csv").write_text(printed())
+    assert h5pack.convert("t.csv", "t.h5")["rows"] == 3
 
 
 def test_a_missing_time_in_a_ragged_row_is_not_lost():

@@ -246,3 +246,19 @@ def test_convert_does_not_write_hdf5_under_the_name_of_parquet(cli, orders):
         in cli("convert", "s.h5", "-o", "o.parquet", code=2).stderr
     )
     assert not os.path.exists("o.parquet")
+
+
+def test_a_very_wide_field_stays_one_column_and_keeps_its_names():
+    names = [f"gene{n}" for n in range(10_001)]
+    Path("a.csv").write_text(",".join(names) + "\n" + ",".join(["0.5"] * len(names)) + "\n")
+    h5pack.convert("a.csv", "s.h5")
+    h5pack.export(h5pack.open("s.h5"), "out.parquet")
+    h5pack.convert("out.parquet", "back.h5")
+    assert load("out.parquet").column_names == ["data"] and described("back.h5") == described("s.h5")
+
+
+def test_exported_columns_serve_as_labels(orders):
+    h5pack.export(h5pack.open("s.h5", fields=["id", "data"]), "labels.parquet")
+    Path("rows.csv").write_text("id,v\n9,0.5\n7,1.5\n")
+    h5pack.convert("rows.csv", "out.h5", labels="labels.parquet", on="id")
+    assert h5pack.open("out.h5")["qty"][:].tolist() == [5, 3]

@@ -127,7 +127,8 @@ class FieldChoice:
                 poolable &= ~big
         for position, name in enumerate(self._names if self._exported else ()):
             if exported := self._exported.get(name):
-                poolable[position] = exported.column is not None and not traits[position] & _NOT_NUMBERS
+                apart = traits[position] & (_NOT_NUMBERS | Trait.INDEX)
+                poolable[position] = exported.column is not None and not apart
         usual = self._recipe.default_target or np.dtype(np.float64)
         for position, target in self._declared.items():
             poolable[position] = (
