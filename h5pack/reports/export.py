@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from itertools import islice
-from typing import Any, BinaryIO
+from typing import Any
 
 import pyarrow as pa
 
@@ -65,7 +65,7 @@ def export(
             del table
 
 
-def _parquet_writer(rows: ArrowRows, file: BinaryIO) -> Any:
+def _parquet_writer(rows: ArrowRows, file: Any) -> Any:
     import pyarrow.parquet as pq
 
     # Trying a dictionary on each row group of distinct numbers would take three quarters of the time.
@@ -81,7 +81,7 @@ def _parquet_writer(rows: ArrowRows, file: BinaryIO) -> Any:
 
 
 @contextmanager
-def _whole_file(output: str, inputs: list[str], overwrite: bool) -> Iterator[BinaryIO]:
+def _whole_file(output: str, inputs: list[str], overwrite: bool) -> Iterator[Any]:
     """A file that takes the place of ``output`` once it is complete."""
     name, is_remote = redact(output), is_url(output)
     if is_remote:
@@ -101,10 +101,9 @@ def _whole_file(output: str, inputs: list[str], overwrite: bool) -> Iterator[Bin
     try:
         if not overwrite and (remote.exists(output) if is_remote else _has_bytes(path)):
             raise StoreError(f"{name} exists; --overwrite replaces it")
-        with open(open_side_file(work), "wb") as file:
-            file.truncate()
+        os.close(open_side_file(work))
+        with pa.OSFile(work, "wb") as file:  # Python's files would need the GIL for each write
             yield file
-            file.flush()
             os.fsync(file.fileno())
         if is_remote:
             remote.upload(work, output)
@@ -114,7 +113,9 @@ def _whole_file(output: str, inputs: list[str], overwrite: bool) -> Iterator[Bin
             os.replace(work, path)
             sync_folder(path)
     except OSError as error:
-        raise StoreError(f"{name} cannot be written: {error.strerror or error}") from error
+        raise StoreError(
+            f"{name} cannot be written: {os.strerror(error.errno) if error.errno else error}"
+        ) from error
     finally:
         with suppress(FileNotFoundError):
             os.unlink(work)

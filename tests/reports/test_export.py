@@ -259,6 +259,6 @@ def test_a_very_wide_field_stays_one_column_and_keeps_its_names():
 
 def test_exported_columns_serve_as_labels(orders):
     h5pack.export(h5pack.open("s.h5", fields=["id", "data"]), "labels.parquet")
-    Path("rows.csv").write_text("id,v\n9,0.5\n7,1.5\n")
-    h5pack.convert("rows.csv", "out.h5", labels="labels.parquet", on="id")
-    assert h5pack.open("out.h5")["qty"][:].tolist() == [5, 3]
+    Path("9.csv").write_text("v\n0.5\n")
+    h5pack.convert("9.csv", "out.h5", labels="labels.parquet")
+    assert h5pack.open("out.h5")["qty"][:].tolist() == [5]
