@@ -100,6 +100,7 @@ from h5pack.cli.flags import (
     flag("--include", "GLOB", "In folders and archives, take only these files.", multiple=True),
     flag("--exclude", "GLOB", "Pass these files over.", multiple=True),
     flag("--format", "NAME", "Such as csv, pickle or libsvm. With bytes, each file is one row as it is."),
+    flag("--sparse", "csr|csc", "The format of square sparse matrices in npz files that name none."),
     flag("--delimiter", "CHARS", "Such as ; or ::, or tab or space."),
     flag("--decimal", "CHAR", "The decimal mark: . or ,"),
     flag("--encoding", "NAME", "Such as utf-8, utf-16 or cp1252."),

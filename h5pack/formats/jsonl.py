@@ -37,11 +37,14 @@ _DOCUMENT = re.compile(r"\s*(?:\[\s*[{\]]|[\[{][ \t]*[\r\n])")
 _LISTS = re.compile(r"\s*\[\s*\[")
 _NEXT_LINE = re.compile(r"\][ \t]*[\r\n]\s*\[")
 _SCALARS = re.compile(r"\[\s*[^\s{\[\]]")
+# pandas never puts a blank after a colon. Python's json module and most editors do.
+_LIKE_PANDAS = re.compile(r'\s*\{\s*"(?:[^"\\]|\\.)*":\{')
 _BLANKS = re.compile(r"[\s\ufeff]*")
 _HUGE_EXPONENT = re.compile(rb"e\+?0*[1-9]\d\d")
 
 # For each part of a file, what makes its table, and the length of its text.
 _Parts = Iterator[tuple[Callable[[ReadOptions, Rules | None], Table], int]]
+_NewBlock = Callable[["_Decoder"], "_Block"]
 
 
 def read_jsonl(source: Source, stream: Stream, options: ReadOptions, rules: Rules | None) -> Iterator[Job]:
@@ -52,7 +55,9 @@ def read_jsonl(source: Source, stream: Stream, options: ReadOptions, rules: Rule
     if _LISTS.match(start) and not in_lines:  # one array of rows, unless each line is such an array
         is_document = not _NEXT_LINE.search(stream.peek(_LOOK_AHEAD_BYTES).decode(encoding, "replace"))
     pieces = iter(partial(Decoder(stream, encoding).read, BLOCK_BYTES), b"")
-    for parse, nbytes in _cut_document(pieces, options) if is_document else _cut_lines(pieces, in_lines):
+    like_pandas = bool(_LIKE_PANDAS.match(start))
+    cut = _cut_document if is_document else partial(_cut_lines, in_lines=in_lines)
+    for parse, nbytes in cut(pieces, partial(_Block, keyed=options.keyed, like_pandas=like_pandas)):
         if rules is None:
             table = parse(options, None)
             rules = rules_of(table)
@@ -61,7 +66,7 @@ def read_jsonl(source: Source, stream: Stream, options: ReadOptions, rules: Rule
             yield Job(partial(parse, options, rules), _SWELLING * nbytes)
 
 
-def _cut_lines(pieces: Iterator[bytes], in_lines: bool) -> _Parts:
+def _cut_lines(pieces: Iterator[bytes], new_block: _NewBlock, in_lines: bool) -> _Parts:
     """Blocks of whole lines. With ``in_lines``, the file's name says that even its only line is a record."""
     rest, first = bytearray(), True
     piece = next(pieces, b"")
@@ -71,7 +76,7 @@ def _cut_lines(pieces: Iterator[bytes], in_lines: bool) -> _Parts:
         if cut:
             block = b"".join((rest, piece[:cut]))
             is_whole = first and not following and not re.search(rb"[\r\n]", block.rstrip())
-            yield partial(_parse_lines, block, is_whole, in_lines, not following), len(block)
+            yield partial(_parse_lines, new_block, block, is_whole, in_lines, not following), len(block)
             rest.clear()
             first = False
         rest += piece[cut:]
@@ -119,14 +124,14 @@ def _as_float(text: str) -> float | str:
 class _Block:
     """The JSON values of one table."""
 
-    def __init__(self, decoder: _Decoder, options: ReadOptions) -> None:
+    def __init__(self, decoder: _Decoder, *, keyed: bool, like_pandas: bool) -> None:
         self.flat: list[Mapping[str, Any]] = []
         #: The file's only value, if it has no other.
         self.whole: Any = None
         self._lists: list[Any] = []
         self._labels: Collection[str] = ()
         self._notes = decoder.notes
-        self._keyed = options.keyed
+        self._keyed, self._like_pandas = keyed, like_pandas
 
     def add(self, value: Any, *, is_whole: bool) -> None:
         if not isinstance(value, list | dict):
@@ -147,17 +152,17 @@ class _Block:
             listed = listed_records(self._lists, rules) if len(self._lists) == len(self.flat) else None
             table = records_table(listed or Records(self.flat, self._labels), options, rules, dates=True)
         else:
-            table = _whole_table(self.whole, options, rules)
+            table = _whole_table(self.whole, options, rules, self._like_pandas)
         return replace(table, ends_object=last, notes=[*table.notes, *self._notes])
 
 
-def _whole_table(value: Any, options: ReadOptions, rules: Rules | None) -> Table:
+def _whole_table(value: Any, options: ReadOptions, rules: Rules | None, like_pandas: bool) -> Table:
     """A file's only value, read as its pickle would be, except that an object of lists is one record."""
     if isinstance(value, list) or options.rows_like:
         if rules and rules.names == ("data",):  # other files have several such lines
             return records_table(Records([{"data": value}]), options, rules)
         return object_table(value, options, rules)
-    found = frame_records(value, options, rules) if value else Records([])
+    found = frame_records(value, options, rules, like_pandas=like_pandas) if value else Records([])
     if found is None and is_keyed(value, options, rules):
         found = keyed_records(value)
     if found is None:
@@ -181,10 +186,16 @@ def _whole_table(value: Any, options: ReadOptions, rules: Rules | None) -> Table
 
 
 def _parse_lines(
-    text: bytes, is_whole: bool, in_lines: bool, last: bool, options: ReadOptions, rules: Rules | None
+    new_block: _NewBlock,
+    text: bytes,
+    is_whole: bool,
+    in_lines: bool,
+    last: bool,
+    options: ReadOptions,
+    rules: Rules | None,
 ) -> Table:
     decoder = _Decoder(huge_numbers=bool(_HUGE_EXPONENT.search(text.lower())))
-    block = _Block(decoder, options)
+    block = new_block(decoder)
     numbers: list[int] = []
     skipped: list[DataError] = []
     lines = text.splitlines()
@@ -223,15 +234,15 @@ def _explain(fault: Exception, line: int, remedy: str) -> DataError:
     return DataError(f"this is not valid JSON ({reason}){remedy}", line=line)
 
 
-def _cut_document(pieces: Iterator[bytes], options: ReadOptions) -> _Parts:
+def _cut_document(pieces: Iterator[bytes], new_block: _NewBlock) -> _Parts:
     """Records that span lines. Only the parser can find their ends, so it runs here and not in the jobs."""
     decoder = _Decoder()
-    document, block, start = _Document(pieces, decoder), _Block(decoder, options), 0
+    document, block, start = _Document(pieces, decoder), new_block(decoder), 0
     try:
         for value, is_whole in document.values():
             if document.consumed - start > BLOCK_BYTES and block.flat:
                 yield partial(block.table, False), document.consumed - start
-                block, start = _Block(decoder, options), document.consumed
+                block, start = new_block(decoder), document.consumed
             block.add(value, is_whole=is_whole)
     except (ValueError, RecursionError) as fault:
         raise _explain(fault, document.line_of(fault), "") from None

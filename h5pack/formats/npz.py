@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from h5pack.errors import DataError, Note, quote
+from h5pack.errors import DataError, quote
 from h5pack.files.seeking import random_access
 from h5pack.files.source import Source, Stream
 from h5pack.formats.npy import open_array
 from h5pack.formats.objects.lazy import Lazy, Sparse
-from h5pack.formats.objects.rows import cut_table, plan_table
+from h5pack.formats.objects.rows import object_jobs
 from h5pack.formats.objects.values import as_array
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
@@ -32,13 +32,12 @@ def read_npz(source: Source, stream: Stream, options: ReadOptions, rules: Rules 
     with ExitStack() as stack:
         archive = stack.enter_context(zipfile.ZipFile(stack.enter_context(random_access(source, stream))))
         arrays = dict(_open_members(source, archive, stack, options))
-        notes = _join_sparse_parts(arrays)
+        _join_sparse_parts(arrays, options)
         dropped = options.dropped(tuple(arrays))
         kept = (array for position, array in enumerate(arrays.values()) if position not in dropped)
         if options.layout == "auto" and any(isinstance(array, Sparse) for array in kept):
             options = replace(options, layout="concat")
-        plan = plan_table(arrays, options, rules)
-        yield from cut_table(replace(plan, notes=[*plan.notes, *notes]), options)
+        yield from object_jobs(arrays, options, rules)
 
 
 def _open_members(
@@ -63,33 +62,41 @@ def _open_members(
         yield name, array
 
 
-def _join_sparse_parts(arrays: dict[str, Any]) -> list[Note]:
+def _join_sparse_parts(arrays: dict[str, Any], options: ReadOptions) -> None:
     """Put a matrix ``x`` in place of the members ``x_data``, ``x_indices``, ``x_indptr``, ``x_shape``."""
-    notes = []
-    for prefix in [name.removesuffix("shape") for name in arrays if name.endswith("shape")]:
-        parts: dict[str, Any] = {
-            part: arrays[prefix + part] for part in _SCIPY_PARTS if prefix + part in arrays
-        }
-        format = _stated_format(parts)
-        if format is None and any(parts.get(part) is None for part in _CSR_PARTS):
-            continue
-        parts = {part: as_array(parts[part]) for part in (parts if format else _CSR_PARTS)}
+    matrices = list(_sparse_members(arrays))
+    # One program wrote them all, so a square matrix has the format of the others.
+    formats = {format for _, format, _ in matrices} & {"csr", "csc"}
+    usual = options.sparse or (formats.pop() if len(formats) == 1 else None)
+    for prefix, format, parts in matrices:
         stem = prefix.rstrip("_./-")
         name = stem if stem and stem not in arrays else prefix + "data"
-        rows, *columns = parts["shape"].tolist()
-        if format is None and columns == [rows]:
-            remedy = "if it is CSC, add the member format='csc' beside its shape, with the same prefix"
-            text = f"the sparse matrix {quote(name)} is square and names no format, so it is read as CSR"
-            notes.append(Note(f"sparse:{name}", f"{text}; {remedy}"))
-        # CSR has a pointer for each row, and CSC one for each column.
-        matrix = Sparse.from_parts(format or ("csr" if len(parts["indptr"]) == rows + 1 else "csc"), parts)
+        matrix = Sparse.from_parts(format or usual or "csr", parts)
+        if not (format or usual or options.dropped((name,)) or matrix.is_symmetric()):
+            raise DataError(
+                f"the sparse matrix {quote(name)} is square and names no format, so it could be read turned; "
+                "give --sparse csr, which is the usual one, or --sparse csc"
+            )
         for old in list(arrays):  # in order, as the matrix takes the place of its values
             array = arrays.pop(old)
             if old == prefix + "data":
                 arrays[name] = matrix
             elif not (old.startswith(prefix) and old.removeprefix(prefix) in parts):
                 arrays[old] = array
-    return notes
+
+
+def _sparse_members(arrays: dict[str, Any]) -> Iterator[tuple[str, str | None, dict[str, Any]]]:
+    """The prefix of each sparse matrix, its format if its own members tell that, and those members."""
+    for prefix in [name.removesuffix("shape") for name in arrays if name.endswith("shape")]:
+        parts = {part: arrays[prefix + part] for part in _SCIPY_PARTS if prefix + part in arrays}
+        format = _stated_format(parts)
+        if format is None and any(parts.get(part) is None for part in _CSR_PARTS):
+            continue
+        parts = {part: as_array(parts[part]) for part in (parts if format else _CSR_PARTS)}
+        rows, *columns = parts["shape"].tolist()
+        if format is None and columns != [rows]:  # CSR has a pointer for each row, and CSC for each column
+            format = "csr" if len(parts["indptr"]) == rows + 1 else "csc"
+        yield prefix, format, parts
 
 
 def _stated_format(parts: dict[str, Any]) -> str | None:

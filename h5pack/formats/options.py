@@ -62,6 +62,8 @@ class ReadOptions:
     #: The attributes to store on every row.
     attr: tuple[str, ...] = ()
     keyed: bool = False
+    #: "csr" or "csc", for square sparse matrices in npz files that do not say which they are.
+    sparse: str | None = None
     sample_key: str | None = None
     #: Text columns will become categories.
     categorize: bool = False

@@ -125,6 +125,7 @@ FORMAT_OPTIONS = {
     **dict.fromkeys(("from_group", "axis"), ("hdf5", "netcdf", "matlab")),
     "attr": ("hdf5", "netcdf"),
     "rows_like": ("hdf5", "netcdf", "matlab", "pickle", "npz", "jsonl"),
+    "sparse": ("npz",),
     "keyed": ("pickle", "npz", "jsonl"),
 }
 

@@ -38,7 +38,7 @@ _INHERITED = (
     *("field", "drop", "shape", "dtype", "layout", "sample_key", "path_field", "on", "pair", "unmatched"),
     *("delimiter", "decimal", "encoding", "header", "skip_rows", "na", "date_format", "pad_rows"),
     *("from_group", "axis", "header_rows", "names", "quote", "keyed", "categorize", "categories"),
-    *("rows_like", "attr", "pad_columns", "share_codes"),
+    *("rows_like", "attr", "pad_columns", "share_codes", "sparse"),
 )
 
 
@@ -79,6 +79,7 @@ class Recipe:
     names: tuple[str, ...] = ()
     quote: str | None = None
     keyed: bool = False
+    sparse: str | None = None
     categorize: bool = False
     categories: tuple[tuple[str, tuple[str, ...]], ...] = ()
     share_codes: tuple[tuple[str, ...], ...] = ()
@@ -147,6 +148,8 @@ class Recipe:
             )
         if self.decimal not in (None, ".", ","):
             raise UsageError(f"--decimal takes . or , and not {self.decimal!r}")
+        if self.sparse not in (None, "csr", "csc"):
+            raise UsageError(f"--sparse takes csr or csc; not {self.sparse!r}")
         if (self.skip_rows or 0) < 0:
             raise UsageError(f"--skip-rows cannot be negative, as {self.skip_rows} is")
         try:

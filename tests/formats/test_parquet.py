@@ -180,3 +180,23 @@ def test_a_partition_key_that_is_a_column_too_is_stored_once():
         os.makedirs(f"t/year={year}")
         pq.write_table(pa.table({"u": [0.5], "year": [year], "s": ["x"]}), f"t/year={year}/0.parquet")
     same(pack("t"), data=np.array([[0.5, 2023], [0.5, 2024]]), s=["x", "x"])
+
+
+@pytest.mark.parametrize(
+    ("word", "value", "other"),
+    [
+        ("07", 7, 8),
+        ("0.1", np.float32(0.1), 0.5),
+        ("true", True, False),
+        ("owl", "owl", "cat"),
+        ("__HIVE_DEFAULT_PARTITION__", None, 1.5),
+        ("2024-01-31", np.datetime64("2024-01-31T10:30:00"), np.datetime64("2024-02-01T10:30:00")),
+    ],
+)
+def test_a_column_must_agree_with_the_partition_folder_of_its_name(word, value, other):
+    os.makedirs(f"t/k={word}")
+    pq.write_table(pa.table({"u": np.float32([1, 2]), "k": [value, value]}), f"t/k={word}/0.parquet")
+    assert len(pack("t")["data"]) == 2
+    pq.write_table(pa.table({"u": np.float32([1, 2]), "k": [value, other]}), f"t/k={word}/0.parquet")
+    assert "--field 'file_k=k' keeps both" in refusal("t")
+    assert set(pack("t", field={"file_k": "k"})) == {"data", "file_k", "k"}

@@ -21,6 +21,7 @@ _MAX_SUBHEADERS = 4
 _BRACKETED = re.compile(rb"\(.+\)|\[.+\]")
 _FOOTNOTE = re.compile(r"\(\d\d?\)|\(1000\)")
 _DIGITS = re.compile(rb"\d+")
+_CODE = re.compile(rb"(?![ckm]?m[23]$)[\w-]*\d[\w-]*")
 _YEAR = re.compile(rb"(1[89]|2[01])\d\d")
 _INTEGER = re.compile(rb"[+-]?\d{1,100}")
 
@@ -206,6 +207,8 @@ def count_subheaders(header: Row, below: list[Row], na: tuple[str, ...]) -> int:
         units = [cell for cell, is_typed in words if is_typed]
         if has_groups(header):
             return bool(units) or filled_width(row) == 1  # pandas gives the index's name a row of its own
+        if all(map(_CODE.fullmatch, units)):
+            return False  # ids such as A1, above others that happen to have no letter
         # One word among numbers is likelier a bad value, and so is a word repeated beside a row's name.
         alone = len(units) == len(words) > 0 and len(row) > 1
         return alone or len(set(units)) > 1 or any(map(_BRACKETED.fullmatch, units))

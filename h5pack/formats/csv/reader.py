@@ -218,6 +218,7 @@ def read_many(files: Bundle, options: ReadOptions, rules: Rules | None) -> tuple
     if (
         not starts_like(first, dialect)
         or (tops != tops[0]).any()
+        or (dialect.width == 1 and b"\r\r\n" in files.data.tobytes())
         or (files.data[starts + size] == ord("#")).any()
     ):
         return None

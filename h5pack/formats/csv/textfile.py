@@ -11,7 +11,15 @@ from h5pack.errors import DataError, Note
 from h5pack.formats import table
 from h5pack.formats.csv.detection import detect, known_dialect, review_quoting, starts_like
 from h5pack.formats.csv.dialect import MAX_ROW_BYTES, USUAL_QUOTING, Dialect, check_flags
-from h5pack.formats.csv.grammar import Bytes, Grammar, count_line_ends, end_of_rows, lines_of, unclosed_quote
+from h5pack.formats.csv.grammar import (
+    LINE_END,
+    Bytes,
+    Grammar,
+    count_line_ends,
+    end_of_rows,
+    lines_of,
+    unclosed_quote,
+)
 from h5pack.formats.csv.layout import Layout
 from h5pack.formats.decoding import Decoder, encoding_at_start, is_utf8
 from h5pack.formats.options import ReadOptions
@@ -141,6 +149,9 @@ class TextFile:
         self._splitter.fill(max(table.BLOCK_BYTES, _HEAD_BYTES))
 
         self.top, self._has_gaps = b"", False
+        # Python's csv module ends lines so on Windows, unless the file was opened with newline="".
+        first_end = LINE_END.search(self._splitter.buffer, 0, _HEAD_BYTES)
+        self._doubles_cr = bool(first_end and self._splitter.buffer.startswith(b"\r\r\n", first_end.start()))
         self.layout = self._find_layout(reference)
         self.dialect = self.layout.dialect if self.layout else Dialect()
         self.dialect = replace(self.dialect, encoding=self._text.encoding)
@@ -238,6 +249,8 @@ class TextFile:
             if splitter.at_end and not splitter.buffer.strip():
                 data += splitter.take(len(splitter.buffer))
         if self.dialect.width == 1:
+            if self._doubles_cr:  # the block before this one ends at the first CR
+                data = data.removeprefix(b"\r\n").replace(b"\r\r\n", b"\r\n")
             data = self._with_last_gaps(data)
         if self.dialect.encoding != self._text.encoding:
             self.dialect = replace(self.dialect, encoding=self._text.encoding)

@@ -27,8 +27,13 @@ def are_row_labels(keys: Iterable[Any]) -> bool:
     return all(isinstance(key, datetime.date) or _LABEL.fullmatch(name_of(key)) for key in keys)
 
 
-def frame_records(mapping: Mapping[Any, Any], options: ReadOptions, rules: Rules | None) -> Records | None:
-    """The rows of a frame in the layout ``table``, ``split``, ``tight`` or ``columns``, if this is one."""
+def frame_records(
+    mapping: Mapping[Any, Any], options: ReadOptions, rules: Rules | None, *, like_pandas: bool = False
+) -> Records | None:
+    """The rows of a frame in the layout ``table``, ``split``, ``tight`` or ``columns``, if this is one.
+
+    ``like_pandas`` says that the dict is JSON that was spaced as ``to_json`` spaces it.
+    """
     data = mapping.get("data")
     if options.keyed:
         return None
@@ -38,7 +43,7 @@ def frame_records(mapping: Mapping[Any, Any], options: ReadOptions, rules: Rules
         return _with_index(rest, {key: [row[key] for row in data] for key in keys}, rules)
     if mapping.keys() <= _SPLIT_KEYS and isinstance(data, list):
         return _split_records(mapping, rules)
-    if not _holds_columns(mapping, options, rules):
+    if not _holds_columns(mapping, options, rules, like_pandas):
         return None
     labels = list(next(iter(mapping.values())))
     records = [flatten({name: column[label] for name, column in mapping.items()}) for label in labels]
@@ -79,7 +84,9 @@ def _with_index(records: Sequence[Mapping[str, Any]], levels: dict[str, Any], ru
     return Records([{**label, **record} for label, record in zip(labels, records, strict=True)], names)
 
 
-def _holds_columns(mapping: Mapping[Any, Any], options: ReadOptions, rules: Rules | None) -> bool:
+def _holds_columns(
+    mapping: Mapping[Any, Any], options: ReadOptions, rules: Rules | None, like_pandas: bool
+) -> bool:
     """Whether a dict of dicts has a column under each key, and not a record."""
     dicts = list(mapping.values())
     if not is_records(dicts) or not dicts[0] or any(each.keys() != dicts[0].keys() for each in dicts):
@@ -101,14 +108,15 @@ def _holds_columns(mapping: Mapping[Any, Any], options: ReadOptions, rules: Rule
         return rules.find(name_of(next(iter(mapping)))) is not None
     if options.layout == "concat" and options.company.sources:
         return True
-    is_tall = len(dicts) > max(len(inner), MANY_KEYS)
-    if labelled and not is_tall and not are_row_labels(mapping):
+    is_tall, keys_are_labels = len(dicts) > max(len(inner), MANY_KEYS), are_row_labels(mapping)
+    if labelled and not is_tall and not keys_are_labels:
         return True
     if labelled:
-        is_unclear = not is_tall or (name_of(inner[0]) == "0" and not are_row_labels(mapping))
+        is_unclear = like_pandas or not is_tall or (name_of(inner[0]) == "0" and not keys_are_labels)
+    elif keys_are_labels or is_tall:
+        is_unclear = False
     else:
-        is_unclear = max(len(dicts), FEW_KEYS) < len(inner) and len(dicts) <= MANY_KEYS
-        is_unclear &= not are_row_labels(mapping)
+        is_unclear = like_pandas or (len(dicts) <= MANY_KEYS and len(inner) > max(len(dicts), FEW_KEYS))
     if is_unclear and options.company.sources:
         raise DataError(
             f"its keys {quote_some(mapping, 3)} may name columns or rows; --concat takes them for columns "

@@ -131,6 +131,13 @@ class Sparse(Lazy):
         ]
         return cls(shape, data[:count], indices[::-1] if format == "csc" else indices[-len(shape) :])
 
+    def is_symmetric(self) -> bool:
+        """Whether a square matrix has the very same entries when it is turned."""
+        rows, columns = self._coordinates
+        one, other = np.lexsort((columns, rows)), np.lexsort((rows, columns))
+        pairs = (rows, columns), (columns, rows), (self._data, self._data)
+        return all(np.array_equal(own[one], turned[other]) for own, turned in pairs)
+
     def take(self, start: int, stop: int) -> Array:
         rows, *rest = self._coordinates
         # Bounds of the indices' own type, or NumPy would convert all of those on every call.

@@ -6,7 +6,9 @@ import os
 import re
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import takewhile
+from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
@@ -15,12 +17,13 @@ from h5pack.errors import DataError, quote
 from h5pack.files.listing import Listing
 from h5pack.files.names import stem
 from h5pack.files.urls import redact
+from h5pack.formats.csv.cells import BOOLEANS, read_time, time_unit
 from h5pack.formats.missing import means_missing
 from h5pack.ingest.fields.selector import declared_columns
 from h5pack.ingest.joins.join import for_each_row, for_each_segment, join
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.rows import Rows
-from h5pack.schema import Array, Block, Coded, Text, Values, field_names
+from h5pack.schema import Array, Block, Coded, Ragged, Text, Values, field_names
 from h5pack.units import count
 
 #: In place of the type of a partition key that ``--drop`` names.
@@ -36,6 +39,9 @@ def join_paths(rows: Rows, files: Sequence[str], recipe: Recipe, partitions: Map
     if not (recipe.path_field or partitions or recipe.sample_key):
         return rows
     paths, files = for_each_segment(rows, rows.paths), for_each_segment(rows, files)
+    for name, kind in partitions.items():
+        if kind != DROPPED and not recipe.transform and _has(rows, name):
+            _check_partition(rows, files, name, recipe.na)
     blocks: dict[str, Block] = {
         "--path-field": {
             name: Coded.of(capture(pattern, path, "--path-field") for path in paths)
@@ -64,6 +70,39 @@ def values_of_path(path: str, recipe: Recipe) -> tuple[object, ...]:
 
 def _has(rows: Rows, name: str) -> bool:
     return name in rows.block or any(name in (each.columns or ()) for each in rows.headings.values())
+
+
+def _check_partition(rows: Rows, files: list[str], name: str, na: tuple[str, ...]) -> None:
+    """Refuse a column that has a partition's key for its name, but other values than its folders."""
+    column, start = rows.column(name), 0
+    if column is None or type(column) is Ragged or getattr(column, "ndim", 1) > 1:
+        return
+    for path, (_, length) in zip(files, rows.runs(), strict=True):
+        word, cells = _partitions_of(os.path.dirname(path)).get(name), column[start : start + length]
+        start += length
+        distinct = np.unique(cells) if isinstance(cells, np.ndarray) else dict.fromkeys(cells.tolist())
+        for cell in distinct if word is not None else ():
+            if not _spells(str(word), cell, na):
+                raise DataError(
+                    f"its column {quote(name)} holds {quote(str(cell))}, but its folder says {quote(word)}; "
+                    f"--field {quote(f'file_{name}={name}')} keeps both",
+                    path=path,
+                )
+
+
+def _spells(word: str, value: Any, na: tuple[str, ...]) -> bool:
+    """Whether a folder's name is this value. It may give a time in a coarser unit."""
+    if word.lower() == str(value).lower() or (means_missing(word, na) and means_missing(str(value), na)):
+        return True
+    with suppress(ValueError):
+        if isinstance(value, np.datetime64) and (moment := read_time(word)):
+            return bool(
+                value.astype(f"M8[{time_unit(moment.traits)}]") == np.datetime64(moment.day_first, "ns")
+            )
+        if isinstance(value, np.datetime64):
+            return str(value).startswith(word)
+        return bool(value == float(BOOLEANS.get(word.lower(), word)))
+    return False
 
 
 def find_partitions(paths: Iterable[str], arguments: Sequence[str], recipe: Recipe) -> dict[str, str]:

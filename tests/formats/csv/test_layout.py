@@ -337,3 +337,15 @@ def test_limits(monkeypatch):
 
 def test_too_many_columns():
     assert "limit of 2,000,000 columns" in refusal("1," * 2_000_000 + "1\n")
+
+
+@pytest.mark.parametrize("top", ["v\n", ""])
+@pytest.mark.parametrize("copies", [1, 40])
+@pytest.mark.parametrize("body", ["1.5\n2\n3\n", "1.5\n\n2\n3\n\n"])
+def test_one_column_whose_lines_end_with_two_carriage_returns(top, body, copies, monkeypatch):
+    clean = convert(*[top + body * 50] * copies)
+    doubled = [(top + body * 50).replace("\n", "\r\r\n")] * copies
+    assert convert(*doubled) == clean
+    monkeypatch.setattr("h5pack.formats.table.BLOCK_BYTES", 64)
+    monkeypatch.setattr("h5pack.formats.csv.textfile._HEAD_BYTES", 64)
+    assert convert(*doubled) == clean

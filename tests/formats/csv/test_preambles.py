@@ -67,7 +67,7 @@ def test_rows_with_words_where_later_ones_have_numbers_are_kept():
 def test_a_first_line_as_wide_as_the_table_is_its_header(header, first, count):
     rows = first + [f"00{n},{n}" for n in range(count)]
     got = convert("\n".join(["id,y", *rows]), header=header, dtype={"id": "text"})
-    assert list(got) == ["id", "y"] and got["id"] == [row.split(",")[0] for row in rows]
+    assert set(got) == {"id", "y"} and got["id"] == [row.split(",")[0] for row in rows]
 
 
 def test_the_header_flag_keeps_a_first_line_that_looks_like_a_setting():

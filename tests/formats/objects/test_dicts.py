@@ -104,9 +104,16 @@ def test_sparse_parts_give_dense_rows(format, prefix, name):
 
 
 def test_a_square_matrix_must_name_its_format_to_be_sure():
-    np.savez("a.npz", **sparse_parts("x_", "csr", DENSE[:, :3]))
-    with warns("read as CSR"):
-        same(pack("a.npz"), x=DENSE[:, :3])
+    square = DENSE[:, :3]
+    for format in ("csr", "csc"):
+        np.savez("a.npz", **sparse_parts("x_", format, square), y=np.arange(3))
+        assert "--sparse csr" in refusal("a.npz")
+        same(pack("a.npz", sparse=format), x=square, y=np.arange(3))
+        same(pack("a.npz", drop="x"), y=np.arange(3))
+        np.savez("a.npz", **sparse_parts("x_", format, square), **sparse_parts("z_", format))
+        same(pack("a.npz"), x=square, z=DENSE)
+        np.savez("a.npz", **sparse_parts("x_", format, square + square.T))
+        same(pack("a.npz"), x=square + square.T)
     np.savez("a.npz", **sparse_parts("x_", "csc", DENSE[:, :3]), x_format="csc")
     same(pack("a.npz"), x=DENSE[:, :3])
 

@@ -102,6 +102,23 @@ def test_a_frame_that_reads_as_well_turned_needs_a_flag(names):
     assert np.array_equal(pack("a.json", keyed=True)["data"], grid.T)
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("rows", [2, 3, 8])
+def test_a_small_frame_of_one_type_is_told_from_records_by_its_spacing(rows, indent):
+    frame = pd.DataFrame(GRID[:rows], list("pqrstuvw")[:rows], ["a", "b", "c"])
+    frame.to_json("a.json", indent=indent)
+    assert "--concat" in refusal("a.json")
+    same(pack("a.json", concat=True), data=GRID[:rows], index=list(frame.index))
+    same(pack(as_json(frame.to_dict("index"), indent=indent)), data=GRID[:rows], key=list(frame.index))
+
+
+def test_a_wide_frame_of_numbered_rows_and_columns_needs_a_flag():
+    grid = np.arange(600.0).reshape(3, 200)
+    pd.DataFrame(grid).to_json("a.json")
+    assert "--concat" in refusal("a.json")
+    same(pack("a.json", concat=True), data=grid)
+
+
 def test_records_under_a_key_are_rows_with_the_scalars_beside_them():
     pages = [
         {"n": 1, "meta": {"by": "me"}, "result": {"items": items}}
