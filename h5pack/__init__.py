@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from h5pack.ingest.merge import merge
     from h5pack.ingest.writer import Writer
     from h5pack.reading.opening import open
-    from h5pack.reading.store import Store
+    from h5pack.reading.store import Store, mix
     from h5pack.reports.export import export
 
 __version__ = "1.1.0"
@@ -30,6 +30,7 @@ __all__ = [
     "convert",
     "export",
     "merge",
+    "mix",
     "open",
 ]
 
@@ -40,6 +41,7 @@ _HOMES = {
     "convert": "ingest.convert",
     "export": "reports.export",
     "merge": "ingest.merge",
+    "mix": "reading.store",
     "open": "reading.opening",
 }
 

@@ -45,6 +45,10 @@ class Dataset(torch.utils.data.Dataset[Any]):
 
     def __init__(self, store: Store, *, dtype: _Types = None, transform: _Transform = None) -> None:
         _check_store(store)
+        if store._view.parts and not isinstance(self, _BatchDataset):
+            raise UsageError(
+                "a DataLoader's own order would lose the shares of a mix; use h5pack.torch.loader"
+            )
         self.store = store
         self.transform = transform
         self._casts = _choose_casts(store, dtype)

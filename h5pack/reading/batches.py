@@ -25,6 +25,7 @@ from h5pack.reading.order import BatchEdges, Permutation, RunOrder, bucket_order
 from h5pack.reading.padding import choose_fills, length_name, pad_batches, read_lengths
 from h5pack.reading.rowmaps import Runs, rows_of
 from h5pack.reading.scanning import row_bytes
+from h5pack.reading.shares import MixedOrder
 from h5pack.reading.view import AllRows, View
 from h5pack.reading.weights import weigh_rows
 from h5pack.schema import Array, spans
@@ -88,6 +89,10 @@ class BatchOptions:
         weighted = self.weights is not None or self.balance is not None
         if weighted and (not shuffle or shuffle == "blocks"):
             raise UsageError("weights= and balance= draw single rows at random, so they need shuffle=True")
+        if view.parts and (weighted or shuffle == "blocks"):
+            raise UsageError(
+                'a mix draws by its shares, so it takes no weights=, balance= or shuffle="blocks"'
+            )
         if bucket is not None:
             varying = [name for name, field in view.fields.items() if field.varies]
             if not isinstance(bucket, str) or bucket not in varying:
@@ -150,13 +155,16 @@ class Epoch:
         # A last batch that takes a spare row is read apart from the tasks.
         is_short = (edges.stop - edges.first) * edges.world_size < edges.rows and not edges.drop_last
         self._task_batches = edges.batches - (is_short and even)
-        self._order: Permutation | RunOrder | None = None
+        self._order: Permutation | RunOrder | MixedOrder | None = None
         self._pool_rows = max(edges.rows, 1)
         self._is_pooled = batching.blocks is not None or batching.bucket is not None
         if batching.blocks is not None:
             blocks = mark.blocks or batching.blocks
             self._order = RunOrder(edges.rows, blocks.run_rows, *self._seeds)
             self._size_pools(blocks.buffer_rows // edges.batch_size)
+        elif view.parts:
+            seed = batching.seed if batching.shuffle else None
+            self._order = MixedOrder([part.rows for part in view.parts], view.shares, mark.epoch, seed)
         elif batching.shuffle and batching.draws is None:
             self._order = Permutation(view.rows, *self._seeds)
         if batching.bucket is not None:
@@ -210,7 +218,7 @@ class Epoch:
             positions = self._left[positions]
         if self._batching.draws is not None:
             return self._batching.draws.draw(positions, *self._seeds)
-        return self._order[positions] if isinstance(self._order, Permutation) else positions
+        return self._order[positions] if isinstance(self._order, Permutation | MixedOrder) else positions
 
     def _runs(self, pool: int) -> tuple[Array, Array]:
         """The runs of rows in a pool of ``shuffle="blocks"``."""
@@ -244,7 +252,7 @@ class Epoch:
     def _choices(self, first: int, step: int, row_cost_bytes: int) -> Iterator[tuple[int, Choice]]:
         """For each task, the batch after it and its rows, with the shape (batches, batch size)."""
         held, pooled = -1, np.empty(0, np.int64)
-        in_order = not self._batching.shuffle and self._left is None
+        in_order = not self._batching.shuffle and self._left is None and not self._view.parts
         for after, pool, starts, size in self._tasks(first, step, row_cost_bytes):
             shape, lengths = (len(starts), size), np.full(len(starts), size)
             if self._is_pooled:

@@ -30,9 +30,8 @@ def schema_of(store: Store) -> Schema:
 def categories_of(store: Store) -> dict[str, tuple[str, ...]]:
     """The names, by code, of each category among the fields of `schema_of`."""
     view = store._view
-    return {
-        part.name: names for name, names in view.files.categories.items() for part, _ in _parts(view, name)
-    }
+    named = [name for name, field in view.fields.items() if field.has_categories]
+    return {part.name: view.files.categories[name] for name in named for part, _ in _parts(view, name)}
 
 
 def read_block(store: Store, rows: slice | Array, fields: Iterable[str] | None = None) -> Block:

@@ -15,7 +15,7 @@ from h5pack.casting import conform, widen
 from h5pack.errors import DataError, StoreError, UsageError, quote, quote_some
 from h5pack.reading import readers, remote
 from h5pack.reading.origins import Origins
-from h5pack.reading.readers import Column, Joined, Mapped, Varying, open_dataset, read_all
+from h5pack.reading.readers import Column, Joined, Mapped, Request, Varying, open_dataset, read_all
 from h5pack.schema import Array, Coded, Field, Ragged, Text
 from h5pack.storage.read.catalog import Member, Stored
 from h5pack.storage.read.direct import likeness
@@ -132,7 +132,7 @@ class Files:
             column = open_dataset(info, name, stored.axis, self.memory, verify=self.verify)
 
         if stored.decode:  # only the values tell whether they fit the field
-            return Mapped(Mapped(column, stored.decode), partial(_widen, field, member.place))
+            return Mapped(Mapped(column, stored.decode), partial(widen_values, field, member.place))
         if len(stored.datasets) == 1 and own.varies:
             column = Mapped(
                 column, readers.to_text if own.kind == "text" else partial(readers.to_ragged, own.dtype)
@@ -149,7 +149,7 @@ class Files:
             column = Mapped(column, partial(readers.recode, table, member.place, name))
             return column if field.has_categories else Mapped(column, partial(_spell, list(shared)))
         if (own.kind, own.dtype) != (field.kind, field.dtype):
-            column = Mapped(column, partial(_widen, field, member.place))
+            column = Mapped(column, partial(widen_values, field, member.place))
         return column
 
     def _read_names(self, stored: Stored) -> list[str]:
@@ -181,6 +181,19 @@ class Files:
         if self.is_remote and isinstance(column, Joined) and not reading_ahead():
             _kept = remote.request([(column, starts, lengths)])  # so that its files are fetched side by side
         return column.read(starts, lengths, stream)
+
+    def requests(self, names: Sequence[str], starts: Array, lengths: Array | None) -> list[Request]:
+        return [(self.columns[name], starts, lengths) for name in names]
+
+    def values_of(self, name: str) -> Column | None:
+        """The values of all rows of a ragged field, end to end, if they are stored just as they are read."""
+        pieces = []
+        for number, stored in enumerate(self.stored(name) if name in self.schema else ()):
+            rows, dtype = self._varying.get((name, number)), self.schema[name].dtype
+            if rows is None or stored.field.has_categories or stored.datasets[0].dtype != dtype:
+                return None
+            pieces.append((rows.values, 0, rows.values.rows))
+        return Joined(pieces) if len(pieces) > 1 else pieces[0][0] if pieces else None
 
     def stored(self, name: str) -> list[Stored]:
         """A field as each member stores it."""
@@ -258,7 +271,7 @@ def _spell(names: list[str], codes: Array) -> Text:
     return Text.of(Coded(codes, names).tolist())
 
 
-def _widen(field: Field, place: str, values: Any) -> Any:
+def widen_values(field: Field, place: str, values: Any) -> Any:
     if isinstance(values, Text) and field.kind == "ragged":
         values = Ragged(values.values, values.offsets)
     try:

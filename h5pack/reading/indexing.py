@@ -101,24 +101,14 @@ def fetch_all(view: View, choice: Choice) -> dict[str, Any]:
 def read_fields(view: View, choice: Choice, lane: Lane = "now") -> dict[str, Any]:
     """`View.read` of every field, with the rows mapped once. A server is asked for all at once."""
     stored = dict.fromkeys(view.fields)
+    reads = list(view.resolve(list(stored), choice.starts, choice.lengths, choice.stream))
     if view.files.is_remote:
-        runs = stored_runs(view, choice)
-        _kept = remote.request([(column, *runs) for column in view.files.columns.values()], lane)
-    reads = view.resolve(list(stored), choice.starts, choice.lengths, choice.stream)
+        asked = [each for read in reads for each in read[0].requests(*read[1:4])]
+        _kept = remote.request(asked, lane)
     for reader, names, starts, lengths, stream in reads:
         for name in names:
             stored[name] = reader.read(name, starts, lengths, stream)
     return stored
-
-
-def stored_runs(view: View, choice: Choice) -> tuple[Array, Array | None]:
-    """The runs of rows of the files that any field of these rows is read from."""
-    reads = view.resolve(list(view.fields), choice.starts, choice.lengths, choice.stream)
-    runs = [(starts, lengths) for _, _, starts, lengths, _ in reads]
-    if len(runs) == 1:
-        return runs[0]
-    sizes = [np.ones_like(starts) if lengths is None else lengths for starts, lengths in runs]
-    return np.concatenate([starts for starts, _ in runs]), np.concatenate(sizes)
 
 
 def whole_number(value: Any, name: str, least: int | None = None) -> int:

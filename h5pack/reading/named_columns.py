@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from h5pack.errors import UsageError, quote, quote_some
+from h5pack.reading.readers import Request
 from h5pack.reading.rowmaps import Runs
 from h5pack.reading.view import Derived, FieldReader, Read, View
 from h5pack.schema import Array, Field
@@ -37,6 +38,8 @@ def with_columns(view: View, names: Iterable[str]) -> View:
 
 class NamedColumns(Derived):
     """The rows of another view, with these of its fields and columns as fields."""
+
+    takes_mixes = True
 
     def __init__(self, parent: View, names: Sequence[str]) -> None:
         super().__init__(parent, parent.rows)
@@ -91,3 +94,6 @@ class _Picker:
                 for each, place in self._places.items():
                     self._columns[each][start : start + step] = values[..., place]
         return self._columns[name]
+
+    def requests(self, names: Sequence[str], starts: Array, lengths: Array | None) -> list[Request]:
+        return self._reader.requests([self._owner.name], starts, lengths)

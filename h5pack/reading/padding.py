@@ -40,11 +40,11 @@ def choose_fills(view: View, pad: Any) -> dict[str, Array]:
             raise UsageError(
                 f"pad= would hide the field {quote(length_name(name))}; leave it out with fields="
             )
-        fills[name] = _as_fill(name, value, view.fields[name].dtype)
+        fills[name] = as_fill(name, value, view.fields[name].dtype)
     return fills
 
 
-def _as_fill(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
+def as_fill(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
     """The value of ``pad=`` in a field's type, which must be able to hold it."""
     given = np.asarray(value)
     if given.dtype.kind == "b" and dtype.kind != "b":
@@ -87,6 +87,8 @@ def read_lengths(view: View, name: str, dtype: type[np.integer[Any]] = np.int64)
     """The length of each row of a ragged field, or its bytes for text. It saturates a small ``dtype``."""
     if not view.fields[name].varies:
         raise UsageError(f"{quote(name)} is {view.fields[name].describe()}, so all its rows have one length")
+    if view.parts:
+        return np.concatenate([read_lengths(part, name, dtype) for part in view.parts])
     stored = _stored_lengths(AllRows(view.files), name, dtype)
     if isinstance(view, AllRows):
         return stored

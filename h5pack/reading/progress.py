@@ -101,6 +101,8 @@ class Progress:
             "seed": batching.seed,
             "weights": None if batching.draws is None else batching.draws.fingerprint,
             "bucket": batching.bucket,
+            "shares": list(batching.view.shares) or None,
+            "rows_of_stores": [part.rows for part in batching.view.parts] or None,
         }
 
     def state(self) -> dict[str, Any]:

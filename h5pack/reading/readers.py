@@ -67,7 +67,7 @@ class Varying:
         self, datasets: Sequence[DatasetInfo], name: str, kind: type[Ragged], memory: Memory, *, verify: bool
     ) -> None:
         # The smallest come first, as they gain the most from being kept decoded.
-        *shapes, self._offsets, self._values = (
+        *shapes, self._offsets, self.values = (
             open_dataset(info, name, 0, memory, verify=verify) for info in datasets[::-1]
         )
         self._shapes = shapes[0] if shapes else None
@@ -81,7 +81,7 @@ class Varying:
         offsets, lasts, sizes = self._read_offsets(starts, counts, stream)
         firsts = offsets[lasts - counts]
         try:
-            values = self._values.read(firsts, offsets[lasts] - firsts, stream)
+            values = self.values.read(firsts, offsets[lasts] - firsts, stream)
         except DamageError as error:  # it counts values, and the user counts rows
             begins, rows = np.delete(offsets, lasts), spans(starts, counts)
             hit = rows[(begins < error.stop) & (begins + sizes > error.start)]
@@ -101,14 +101,14 @@ class Varying:
             yield self._shapes, starts, lengths
         offsets, lasts, _ = self._read_offsets(starts, counts, False)
         firsts = offsets[lasts - counts]
-        yield self._values, firsts, offsets[lasts] - firsts
+        yield self.values, firsts, offsets[lasts] - firsts
 
     def _read_offsets(self, starts: Array, counts: Array, stream: bool) -> tuple[Array, Array, Array]:
         """The offsets of runs end to end, the position among them of each run's last, and each row's size."""
         offsets = self._offsets.read(starts, counts + 1, stream).astype(np.int64, copy=False)
         lasts = np.cumsum(counts + 1) - 1
         sizes = np.delete(np.diff(offsets), lasts[:-1])
-        if len(offsets) and (offsets.min() < 0 or offsets.max() > self._values.rows or (sizes < 0).any()):
+        if len(offsets) and (offsets.min() < 0 or offsets.max() > self.values.rows or (sizes < 0).any()):
             stop = int((starts + counts).max())
             raise DamageError(
                 self._info, self._name, int(starts.min()), stop, "their offsets are out of order"

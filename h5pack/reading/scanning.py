@@ -15,7 +15,8 @@ def row_bytes(view: View, names: Iterable[str] | None = None) -> int:
     """The mean size of a row in memory."""
     total = 0
     for name in names or view.fields:
-        each = view.files.row_bytes(name) if name in view.files.schema else view.fields[name].item_bytes
+        field = view.fields[name]
+        each = view.files.row_bytes(name) if field.varies else field.item_bytes
         total += each * prod(view.frame(name))
     return max(total, 1)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from h5pack.errors import UsageError
-from h5pack.reading.indexing import Choice, stored_runs
+from h5pack.reading.indexing import Choice
 from h5pack.reading.rowmaps import row_numbers, row_slices
 from h5pack.reading.scanning import scan_view
 from h5pack.reading.view import View
@@ -17,6 +17,8 @@ from h5pack.units import MIB
 
 def list_sources(view: View) -> list[str]:
     """The sources that give values to a view, each once, in stored order."""
+    if view.parts:
+        return list(dict.fromkeys(name for part in view.parts for name in list_sources(part)))
     origins = view.files.origins
     if view.row_mixes_sources:
         found = (origins.find(rows)[0] for rows in _rows_under(view))
@@ -46,10 +48,20 @@ def find_sources(view: View, rows: Array | None) -> Iterator[tuple[slice, Array]
 def _rows_under(view: View) -> Iterator[Array]:
     """All stored rows that a view reads, in blocks. Where runs in a block overlap, a row comes once."""
     for block in scan_view(view, 8 * MIB):
-        starts, lengths = stored_runs(view, Choice.run(block.start, block.stop))
+        starts, lengths = _stored_runs(view, Choice.run(block.start, block.stop))
         if lengths is not None:
             order = starts.argsort()
             stops = np.maximum.accumulate((starts + lengths)[order])
             starts = np.maximum(starts[order], np.append(0, stops[:-1]))
             starts = spans(starts, stops - starts)
         yield starts
+
+
+def _stored_runs(view: View, choice: Choice) -> tuple[Array, Array | None]:
+    """The runs of rows of the files that any field of these rows is read from."""
+    reads = view.resolve(list(view.fields), choice.starts, choice.lengths, choice.stream)
+    runs = [(starts, lengths) for _, _, starts, lengths, _ in reads]
+    if len(runs) == 1:
+        return runs[0]
+    sizes = [np.ones_like(starts) if lengths is None else lengths for starts, lengths in runs]
+    return np.concatenate([starts for starts, _ in runs]), np.concatenate(sizes)

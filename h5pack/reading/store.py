@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 
-from h5pack.errors import UsageError, quote, quote_some
+from h5pack.errors import H5packWarning, UsageError, quote, quote_some
 from h5pack.reading import display
 from h5pack.reading.batches import Batches, BatchOptions, Bookmark, Epoch, Shuffle
 from h5pack.reading.dataframes import to_dataframe
 from h5pack.reading.field import FieldView
 from h5pack.reading.indexing import choose, fetch_all, whole_number
+from h5pack.reading.mixing import Mix
 from h5pack.reading.named_columns import with_columns
+from h5pack.reading.packing import Packed
 from h5pack.reading.scanning import scan_view
 from h5pack.reading.selections import select_rows
 from h5pack.reading.series import Series
@@ -164,6 +167,30 @@ class Store:
         )
         return Store(windows)
 
+    def pack(
+        self, field: str | Iterable[str], length: int, *, pad: Any = None, drop_last: bool = False
+    ) -> Store:
+        """A view in which the rows of a ragged field lie end to end, cut into rows of ``length`` tokens.
+
+        It has that field, or several of the same lengths, and ``"NAME.position"``: each token's place in its
+        document. ``pad`` is the value, or a dict of them, that fills the last row; its position is -1.
+        Without it the tokens that fill no row are left out, with a warning unless ``drop_last``.
+
+        A mix gives the mix of its packed stores, so that the shares are those of tokens.
+        """
+        names, view = [field] if isinstance(field, str) else list(dict.fromkeys(field)), self._view
+        if not names or (drop_last and pad is not None):
+            raise UsageError("pack takes at least one field, and either pad= or drop_last=")
+        parts = [Packed(each, names, whole_number(length, "length", 1), pad) for each in view.parts or [view]]
+        if (left_out := sum(part.left_out for part in parts)) and not drop_last:
+            warnings.warn(
+                f"the last {left_out:,} tokens fill no row of {length:,} and are left out; "
+                "pad=0 keeps them in a padded row, and drop_last=True says that they may go",
+                H5packWarning,
+                stacklevel=2,
+            )
+        return Store(Mix(parts, view.shares) if view.parts else parts[0])
+
     def split(
         self,
         *fractions: float,
@@ -226,6 +253,8 @@ class Store:
         one or two may be short. ``drop_last`` leaves out the rows that do not fill a batch on every rank.
         ``start_batch`` passes over batches without reading them.
         """
+        if self._view.parts and epoch is None:
+            raise UsageError("a mix needs epoch=, as each epoch goes on where the one before has stopped")
         if shuffle in (True, "blocks") and epoch is None:
             raise UsageError("shuffling needs epoch=, or every epoch would have the same order")
         view, world_size = self._view, whole_number(world_size, "world_size", 1)
@@ -260,7 +289,8 @@ class Store:
 
     def close(self) -> None:
         """Release the files, for every store that shares them. Until then they cannot be appended to."""
-        self._view.files.close()
+        for view in (self._view, *self._view.parts):
+            view.files.close()
 
     def __enter__(self) -> Store:
         return self
@@ -273,6 +303,19 @@ class Store:
 
     def _repr_html_(self) -> str:
         return display.as_html(self._view, self.fields)
+
+
+def mix(stores: Iterable[Store], shares: Sequence[float] | None = None) -> Store:
+    """Stores or views with the same fields as one `Store`, whose epochs draw from them in these shares.
+
+    Its rows are theirs, end to end, and an epoch has as many. Every stretch of an epoch holds the shares,
+    which are in proportion to the numbers given, or else to the stores' rows. No row of a store comes again
+    before all of its rows have come, across epochs too. Categories are matched by name.
+    """
+    parts = list(stores) if isinstance(stores, Iterable) and not isinstance(stores, Store) else []
+    if not parts or not all(isinstance(part, Store) for part in parts):
+        raise UsageError("mix takes a list of stores from h5pack.open, or of views of them")
+    return Store(Mix([part._view for part in parts], shares))
 
 
 def _same_attribute(one: Any, other: Any) -> bool:

@@ -5,14 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
+from h5pack.errors import UsageError
 from h5pack.reading.files import Files
+from h5pack.reading.readers import Request
 from h5pack.schema import Array, Field
+
+MIX_HAS_NO_VIEWS = "a view of a mix would lose its shares; make that view of each store, and mix those"
 
 
 class FieldReader(Protocol):
     """Reads the values of a field: the files do, or the view that adds the field."""
 
     def read(self, name: str, starts: Array, lengths: Array | None, stream: bool) -> Any: ...
+
+    def requests(self, names: Sequence[str], starts: Array, lengths: Array | None) -> list[Request]:
+        """What `read` would ask of columns for these fields, so that a server can be asked beforehand."""
 
 
 #: Where some fields are read: their reader, their names, and the arguments of its `read`.
@@ -37,6 +44,9 @@ class View:
     row_mixes_sources = False
     #: Whether one segment can hold rows from two sources.
     segment_mixes_sources = False
+    #: In a mix, the views whose rows these are, end to end, and the share that each has in an epoch.
+    parts: tuple[View, ...] = ()
+    shares: tuple[float, ...] = ()
 
     def frame(self, name: str) -> tuple[int, ...]:
         """The axes that windows put before a field's own: ``(16,)`` in windows of 16 rows."""
@@ -86,7 +96,12 @@ class AllRows(View):
 class Derived(View):
     """A view whose rows are made from those of another. It only says which, in `resolve`."""
 
+    #: Whether it can be made of a mix. Batches of it would not hold the shares.
+    takes_mixes = False
+
     def __init__(self, parent: View, rows: int) -> None:
+        if parent.parts and not self.takes_mixes:
+            raise UsageError(MIX_HAS_NO_VIEWS)
         self.parent = parent
         self.files = parent.files
         self.fields = parent.fields

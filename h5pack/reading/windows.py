@@ -9,6 +9,7 @@ import numpy as np
 
 from h5pack.errors import UsageError, quote, quote_some
 from h5pack.reading.named_columns import with_columns
+from h5pack.reading.readers import Request
 from h5pack.reading.rowmaps import Runs, rows_of
 from h5pack.reading.view import Derived, Read, View
 from h5pack.schema import Array, Field
@@ -129,6 +130,9 @@ class _Padding(NamedTuple):
 
     def read(self, name: str, starts: Array, lengths: Array | None, stream: bool) -> Any:
         return ((self.steps < self.firsts[:, None]) | (self.steps > self.lasts[:, None])).reshape(-1)
+
+    def requests(self, names: Sequence[str], starts: Array, lengths: Array | None) -> list[Request]:
+        return []
 
 
 def _step_numbers(steps: range | int) -> Array:

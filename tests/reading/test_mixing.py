@@ -1,0 +1,160 @@
+"""Mixes hold their shares, go through each store's rows before any repeats, and read what their stores do."""
+
+import pickle
+
+import numpy as np
+import pytest
+from servers import serve, stay_on_this_machine
+
+import h5pack
+from h5pack import UsageError
+
+
+def make(name, first, rows, kinds="ab", ids=np.int64):
+    numbers = np.arange(first, first + rows)
+    with h5pack.Writer(name, ragged=["tokens"], dtype={"kind": "category"}) as writer:
+        writer.extend(
+            {
+                "id": numbers.astype(ids),
+                "x": np.outer(numbers, np.arange(3.0)),
+                "kind": [kinds[n % 2] for n in numbers],
+                "word": [f"w{n}" for n in numbers],
+                "tokens": [np.full(n % 5, n, ids) for n in numbers],
+            }
+        )
+    return h5pack.open(name)
+
+
+@pytest.fixture
+def stores():
+    return [make("a.h5", 0, 100, ids=np.uint8), make("b.h5", 1000, 31, "cb"), make("c.h5", 2000, 7, "ca")]
+
+
+def ids(batches):
+    return np.concatenate([np.asarray(batch["id"]) for batch in batches])
+
+
+def check(batch, mixed):
+    """Every field of a row is that of its id."""
+    numbers = batch["id"]
+    assert np.array_equal(batch["x"], np.outer(numbers, np.arange(3.0)))
+    assert list(batch["word"]) == [f"w{n}" for n in numbers]
+    assert [row.tolist() for row in batch["tokens"]] == [[n] * (n % 5) for n in numbers]
+    kinds = [mixed["kind"].categories[code] for code in batch["kind"]]
+    assert kinds == [("ab", "cb", "ca")[n // 1000][n % 2] for n in numbers]
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("shares", [[0.7, 0.3], [1, 1, 1], [0.05, 0.15, 0.8], [np.pi, 1e-3, 1]])
+def test_every_stretch_holds_the_shares_and_no_row_repeats_early(stores, shares, shuffle):
+    stores = stores[: len(shares)]
+    mixed = h5pack.mix(stores, shares)
+    assert len(mixed) == sum(map(len, stores))
+    drawn = np.concatenate([ids(mixed.batches(16, shuffle=shuffle, epoch=epoch)) for epoch in range(6)])
+    assert len(drawn) == 6 * len(mixed)
+    for number, store in enumerate(stores):
+        own = drawn // 1000 == number
+        lead = np.append(0, np.cumsum(own - shares[number] / sum(shares)))
+        assert np.ptp(lead) < len(shares) - 1
+        rounds = np.split(drawn[own], range(len(store), own.sum(), len(store)))
+        assert all(len(set(each)) == len(each) for each in rounds)
+        if len(rounds) > 2:
+            assert np.array_equal(rounds[0], rounds[1]) != shuffle
+
+
+def test_without_shares_an_epoch_has_each_row_once(stores):
+    mixed = h5pack.mix(stores)
+    for epoch in (0, 1, 10**12):
+        assert sorted(ids(mixed.batches(9, shuffle=True, epoch=epoch))) == sorted(mixed["id"][:])
+
+
+def test_a_seed_gives_a_fixed_order(stores):
+    batch = next(h5pack.mix(stores, [2, 1, 1]).batches(8, shuffle=True, epoch=3, seed=5))
+    assert batch["id"].tolist() == [33, 2005, 37, 1003, 18, 2004, 78, 1020]
+
+
+def test_rows_are_those_of_the_stores_with_categories_by_name(stores):
+    mixed = pickle.loads(pickle.dumps(h5pack.mix([stores[0].select(slice(None, None, -2)), *stores[1:]])))
+    assert mixed["kind"].categories == ["a", "b", "c"] and mixed["id"].dtype == np.int64
+    assert mixed["id"][[0, 50, -1]].tolist() == [99, 1000, 2006]
+    assert mixed[:0]["x"].shape == (0, 3)
+    assert mixed.locate([0, 51]).row.tolist() == [99, 1]
+    assert np.array_equal(mixed["tokens"].lengths(), mixed["id"][:] % 5)
+    check(mixed[:], mixed)
+    for batch, rows in mixed.batches(7, shuffle=True, epoch=1, with_index=True, bucket="tokens"):
+        check(batch, mixed)
+        assert np.array_equal(batch["id"], mixed["id"][rows])
+    h5pack.convert(mixed, "copy.h5")
+    check((copy := h5pack.open("copy.h5"))[:], copy)
+
+
+def test_windows_parts_of_one_store_and_mixes_are_mixed(stores):
+    windows = [store.windows(3, stride=2, last="kind") for store in stores]
+    mixed = h5pack.mix(windows, [1, 2, 3])
+    batch, rows = next(mixed.batches(20, shuffle=True, epoch=0, with_index=True))
+    for name in ("x", "word"):
+        assert np.array_equal(batch[name], np.concatenate([each[name][:] for each in windows])[rows])
+    halves = h5pack.mix(stores[0].split(0.5, 0.5, by="order"), [3, 1])
+    drawn = ids(h5pack.mix([halves, stores[1]], [4, 1]).batches(10, epoch=0))[:100]
+    assert np.histogram(drawn, [0, 50, 100, 2000])[0].tolist() == [60, 20, 20]
+
+
+def test_ranks_workers_and_resuming_change_nothing(stores):
+    pytest.importorskip("torch")
+    mixed = h5pack.mix(stores, [1, 2, 1])
+    whole = ids(mixed.batches(8, shuffle=True, epoch=1))
+    ranks = [ids(mixed.batches(8, shuffle=True, epoch=1, rank=rank, world_size=3)) for rank in range(3)]
+    assert np.array_equal(np.concatenate(ranks), whole)
+    loader = h5pack.torch.loader(mixed, 8, shuffle=True, num_workers=2)
+    loader.set_epoch(1)
+    seen = ids(batch for _, batch in zip(range(5), loader, strict=False))
+    resumed = h5pack.torch.loader(mixed, 5, shuffle=True)
+    resumed.load_state_dict(state := loader.state_dict())
+    assert np.array_equal(np.append(seen, ids(resumed)), whole)
+    with pytest.raises(UsageError, match="shares="):
+        h5pack.torch.loader(h5pack.mix(stores), 8, shuffle=True).load_state_dict(state)
+    with pytest.raises(UsageError, match="would lose the shares"):
+        h5pack.torch.Dataset(mixed)
+
+
+@pytest.mark.parametrize("where", ["server", "disk"])
+def test_stores_that_are_not_in_memory(stores, monkeypatch, where):
+    pytest.importorskip("aiohttp")
+    stay_on_this_machine(monkeypatch)
+    monkeypatch.setenv("H5PACK_PAGE_CACHE", "0")
+    with serve() as server:
+        folder = server.url if where == "server" else "."
+        far = h5pack.mix([h5pack.open(f"{folder}/{name}.h5", cache=False) for name in "ab"], [1, 1])
+        for batch in far.batches(16, shuffle=True, epoch=0):
+            check(batch, far)
+        near = h5pack.mix(stores[:2], [1, 1])
+        packed = (each.pack("tokens", 8, pad=0).batches(4, shuffle=True, epoch=0) for each in (far, near))
+        for one, other in zip(*packed, strict=True):
+            np.testing.assert_equal(one, other)
+
+
+def test_refusals(stores):
+    a, b, _ = stores
+    mixed = h5pack.mix([a, b], [1, 1])
+    with h5pack.Writer("text.h5") as writer:
+        writer.append({"kind": "a", "x": np.zeros(4)})
+
+    def unlike(name):
+        return h5pack.mix([h5pack.open(path, fields=name) for path in ("a.h5", "text.h5")])
+
+    for message, call in {
+        "list of stores": lambda: h5pack.mix(a),
+        "one number for each store": lambda: h5pack.mix([a, b], [1]),
+        "above 0": lambda: h5pack.mix([a, b], [1, float("nan")]),
+        "no rows": lambda: h5pack.mix([a, b.select([])]),
+        "store 2 .* lacks 'x'": lambda: h5pack.mix([a, h5pack.open("b.h5", fields="id")]),
+        "category in only one": lambda: unlike("kind"),
+        r"rows of float64 \(4,\)": lambda: unlike("x"),
+        "windows of another length": lambda: h5pack.mix([a.windows(2, stride=1), b]),
+        "would lose its shares": lambda: mixed.split(0.5, 0.5),
+        "make that view of each store": lambda: mixed.windows(2, stride=1),
+        "needs epoch=": lambda: mixed.batches(4),
+        "draws by its shares": lambda: mixed.batches(4, shuffle=True, epoch=0, balance="kind"),
+    }.items():
+        with pytest.raises(UsageError, match=message):
+            call()
