@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import os
-import time
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -15,16 +14,15 @@ from numpy.typing import ArrayLike
 
 from h5pack.errors import StoreError, UsageError, quote, quote_some
 from h5pack.files.urls import redact
-from h5pack.ingest.commit import Commit
-from h5pack.ingest.destination import Destination, group_path, open_destination
+from h5pack.ingest.destination import Destination, group_path
 from h5pack.ingest.new_field import NewField, plan_addition, rows_of_files
 from h5pack.ingest.options import Options, Path
 from h5pack.ingest.recipe import Recipe, as_path, parse_pairs
 from h5pack.ingest.stores import in_source_order
-from h5pack.ingest.summary import Observer, summarize
-from h5pack.scheduler import DEFAULT_MEMORY, Scheduler
+from h5pack.ingest.summary import Observer
+from h5pack.ingest.work import working
+from h5pack.scheduler import DEFAULT_MEMORY
 from h5pack.schema import Array, field_names
-from h5pack.signals import relaying_signals
 from h5pack.storage.existing import Existing, inspect
 from h5pack.storage.history import Addition
 
@@ -52,15 +50,13 @@ def attach(
     the field is missing in all others, and in rows that are added later.
     """
     flags = {"to_group": group, "dtype": dtype, "workers": workers, "memory": memory}
-    return run_attach(
-        path, fields, {**flags, "order": order, "pair": pair, "rows": rows}, Observer(), overwrite=overwrite
-    )
+    flags |= {"order": order, "pair": pair, "rows": rows}
+    return run_attach(path, fields, flags, Observer(), overwrite=overwrite)
 
 
 def run_attach(
     path: Path, fields: Mapping[str, Any], flags: Mapping[str, Any], observer: Observer, *, overwrite: bool
 ) -> dict[str, Any]:
-    began = time.monotonic()
     if not isinstance(fields, Mapping) or not fields:
         raise UsageError('name the new fields and their rows, as in {"emb": array}')
     for name, safe in zip(fields, field_names(map(str, fields)), strict=True):
@@ -73,11 +69,8 @@ def run_attach(
     options = Options.parse([as_path(path, "the store")], path, {**flags, "dtype": types, "sync": True})
     if not os.path.isfile(options.output) or not inspect(options.output, group_path(options.to_group)).schema:
         raise StoreError(f"there is no local store at {redact(options.output)}; --group names one in a group")
-    with (
-        relaying_signals(),
-        Scheduler(options.workers, options.memory) as scheduler,
-        open_destination(options) as destination,
-    ):
+    with working(options, observer) as work:
+        destination = work.destination
         store = _check(destination, fields, options.recipe, overwrite=overwrite)
         assert store.manifest is not None
         places = _places(destination, store, order, rows, from_files=any(map(_is_path, fields.values())))
@@ -87,28 +80,24 @@ def run_attach(
                 "--pair puts files in the order of the sources, so it excludes rows= and --order stored"
             )
         recipe = replace(options.recipe, pair="position" if by_position else pair)
-        addition = Addition(
-            None, os.getcwd(), recipe.to_json(), store.manifest.rows, order == "sources", rows is not None
-        )
+        addition = Addition(None, os.getcwd(), recipe.to_json(), store.manifest.rows)
+        addition = replace(addition, in_source_order=order == "sources", optional=rows is not None)
         files = (
             {} if by_position else rows_of_files(store, destination.path, destination.group, addition.rows)
         )
-        with closing(Commit(destination, scheduler, observer, in_place=True)) as commit:
+        with closing(work.commit(in_place=True)) as commit:
             commit.start(copy.deepcopy(store.manifest))
             for name, source in fields.items():
-                field = NewField(name, addition, places, commit, scheduler)
+                field = NewField(name, addition, places, commit, work.scheduler)
                 if _is_path(source):
-                    plan = plan_addition(
-                        name, replace(addition, source=os.fspath(source)), options, store, list(files)
-                    )
+                    own = replace(addition, source=os.fspath(source))
+                    plan = plan_addition(name, own, options, store, list(files))
                     observer.note(*plan.notes)
                     field.read_files(plan, os.fspath(source), files.values(), observer)
                 else:
                     field.read_python(source, recipe)
             manifest = commit.finish()
-        nbytes = os.path.getsize(destination.path)
-    facts = {"attached": list(fields), "bytes": nbytes, "seconds": time.monotonic() - began}
-    return summarize(options.output, manifest, observer, **facts)
+    return work.summary(manifest, attached=list(fields))
 
 
 def _check(

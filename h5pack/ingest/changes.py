@@ -16,11 +16,11 @@ from h5pack.ingest.identity import attached_files, find_known, is_file
 from h5pack.ingest.options import Options, choose_tuning
 from h5pack.ingest.plan import Plan
 from h5pack.ingest.planning import list_plan
-from h5pack.ingest.recipe import Recipe
+from h5pack.ingest.recipe import Recipe, flag_of
 from h5pack.ingest.search import formats_among
 from h5pack.ingest.side_inputs import with_joins
 from h5pack.ingest.stores import OldFiles
-from h5pack.schema import Array
+from h5pack.schema import Array, Field
 from h5pack.storage.existing import Existing
 from h5pack.storage.format import Manifest
 from h5pack.storage.ledger import Role
@@ -67,12 +67,8 @@ class Changes:
         }
 
     def _refuse_rows_without_files(self, place: str) -> None:
-        runs = self.manifest.runs
-        if (
-            not runs
-            or runs[0].first_row
-            or not all(is_file(e) or e.role == Role.GROUP for e in self.old.entries)
-        ):
+        from_files = all(is_file(entry) or entry.role == Role.GROUP for entry in self.old.entries)
+        if not (from_files and self.manifest.runs) or self.manifest.runs[0].first_row:
             raise StoreError(
                 f"{place} has rows that came from a pipe or from Python, which --sync "
                 "would drop; --overwrite replaces it, and --append adds to it"
@@ -85,18 +81,12 @@ class Changes:
         flags |= {name: f"--attach {name}=SOURCE" for name in last.attached}
         flags |= {name: f"--path-field {name}=REGEX" for name, _ in last.recipe.get("path_field", ())}
         recipe, labels = plan.recipe, plan.joins.labels
-        given = {
-            *self.manifest.added,
-            *(labels.block if labels else ()),
-            *dict((*recipe.attach, *recipe.path_field, *recipe.field)),
-        }
+        given = {*self.manifest.added, *dict((*recipe.attach, *recipe.path_field, *recipe.field))}
+        given.update(labels.block if labels else ())
         for name, flag in flags.items():
             if name not in given:
-                remedy = (
-                    "the labels have no such column now"
-                    if labels and flag == "--labels"
-                    else f"give {flag} again"
-                )
+                given_anew = labels and flag == "--labels"
+                remedy = "the labels have no such column now" if given_anew else f"give {flag} again"
                 raise UsageError(
                     f"this sync would drop the store's field {quote(name)}: {remedy}; --overwrite in place "
                     "of --sync converts afresh without it"
@@ -104,7 +94,7 @@ class Changes:
 
     def _why_convert_afresh(self) -> str | None:
         plan, manifest = self.plan, self.manifest
-        if manifest.shuffle_seed != ((plan.options.seed or 0) if plan.options.shuffle else None):
+        if manifest.shuffle_seed != plan.options.shuffle_seed:
             return "--shuffle or its seed has changed"
         if plan.model and not set(manifest.schema) <= set(plan.model_schema):
             return "the fields differ from those of --like"
@@ -156,24 +146,23 @@ class Changes:
         last = self.manifest.runs[-1]
         return {*(last.labels.fields if last.labels else ()), *last.attached, *self.manifest.added}
 
+    def own_fields(self) -> list[Field]:
+        """The old fields that the sources themselves gave."""
+        joined = self.joined_fields()
+        return [each for each in self.manifest.schema if each.name not in joined]
+
     def known_beginning(self) -> tuple[int | None, Mapping[str, Plan]]:
         """How many of the first files the store holds unchanged, and the attached files that it lacks.
 
         The count is None if the store cannot be brought up to date by appending.
         """
-        plan, known = self.plan, len(self.old_files)
+        plan, manifest, known = self.plan, self.manifest, len(self.old_files)
         same = np.array_equal(self.numbers[:known], self.old_files) and self.unchanged[:known].all()
-        if (
-            self.reason
-            or not same
-            or known not in plan.unit_starts
-            or plan.blank.tuning != self.manifest.tuning
-        ):
+        if self.reason or not same or known not in plan.unit_starts or plan.blank.tuning != manifest.tuning:
             return None, {}
-        manifest = self.manifest
-        for run in manifest.runs:
-            if (manifest.skipped_rows or manifest.skipped_files) and run.skipping != plan.skipping:
-                return None, {}
+        skipped = manifest.skipped_rows or manifest.skipped_files
+        if skipped and any(run.skipping != plan.skipping for run in manifest.runs):
+            return None, {}
         attached = None if self.labels_changed() else self._new_attached_files(known)
         return (None, {}) if attached is None else (known, attached)
 
@@ -182,23 +171,20 @@ class Changes:
         stored, new = attached_files(self.old), {}
         if stored.keys() - {*self.manifest.added} != self.plan.joins.attached.keys():
             return None
-        for name, each in self.plan.joins.attached.items():
-            numbers, unchanged = find_known(each.listing, self.old, each.recipe, attached=name, doubt=True)
-            known, layout = len(stored[name]), self.manifest.runs[-1].attached_as.get(name)
+        runs, new_sources = self.manifest.runs, self.plan.listing[old_sources:]
+        for name, own in self.plan.joins.attached.items():
+            numbers, unchanged = find_known(own.listing, self.old, own.recipe, attached=name, doubt=True)
+            known, paired = len(stored[name]), own.pairs is not None
             if numbers[:known].tolist() != stored[name] or not unchanged[:known].all():
                 return None
-            paired = each.pairs is not None
-            if layout != each.recipe.layout or any(
-                paired != (name in run.paired) for run in self.manifest.runs
-            ):
+            if runs[-1].attached_as.get(name) != own.recipe.layout:
                 return None
-            rest = self.plan.listing[old_sources:]
-            new[name] = (
-                each.partners_of(rest.paths()) if paired else replace(each, listing=each.listing[known:])
-            )
-            if len(new[name].listing) != len(each.listing) - known or not (
-                paired or len(new[name].listing) or not len(rest)
-            ):
+            if any(paired != (name in run.paired) for run in runs):
+                return None
+            rest = own.listing[known:]
+            new[name] = own.partners_of(new_sources.paths()) if paired else replace(own, listing=rest)
+            # An old source has gained a partner, or the new ones need rows that the old files must hold.
+            if len(new[name].listing) != len(rest) or (len(new_sources) and not (paired or len(rest))):
                 return None
         return new
 
@@ -246,17 +232,12 @@ class Changes:
                 entries[files.firsts[file] : numbers[file] + 1] = files.entries_of(file, source)
         recipe = plan.recipe.to_json()
         runs = [replace(run, folder=os.getcwd(), recipe=recipe) for run in self.manifest.runs]
-        return replace(
-            self.old, entries=entries, manifest=replace(self.manifest, runs=runs, moves=self.moves())
-        )
+        manifest = replace(self.manifest, runs=runs, moves=self.moves())
+        return replace(self.old, entries=entries, manifest=manifest)
 
 
 def changed_flags(old: Recipe, new: Recipe) -> list[str]:
     """The flags that differ between a recorded recipe and a new one, of those that shape a source's rows."""
     recorded = Recipe.parse(json.loads(json.dumps(new.to_json())))
     names = [each.name for each in fields(Recipe) if each.name not in _APART_FROM_ROWS]
-    changed = [name for name in names if getattr(old, name) != getattr(recorded, name)]
-    return [
-        f"--{name.replace('_', '-')}" if name != "layout" else "--stack, --concat or --ragged"
-        for name in changed
-    ]
+    return [flag_of(name) for name in names if getattr(old, name) != getattr(recorded, name)]

@@ -13,16 +13,14 @@ from functools import partial
 from typing import Any
 
 from h5pack.errors import H5packError, Note, UsageError, add_note
-from h5pack.formats.rules import Rules
-from h5pack.ingest.destination import Destination, open_destination
-from h5pack.ingest.merge import common_rules, merge_stores, read_part
+from h5pack.ingest.merge import common_rules, merge_stores, read_part, rules_of
 from h5pack.ingest.parts import part_of, plan_digest, with_common_rules
 from h5pack.ingest.plan import Plan
 from h5pack.ingest.resume import Stale, check_checkpoint
 from h5pack.ingest.storing import Storing
 from h5pack.ingest.summary import Collector, Observer
+from h5pack.ingest.work import Work, working
 from h5pack.processes import Process, Unsendable
-from h5pack.scheduler import Scheduler
 from h5pack.sending import pickle_with_code
 from h5pack.storage.existing import inspect
 from h5pack.storage.format import Manifest
@@ -33,32 +31,23 @@ _PARTS_PER_THREAD = 4
 _WAIT_SECONDS = 60
 
 
-def write_on_cluster(
-    plan: Plan, destination: Destination, scheduler: Scheduler, observer: Observer
-) -> Manifest:
+def write_on_cluster(plan: Plan, work: Work) -> Manifest:
     """The parts are kept in a folder beside the output until they have been merged."""
-    options, folder = plan.options, f"{destination.path}.parts"
+    options, observer, folder = plan.options, work.observer, f"{work.destination.path}.parts"
     plan = with_common_rules(plan)
     if not options.resume:
         shutil.rmtree(folder, ignore_errors=True)
     with _connect(str(options.scheduler)) as client:
         os.makedirs(folder, exist_ok=True)
-        earlier = [
-            int(match[1]) for name in os.listdir(folder) if (match := re.match(r"\d+-of-(\d+)\.h5", name))
-        ]
-        total = max(
-            earlier,
-            default=min(len(plan.unit_starts) - 1, _PARTS_PER_THREAD * sum(client.nthreads().values())),
-        )
+        total = _count_parts(folder, len(plan.unit_starts) - 1, sum(client.nthreads().values()))
         digest = plan_digest(plan)
         parts = {
             f"{folder}/{index}-of-{total}.h5": part_of(plan, index, total, digest) for index in range(total)
         }
         pending = [path for path, part in parts.items() if not _is_finished(part, path)]
         if len(pending) < total:
-            observer.note(
-                Note("resume", f"resuming: kept {count(total - len(pending), 'finished part')}", False)
-            )
+            text = f"resuming: kept {count(total - len(pending), 'finished part')}"
+            observer.note(Note("resume", text, warning=False))
         try:
             resume = True  # from a lost worker's checkpoint too
             while pending:
@@ -71,9 +60,15 @@ def write_on_cluster(
                 os.rmdir(folder)
             raise
     finished = [read_part(path, "/") for path in parts]
-    manifest = merge_stores(finished, "/", destination, options, plan.blank.tuning, scheduler, observer)
+    manifest = merge_stores(finished, "/", plan.blank.tuning, work)
     shutil.rmtree(folder)
     return manifest
+
+
+def _count_parts(folder: str, units: int, threads: int) -> int:
+    """As many as an earlier run began in that folder, so that its parts are of use."""
+    earlier = [int(match[1]) for name in os.listdir(folder) if (match := re.match(r"\d+-of-(\d+)\.h5", name))]
+    return max(earlier, default=min(units, _PARTS_PER_THREAD * threads))
 
 
 @contextmanager
@@ -138,8 +133,7 @@ def _run_parts(
             outcome = outcomes[waiting.pop()]
             if isinstance(outcome, BaseException):
                 raise outcome
-            for note in outcome:
-                observer.note(note)
+            observer.note(*outcome)
 
 
 def _run_part(task: bytes, folder: str) -> list[Note] | BaseException:
@@ -161,19 +155,17 @@ def _run_part(task: bytes, folder: str) -> list[Note] | BaseException:
 
 
 def _convert_part(plan: Plan) -> list[Note]:
-    options, observer = plan.options, Collector()
-    with Scheduler(options.workers, options.memory) as scheduler, open_destination(options) as destination:
-        Storing(plan, destination, scheduler, observer).write()
+    with working(plan.options, observer := Collector()) as work:
+        Storing(plan, work).write()
     return [note for note in observer.notes.values() if note.warning and note.topic != "resume"]
 
 
 def _outgrown(parts: dict[str, Plan]) -> list[str]:
     """The parts that must be converted again because another needed wider rules. Their plans get those."""
     manifests = {path: inspect(path, "/").manifest or Manifest() for path in parts}
-    wider = common_rules(list(manifests.values()))
-    again = []
-    for path, manifest in manifests.items():
-        if wider and manifest.rules and manifest.rows and Rules.from_json(manifest.rules).outgrown_by(wider):
-            parts[path] = replace(parts[path], rules=wider)
-            again.append(path)
+    wider = common_rules(manifests.values())
+    again = [
+        path for path in parts if wider and (own := rules_of(manifests[path])) and own.outgrown_by(wider)
+    ]
+    parts |= {path: replace(parts[path], rules=wider) for path in again}
     return again

@@ -55,12 +55,9 @@ def compare_sources(
     manifest = existing.manifest
     if manifest is None or not manifest.runs:
         raise StoreError(f"{redact(path)} was not converted from files, so it has no sources to compare with")
-    options = Options(
-        (path,), path, on_error="skip-row" if manifest.skipped_rows else "stop", trust_pickle=trust_pickle
-    )
-    positions = (
-        None if manifest.shuffle_seed is None else shuffled_positions(manifest.rows, manifest.shuffle_seed)
-    )
+    on_error, seed = "skip-row" if manifest.skipped_rows else "stop", manifest.shuffle_seed
+    options = Options((path,), path, on_error=on_error, trust_pickle=trust_pickle)
+    positions = None if seed is None else shuffled_positions(manifest.rows, seed)
     first = manifest.runs[0].first_row
     differences = [f"the first {first:,} rows were not converted from files"] if first else []
     with Scheduler(workers) as scheduler, open_whole(path, where) as store:
@@ -74,21 +71,15 @@ def compare_sources(
         for name, added in manifest.added.items():
             if added.source is not None:
                 with _reporting(differences), _inside(added.folder):
-                    plan = plan_addition(
-                        name, added, options, existing, list(rows_of_files(existing, path, where, added.rows))
-                    )
-                    plan = replace(
-                        plan, recipe=replace(plan.recipe, max_rows=added.rows)
-                    )  # it may have grown
+                    files = list(rows_of_files(existing, path, where, added.rows))
+                    plan = plan_addition(name, added, options, existing, files)
+                    recipe = replace(plan.recipe, max_rows=added.rows)  # the source may have grown
                     places = positions if added.in_source_order else None
-                    _Comparison(store, range(added.rows), places, differences).read(
-                        replace(plan, schema=(manifest.field(name),)), scheduler
-                    )
-    return (
-        differences
-        if len(differences) < _MAX_DIFFERENCES
-        else [*differences[:_MAX_DIFFERENCES], "and perhaps more"]
-    )
+                    comparison = _Comparison(store, range(added.rows), places, differences)
+                    comparison.read(replace(plan, recipe=recipe, schema=(manifest.field(name),)), scheduler)
+    if len(differences) >= _MAX_DIFFERENCES:
+        differences[_MAX_DIFFERENCES:] = ["and perhaps more"]
+    return differences
 
 
 def _with_transform(recipe: Recipe, transform: str | None) -> Recipe:
@@ -158,9 +149,7 @@ def _find_again(entries: list[Entry], options: ReadOptions) -> Listing:
         if entry.path not in arguments:
             archives.add(holder)
     # The filters have done their work, but only --include makes an archive give members of unknown kinds.
-    include = (
-        (*options.include, *(glob.escape(each) for each in arguments)) if archives and options.include else ()
-    )
+    include = (*options.include, *map(glob.escape, arguments)) if archives and options.include else ()
     listing = find_readable(list(arguments), replace(options, include=include, exclude=()), opened=archives)
     numbers = {path: number for number, path in enumerate(listing.paths())}
     for entry in entries:

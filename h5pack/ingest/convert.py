@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import os
-import time
 from dataclasses import replace
 from typing import Any
 
 from h5pack.errors import Note
-from h5pack.ingest.destination import Destination, OutputExists, open_destination
+from h5pack.ingest.destination import OutputExists, open_destination
 from h5pack.ingest.options import Options, Path, Sources
 from h5pack.ingest.parts import part_of, with_common_rules
 from h5pack.ingest.plan import Plan
 from h5pack.ingest.planning import make_plan
 from h5pack.ingest.storing import Storing
-from h5pack.ingest.summary import Observer, summarize
-from h5pack.scheduler import Scheduler
-from h5pack.signals import relaying_signals
+from h5pack.ingest.summary import Observer
+from h5pack.ingest.work import Work, working
 from h5pack.storage.format import Manifest
 
 
@@ -31,35 +28,28 @@ def convert(sources: Sources, output: Path, **flags: Any) -> dict[str, Any]:
 
 
 def run_conversion(options: Options, observer: Observer) -> dict[str, Any]:
-    began = time.monotonic()
     if options.dry_run:
         options = _allowing_existing(options, observer)
-    with (
-        relaying_signals(),
-        Scheduler(options.workers, options.memory) as scheduler,
-        open_destination(options) as destination,
-    ):
-        if options.sync and destination.store:
+    with working(options, observer) as work:
+        if options.sync and work.destination.store:
             from h5pack.ingest.sync import Sync
 
-            sync = Sync(options, destination, observer)
-            manifest, plan = sync.write(scheduler), sync.plan
+            sync = Sync(work)
+            manifest, plan = sync.write(), sync.plan
             facts = sync.facts(manifest)
         else:
-            plan, passed_over = make_plan(options, destination)
+            plan, passed_over = make_plan(options, work.destination)
             observer.note(*plan.notes)
             if options.part is not None:
                 plan = part_of(with_common_rules(plan), *options.part)
             if options.dry_run:
                 from h5pack.ingest.dry_run import dry_run
 
-                return dry_run(plan, scheduler, observer) | {"files_passed_over": passed_over}
-            manifest = _write(plan, destination, scheduler, observer)
+                return dry_run(plan, work.scheduler, observer) | {"files_passed_over": passed_over}
+            manifest = _write(plan, work)
             old = plan.update.onto and plan.update.onto.manifest
             facts = {"rows_added": manifest.rows - (old.rows if old else 0), "files_passed_over": passed_over}
-        nbytes = os.path.getsize(destination.path)
-    facts |= {"files": len(plan.listing), "source_bytes": plan.total_bytes, "bytes": nbytes}
-    return summarize(options.output, manifest, observer, **facts, seconds=time.monotonic() - began)
+    return work.summary(manifest, **facts, files=len(plan.listing), source_bytes=plan.total_bytes)
 
 
 def _allowing_existing(options: Options, observer: Observer) -> Options:
@@ -74,15 +64,15 @@ def _allowing_existing(options: Options, observer: Observer) -> Options:
     return options
 
 
-def _write(plan: Plan, destination: Destination, scheduler: Scheduler, observer: Observer) -> Manifest:
+def _write(plan: Plan, work: Work) -> Manifest:
     onto = plan.update.onto
     if onto and onto.manifest and not len(plan.listing):
-        observer.note(Note("nothing", "nothing is new: the store has all of these sources", warning=False))
-        destination.sweep()
-        destination.touch()
+        text = "nothing is new: the store has all of these sources"
+        work.observer.note(Note("nothing", text, warning=False))
+        work.destination.leave_unchanged()
         return onto.manifest
     if plan.options.scheduler is None:
-        return Storing(plan, destination, scheduler, observer).write()
+        return Storing(plan, work).write()
     from h5pack.ingest.cluster import write_on_cluster
 
-    return write_on_cluster(plan, destination, scheduler, observer)
+    return write_on_cluster(plan, work)

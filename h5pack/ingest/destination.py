@@ -180,8 +180,9 @@ class Destination:
             return try_lock(file.fileno(), exclusive=True) is not False
         return False
 
-    def touch(self) -> None:
-        """Update the file's time for `make`, unless a reader has it open and would see that as a change."""
+    def leave_unchanged(self) -> None:
+        """Sweep, and update the file's time for `make`, unless a reader would see that as a change."""
+        self.sweep()
         if self.is_free():
             os.utime(self.path)
 

@@ -16,7 +16,6 @@ import numpy as np
 from h5pack.casting import cast
 from h5pack.errors import DataError, Note
 from h5pack.formats.rules import Rules
-from h5pack.hashing import hash_rows
 from h5pack.ingest.commit import Commit
 from h5pack.ingest.destination import Destination
 from h5pack.ingest.loop import Sink, read_rows
@@ -25,7 +24,7 @@ from h5pack.ingest.rows import Result, Rows
 from h5pack.ingest.summary import Observer, label_in_data, summarize
 from h5pack.reading.opening import open as open_store
 from h5pack.scheduler import Scheduler
-from h5pack.schema import Block, Field, Schema, count_bytes, count_rows
+from h5pack.schema import Block, Field, Schema, count_bytes
 from h5pack.storage.chunking import Tuning
 from h5pack.storage.format import Manifest
 from h5pack.storage.ledger import Entry
@@ -88,9 +87,8 @@ def dry_run(plan: Plan, scheduler: Scheduler, observer: Observer) -> dict[str, A
         if not sample.rows:
             raise DataError("the sources hold no rows")
         observer.note(*_hints(plan, sample))
-    manifest = replace(plan.blank, rules=sample.rules.to_json() if sample.rules else None).with_schema(
-        sample.schema
-    )
+    rules = sample.rules.to_json() if sample.rules else None
+    manifest = replace(plan.blank, rules=rules).with_schema(sample.schema)
     manifest.constants = tuple(sample.constants.values())
     observer.note(*label_in_data(manifest))
     facts = {"files": len(plan.listing), "source_bytes": plan.total_bytes, "access": manifest.tuning.access}
@@ -106,17 +104,13 @@ def _hints(plan: Plan, sample: _FirstRows) -> Iterator[Note]:
     rows, *others = set(sample.source_rows.values())
     alike = len(sample.source_rows) > 1 and not others and 1 < rows <= _MAX_ROWS_OF_A_SAMPLE
     if alike and recipe.layout == "auto" and not recipe.sample_key:
-        yield Note(
-            "stack", f"each file gave {rows:,} rows of {values.shape[1:]}; --stack makes each one row", False
-        )
-    for name in (
-        ("uint8", "int8", "int16", "float32") if values.dtype.kind in "iuf" and not recipe.dtype else ()
-    ):
-        if (
-            np.dtype(name).itemsize < values.itemsize
-            and cast(values.flat[:_HINT_VALUES], np.dtype(name))[1] is None
-        ):
-            yield Note("dtype", f"the first values of `data` fit {name}; --dtype {name} saves space", False)
+        text = f"each file gave {rows:,} rows of {values.shape[1:]}; --stack makes each one row"
+        yield Note("stack", text, warning=False)
+    if values.dtype.kind not in "iuf" or recipe.dtype:
+        return
+    for dtype in map(np.dtype, ("uint8", "int8", "int16", "float32")):
+        if dtype.itemsize < values.itemsize and cast(values.flat[:_HINT_VALUES], dtype)[1] is None:
+            yield Note("dtype", f"the first values of `data` fit {dtype}; --dtype {dtype} saves space", False)
             break
 
 
@@ -169,13 +163,15 @@ def _try_tuning(sample: _FirstRows, tuning: Tuning, scheduler: Scheduler) -> tup
             commit.take(Result(entries=[Entry("")]))
             commit.finish()
             seconds = time.monotonic() - began
-        rows, batches = sum(map(count_rows, sample.blocks)), 0
-        with open_store(path) as store:
-            began = time.monotonic()
-            while not batches or time.monotonic() - began < _READ_SECONDS:
-                store[
-                    (hash_rows(np.arange(min(rows, _READ_BATCH)), batches) % np.uint64(rows)).astype(np.int64)
-                ]
-                batches += 1
-            rate = batches * min(rows, _READ_BATCH) / (time.monotonic() - began)
+        rate = _random_rows_per_second(path)
         return fixed, max(1, os.path.getsize(path) - fixed), seconds, rate
+
+
+def _random_rows_per_second(path: str) -> float:
+    with open_store(path) as store:
+        random, size = np.random.default_rng(0), min(len(store), _READ_BATCH)
+        rows, began = 0, time.monotonic()
+        while not rows or time.monotonic() - began < _READ_SECONDS:
+            store[random.integers(len(store), size=size)]
+            rows += size
+        return rows / (time.monotonic() - began)

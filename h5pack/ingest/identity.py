@@ -149,9 +149,8 @@ class _Search:
         lost: dict[int, Source] = {}
         for file in files:
             source = self._listing[file]
-            found = (
-                -1 if source.is_pipe else by_place.get(self._place(Recorded(-1, "", Entry(source.path))), -1)
-            )
+            place = self._place(Recorded(-1, "", Entry(source.path)))
+            found = -1 if source.is_pipe else by_place.get(place, -1)
             if found < 0 and (bare := without_query(source.path)) != source.path:  # as with ?download=1
                 twin = numbered.get(by_place.get(unquote(bare), -1))
                 found = twin.number if twin and _same_content(source, twin) else -1
@@ -229,14 +228,11 @@ class _Search:
                 alike[os.path.basename(entry.path), entry.size][content, said].append(each)
         twins: dict[tuple[Path, Path], list[tuple[int, Recorded]]] = defaultdict(list)
         for file, source in lost.items():
-            if not source.is_local or not (
-                by_content := alike.get((os.path.basename(source.path), source.size))
-            ):
+            by_content = alike.get((os.path.basename(source.path), source.size))
+            if not (source.is_local and by_content):
                 continue
-            keys = product(
-                (crc32_of(source), source.mtime_ns), (values_of_path(source.path, self._recipe), None)
-            )
-            waiting = next(filter(None, map(by_content.get, keys)), None)
+            contents, said = (crc32_of(source), source.mtime_ns), values_of_path(source.path, self._recipe)
+            waiting = next(filter(None, map(by_content.get, product(contents, (said, None)))), None)
             if waiting and (waiting[0].entry.crc32 != UNKNOWN or _same_content(source, waiting[0])):
                 each = waiting.popleft()
                 old, new = Path(each.path), Path(source.path).absolute()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -18,8 +17,7 @@ from h5pack.errors import DataError, StoreError, UsageError, quote_some
 from h5pack.files.source import Source
 from h5pack.files.urls import is_url, redact
 from h5pack.formats.rules import Rules, Trait
-from h5pack.ingest.commit import Commit
-from h5pack.ingest.destination import Destination, group_path, open_destination
+from h5pack.ingest.destination import Destination, group_path
 from h5pack.ingest.fields.fit import turn_like
 from h5pack.ingest.identity import attached_files, is_unchanged, recorded_files
 from h5pack.ingest.options import Options, Path, choose_tuning
@@ -27,12 +25,12 @@ from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.rows import Result, Rows, Steps
 from h5pack.ingest.search import find_readable
 from h5pack.ingest.stores import Copier, open_whole
-from h5pack.ingest.summary import Observer, summarize
+from h5pack.ingest.summary import Observer
+from h5pack.ingest.work import Work, working
 from h5pack.reading.opening import expand
 from h5pack.reading.parts import order_parts
-from h5pack.scheduler import Scheduler, Step, Task
+from h5pack.scheduler import Step, Task
 from h5pack.schema import Field, Schema
-from h5pack.signals import relaying_signals
 from h5pack.storage.chunking import Tuning
 from h5pack.storage.existing import Existing, inspect
 from h5pack.storage.format import Manifest
@@ -64,23 +62,20 @@ class Input(NamedTuple):
     #: The columns of zeros that ``data`` lacks, before its own and after them.
     zeros: tuple[int, int] = (0, 0)
 
+    @property
+    def name(self) -> str:
+        return redact(self.path)
+
 
 def run_merge(options: Options, group: str | None, observer: Observer) -> dict[str, Any]:
-    began = time.monotonic()
-    with (
-        relaying_signals(),
-        Scheduler(options.workers, options.memory) as scheduler,
-        open_destination(options) as destination,
-    ):
-        parts = [read_part(path, group_path(group)) for path in _find_parts(options, destination)]
-        parts = [parts[n] for n in order_parts([(redact(part.path), part.manifest) for part in parts])]
+    with working(options, observer) as work:
+        parts = [read_part(path, group_path(group)) for path in _find_parts(options, work.destination)]
+        parts = [parts[n] for n in order_parts([(part.name, part.manifest) for part in parts])]
         _refuse_stale(parts)
         tuning = choose_tuning(parts[0].manifest.tuning, **options.tuning)
-        manifest = merge_stores(parts, group_path(group), destination, options, tuning, scheduler, observer)
-        nbytes = os.path.getsize(destination.path)
+        manifest = merge_stores(parts, group_path(group), tuning, work)
     facts = {"rows_added": manifest.rows, "files": len(parts), "files_passed_over": 0}
-    sizes = {"source_bytes": sum(part.records.file_bytes for part in parts), "bytes": nbytes}
-    return summarize(options.output, manifest, observer, **facts, **sizes, seconds=time.monotonic() - began)
+    return work.summary(manifest, **facts, source_bytes=sum(part.records.file_bytes for part in parts))
 
 
 def _find_parts(options: Options, destination: Destination) -> list[str]:
@@ -117,19 +112,11 @@ def _refuse_stale(parts: list[Input]) -> None:
         for file in recorded_files(part.records):
             if os.path.isfile(file.path) and not is_unchanged(Source.local(file.path), file.entry):
                 raise StoreError(
-                    f"{redact(part.path)} was made before {file.entry.path} changed; convert that part again"
+                    f"{part.name} was made before {file.entry.path} changed; convert that part again"
                 )
 
 
-def merge_stores(
-    parts: list[Input],
-    group: str,
-    destination: Destination,
-    options: Options,
-    tuning: Tuning,
-    scheduler: Scheduler,
-    observer: Observer,
-) -> Manifest:
+def merge_stores(parts: list[Input], group: str, tuning: Tuning, work: Work) -> Manifest:
     """Copy the parts' rows and records into one store, with the types that hold them all."""
     parts = _with_omitted_columns(parts)
     manifests = [part.manifest for part in parts]
@@ -148,22 +135,19 @@ def merge_stores(
         added={name: added.without_source() for each in manifests for name, added in each.added.items()},
     )
     nbytes, total = sum(part.records.file_bytes for part in parts), sum(each.rows for each in manifests)
-    seed = (options.seed or 0) if options.shuffle else None
-    with closing(Commit(destination, scheduler, observer, seed=seed)) as commit, ExitStack() as stack:
+    with closing(work.commit()) as commit, ExitStack() as stack:
         commit.rules = rules
         commit.start(manifest)
         for part in parts:
             commit.define(schema, part.records.categories)
             commit.writer.add_skipped(part.records.skipped)
         commit.writer.add_constants(constants)
-        tasks = (
-            Task(_copy(part, group, schema, own, stack)) for part, own in zip(parts, entries, strict=True)
-        )
-        with closing(scheduler.results(tasks)) as steps:
+        copies = (_copy(part, group, schema, own, stack) for part, own in zip(parts, entries, strict=True))
+        with closing(work.scheduler.results(map(Task, copies))) as steps:
             for (result,) in steps:
                 commit.take(result)
                 commit.checkpoint_if_due()
-                observer.progress("merging", nbytes * commit.manifest.rows // total, nbytes)
+                work.observer.progress("merging", nbytes * commit.manifest.rows // total, nbytes)
         commit.take(Result(entries=attached))
         return commit.finish()
 
@@ -172,35 +156,23 @@ def _with_omitted_columns(parts: list[Input]) -> list[Input]:
     """Parts of libsvm files, described as if each had the columns of all. Those that it lacks hold zeros."""
     from h5pack.formats.libsvm import omitted_columns
 
-    filled = {
-        n: Rules.from_json(p.manifest.rules)
-        for n, p in enumerate(parts)
-        if p.manifest.rows and p.manifest.rules
-    }
-    parts = parts.copy()
-    for (number, rules), zeros in zip(
-        filled.items(), omitted_columns(list(filled.values())) or (), strict=False
-    ):
+    filled = {number: rules for number, part in enumerate(parts) if (rules := rules_of(part.manifest))}
+    parts, omitted = parts.copy(), omitted_columns(list(filled.values())) or ()
+    for (number, rules), zeros in zip(filled.items(), omitted, strict=False):
         if not any(zeros):
             continue
         part, own = parts[number], tuple(name for name in rules.names if name not in ("label", "qid"))
         if not any(each.name == "data" and each.columns == own for each in part.manifest.schema):
             advice = "convert the sources in one run, or the other parts with --like the widest"
-            raise DataError(
-                f"it lacks libsvm columns that another part has; {advice}", path=redact(part.path)
-            )
+            raise DataError(f"it lacks libsvm columns that another part has; {advice}", path=part.name)
         names = tuple(f"c{n}" for n in range(len(own) + sum(zeros)))
         traits = np.pad(rules.traits, (0, sum(zeros)), constant_values=Trait.FLOAT)
         wider = Rules((*rules.names[: -len(own)], *names), traits)
-        schema = tuple(
-            replace(each, shape=(*each.shape[:-1], len(names)), columns=names)
-            if each.name == "data"
-            else each
-            for each in part.manifest.schema
-        )
-        parts[number] = part._replace(
-            manifest=replace(part.manifest, schema=schema, rules=wider.to_json()), zeros=zeros
-        )
+        data = part.manifest.field("data")
+        data = replace(data, shape=(*data.shape[:-1], len(names)), columns=names)
+        schema = tuple(data if each.name == "data" else each for each in part.manifest.schema)
+        manifest = replace(part.manifest, schema=schema, rules=wider.to_json())
+        parts[number] = part._replace(manifest=manifest, zeros=zeros)
     return parts
 
 
@@ -241,11 +213,16 @@ def _conform(schema: Schema, part: Input, rows: Rows) -> Rows:
         )
     except DataError as error:
         error.row = None
-        raise error.within(redact(part.path)) from None
+        raise error.within(part.name) from None
 
 
-def common_rules(manifests: list[Manifest]) -> Rules | None:
-    rules = [Rules.from_json(manifest.rules) for manifest in manifests if manifest.rules and manifest.rows]
+def rules_of(manifest: Manifest) -> Rules | None:
+    """The rules by which a part's rows were read, if it has any."""
+    return Rules.from_json(manifest.rules) if manifest.rules and manifest.rows else None
+
+
+def common_rules(manifests: Iterable[Manifest]) -> Rules | None:
+    rules = list(filter(None, map(rules_of, manifests)))
     return reduce(Rules.joined, rules) if rules else None
 
 
@@ -253,23 +230,23 @@ def _check_spellings(parts: list[Input], rules: Rules) -> None:
     """Refuse parts that guessed different decimal marks, or orders of day and month, for one column."""
     from h5pack.formats.csv.cells import contradicted
 
-    for path, manifest, *_ in parts:
-        own = Rules.from_json(manifest.rules) if manifest.rules and manifest.rows else rules
+    for part in parts:
+        own = rules_of(part.manifest) or rules
         if own.names == rules.names and (disputed := contradicted(own.traits, rules.traits)).any():
             raise DataError(
                 "its decimal mark, or its order of day and month, differs from another part's; "
                 "convert the parts again with --decimal, --date-format or --dtype",
-                path=redact(path),
+                path=part.name,
                 column=own.names[int(disputed.argmax())],
             )
 
 
 def _common_schema(parts: list[Input], rules: Rules | None) -> Schema:
-    filled = [(redact(path), manifest.schema) for path, manifest, *_ in parts if manifest.rows]
+    filled = [(part.name, part.manifest.schema) for part in parts if part.manifest.rows]
     if not filled:
         raise DataError("the parts hold no rows")
     first, schema = filled[0]
-    runs = parts[0][1].runs
+    runs = parts[0].manifest.runs
     recipe = Recipe.parse(runs[0].recipe if runs else {})
     for path, other in filled[1:]:
         theirs = {field.name: field for field in other}
@@ -294,9 +271,7 @@ def _common_constants(parts: list[Input]) -> dict[str, Constant]:
             constants |= new_constants(constants, part.records.constants)
         except DataError as error:
             remedy = "convert that part again without it"
-            raise DataError(
-                f"{error.problem.rpartition('; ')[0]}; {remedy}", path=redact(part.path)
-            ) from None
+            raise DataError(f"{error.problem.rpartition('; ')[0]}; {remedy}", path=part.name) from None
     return constants
 
 

@@ -7,7 +7,7 @@ import pathlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -33,15 +33,14 @@ from h5pack.ingest.search import find_readable
 from h5pack.ingest.side_inputs import attached_plan
 from h5pack.ingest.stores import in_source_order, open_whole
 from h5pack.ingest.summary import Collector, Observer
+from h5pack.reading.blocks import read_block, scan
+from h5pack.reading.store import Store
 from h5pack.scheduler import Scheduler
 from h5pack.schema import Array, Field, Values, copy_values
 from h5pack.storage.existing import Existing
 from h5pack.storage.format import Manifest
 from h5pack.storage.history import Addition
 from h5pack.storage.ledger import Entry, Role, Segments
-
-if TYPE_CHECKING:
-    from h5pack.reading.store import Store
 
 
 def plan_addition(
@@ -50,10 +49,8 @@ def plan_addition(
     """The plan that reads an added field. Its files may be paired with the store's ``sources``."""
     recipe = Recipe.parse(addition.flags)
     listing = find_readable([str(addition.source)], ignore={os.path.realpath(options.output)})
-    own = Plan(
-        options, Recipe(layout="concat"), listing, single=SingleField(name, recipe), notes=listing.notes
-    )
-    made = Recipe.parse(store.manifest.runs[-1].recipe if store.manifest and store.manifest.runs else {})
+    single, made = SingleField(name, recipe), Recipe.of_store(store)
+    own = Plan(options, Recipe(layout="concat"), listing, single=single, notes=listing.notes)
     pairs = pair_files(sources, listing.path_list(), recipe.pair, made.sample_key) if sources else None
     if pairs is not None:
         if lonely := [path for path in sources if path not in pairs]:
@@ -69,11 +66,9 @@ def rows_of_files(store: Existing, path: str, group: str | None, rows: int) -> d
     segments, _ = in_source_order(store, path, group_path(group))
     starts, sources, _ = segments.between(0, rows).table.T
     files = np.flatnonzero([entry.role != Role.GROUP for entry in store.entries])
-    counts = np.bincount(files[np.searchsorted(files, sources)], np.diff(starts, append=rows)).astype(
-        np.int64
-    )
+    counts = np.bincount(files[np.searchsorted(files, sources)], weights=np.diff(starts, append=rows))
     found = {
-        store.entries[n].path: counts.item(n) for n in np.flatnonzero(counts) if is_file(store.entries[n])
+        entry.path: int(n) for entry, n in zip(store.entries, counts, strict=False) if n and is_file(entry)
     }
     return found if sum(found.values()) == rows else {}
 
@@ -172,8 +167,6 @@ class NewField(Sink):
                 self._scheduler.finish_chores()
 
     def _put_in_places(self, waiting: Store, field: Field) -> None:
-        from h5pack.reading.blocks import read_block, scan
-
         numbers = np.full(self._addition.rows, -1)
         numbers[self._places] = np.arange(self._wanted)
         step = max(1, next(scan(waiting, BLOCK_BYTES)).stop, BLOCK_BYTES // 1024 // max(field.item_bytes, 1))

@@ -9,11 +9,11 @@ import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from numbers import Real
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from h5pack.errors import UsageError, quote
 from h5pack.files.urls import redact
-from h5pack.ingest.recipe import Recipe, as_path
+from h5pack.ingest.recipe import LAYOUTS, Recipe, as_path, flag_of
 from h5pack.scheduler import DEFAULT_MEMORY
 from h5pack.storage.chunking import Tuning
 from h5pack.storage.existing import is_hdf5
@@ -24,41 +24,13 @@ if TYPE_CHECKING:
 Path: TypeAlias = "str | os.PathLike[str]"
 Sources: TypeAlias = "Path | Store | Iterable[Path] | Iterable[Store]"
 
-_LAYOUTS = {"stack", "concat", "ragged"}
-_WHOLE_NUMBERS = {
-    "workers",
-    "seed",
-    "chunk_rows",
-    "skip_rows",
-    "header_rows",
-    "axis",
-    "sample_files",
-    "max_rows",
-}
-_SWITCHES = {*_LAYOUTS, "header", "keyed", "categorize", "overwrite", "append", "sync", "resume", "shuffle"}
-_SWITCHES |= {"pad_columns"}
-_TEXTS = {
-    "to_group",
-    "from_group",
-    "rows_like",
-    "sample_key",
-    "delimiter",
-    "quote",
-    "date_format",
-    "encoding",
-    "on",
-    "pair",
-}
+_PATHS = ("like", "labels", "root")
 _OTHER_OUTPUTS = (".parquet", ".parq", ".pq", ".arrow", ".feather")
 _CLASHES = (
     ("shuffle", "append", "a shuffled store cannot grow"),
     ("shuffle", "part", "shuffle the whole with `h5pack merge --shuffle`"),
     ("part", "append", "a part is a store of its own"),
-    (
-        "append",
-        "scheduler",
-        "convert the new sources on the cluster, then join the stores with `h5pack merge`",
-    ),
+    ("append", "scheduler", "convert the new sources on the cluster, then join them with `h5pack merge`"),
     ("part", "scheduler", "the cluster makes its own parts"),
     ("overwrite", "append", "choose one"),
     ("overwrite", "sync", "--sync replaces what has changed"),
@@ -101,25 +73,19 @@ class Options:
 
     @classmethod
     def parse(cls, sources: Sources, output: Path, flags: Mapping[str, Any]) -> Options:
-        own = {each.name for each in fields(cls)} - {"sources", "output", "recipe", "tuning", "views"}
-        tuning = vars(Tuning()).keys()
-        recipe = {each.name for each in fields(Recipe)} - {"layout"} | _LAYOUTS
-        if unknown := flags.keys() - own - tuning - recipe:
-            raise UsageError(_no_such_option(min(unknown), own | tuning | recipe))
+        if unknown := flags.keys() - _KEYWORDS:
+            raise UsageError(_no_such_option(min(unknown)))
         flags = {name: _checked(name, value) for name, value in flags.items() if value is not None}
-        given = {name: flags[name] for name in own if flags.get(name) is not None}
+        given = {each.name: flags[each.name] for each in fields(cls) if each.name in flags}
         if "part" in given:
             given["part"] = _parse_part(given["part"])
-        if "like" in given:
-            given["like"] = as_path(given["like"], "like=")
-        items: list[Any] = (
-            [sources] if isinstance(sources, str | os.PathLike) or _is_store(sources) else [*sources]
-        )
+        alone = isinstance(sources, str | os.PathLike) or _is_store(sources)
+        items: list[Any] = [sources] if alone else list(cast(Iterable[Any], sources))
         if views := tuple(filter(_is_store, items)):
             if len(views) < len(items):
                 raise UsageError("the sources must be all paths or all open stores; open the files too")
             given["views"], items = views, []
-        asked = {name: flags[name] for name in tuning if flags.get(name) is not None}
+        asked = {name: flags[name] for name in vars(Tuning()) if name in flags}
         paths = tuple(as_path(item, "a source (h5pack.Writer takes arrays)") for item in items)
         return cls(paths, as_path(output, "the output"), Recipe.parse(flags), asked, **given)
 
@@ -140,7 +106,7 @@ class Options:
         given = {**vars(self), **vars(self.recipe)}
         for one, other, reason in _CLASHES:
             if given[one] and given[other]:
-                raise UsageError(f"--{one.replace('_', '-')} and --{other} exclude each other: {reason}")
+                raise UsageError(f"{flag_of(one)} and {flag_of(other)} exclude each other: {reason}")
         if self.views and (self.sync or self.part or self.scheduler):
             raise UsageError("sync, part and scheduler need sources that are files, and not open stores")
         if self.seed is not None and not (self.shuffle or self.recipe.sample_files):
@@ -151,6 +117,19 @@ class Options:
             if given[flag] is not None and not any(map(given.get, needs)):
                 raise UsageError(f"--{flag} has no effect without --{' or --'.join(needs)}")
 
+    @property
+    def shuffle_seed(self) -> int | None:
+        """The seed by which rows are shuffled, if they are."""
+        return (self.seed or 0) if self.shuffle else None
+
+
+#: Each keyword of `convert`, with the annotation of the attribute that it sets.
+_KEYWORDS = dict.fromkeys(LAYOUTS, "bool") | {
+    each.name: str(each.type).removesuffix(" | None")
+    for each in (*fields(Options), *fields(Recipe), *fields(Tuning))
+    if each.name not in ("sources", "output", "recipe", "tuning", "views", "layout")
+}
+
 
 def choose_tuning(model: Tuning | None, *, fixed: bool = False, **asked: Any) -> Tuning:
     """The ``model`` store's tuning, or the default, changed by the flags. ``fixed`` refuses a change."""
@@ -158,29 +137,32 @@ def choose_tuning(model: Tuning | None, *, fixed: bool = False, **asked: Any) ->
     if fixed and model is not None:
         for name, value in vars(model).items():
             if getattr(tuning, name) != value:
-                flag = "--no-checksum" if name == "checksum" else f"--{name.replace('_', '-')}"
+                flag = "--no-checksum" if name == "checksum" else flag_of(name)
                 raise UsageError(
                     f"the store has {name}={value}, which an append cannot change; leave {flag} out"
                 )
     return tuning
 
 
-def _no_such_option(name: str, known: Iterable[str]) -> str:
+def _no_such_option(name: str) -> str:
     from difflib import get_close_matches
 
-    close = get_close_matches(name, list(known), 1)
+    close = get_close_matches(name, list(_KEYWORDS), 1)
     return f"no such option: {name}" + (f"; did you mean {close[0]}?" if close else "")
 
 
 def _checked(name: str, value: Any) -> Any:
     """A keyword's value, if it has a type that its flag could have."""
-    if name in _WHOLE_NUMBERS and not (name == "axis" and isinstance(value, str)):
+    if name in _PATHS:
+        return as_path(value, f"{name}=")
+    kind = _KEYWORDS[name]
+    if kind == "int" or (kind == "int | str" and not isinstance(value, str)):
         if not isinstance(value, Real) or value % 1:
             raise UsageError(f"{name}= takes a whole number, not {quote(value)}")
         return math.floor(value)
-    if name in _SWITCHES and isinstance(value, str | list | tuple | dict):
+    if kind == "bool" and isinstance(value, str | list | tuple | dict):
         raise UsageError(f"{name}= takes True or False, not {quote(value)}")
-    if name in _TEXTS and not isinstance(value, str):
+    if kind == "str" and not isinstance(value, str):
         raise UsageError(f"{name}= takes a string, not {quote(value)}")
     return value
 

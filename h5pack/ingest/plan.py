@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -29,12 +29,14 @@ from h5pack.ingest.joins.labels import Labels
 from h5pack.ingest.options import Options
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.rows import Result
-from h5pack.ingest.stages.moved import MovedRows
 from h5pack.ingest.stores import KeptRows
 from h5pack.schema import Array, Schema
 from h5pack.storage.existing import Existing
 from h5pack.storage.format import Manifest
 from h5pack.storage.history import LabelFile, Run
+
+if TYPE_CHECKING:
+    from h5pack.ingest.stages.moved import MovedRows
 
 
 @dataclass(frozen=True, eq=False)

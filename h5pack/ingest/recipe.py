@@ -17,6 +17,7 @@ from h5pack.files.urls import redact
 from h5pack.formats.options import Layout, Target
 from h5pack.formats.registry import FORMATS
 from h5pack.schema import DType, Field, field_names
+from h5pack.storage.existing import Existing
 
 Pairs: TypeAlias = tuple[tuple[str, str], ...]
 Function: TypeAlias = Callable[[dict[str, Any], str], Mapping[str, Any]]
@@ -30,6 +31,7 @@ _PAIRS = {
     "categories": "NAME=A,B,C or NAME=@FILE",
 }
 _TIME_UNITS = ("D", "h", "m", "s", "ms", "us", "ns")
+LAYOUTS = ("stack", "concat", "ragged")
 _LISTS = ("drop", "na", "include", "exclude")
 _DELIMITER_NAMES = {"\\t": "\t", "tab": "\t", "space": " "}
 
@@ -111,10 +113,15 @@ class Recipe:
             given["labels"] = as_path(given["labels"], "labels=")
         if "delimiter" in given:
             given["delimiter"] = _DELIMITER_NAMES.get(given["delimiter"], given["delimiter"])
-        layouts = [name for name in ("stack", "concat", "ragged") if flags.get(name)]
+        layouts = [name for name in LAYOUTS if flags.get(name)]
         if len(layouts) > 1:
             raise UsageError(f"--{layouts[0]} and --{layouts[1]} exclude each other")
         return cls(**{**given, **({"layout": layouts[0]} if layouts else {})})
+
+    @classmethod
+    def of_store(cls, store: Existing) -> Recipe:
+        """The recipe of a store's last run. It is blank if the rows came from Python."""
+        return cls.parse(store.manifest.runs[-1].recipe if store.manifest and store.manifest.runs else {})
 
     def __post_init__(self) -> None:
         made = [name for name, _ in (*self.field, *self.attach, *self.path_field)]
@@ -190,6 +197,11 @@ class Recipe:
         return self.layout in ("stack", "ragged") or self.sample_key is not None
 
     @property
+    def needs_partners(self) -> bool:
+        """Whether a row or file without a label or an attached file stops the job."""
+        return self.unmatched in (None, "stop")
+
+    @property
     def key_column(self) -> str | None:
         """The column by which labels are joined to rows."""
         return self.on if self.labels else None
@@ -214,6 +226,11 @@ class Recipe:
         record["labels"] = self.labels and redact(self.labels)
         record["attach"] = tuple((name, redact(source)) for name, source in self.attach)
         return {each.name: record[each.name] for each in fields(self) if record[each.name] != each.default}
+
+
+def flag_of(name: str) -> str:
+    """How the command line spells an option."""
+    return "--stack, --concat or --ragged" if name == "layout" else f"--{name.replace('_', '-')}"
 
 
 def as_path(value: Any, what: str) -> str:
@@ -284,7 +301,7 @@ def parse_pairs(value: Any, name: str) -> Pairs:
         else:
             key, _, text = str(item).partition("=")
             if not key or not text:
-                raise UsageError(f"--{name.replace('_', '-')} takes {_PAIRS[name]}, not {item!r}")
+                raise UsageError(f"{flag_of(name)} takes {_PAIRS[name]}, not {item!r}")
         if name == "attach":
             text = as_path(text, "a source of attach= (h5pack.attach takes arrays)")
         text = parse_target(text) if name == "dtype" else text

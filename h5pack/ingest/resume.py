@@ -26,11 +26,8 @@ def check_checkpoint(plan: Plan, saved: Existing | None) -> Cursor | None:
     run = saved.manifest.runs[-1]
     if run.readers != READER_VERSIONS:
         raise Stale("the checkpoint was made by another version of h5pack")
-    if (run.digest, run.code, run.partitions) != (
-        plan.digest(),
-        plan.transform_crc32s,
-        plan.joins.partitions,
-    ):
+    same_code = run.code == plan.transform_crc32s
+    if run.digest != plan.digest() or not same_code or run.partitions != plan.joins.partitions:
         raise Stale("the options, labels, attached files or transform have changed since the checkpoint")
     cursor = None if saved.manifest.cursor is None else Cursor.from_json(saved.manifest.cursor)
     read = [each for each in saved.entries[run.first_source :] if each.role in (Role.ROWS, Role.SKIPPED)]

@@ -37,6 +37,10 @@ class Heading:
     #: Which of its columns are integers in the source, and so may not be rounded unless they are named.
     integers: Array | None = field(default=None, compare=False)
 
+    @classmethod
+    def of(cls, stored: Field) -> Heading:
+        return cls(stored.columns, stored.original, attrs=stored.attrs)
+
 
 _NO_HEADING = Heading()
 

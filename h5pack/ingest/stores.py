@@ -11,6 +11,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from h5pack.files.disks import is_cached
 from h5pack.files.listing import Home, Listing, ListingBuilder
@@ -93,18 +94,23 @@ class Copier:
         self._constants = records.constants
         self._first_rows = np.append(records.segments.table[:, 0], len(store))
         self._edges = np.array([rows.start for rows in scan(store, _COPY_BYTES)], np.int64)
-        self.fields = {
-            field.name: Heading(field.columns, field.original, attrs=field.attrs)
-            for field in records.schema
-            if field.name not in leave_out
-        }
+        self.fields = {each.name: Heading.of(each) for each in records.schema if each.name not in leave_out}
         self._originals = _find_originals(store)
         self._bulk = _find_bulk(store)
 
+    def count_rows(self, files: OldFiles) -> int:
+        """How many of the store's rows are from those files."""
+        found = files.numbers >= 0
+        starts, stops = self._first_row([files.firsts[found], files.numbers[found] + 1])
+        return int((stops - starts).sum())
+
+    def _first_row(self, sources: ArrayLike) -> Array:
+        """Where the rows of each of those sources start."""
+        return np.asarray(self._first_rows[np.searchsorted(self._segments.table[:, 1], sources)])
+
     def steps(self, sources: range, paths: Sequence[str], finish: Callable[[Rows], Rows]) -> Steps:
         """Steps that read the rows of those sources, which are now called ``paths``, and ``finish`` them."""
-        lines = np.searchsorted(self._segments.table[:, 1], [sources.start, sources.stop])
-        start, stop = self._first_rows[lines].tolist()
+        start, stop = self._first_row([sources.start, sources.stop]).tolist()
         inner = self._edges[np.searchsorted(self._edges, start, "right") : np.searchsorted(self._edges, stop)]
         for first, last in pairwise([start, *inner.tolist(), stop] if start < stop else []):
             yield Step(partial(self._copy, first, last, sources.start, paths, finish), _COPY_BYTES)
@@ -181,12 +187,6 @@ class OldFiles:
         groups = [each._replace(path=source.path + each.path.removeprefix(own.path)) for each in groups]
         return [*groups, own._replace(path=source.path, mtime_ns=source.mtime_ns, stamp=source.stamp)]
 
-    def count_rows(self, segments: Segments, rows: int) -> int:
-        """How many of the store's ``rows`` are from these files."""
-        starts, found = np.append(segments.table[:, 0], rows), self.numbers >= 0
-        lines = np.searchsorted(segments.table[:, 1], [self.firsts[found], self.numbers[found] + 1])
-        return int(np.diff(starts[lines], axis=0).sum())
-
 
 class KeptRows(OldFiles):
     """Files whose rows are copied from the older store, and not read. Their labels are joined anew."""
@@ -205,11 +205,8 @@ class KeptRows(OldFiles):
         """The steps of one of those runs."""
         entries = [each for file in range(start, stop) for each in self.entries_of(file, listing[file])]
         # Labels are copied if they still hold, as are fields that `h5pack attach` has put in their place.
-        anew = (
-            {name: values for name, values in labels.block.items() if name not in self._copier.fields}
-            if labels
-            else {}
-        )
+        block = labels.block if labels else {}
+        anew = {name: values for name, values in block.items() if name not in self._copier.fields}
 
         def label(rows: Rows) -> Rows:
             return replace(labels, block=anew).join(rows, recipe) if labels and anew else rows

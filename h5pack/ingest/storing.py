@@ -11,13 +11,12 @@ from dataclasses import replace
 from h5pack.errors import DataError, Note, StoreError, add_note, quote, quote_some
 from h5pack.formats.rules import Rules
 from h5pack.ingest.commit import Commit
-from h5pack.ingest.destination import Destination
 from h5pack.ingest.loop import Sink, read_rows
 from h5pack.ingest.plan import Plan
 from h5pack.ingest.resume import Stale, check_checkpoint
 from h5pack.ingest.rows import Result, Start
 from h5pack.ingest.summary import Observer, label_in_data
-from h5pack.scheduler import Scheduler
+from h5pack.ingest.work import Work
 from h5pack.storage.format import Manifest
 from h5pack.units import MIB, count, format_size
 
@@ -33,14 +32,11 @@ class Storing(Sink):
     _commit: Commit
     _space: _SpaceCheck
 
-    def __init__(
-        self, plan: Plan, destination: Destination, scheduler: Scheduler, observer: Observer
-    ) -> None:
+    def __init__(self, plan: Plan, work: Work) -> None:
         #: The plan that is being followed. A restart replaces it.
         self.plan = plan
-        self._destination = destination
-        self._scheduler = scheduler
-        self._observer = observer
+        self._work = work
+        self._observer = work.observer
         self._began = time.monotonic()
         self._defined = False
 
@@ -52,7 +48,7 @@ class Storing(Sink):
             start = self._resume() if resume else self._begin()
             try:
                 if start is not None:
-                    read_rows(self.plan, self, self._scheduler, self._observer, start)
+                    read_rows(self.plan, self, self._work.scheduler, self._observer, start)
                 return self._finish(resumed=start is None)
             except BaseException as error:
                 self._save_work(error)
@@ -75,24 +71,21 @@ class Storing(Sink):
         commit.checkpoint_if_due()
 
     def restart(self, plan: Plan) -> None:
-        was_in_place, self.plan, self._commit.keeps = self.plan.update.onto, plan, False
-        if was_in_place and not plan.update.onto:
+        before, self.plan = self.plan, plan
+        self._commit.keeps = False
+        if before.update.onto and not plan.update.onto:
             self._commit.close()
             self._commit = self._open()
         text = "a later value needed a wider type, so the sources were read again; --dtype avoids that"
+        old, wider = before.rules, plan.rules
+        if old and wider and (new := [name for name in wider.names if old.find(name) is None]):
+            text = f"a later source brought {quote_some(new)}, so the sources were read again"
         self._observer.note(Note("restart", text, warning=False))
         self._begin()
 
     def _open(self) -> Commit:
-        plan, options = self.plan, self.plan.options
-        commit = Commit(
-            self._destination,
-            self._scheduler,
-            self._observer,
-            in_place=plan.update.onto is not None,
-            seed=(options.seed or 0) if options.shuffle else None,
-        )
-        commit.resumable = not (plan.has_pipe or options.views)
+        commit = self._work.commit(in_place=self.plan.update.onto is not None)
+        commit.resumable = not (self.plan.has_pipe or self.plan.options.views)
         return commit
 
     def _begin(self) -> Start:
@@ -100,7 +93,7 @@ class Storing(Sink):
         manifest = copy.deepcopy((onto and onto.manifest) or plan.blank)
         manifest.runs.append(plan.run_record(len(onto.entries) if onto else 0, manifest.rows))
         self._commit.start(manifest)
-        stored = self._destination.store
+        stored = self._work.destination.store
         if onto and stored and onto.entries != stored.entries:  # a sync has found files moved or touched
             self._commit.writer.replace_sources(onto.entries)
         self._defined, self._space = False, _SpaceCheck(plan, self._commit, 0, self._observer)
@@ -140,14 +133,12 @@ class Storing(Sink):
         plan, commit = self.plan, self._commit
         if not commit.manifest.rows and plan.blank.part is None:
             raise DataError("the sources hold no rows")
-        for name in (
-            plan.model.categories.keys() & {each.name for each in commit.manifest.schema}
-            if plan.model
-            else ()
-        ):
+        known = plan.model.categories if plan.model else {}
+        for name in (each.name for each in commit.manifest.schema if each.name in known):
             if new := commit.writer.categories(name).names[len(plan.categories[name]) :]:
-                text = f"field {quote(name)} has new categories: {quote_some(new)}"
-                self._observer.note(Note(f"new {name}", text))
+                self._observer.note(
+                    Note(f"new {name}", f"field {quote(name)} has new categories: {quote_some(new)}")
+                )
         if not (plan.model or plan.floor):
             self._observer.note(*label_in_data(commit.manifest))
         if plan.update.moved:

@@ -15,11 +15,9 @@ from h5pack.errors import Note
 from h5pack.formats.rules import Rules, Trait
 from h5pack.ingest.changes import NEW_READER, Changes, changed_flags
 from h5pack.ingest.commit import Commit
-from h5pack.ingest.destination import Destination
 from h5pack.ingest.joins.carried import Carried, OldRows
 from h5pack.ingest.later_columns import with_later_columns, with_named_columns
 from h5pack.ingest.majority import with_usual_fields
-from h5pack.ingest.options import Options
 from h5pack.ingest.plan import Plan, Update
 from h5pack.ingest.planning import check_added_fields
 from h5pack.ingest.reader import first_rules
@@ -27,25 +25,25 @@ from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.stages.moved import MovedRows
 from h5pack.ingest.stores import Copier, KeptRows, OldFiles, in_source_order, open_whole
 from h5pack.ingest.storing import Storing
-from h5pack.ingest.summary import Observer
+from h5pack.ingest.work import Work
 from h5pack.reading.store import Store
-from h5pack.scheduler import Scheduler
 from h5pack.schema import Array
 from h5pack.storage.format import Manifest
 from h5pack.storage.moves import first_path
 
 # The traits that give a column's type, and not its spelling. A sync keeps them, so types never narrow.
 _KINDS = Trait.GAP | Trait.BOOL | Trait.INT | Trait.FLOAT | Trait.BIG | Trait.TEXT
+_OTHER_COLUMNS = "the columns or their types have changed"
 
 
 class Sync:
     """Does the least that makes a store match its sources: nothing, an append, a copy, or all afresh."""
 
-    def __init__(self, options: Options, destination: Destination, observer: Observer) -> None:
-        self._changes = changes = Changes(options, destination)
+    def __init__(self, work: Work) -> None:
+        self._changes = changes = Changes(work.options, work.destination)
         self.plan, self._old, self._manifest = changes.plan, changes.old, changes.manifest
-        self._destination = destination
-        self._observer = observer
+        self._work = work
+        self._destination = work.destination
         self._rows_kept = self._manifest.rows
         #: Why every source is read again, if it is.
         self._reason = changes.reason
@@ -59,13 +57,13 @@ class Sync:
             **({"dry_run": True} if self.plan.options.dry_run else {}),
         }
 
-    def write(self, scheduler: Scheduler) -> Manifest:
+    def write(self) -> Manifest:
         """The store's manifest afterwards. A dry run only decides what it would do."""
         changes, options, files = self._changes, self.plan.options, len(self.plan.listing)
-        self._observer.note(*self.plan.notes)
+        self._work.observer.note(*self.plan.notes)
         known, attached = changes.known_beginning()
         if known == files and not any(len(each.listing) for each in attached.values()):
-            return self._manifest if options.dry_run else self._leave_as_it_is(scheduler)
+            return self._manifest if options.dry_run else self._leave_as_it_is()
         if options.shuffle:
             self._reason = self._reason or "a shuffled store keeps no source's rows together"
         # A store that is being read cannot grow in place. Its readers keep it while a new one is written.
@@ -74,7 +72,7 @@ class Sync:
             self._reason = self._reason or changes.why_rows_cannot_be_copied()
         kept = changes.kept_files() & (self._reason is None)
         plan = with_named_columns(with_usual_fields(self.plan))
-        self._observer.note(*plan.notes)
+        self._work.observer.note(*plan.notes)
         rules = old_rules = Rules.from_json(self._manifest.rules) if self._manifest.rules else None
         if old_rules and kept.any():
             rules = replace(old_rules.joined(plan.rules), frozen=plan.frozen) if plan.rules else old_rules
@@ -94,13 +92,15 @@ class Sync:
                     plan = self._appending(plan, known, attached)
                 else:
                     plan = self._copying(plan, kept, open_old())
-            storing = Storing(plan, self._destination, scheduler, self._observer)
+            storing = Storing(plan, self._work)
             manifest = storing.write()
         if storing.plan.update.afresh is None:
             self._rows_kept = 0
-            self._reason = self._reason or (None if plan is afresh else "a type has to widen")
+            self._reason = self._reason or (None if plan is afresh else _OTHER_COLUMNS)
         if self._reason is not None:
-            self._observer.note(Note("afresh", f"all sources were read again: {self._reason}", warning=False))
+            self._work.observer.note(
+                Note("afresh", f"all sources were read again: {self._reason}", warning=False)
+            )
         return manifest
 
     def _afresh(
@@ -108,24 +108,20 @@ class Sync:
     ) -> Plan:
         """The plan that reads every source, and keeps the store's types, codes and added fields."""
         old, destination = self._old, self._destination
-        if not changed_flags(Recipe.parse(self._manifest.runs[-1].recipe), plan.recipe):
+        if not changed_flags(Recipe.of_store(old), plan.recipe):
             plan = replace(plan, floor=old.schema)
-            if (
-                plan.rules
-                and old_rules
-                and plan.rules.names == old_rules.names
-                and self._reason != NEW_READER
-            ):
+            same_reader = self._reason != NEW_READER
+            if same_reader and plan.rules and old_rules and plan.rules.names == old_rules.names:
                 plan = replace(plan, rules=plan.rules.with_traits(old_rules.traits & np.uint32(_KINDS)))
-        added = {name: each for name, each in self._manifest.added.items() if name not in plan.joins.attached}
         if carried := Carried.of(old, plan.joins.attached):
             files = OldFiles(old, np.where(self._changes.unchanged, self._changes.numbers, -1))
             order = in_source_order(old, destination.path, destination.group)
-            joined = self._changes.joined_fields()
-            compared = [each for each in old.schema if each.name not in joined] if compare else None
+            compared = self._changes.own_fields() if compare else None
             carried = replace(carried, old=OldRows(open_old, files, order, compared))
         moves = self._changes.moves()
-        additions = {name: each.without_source() for name, each in added.items()}
+        additions = (
+            {name: self._manifest.added[name].without_source() for name in carried.names} if carried else {}
+        )
         return replace(
             plan,
             blank=replace(plan.blank, moves=moves, moved_in=self._manifest.moved_in, added=additions),
@@ -149,9 +145,7 @@ class Sync:
             for number in range(first, own + 1)
             if own >= 0
         }
-        joined = self._changes.joined_fields()
-        own_fields = [each for each in manifest.schema if each.name not in joined]
-        return MovedRows(open_old(), own_fields, sources) if sources else None
+        return MovedRows(open_old, self._changes.own_fields(), sources) if sources else None
 
     def _appending(self, plan: Plan, known: int, attached: Mapping[str, Plan]) -> Plan:
         """The plan that adds the files after the first ``known`` in place."""
@@ -167,22 +161,22 @@ class Sync:
             anew -= plan.joins.labels.block.keys()
         copier = Copier(store, self._old, leave_out=anew)
         rows = KeptRows(self._old, np.where(kept, self._changes.numbers, -1), copier)
-        assert self._old.segments is not None
-        self._rows_kept = rows.count_rows(self._old.segments, self._manifest.rows)
+        self._rows_kept = copier.count_rows(rows)
         return replace(plan, update=replace(plan.update, kept=rows))
 
-    def _leave_as_it_is(self, scheduler: Scheduler) -> Manifest:
+    def _leave_as_it_is(self) -> Manifest:
         """No rows change. Record the files that were moved or touched, so that they are known next time."""
         renewed = self._changes.renewed(len(self.plan.listing))
         assert renewed.manifest is not None
         moved = any(run.folder != os.getcwd() for run in self._manifest.runs)
         if (moved or renewed.entries != self._old.entries) and self._destination.is_free():
-            with closing(Commit(self._destination, scheduler, self._observer, in_place=True)) as commit:
+            with closing(
+                Commit(self._destination, self._work.scheduler, self._work.observer, in_place=True)
+            ) as commit:
                 commit.start(renewed.manifest)
                 commit.writer.replace_sources(renewed.entries)
                 commit.finish()
-        self._destination.sweep()
-        self._destination.touch()
+        self._destination.leave_unchanged()
         return self._manifest
 
 
@@ -193,7 +187,7 @@ def _why_rules_differ(old: Rules, joined: Rules, plan: Plan, *, only_added: bool
         plan = with_later_columns(plan, until=old.names.__eq__)
     first = plan.rules
     if first is None or old.outgrown_by(joined) or not (only_added or first.names == old.names):
-        return "the columns or their types have changed"
+        return _OTHER_COLUMNS
     if (old.dialect or {}).get("decimal") != (first.dialect or {}).get("decimal"):
         return "the decimal mark has changed"
     if not only_added and (old.traits & ~first.traits & np.uint32(Trait.SPELLING)).any():

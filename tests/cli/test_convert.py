@@ -149,6 +149,7 @@ def test_public_files(public, cli):
     [
         ({"workers": "2"}, "workers= takes a whole number"),
         ({"header": "no"}, "header= takes True or False"),
+        ({"trust_pickle": "no"}, "trust_pickle= takes True or False"),
         ({"to_group": 1}, "to_group= takes a string"),
         ({"part": 0}, "--part takes I/N"),
         ({"labels": {"a": 1}}, "labels= must be a path"),

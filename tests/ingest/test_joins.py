@@ -223,6 +223,23 @@ def test_a_pattern_gives_the_name_to_pair_by():
     assert compare_sources("out.h5", None) == []
 
 
+def test_position_does_not_give_a_scan_the_mask_of_another_case():
+    for scan, mask in ((1, 1), (2, 3), (10, 10)):
+        save(f"in/case{scan}_t1.npy", np.full((1, 2), scan))
+        save(f"masks/seg-{mask:03}.npy", np.full((1, 2), mask))
+    with pytest.raises(h5pack.DataError, match=r"case2_t1\.npy: .*masks/seg-003\.npy.*--pair REGEX"):
+        convert(attach={"mask": "masks"})
+    convert(attach={"mask": "masks"}, pair=r"0*(\d+)", unmatched="drop")
+    equal("mask", [[1, 1], [10, 10]])
+    convert(attach={"mask": "masks"}, pair="position", overwrite=True)
+    with pytest.raises(h5pack.DataError, match="the names suggest otherwise"):
+        h5pack.attach("out.h5", {"again": "masks"})
+    os.remove("masks/seg-003.npy")
+    save("masks/seg-002.npy", np.full((1, 2), 2))
+    convert(attach={"mask": "masks"}, overwrite=True)
+    equal("mask", values("out.h5"))
+
+
 def test_equal_names_are_told_apart_by_their_folders():
     for side, order in (("in", "ab"), ("masks", "Ab")):
         for folder in order:

@@ -61,6 +61,15 @@ def test_append_does_not_pass_over_the_rest_of_a_cut_file():
     assert h5pack.convert("in", "out.h5", sync=True)["rows"] == 3
 
 
+def test_the_note_of_a_restart_names_a_new_column():
+    write("in/a.csv", "a,b\n1,2\n")
+    h5pack.convert("in", "out.h5", sync=True, pad_columns=True)
+    write("in/b.csv", "a,b,c\n3,4,5\n")
+    summary = h5pack.convert("in", "out.h5", sync=True, pad_columns=True)
+    assert summary["sync"]["afresh"] == "the columns or their types have changed"
+    assert summary["notes"][0] == "a later source brought 'c', so the sources were read again"
+
+
 def test_like_needs_the_transform_of_its_store():
     write("a.csv", "a,b\n1,2\n")
     h5pack.convert("a.csv", "out.h5", transform=lambda fields, path: fields, workers=1)

@@ -109,6 +109,15 @@ def test_a_split_by_row_is_refused_once_a_sync_has_moved_rows(options, most_rows
     assert sync(rows[1:], "moved", groups="id") == by_id - {0}
 
 
+def test_moved_rows_are_noticed_when_a_column_goes_with_them():
+    for header, numbers in (("id,v,old", range(50)), ("id,v", range(1, 50))):
+        lines = [",".join([str(n), str(n % 3), "7"][: len(header.split(","))]) for n in numbers]
+        Path("1.csv").write_text("\n".join([header, *lines]))
+        h5pack.convert("1.csv", "a.h5", sync=True)
+    with h5pack.open("a.h5") as store, pytest.raises(h5pack.UsageError, match="moved rows within"):
+        store.split(0.5, 0.5, stable=True)
+
+
 def test_a_moved_folder_takes_one_item():
     old_paths = {f"/new/place/{n}/x.csv": f"old/{n}/x.csv" for n in range(100)}
     assert follow_moves({}, old_paths, [], []) == {"/new/place/": "old/"}

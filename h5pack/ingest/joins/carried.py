@@ -12,7 +12,7 @@ from h5pack.casting import with_gaps
 from h5pack.errors import UsageError
 from h5pack.ingest.rows import Heading, Result
 from h5pack.ingest.stores import OldFiles
-from h5pack.schema import Array, Field, first_difference
+from h5pack.schema import Array, Field, Values, first_difference
 from h5pack.storage.existing import Existing
 from h5pack.storage.ledger import Segments, member_path
 
@@ -28,63 +28,57 @@ def lacks_added_field(name: str, why: str = "these rows need it too") -> UsageEr
     )
 
 
+def common_columns(values: Values, own: Field, other: Field) -> Values:
+    """The values of the field ``own`` in the columns that ``other`` has too, in an order that both share."""
+    if own.columns and other.columns and own.columns != other.columns and isinstance(values, np.ndarray):
+        _, places, _ = np.intersect1d(own.columns, other.columns, return_indices=True)
+        return values[..., places] if len(places) else values
+    return values
+
+
+@dataclass(frozen=True)
 class OldRows:
-    """Finds, in a store, the rows that come from the same places of its unchanged ``files`` as new ones.
+    """Finds, in a store, the rows that come from the same places of its unchanged ``files`` as new ones."""
 
-    ``order`` is from `in_source_order`. The two rows must be equal in the fields ``compared``,
-    as far as both have their columns.
-    """
-
-    def __init__(
-        self,
-        open_store: Callable[[], Store],
-        files: OldFiles,
-        order: tuple[Segments, Array | None],
-        compared: list[Field] | None,
-    ) -> None:
-        self._open_store = open_store
-        self._files = files
-        self._segments, self._places = order
-        self._compared = compared
-
-    @property
-    def store(self) -> Store:
-        """The store is opened only now, as a reader would stand in the way of adding to it in place."""
-        return self._open_store()
+    #: The store is opened late, as a reader would stand in the way of adding to it in place.
+    open_store: Callable[[], Store]
+    files: OldFiles
+    #: What `in_source_order` gives for it.
+    order: tuple[Segments, Array | None]
+    #: The fields in which the two rows must be equal, as far as both have their columns.
+    compared: list[Field] | None
 
     def find(self, result: Result, first_file: int) -> Array | None:
         """The store's row for each of the result's, or -1. None if a row is there, but differs."""
         from h5pack.reading.blocks import read_block
 
-        rows = result.rows
+        rows, store, (segments, places) = result.rows, self.open_store(), self.order
         origins = rows.segments.origins(np.arange(len(rows)))
         if result.bundled:
-            origins[:, 0] = self._files.numbers[first_file + origins[:, 0]]
+            origins[:, 0] = self.files.numbers[first_file + origins[:, 0]]
         else:
             origins[:, 0] = self._old_source(first_file, result.member)
-        old = self._segments.find(origins, len(self.store))
+        old = segments.find(origins, len(store))
         found = np.flatnonzero(old >= 0)
-        if self._places is not None:
-            old[found] = self._places[old[found]]
-        if self._compared is None or not len(found):
+        if places is not None:
+            old[found] = places[old[found]]
+        if self.compared is None or not len(found):
             return old
-        both = {each.name: each for each in self._compared if each.name in rows.block}
-        for name, stored in read_block(self.store, old[found], both).items():
-            values, ours, theirs = rows.block[name][found], rows.describe(name).columns, both[name].columns
-            if ours and theirs and isinstance(values, np.ndarray) and isinstance(stored, np.ndarray):
-                common, here, there = np.intersect1d(ours, theirs, return_indices=True)
-                values, stored = (values[..., here], stored[..., there]) if len(common) else (values, stored)
-            if first_difference(values, stored) is not None:
+        both = {each.name: each for each in self.compared if each.name in rows.block}
+        for name, stored in read_block(store, old[found], both).items():
+            ours, theirs = rows.describe(name), both[name]
+            values = common_columns(rows.block[name][found], ours, theirs)
+            if first_difference(values, common_columns(stored, theirs, ours)) is not None:
                 return None
         return old if both else None
 
     def _old_source(self, file: int, member: str | None) -> int:
         """The number that a file, or that group of it, has in the old store. -1 if it has none."""
-        first, own = int(self._files.firsts[file]), int(self._files.numbers[file])
+        first, own = int(self.files.firsts[file]), int(self.files.numbers[file])
         if member is None or own < 0:
             return own
-        path = member_path(self._files.entries[own].path, member)
-        return next((n for n in range(first, own) if self._files.entries[n].path == path), -1)
+        path = member_path(self.files.entries[own].path, member)
+        return next((n for n in range(first, own) if self.files.entries[n].path == path), -1)
 
 
 @dataclass(frozen=True)
@@ -104,6 +98,10 @@ class Carried:
         required = [name for name, each in added.items() if not each.optional]
         return cls(list(map(store.manifest.field, added)), required) if added else None
 
+    @property
+    def names(self) -> list[str]:
+        return [each.name for each in self.fields]
+
     def join(self, result: Result, first_file: int) -> Result:
         from h5pack.reading.blocks import read_block
 
@@ -112,13 +110,10 @@ class Carried:
             return result
         old = self.old.find(result, first_file) if self.old else np.full(len(rows), -1)
         if old is None or (self.required and old.min() < 0):
-            name = (*self.required, self.fields[0].name)[0]
-            raise lacks_added_field(name, f"{rows.paths[0]} now gives other rows")
-        found, headings = (
-            old >= 0,
-            {each.name: Heading(each.columns, each.original, attrs=each.attrs) for each in self.fields},
-        )
-        block = read_block(self.old.store, old[found], headings) if self.old and found.any() else {}
-        for each in () if found.all() else self.fields:
-            block[each.name] = with_gaps(each, block.get(each.name), found)
+            raise lacks_added_field((self.required or self.names)[0], f"{rows.paths[0]} now gives other rows")
+        found = old >= 0
+        block = read_block(self.old.open_store(), old[found], self.names) if self.old and found.any() else {}
+        if not found.all():
+            block = {each.name: with_gaps(each, block.get(each.name), found) for each in self.fields}
+        headings = {each.name: Heading.of(each) for each in self.fields}
         return replace(result, rows=replace(rows.with_fields(block), headings={**rows.headings, **headings}))

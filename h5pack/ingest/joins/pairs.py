@@ -13,6 +13,8 @@ from h5pack.files.source import STDIN
 from h5pack.files.urls import is_url
 from h5pack.ingest.joins.paths import capture, key_of
 
+_WORD = re.compile(r"\d+|[^\W\d_]+")
+
 
 def pair_files(
     sources: Sequence[str], attached: Sequence[str], pair: str | None, sample_key: str | None
@@ -32,6 +34,7 @@ def pair_files(
     else:
         ours, theirs = _names(sources, attached)
     if pair is None and set(ours).isdisjoint(theirs):
+        _refuse_crossed_names(sources, attached)
         return None
     for names, paths in ((ours, sources), (theirs, attached)):
         if (name := _repeated(names)) is not None:
@@ -42,6 +45,32 @@ def pair_files(
             )
     numbers = {name: number for number, name in enumerate(theirs)}
     return {path: numbers[name] for path, name in zip(sources, ours, strict=True) if name in numbers}
+
+
+def _refuse_crossed_names(sources: Sequence[str], attached: Sequence[str]) -> None:
+    """Refuse to go by position if that would give ``case4_scan`` the rows of ``case5_mask``."""
+    if len(sources) != len(attached):
+        return
+    ours, theirs = _telling_words(sources), _telling_words(attached)
+    if set(ours).isdisjoint(theirs) or _repeated(ours) or _repeated(theirs):
+        return
+    for source, file, own, other in zip(sources, attached, ours, theirs, strict=True):
+        if own != other:
+            raise DataError(
+                f"by position it would get the rows of {file}, but the names suggest otherwise; --pair REGEX "
+                "gives the name to pair by, such as '(\\d+)_', and --pair position pairs row for row",
+                path=source,
+            )
+
+
+def _telling_words(paths: Sequence[str]) -> list[str]:
+    """Each file's name without the words and numbers that all the others have in the same place."""
+    names = [[word.lstrip("0") for word in _WORD.findall(stem(path).casefold())] for path in paths]
+    for end in (0, -1):
+        while all(names) and len({words[end] for words in names}) == 1:
+            for words in names:
+                del words[end]
+    return [" ".join(words) for words in names]
 
 
 def _names(*sides: Sequence[str]) -> list[list[str]]:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from h5pack.hashing import hash_rows, hash_texts
+from h5pack.ingest.joins.carried import common_columns
 from h5pack.ingest.rows import Rows
+from h5pack.reading.blocks import read_block, scan
+from h5pack.reading.store import Store
 from h5pack.schema import Array, Block, Coded, Field, Ragged, Text, Values
 from h5pack.units import MIB
-
-if TYPE_CHECKING:
-    from h5pack.reading.store import Store
 
 # About this many old rows are remembered, chosen by their hash. It takes in this many values of each field.
 _MOST_ROWS = 1 << 18
@@ -26,20 +25,44 @@ class MovedRows:
     Adding rows at the end and correcting values move none. Rows that equal others tell nothing.
     """
 
-    def __init__(self, store: Store, fields: Sequence[Field], sources: Mapping[str, int]) -> None:
-        """``sources`` gives each changed source, by its path now, its number in the old ``store``."""
-        from h5pack.reading.blocks import read_block, scan
+    def __init__(
+        self, open_store: Callable[[], Store], fields: Sequence[Field], sources: Mapping[str, int]
+    ) -> None:
+        """``sources`` gives each changed source, by its path now, its number in the old store."""
+        self._open_store, self._fields, self._sources = open_store, fields, sources
+        #: The columns that the new rows have, in each of the old fields that they have.
+        self._columns: dict[str, object] | None = None
+        self._hashes = self._numbers = self._places = np.empty(0, np.uint64)
+        self._seen = self._stayed = np.empty(0, bool)
 
-        self._fields, self._sources = fields, sources
-        self._paths = {number: path for path, number in sources.items()}
-        origins, changed = store._view.files.origins, np.array(list(self._paths))
+    def see(self, rows: Rows) -> None:
+        """Take note of rows of the new store."""
+        numbers = np.array([self._sources.get(path, -1) for path in rows.paths], np.int64)
+        if not (len(rows) and (numbers >= 0).any()):
+            return
+        both = [(old, rows.describe(old.name)) for old in self._fields if old.name in rows.block]
+        if (columns := {new.name: new.columns for _, new in both}) != self._columns:
+            self._columns = dict(columns)
+            self._remember(both)
+        if not len(self._hashes):
+            return
+        sources, places = rows.segments.origins(np.arange(len(rows))).T
+        hashes = _hash(rows.block, [(new, old) for old, new in both], numbers[sources])
+        old = self._hashes.searchsorted(hashes).clip(max=len(self._hashes) - 1)
+        again = self._hashes[old] == hashes
+        self._seen[old[again]] = True
+        self._stayed[old[again & (self._places[old] == places.astype(np.uint64))]] = True
+
+    def _remember(self, fields: list[tuple[Field, Field]]) -> None:
+        """Hash the old rows of the changed sources, and keep the source and place of each unique one."""
+        store, changed = self._open_store(), list(self._sources.values())
         found, stride = np.empty((0, 3), np.uint64), np.uint64(1)
         for run in scan(store, 8 * MIB):
-            numbers, places = origins.find(rows := np.arange(run.start, run.stop))
+            numbers, places = store._view.files.origins.find(rows := np.arange(run.start, run.stop))
             if (own := np.isin(numbers, changed)).any():
-                block = read_block(store, run if own.all() else rows[own], [each.name for each in fields])
+                block = read_block(store, run if own.all() else rows[own], [old.name for old, _ in fields])
                 where = np.column_stack([numbers[own], places[own]]).astype(np.uint64)
-                lines = np.column_stack([self._hash(block, numbers[own]), where])
+                lines = np.column_stack([_hash(block, fields, numbers[own]), where])
                 found = np.concatenate([found, lines[lines[:, 0] % stride == 0]])
                 while len(found) > 2 * _MOST_ROWS and stride < _MOST_ROWS:
                     stride *= np.uint64(2)
@@ -48,39 +71,19 @@ class MovedRows:
         self._hashes, self._numbers, self._places = np.ascontiguousarray(found[firsts[counts == 1]].T)
         self._seen, self._stayed = np.zeros((2, len(self._hashes)), bool)
 
-    def see(self, rows: Rows) -> None:
-        """Take note of rows of the new store."""
-        numbers = np.array([self._sources.get(path, -1) for path in rows.paths], np.int64)
-        if not (len(rows) and len(self._hashes) and (numbers >= 0).any()):
-            return
-        block: Block = {}
-        for field in self._fields:
-            if field.name not in rows.block:
-                return
-            block[field.name], columns = rows.block[field.name], rows.describe(field.name).columns
-            if field.columns and columns and columns != field.columns and not field.varies:
-                places = {name: place for place, name in enumerate(columns)}  # columns have been added
-                block[field.name] = np.asarray(block[field.name])[
-                    ..., [places.get(n, 0) for n in field.columns]
-                ]
-        sources, places_now = rows.segments.origins(np.arange(len(rows))).T
-        hashes = self._hash(block, numbers[sources])
-        old = self._hashes.searchsorted(hashes).clip(max=len(self._hashes) - 1)
-        again = self._hashes[old] == hashes
-        self._seen[old[again]] = True
-        self._stayed[old[again & (self._places[old] == places_now.astype(np.uint64))]] = True
-
     @property
     def source(self) -> str | None:
         """The first source in which a row has moved."""
-        numbers = self._numbers[self._seen & ~self._stayed]
-        return self._paths[int(numbers.min())] if len(numbers) else None
+        moved = set(self._numbers[self._seen & ~self._stayed].tolist())
+        return next((path for path, number in self._sources.items() if number in moved), None)
 
-    def _hash(self, block: Block, sources: Array) -> Array:
-        hashes = hash_rows(sources, 0)
-        for field in self._fields:
-            hashes = hash_rows(hashes + _hash_values(block[field.name]), 0)
-        return hashes
+
+def _hash(block: Block, fields: list[tuple[Field, Field]], sources: Array) -> Array:
+    """A hash of each row and its source. Each of the block's fields comes with its counterpart."""
+    hashes = hash_rows(sources, 0)
+    for own, other in fields:
+        hashes = hash_rows(hashes + _hash_values(common_columns(block[own.name], own, other)), 0)
+    return hashes
 
 
 def _hash_values(values: Values) -> Array:
