@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -110,31 +111,36 @@ def widen(field: Field, other: Field) -> Field:
     if kinds == {"text", "ragged"} and (field.dtype, field.shape) == (other.dtype, other.shape):
         return replace(field, kind="ragged")  # bytes, of which only some are UTF-8
 
-    ours, theirs = (_element_shape(each) if "ragged" in kinds else each.shape for each in (field, other))
+    varying = _count_varying(field, other) if "ragged" in kinds else 0
+    ours, theirs = (each.row_shape[varying:] for each in (field, other))
     if kinds & {"text", "category"} or not _same_family(field.dtype, other.dtype):
         raise _mismatch(field, other, "")
-    if ours != theirs:
+    if ours != theirs or len(field.row_shape) != len(other.row_shape):
         raise _mismatch(field, other, _shape_remedy(field, other))
     if field.columns and other.columns and field.columns != other.columns:
         raise DataError(
             f"field {quote(field.name)} has the columns {quote_some(other.columns)} here, "
             f"but {quote_some(field.columns)} before; rename them in the file, or leave it out"
         )
-    kind = "ragged" if "ragged" in kinds else field.kind
+    kind, shape = "ragged" if "ragged" in kinds else field.kind, tuple(side or 0 for side in ours)
     dtype = field.dtype if field.dtype == other.dtype else np.promote_types(field.dtype, other.dtype)
-    return replace(field, kind=kind, dtype=dtype, shape=ours)
+    return replace(field, kind=kind, dtype=dtype, shape=shape, varying=varying or 1)
 
 
-def _element_shape(field: Field) -> tuple[int, ...]:
-    """The shape of one element of a row, if the field were ragged. Scalars have none, and match nothing."""
-    if field.kind == "ragged":
-        return field.shape
-    return field.shape[1:] if field.shape else (-1,)
+def _count_varying(field: Field, other: Field) -> int:
+    """The fewest leading axes that must vary to hold the rows of both. Named columns never vary."""
+    sides = list(zip(field.row_shape, other.row_shape, strict=False))
+    sides = sides[:-1] if field.columns or other.columns else sides
+    return max((axis for axis, (one, two) in enumerate(sides, 1) if one is None or one != two), default=1)
 
 
 def _shape_remedy(field: Field, other: Field) -> str:
+    if field.varies or other.varies:
+        return ""
     if field.shape and other.shape and field.shape[1:] == other.shape[1:]:
         return "; if each such row is a whole file, --ragged lets lengths differ and --concat joins them"
+    if len(field.shape) == len(other.shape) and not field.columns:
+        return "; if each such row is a whole file, --ragged lets shapes differ"
     return ""
 
 
@@ -144,11 +150,11 @@ def _mismatch(field: Field, other: Field, remedy: str) -> DataError:
 
 
 def as_rectangle(values: Ragged) -> Array | None:
-    """Ragged rows as one array, if all have the same length."""
-    lengths = values.lengths
-    if isinstance(values, Text) or not len(lengths) or not lengths[0] or (lengths != lengths[0]).any():
+    """Ragged rows as one array, if all have the same shape."""
+    sides = values.sides
+    if type(values) is not Ragged or not len(sides) or not sides[0].all() or (sides != sides[0]).any():
         return None
-    return values.values.reshape(len(values), int(lengths[0]), *values.values.shape[1:])
+    return values.values.reshape(len(values), *sides[0].tolist(), *values.values.shape[1:])
 
 
 def as_ragged(array: Array) -> Ragged:
@@ -156,10 +162,27 @@ def as_ragged(array: Array) -> Ragged:
     return Ragged(array.reshape(rows * length, *array.shape[2:]), np.arange(rows + 1) * length)
 
 
+def join_arrays(rows: Sequence[Array]) -> Array | Ragged:
+    """Rows with one type and number of axes: one array if their shapes agree, and else ragged."""
+    shapes = np.array([row.shape for row in rows], np.int64)
+    differing = np.flatnonzero((shapes != shapes[0]).any(axis=0))
+    if not len(differing):
+        return np.array(rows)
+    varying = int(differing[-1]) + 1
+    lengths, inner = shapes[:, :varying].prod(axis=1), rows[0].shape[varying:]
+    values = np.concatenate([row.reshape(n, *inner) for row, n in zip(rows, lengths.tolist(), strict=True)])
+    return Ragged.from_lengths(values, lengths, shapes[:, :varying].copy() if varying > 1 else None)
+
+
 def conform(values: Values, field: Field, *, remedy: str) -> Values:
     """The same values as ``field`` stores them, or a `DataError`. Nothing is rounded."""
     own = Field.of(field.name, values)
-    if (own.kind, own.dtype, own.shape, own.coded) == (field.kind, field.dtype, field.shape, field.coded):
+    if (own.kind, own.dtype, own.row_shape, own.coded) == (
+        field.kind,
+        field.dtype,
+        field.row_shape,
+        field.coded,
+    ):
         return values
     if field.coded:
         if not isinstance(values, Coded) or (values.codes >= 0).any():
@@ -167,14 +190,21 @@ def conform(values: Values, field: Field, *, remedy: str) -> Values:
         return Coded(values.codes[:0], (), offsets=np.zeros(len(values) + 1, np.int64))
     if isinstance(values, Ragged) and not field.varies and (rectangle := as_rectangle(values)) is not None:
         return conform(rectangle, field, remedy=remedy)
-    if widen(field, own).kind != field.kind:
+    wider = widen(field, own)
+    if wider.kind != field.kind:
         raise _mismatch(field, own, "")
+    if wider.varying != field.varying:
+        raise _mismatch(
+            field, own, "; the store's first rows fixed which axes vary, so convert all sources anew"
+        )
     if isinstance(values, Coded):
         return Text.of(values.tolist())
     if field.kind == "category":
         return Coded.of(values.tolist())
     if field.kind == "ragged" and not isinstance(values, Ragged):
         values = as_ragged(values)
+    if isinstance(values, Ragged):
+        values = values.varying_on(field.varying)
     return cast_values(values, field, rounding=False, remedy=remedy)
 
 
@@ -184,7 +214,8 @@ def missing_row(field: Field) -> Values:
         return conform(Coded(np.array([-1]), ()), field, remedy="")
     if field.varies:
         kind = Text if field.kind == "text" else Ragged
-        return kind(np.empty((0, *field.shape), field.dtype), np.zeros(2, np.int64))
+        shapes = np.zeros((1, field.shape_axes), np.int64) if field.shape_axes else None
+        return kind(np.empty((0, *field.shape), field.dtype), np.zeros(2, np.int64), shapes)
     if field.kind == "datetime":
         return np.full((1, *field.shape), "NaT", field.dtype)
     dtype = field.dtype if field.dtype.kind in "fc" else np.promote_types(field.dtype, np.float32)

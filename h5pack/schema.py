@@ -53,6 +53,27 @@ class Ragged:
     def nbytes(self) -> int:
         return self.values.nbytes + self.offsets.nbytes + (0 if self.shapes is None else self.shapes.nbytes)
 
+    @property
+    def sides(self) -> Array:
+        """Each row's lengths on the axes that vary, as ``(rows, axes)``."""
+        return self.lengths[:, None] if self.shapes is None else self.shapes
+
+    def varying_on(self: _Ragged, axes: int) -> _Ragged:
+        """The same rows, with further axes flattened until so many vary."""
+        more = axes - self.sides.shape[1]
+        if more <= 0:
+            return self
+        joined, inner = self.values.shape[1 : 1 + more], self.values.shape[1 + more :]
+        values = self.values.reshape(len(self.values) * prod(joined), *inner)
+        shapes = np.hstack([self.sides, np.tile(joined, (len(self), 1))])
+        return replace(self, values=values, offsets=self.offsets * prod(joined), shapes=shapes)
+
+    def nesting(self) -> list[Array]:
+        """The offsets that make the rows nested lists, for each axis that varies, the last first."""
+        counts = np.cumprod(self.sides, axis=1).T
+        inner = [_offsets(sides.repeat(each)) for sides, each in zip(self.sides.T[1:], counts, strict=False)]
+        return [*inner[::-1], _offsets(counts[0])]
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
@@ -243,6 +264,8 @@ class Exported(NamedTuple):
     columns: Sequence[str] | None = None
     column: str | None = None
     attrs: Attrs | None = None
+    #: How many axes vary, if more than one.
+    varying: int | None = None
 
     @property
     def name(self) -> str:

@@ -62,9 +62,9 @@ tuning_flags = section(
     "Tuning",
     flag(
         "--access",
-        "random|sequential",
-        "How rows will be read, which sets the chunk size. Default: random.",
-        type=click.Choice(["random", "sequential"]),
+        "random|sequential|patches",
+        "How rows will be read, which sets the chunks. Default: random.",
+        type=click.Choice(["random", "sequential", "patches"]),
     ),
     flag("--chunk-rows", "N", "Rows in a chunk, as far as 10 KiB to 1 MiB allows.", type=int),
     flag("--chunk-cache", "SIZE", "The HDF5 chunk cache to use and to recommend."),

@@ -110,7 +110,11 @@ def _fields(summary: dict[str, Any], *, explain: bool) -> Iterator[str]:
 
 
 def _why_chunks(field: dict[str, Any], summary: dict[str, Any]) -> str:
+    if field["tile"]:
+        return f"rows lie in tiles of {tuple(field['tile'])}, for reading patches"
     if field["chunks"][1:] != field["row_shape"]:
+        if summary["access"] == "patches":
+            return "rows are cut into tiles, for reading patches"
         return "a row is over 1 MiB, so it is cut into equal contiguous pieces"
     if summary["access"] == "sequential":
         return "whole rows, as many as fit, for reading in order"

@@ -67,6 +67,23 @@ def _from_dictionary(array: Any, name: str) -> Values | None:
     return Coded.of(words.tolist())[_fixed(indices.indices, np.int32)]
 
 
+def from_nested(array: Any, varying: int, name: str) -> Ragged | None:
+    """Lists of lists as rows that vary on so many axes. None if a row is no array."""
+    array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    shapes, counts = np.zeros((len(array), varying), np.int64), np.ones(len(array), np.int64)
+    for sides in shapes.T:
+        if not (pa.types.is_list(array.type) or pa.types.is_large_list(array.type)):
+            return None
+        lengths = _extents(array)[1]
+        sides[counts > 0] = lengths[(np.cumsum(counts) - counts)[counts > 0]]
+        if (lengths != sides.repeat(counts)).any():
+            return None
+        array, counts = array.flatten(), counts * sides
+    elements = from_arrow(array, name)
+    elements = as_rectangle(elements) if isinstance(elements, Ragged) else elements
+    return Ragged.from_lengths(elements, counts, shapes) if isinstance(elements, np.ndarray) else None
+
+
 def as_exported(values: Values, array: Any, exported: Exported) -> Values:
     """A column's values with the codes that they had in a store, or the type if they still fit it."""
     dtype = np.dtype(exported.dtype)

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from h5pack.errors import DataError, Note, quote
 from h5pack.files.seeking import random_access
 from h5pack.files.source import Source, Stream
-from h5pack.formats.arrow import as_exported, extension_of, from_arrow, period_starts
+from h5pack.formats.arrow import as_exported, extension_of, from_arrow, from_nested, period_starts
 from h5pack.formats.objects.inner import pandas_attrs
 from h5pack.formats.objects.records import add_cells, named_items
 from h5pack.formats.objects.values import look_up
@@ -240,14 +240,19 @@ def batches_table(
             array = period_starts(array, json.loads(settings)["freq"])
         elif extension and not _UNDERSTOOD.fullmatch(extension):
             contents[f"{name}@{extension}"] = "the column holds the plain values under this type"
-        values = array if isinstance(array, np.ndarray) else from_arrow(array, name)
+        home = Exported.from_metadata(field.metadata) if field else None
+        values: Values | None
+        if home and home.varying:
+            values = from_nested(array, home.varying, name)
+        else:
+            values = array if isinstance(array, np.ndarray) else from_arrow(array, name)
         if name in classes and _wants_names(columns, position, options):
             values = _name_classes(values, classes[name], name)
         if values is None:
             holds_gil = True
             add_cells(columns, position, array.to_pylist(), options)
         else:
-            if field and (home := Exported.from_metadata(field.metadata)):
+            if home:
                 values, exported[columns.names[position]] = as_exported(values, array, home), home
             columns.add(position, values, integers=bool(field) and pa.types.is_integer(field.type))
     table = replace(

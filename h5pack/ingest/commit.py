@@ -127,6 +127,12 @@ class Commit:
             mark = self.cursor.mark
             self.cursor = replace(self.cursor, mark=replace(mark, records={**mark.records, **grown}))
 
+    def vary(self, fields: Schema) -> None:
+        """Let more axes of these ragged fields vary."""
+        with self._writing():
+            for field in fields:
+                self.writer.vary(field)
+
     def take(self, result: Result) -> None:
         """Add rows that have the store's fields. An error drops its whole file, recorded as skipped."""
         with self._writing():

@@ -68,10 +68,18 @@ class RowBuffer:
             if field.kind in ("text", "category"):
                 block[field.name] = Text.of(cells) if field.kind == "text" else Coded.of(cells)
             elif field.kind == "ragged":
-                block[field.name] = Ragged.from_lengths(np.concatenate(cells), map(len, cells))
+                block[field.name] = _as_ragged(cells, field)
             else:
                 block[field.name] = np.array(cells) if len(cells) > 1 else cells[0][np.newaxis]
         return block
+
+
+def _as_ragged(cells: tuple[Array, ...], field: Field) -> Ragged:
+    if field.varying == 1:
+        return Ragged.from_lengths(np.concatenate(cells), map(len, cells))
+    shapes = np.array([cell.shape[: field.varying] for cell in cells], np.int64)
+    values = np.concatenate([cell.reshape(-1, *field.shape) for cell in cells])
+    return Ragged.from_lengths(values, shapes.prod(axis=1), shapes)
 
 
 def _plain_string(value: Any) -> str | None:
@@ -89,7 +97,7 @@ def _plain_array(value: Any, field: Field, *, rounding: bool) -> Array | None:
     if type(value) not in (np.ndarray, int, float, bool) and not isinstance(value, np.generic):
         return None
     array = np.array(value, order="C")
-    leading = int(field.kind == "ragged")
+    leading = field.varying if field.kind == "ragged" else 0
     if array.ndim != leading + len(field.shape) or array.shape[leading:] != field.shape:
         return None
     if array.dtype == field.dtype:

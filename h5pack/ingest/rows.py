@@ -97,9 +97,7 @@ class Rows:
         heading, own = self.headings.get(name, _NO_HEADING), Field.of(name, self.block[name])
         named = heading.columns is not None and own.shape[-1:] == (len(heading.columns),)
         columns = heading.columns if named and not heading.reordered else None
-        return Field(
-            name, own.kind, own.dtype, own.shape, columns, heading.original, heading.attrs, own.coded
-        )
+        return replace(own, columns=columns, original=heading.original, attrs=heading.attrs)
 
     def locate(self, error: DataError) -> DataError:
         """Turn the row of this block that an error names into a file, and a row and line there."""

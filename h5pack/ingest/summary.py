@@ -91,5 +91,6 @@ def _describe(field: Field, manifest: Manifest) -> dict[str, Any]:
         "columns": field.columns and list(field.columns[:_SHOWN_COLUMNS]),
         "attrs": dict(field.attrs),
         "chunks": chunks,
+        "tile": manifest.tiles.get(field.name),
         "chunk_bytes": dtype.itemsize * prod(chunks),
     }

@@ -19,6 +19,7 @@ from h5pack.errors import DataError, StoreError, UsageError, quote, quote_some
 from h5pack.formats.accounting import account
 from h5pack.formats.objects.records import flatten
 from h5pack.formats.objects.rows import object_table
+from h5pack.formats.objects.values import as_values
 from h5pack.formats.options import ReadOptions, Target
 from h5pack.formats.rules import Rules
 from h5pack.ingest.commit import Commit
@@ -32,7 +33,7 @@ from h5pack.ingest.rowbuffer import RowBuffer
 from h5pack.ingest.rows import Heading, Result, Rows
 from h5pack.ingest.summary import Observer
 from h5pack.scheduler import DEFAULT_MEMORY, Scheduler
-from h5pack.schema import Block, Field, Ragged, Values, copy_values, count_rows, field_names
+from h5pack.schema import Block, Field, Ragged, Schema, Values, copy_values, count_rows, field_names
 from h5pack.storage.format import Manifest
 from h5pack.storage.ledger import Entry, Segments
 from h5pack.storage.write.store_writer import check_fields
@@ -169,10 +170,34 @@ class Writer:
             if field.columns:  # refuses other names
                 widen(field, replace(field, columns=found.headings[key].columns))
         remedy = "name a type that holds it in Writer(dtype=...)"
-        return {field.name: conform(given[key], field, remedy=remedy) for key, field in self._fields.items()}
+        fields = self._fields | {key: self._varied(key, given[key]) for key in self._ragged & given.keys()}
+        block = {field.name: conform(given[key], field, remedy=remedy) for key, field in fields.items()}
+        if varied := tuple(field for key, field in fields.items() if field != self._fields[key]):
+            self._vary(varied)
+        return block
+
+    def _varied(self, key: str, values: Values) -> Field:
+        """A ragged field, with as many axes varying as these values need."""
+        field = self._fields[key]
+        wider = widen(field, Field.of(field.name, values))
+        return replace(field, shape=wider.shape, varying=wider.varying)
+
+    def _vary(self, fields: Schema) -> None:
+        try:
+            self._commit.vary(fields)
+        except BaseException as error:
+            self._abandon(error)
+            raise
+        self._adopt_schema()
 
     def _as_rows(self, rows: Any) -> Rows:
         """A copy of the caller's values, under the caller's keys."""
+        if isinstance(
+            rows, Mapping
+        ):  # or a few arrays of one length could be taken for a tuple such as (x, y)
+            listed = (key for key in self._ragged & rows.keys() if isinstance(rows[key], list))
+            arrays = [key for key in listed if all(type(row) is np.ndarray for row in rows[key])]
+            rows = {**rows, **{key: as_values(rows[key], key) for key in arrays}}
         table = account(object_table(rows, _READING), "the rows")
         for note in table.notes:
             self._observer.note(note)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import reduce
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -75,7 +76,7 @@ class ArrowRows:
             names = pa.DictionaryArray.from_arrays(codes, self._names[name], safe=False)
             return names if values.offsets is None else arrow_lists(names, values.offsets)
         if isinstance(values, Ragged):
-            return arrow_lists(_items(values.values, name), values.offsets)
+            return reduce(arrow_lists, values.nesting(), _items(values.values, name))
         return _items(values, name)
 
 
@@ -86,10 +87,12 @@ def _is_spread(field: Field) -> bool:
 
 
 def _columns(field: Field) -> list[Exported]:
-    whole = Exported(field.name, field.dtype.str, field.original, field.kind == "ragged", field.columns)
+    whole = Exported(
+        field.name, field.dtype.str, field.original, field.kind == "ragged", columns=field.columns
+    )
     if _is_spread(field):
         return [whole._replace(columns=None, column=name) for name in field.columns or ()]
-    return [whole._replace(attrs=field.attrs or None)]
+    return [whole._replace(attrs=field.attrs or None, varying=field.varying if field.varying > 1 else None)]
 
 
 def _items(values: Array, name: str) -> Any:

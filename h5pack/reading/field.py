@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike
 
 from h5pack.errors import H5packWarning, UsageError, quote, quote_some
 from h5pack.reading import display
+from h5pack.reading.boxes import read_part, read_shapes
 from h5pack.reading.indexing import choose, fetch, whole_number
 from h5pack.reading.keys import Classes, Key
 from h5pack.reading.padding import read_lengths
@@ -36,6 +37,8 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[FieldView, obje
 class FieldView:
     """One field of a store, indexed like an array: ``field[rows]`` or ``field[rows, columns]``.
 
+    A part of large rows, such as ``field[3, 10:74, 20:84]``, is read without the rest.
+
     It compares like an array too: ``field == 1`` is a mask. A category also compares with a name,
     and with a code unless its names are numbers.
     """
@@ -50,7 +53,7 @@ class FieldView:
 
     @property
     def shape(self) -> tuple[int | None, ...]:
-        """None stands for the length of ragged rows."""
+        """None stands for each axis on which rows differ."""
         field = self._field
         own = field.row_shape
         return (self._view.rows, *self._view.frame(self.name), *own)
@@ -82,23 +85,10 @@ class FieldView:
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, tuple):
-            return self._get_part(index)
+            if len(index) > 1:
+                return read_part(self._view, self.name, index)
+            index = index[0] if index else ...
         return fetch(self._view, self.name, choose(index, self._view.rows))
-
-    def _get_part(self, index: tuple[Any, ...]) -> Any:
-        """Read whole rows, and leave the other axes to NumPy."""
-        if len(index) <= 1:
-            return self[index[0] if index else ...]
-        if self._field.kind == "ragged":
-            raise IndexError("ragged rows are chosen by one index; index each of them afterwards")
-        first = index[0]
-        if first is Ellipsis or first is None:
-            return self[:][index]
-        if isinstance(first, slice):
-            return self[first][(slice(None), *index[1:])]
-        choice = choose(first, self._view.rows)
-        rows = self[choice.starts]
-        return rows[(np.arange(len(rows)).reshape(choice.shape)[()], *index[1:])]
 
     def __iter__(self) -> Iterator[Any]:
         for rows in scan_view(self._view, MIB, [self.name]):
@@ -211,6 +201,11 @@ class FieldView:
     def lengths(self) -> Array:
         """The length of each row of a ragged field, or its bytes for text. No values are read."""
         return read_lengths(self._view, self.name)
+
+    def shapes(self) -> Array:
+        """The shape of each row, as ``(rows, axes)``. No values are read."""
+        shapes = read_shapes(self._view, self.name, np.arange(len(self)))
+        return shapes.reshape(len(self), *self._view.frame(self.name), shapes.shape[1])
 
     def stats(self, *, by: Any = None, axis: int | tuple[int, ...] | None = None) -> Any:
         """The count, missing, min, max, mean and std of each column, streamed over the rows of this view.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,14 +15,28 @@ from h5pack.casting import conform, widen
 from h5pack.errors import DataError, StoreError, UsageError, quote, quote_some
 from h5pack.reading import readers, remote
 from h5pack.reading.origins import Origins
-from h5pack.reading.readers import Column, Joined, Mapped, Request, Varying, open_dataset, read_all
+from h5pack.reading.readers import (
+    Column,
+    Dataset,
+    Joined,
+    Mapped,
+    Request,
+    Shaped,
+    Stacked,
+    Varying,
+    open_dataset,
+    read_all,
+)
 from h5pack.schema import Array, Coded, Field, Ragged, Text
+from h5pack.storage.read.boxes import Box
 from h5pack.storage.read.catalog import Member, Stored
+from h5pack.storage.read.conventions import MatlabArray
 from h5pack.storage.read.direct import likeness
 from h5pack.storage.read.lazy import lazy
 from h5pack.storage.read.memory import Memory
 from h5pack.storage.read.planned import reading_ahead
 from h5pack.storage.read.remote import open_reader
+from h5pack.storage.read.runs import read_by_piece
 from h5pack.units import count
 
 # HDF5 does not say how long its own strings and sequences are without reading them.
@@ -47,7 +61,8 @@ class Files:
         if len(self._filled) > 1:
             _agreed = self.constants  # rows on different grids must not be joined
         self.categories: dict[str, tuple[str, ...]] = {}
-        self._varying: dict[tuple[str, int], Varying] = {}
+        #: For each field and member: its reader, before any change of type, and the member's first row there.
+        self._readers: dict[tuple[str, int], tuple[Varying | Stacked | Dataset, int]] = {}
         # The smallest fields come first, as they gain the most from being kept decoded.
         by_size = sorted(self.schema.values(), key=lambda each: (each.varies, each.item_bytes))
         self.columns = {each.name: self._join(each) for each in by_size}
@@ -86,12 +101,15 @@ class Files:
                         raise DataError(
                             f"field {quote(name)} has rows of {own.shape} here, but {united.shape} before"
                         )
+                    if member.fields[name].stacked and not united.varies and own.shape != united.shape:
+                        united = replace(united, kind="ragged", shape=united.shape[1:])
                     united = own if (united.kind, own.kind) == ("category", "text") else widen(united, own)
             except (DataError, TypeError) as error:
                 problem = str(error).partition("; ")[0]
-                raise StoreError(
-                    f"{member.place}: {problem}; choose others with fields=, group= or axis="
-                ) from error
+                remedy = "choose others with fields=, group= or axis="
+                if not (member.manifest or member.fields[name].stacked) and own.shape != united.shape:
+                    remedy += ", or make each group one row with stack=True"
+                raise StoreError(f"{member.place}: {problem}; {remedy}") from error
         return united
 
     def _join(self, field: Field) -> Column:
@@ -101,6 +119,7 @@ class Files:
             stored = member.fields[field.name]
             info = stored.datasets[0]
             alone = info.placement is None or len(stored.datasets) > 1 or stored.names is not None
+            alone = alone or stored.stacked
             key = (
                 number if alone else (stored.field, stored.decode, stored.axis, *likeness(info, stored.axis))
             )
@@ -120,17 +139,24 @@ class Files:
         member = self._filled[numbers[0]]
         stored, name = member.fields[field.name], field.name
         own, info = stored.field, stored.datasets[0]
-        column: Column
-        if len(stored.datasets) > 1:
+        reader: Varying | Stacked | Dataset
+        if own.varying > 1:
+            reader = Shaped(stored.datasets, name, stored.tile, self.memory, verify=self.verify)
+        elif len(stored.datasets) > 1:
             kind = Text if own.kind == "text" else Ragged
-            column = Varying(stored.datasets, name, kind, self.memory, verify=self.verify)
-            self._varying[name, numbers[0]] = column
+            reader = Varying(stored.datasets, name, kind, self.memory, verify=self.verify)
         elif len(numbers) > 1:
             datasets = [self._filled[number].fields[name].datasets[0] for number in numbers]
-            column = open_reader(datasets, name, stored.axis, self.memory, verify=self.verify)
+            reader = open_reader(datasets, name, stored.axis, self.memory, verify=self.verify)
         else:
-            column = open_dataset(info, name, stored.axis, self.memory, verify=self.verify)
+            dataset = open_dataset(info, name, stored.axis, self.memory, verify=self.verify)
+            reader = Stacked(dataset) if stored.stacked else dataset
+        firsts = accumulate((self._filled[number].rows for number in numbers), initial=0)
+        self._readers |= {
+            (name, number): (reader, first) for number, first in zip(numbers, firsts, strict=False)
+        }
 
+        column: Column = reader
         if stored.decode:  # only the values tell whether they fit the field
             return Mapped(Mapped(column, stored.decode), partial(widen_values, field, member.place))
         if len(stored.datasets) == 1 and own.varies:
@@ -148,7 +174,7 @@ class Files:
             table = np.array([*(shared.setdefault(each, len(shared)) for each in names), -1], np.int64)
             column = Mapped(column, partial(readers.recode, table, member.place, name))
             return column if field.has_categories else Mapped(column, partial(_spell, list(shared)))
-        if (own.kind, own.dtype) != (field.kind, field.dtype):
+        if (own.kind, own.dtype, own.varying) != (field.kind, field.dtype, field.varying):
             column = Mapped(column, partial(widen_values, field, member.place))
         return column
 
@@ -189,11 +215,43 @@ class Files:
         """The values of all rows of a ragged field, end to end, if they are stored just as they are read."""
         pieces = []
         for number, stored in enumerate(self.stored(name) if name in self.schema else ()):
-            rows, dtype = self._varying.get((name, number)), self.schema[name].dtype
-            if rows is None or stored.field.has_categories or stored.datasets[0].dtype != dtype:
+            rows, dtype = self._readers[name, number][0], self.schema[name].dtype
+            if type(rows) is not Varying or stored.field.has_categories or stored.datasets[0].dtype != dtype:
                 return None
             pieces.append((rows.values, 0, rows.values.rows))
         return Joined(pieces) if len(pieces) > 1 else pieces[0][0] if pieces else None
+
+    def read_shapes(self, name: str, rows: Array) -> Array:
+        """The shape of each of these rows of a ragged field."""
+
+        def read(number: int, some: Array, own_rows: Array) -> Array:
+            reader, own = self._readers[name, number][0], self._filled[number].fields[name].field
+            if isinstance(reader, Varying):
+                return reader.read_shapes(own_rows)
+            if own.varies:  # HDF5's own sequences
+                return np.asarray(self.read(name, rows[some], None, False).sides)
+            return np.tile(own.shape, (len(some), 1))
+
+        return read_by_piece(self.bounds, rows, read)
+
+    def read_box(self, name: str, box: Box) -> Array:
+        """Boxes of rows, as one array."""
+        return read_by_piece(self.bounds, box.rows, partial(self._read_box, name, box))
+
+    def _read_box(self, name: str, box: Box, number: int, some: Array, rows: Array) -> Array:
+        member, (reader, first) = self._filled[number], self._readers[name, number]
+        stored, box = member.fields[name], Box(rows, box.starts[some], box.sizes)
+        own = stored.field
+        is_coded = own.has_categories or (own.shape_axes > 0 and own.varying == 1)
+        if is_coded or (own.varies and len(stored.datasets) == 1) or isinstance(stored.decode, MatlabArray):
+            return box.cut_from(self.read(name, rows + self.bounds[number], None, False))
+        if isinstance(reader, Varying | Stacked):
+            values = reader.read_box(box)
+        else:
+            values = reader.read_box(box._replace(rows=rows + first), 1)[:, 0]
+        values = np.asarray(stored.decode(values)) if stored.decode else readers.to_native(own.dtype, values)
+        wanted = replace(Field.of(name, values), dtype=self.schema[name].dtype)
+        return np.asarray(widen_values(wanted, member.place, values))
 
     def stored(self, name: str) -> list[Stored]:
         """A field as each member stores it."""
@@ -227,7 +285,7 @@ class Files:
             pairwise(self.bounds[first - 1 : last + 1].tolist()), first - 1
         ):
             low, high = max(start, begin) - begin, min(stop, end) - begin
-            if column := self._varying.get((name, number)):
+            if isinstance(column := self._readers[name, number][0], Varying):
                 total += column.count_values(low, high) * field.item_bytes
             else:
                 own = self._filled[number].fields[name]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from math import isfinite, prod
 from numbers import Real
@@ -12,11 +13,14 @@ import numpy as np
 
 from h5pack.casting import widen
 from h5pack.errors import DataError, UsageError, describe_difference, quote
+from h5pack.reading.boxes import read_boxes, read_shapes
 from h5pack.reading.files import Files, widen_values
 from h5pack.reading.readers import Joined, Request, recode
 from h5pack.reading.view import MIX_HAS_NO_VIEWS, Read, View
 from h5pack.schema import Array, Field, Ragged
+from h5pack.storage.read.boxes import Box
 from h5pack.storage.read.memory import Memory
+from h5pack.storage.read.runs import read_by_piece
 
 
 class Mix(View):
@@ -57,6 +61,18 @@ class Mix(View):
 
     def requests(self, names: Sequence[str], starts: Array, lengths: Array | None) -> list[Request]:
         return [(self._columns[name], starts, lengths) for name in names]
+
+    def read_shapes(self, name: str, rows: Array) -> Array:
+        return read_by_piece(self._bounds, rows, lambda n, _, own: read_shapes(self.parts[n], name, own))
+
+    def read_box(self, name: str, box: Box) -> Array:
+        def read(number: int, some: Array, own_rows: Array) -> Array:
+            part = self.parts[number]
+            values = read_boxes(part, name, Box(own_rows, box.starts[some], box.sizes))
+            wanted = replace(Field.of(name, values), dtype=self.fields[name].dtype)
+            return np.asarray(widen_values(wanted, part.describe(), values))
+
+        return read_by_piece(self._bounds, box.rows, read)
 
     def stored_rows(self, rows: Array) -> Array:
         stored, owners = np.empty_like(rows), self._bounds.searchsorted(rows, side="right") - 1

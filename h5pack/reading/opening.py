@@ -33,6 +33,7 @@ def open(
     group: str | None = None,
     fields: str | Iterable[str] | None = None,
     axis: int | None = None,
+    stack: bool = False,
     verify: bool = True,
     cache: CacheChoice = True,
     cache_size: str | int | None = None,
@@ -48,6 +49,9 @@ def open(
     default the first, and in MATLAB's arrays MATLAB's first. Packed numbers are unpacked, and fill values are
     NaN. With ``verify``, a chunk's checksum is checked the first time that it is read.
 
+    ``stack`` makes each of another program's groups or datasets one row, as for one volume in each group.
+    A field is ragged if its shapes differ.
+
     What is fetched from a URL is kept in the folder ``cache``: by default ``H5PACK_CACHE`` or the user's
     cache folder, and with False nowhere. ``cache_size``, such as ``"200G"``, bounds that folder.
     """
@@ -61,9 +65,9 @@ def open(
     with ExitStack() as on_error:
         for file in _open_all(expand(path), partial(open_file, cache=cache, cache_size=cache_size)):
             on_error.callback(file.close)
-            found = find_members(file, group, stored, axis)
+            found = find_members(file, group, stored, axis, stack)
             if not members and names is not None and (stored := _owners(found[0], names)) != names:
-                found = find_members(file, group, stored, axis)
+                found = find_members(file, group, stored, axis, stack)
             members += found
         if len(members) > 1:  # one share can be looked at alone
             plain = Manifest()

@@ -11,6 +11,7 @@ import numpy as np
 
 from h5pack.errors import UsageError, quote, quote_some
 from h5pack.native.chunks import gather
+from h5pack.reading.boxes import read_shapes
 from h5pack.reading.readers import open_dataset
 from h5pack.reading.rowmaps import row_slices, rows_of
 from h5pack.reading.scanning import scan_view
@@ -66,6 +67,12 @@ def pad_batches(rows: Ragged, fill: Array, shape: tuple[int, ...]) -> tuple[Iter
     The first, which is the only one if batches are large, is padded now. The others are padded as they are
     taken: together they can be many times the size of the rows, and fresh memory costs more than copying.
     """
+    if rows.shapes is not None:
+        size = prod(shape[1:])
+        padded = (
+            _pad_axes(rows[start : start + size], fill, shape[1:]) for start in range(0, len(rows), size)
+        )
+        return chain([next(padded)], padded), rows.shapes.reshape(*shape, -1)
     lengths, inner = rows.lengths.reshape(shape[0], -1), rows.values.shape[1:]
     longest = lengths.max(axis=1)
     # A gather copies each row, and after it a run of the fill that has been put behind the values.
@@ -83,12 +90,23 @@ def pad_batches(rows: Ragged, fill: Array, shape: tuple[int, ...]) -> tuple[Iter
     return chain([next(batches)], batches), lengths.reshape(shape)
 
 
+def _pad_axes(rows: Ragged, fill: Array, shape: tuple[int, ...]) -> Array:
+    """One batch of rows that differ on several axes."""
+    out = np.full((len(rows), *rows.sides.max(axis=0), *rows.values.shape[1:]), fill)
+    for target, row in zip(out, rows.tolist(), strict=True):
+        target[tuple(map(slice, row.shape))] = row
+    return out.reshape(*shape, *out.shape[1:])
+
+
 def read_lengths(view: View, name: str, dtype: type[np.integer[Any]] = np.int64) -> Array:
     """The length of each row of a ragged field, or its bytes for text. It saturates a small ``dtype``."""
     if not view.fields[name].varies:
         raise UsageError(f"{quote(name)} is {view.fields[name].describe()}, so all its rows have one length")
     if view.parts:
         return np.concatenate([read_lengths(part, name, dtype) for part in view.parts])
+    if view.fields[name].varying > 1 or any(each.stacked for each in view.files.stored(name)):
+        firsts = read_shapes(view, name, np.arange(view.rows))[:, 0]
+        return firsts.clip(0, np.iinfo(dtype).max).astype(dtype).reshape(view.rows, *view.frame(name))
     stored = _stored_lengths(AllRows(view.files), name, dtype)
     if isinstance(view, AllRows):
         return stored

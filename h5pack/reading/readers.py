@@ -12,12 +12,15 @@ import numpy as np
 
 from h5pack.errors import StoreError, quote
 from h5pack.schema import Array, DType, Field, Ragged, Text, Values, join_values, spans
+from h5pack.storage.read.boxes import Box, Pieces, strides_of
 from h5pack.storage.read.datasets import DatasetInfo, is_text, sequence_dtype
+from h5pack.storage.read.direct import DirectReader
 from h5pack.storage.read.fallback import H5pyReader
 from h5pack.storage.read.index import DamageError
 from h5pack.storage.read.memory import Memory
-from h5pack.storage.read.remote import open_reader
+from h5pack.storage.read.remote import RemoteReader, open_reader
 from h5pack.storage.read.runs import cut_at, group_equal
+from h5pack.storage.tiles import from_tiles
 
 
 class Column(Protocol):
@@ -32,9 +35,10 @@ class Column(Protocol):
 
 #: A column, and the starts and lengths of runs to read from it.
 Request: TypeAlias = "tuple[Column, Array, Array | None]"
+Dataset: TypeAlias = "DirectReader | H5pyReader"
 
 
-def open_dataset(info: DatasetInfo, name: str, axis: int, memory: Memory, *, verify: bool) -> Column:
+def open_dataset(info: DatasetInfo, name: str, axis: int, memory: Memory, *, verify: bool) -> Dataset:
     if info.placement is None:
         return H5pyReader(info, name, axis)
     return open_reader([info], name, axis, memory, verify=verify)
@@ -82,16 +86,38 @@ class Varying:
         firsts = offsets[lasts - counts]
         try:
             values = self.values.read(firsts, offsets[lasts] - firsts, stream)
-        except DamageError as error:  # it counts values, and the user counts rows
-            begins, rows = np.delete(offsets, lasts), spans(starts, counts)
-            hit = rows[(begins < error.stop) & (begins + sizes > error.start)]
-            hit = hit if len(hit) else rows
-            raise DamageError(
-                self._info, self._name, int(hit.min()), int(hit.max()) + 1, error.problem
-            ) from None
+        except DamageError as error:
+            raise self._in_rows(error, spans(starts, counts), np.delete(offsets, lasts), sizes) from None
         values = values.astype(values.dtype.newbyteorder("="), copy=False)
-        shapes = self._shapes and self._shapes.read(starts, lengths, stream).astype(np.int64, copy=False)
+        shapes = None if self._shapes is None else self._shapes.read(starts, lengths, stream)
         return self._kind.from_lengths(values, sizes, shapes)
+
+    def _in_rows(self, error: DamageError, rows: Array, begins: Array, sizes: Array) -> DamageError:
+        """An error that counts values, as one that counts rows."""
+        hit = rows[(begins < error.stop) & (begins + sizes > error.start)]
+        hit = hit if len(hit) else rows
+        return DamageError(self._info, self._name, int(hit.min()), int(hit.max()) + 1, error.problem)
+
+    def read_shapes(self, rows: Array) -> Array:
+        """The whole shape of each of these rows."""
+        if self._shapes is None:
+            sides = self._read_offsets(rows, np.ones_like(rows), False)[2][:, None]
+        else:
+            sides = self._shapes.read(rows, None, False)
+        return np.hstack([sides, np.tile(np.array(self._info.shape[1:], np.int64), (len(rows), 1))])
+
+    def read_box(self, box: Box) -> Array:
+        offsets, lasts, sizes = self._read_offsets(box.rows, np.ones_like(box.rows), False)
+        try:
+            return self._cut(box, offsets[lasts - 1], sizes)
+        except DamageError as error:
+            raise self._in_rows(error, box.rows, offsets[lasts - 1], sizes) from None
+
+    def _cut(self, box: Box, begins: Array, sizes: Array) -> Array:
+        """The boxes of rows that begin at these values, and have so many."""
+        return self.values.read_box(
+            Box(begins + box.starts[:, 0], box.starts[:, 1:], box.sizes[1:]), box.sizes[0]
+        )
 
     def reads(self, starts: Array, lengths: Array | None) -> Iterator[Request]:
         """As `Mapped.reads`. To tell the runs of values, it reads the offsets."""
@@ -118,6 +144,73 @@ class Varying:
     def count_values(self, start: int, stop: int) -> int:
         first, last = self._offsets.read(np.array([start, stop]), None, True).tolist()
         return int(last - first)
+
+
+class Shaped(Varying):
+    """Rows that differ on several axes. With a ``tile``, they are in the order of `h5pack.storage.tiles`."""
+
+    def __init__(
+        self,
+        datasets: Sequence[DatasetInfo],
+        name: str,
+        tile: tuple[int, ...],
+        memory: Memory,
+        *,
+        verify: bool,
+    ) -> None:
+        super().__init__(datasets, name, Ragged, memory, verify=verify)
+        self._tile = tile
+        self._axes = datasets[2].shape[1]
+
+    def read(self, starts: Array, lengths: Array | None, stream: bool) -> Ragged:
+        rows = super().read(starts, lengths, stream)
+        self._check(starts if lengths is None else spans(starts, lengths), rows.sides, rows.lengths)
+        return from_tiles(rows, self._tile) if self._tile else rows
+
+    def _check(self, rows: Array, shapes: Array, sizes: Array) -> None:
+        if (wrong := (shapes.prod(axis=1) != sizes) | (shapes < 0).any(axis=1)).any():
+            row = int(rows[wrong.argmax()])
+            raise DamageError(self._info, self._name, row, row + 1, "their shapes do not fit their values")
+
+    def _cut(self, box: Box, begins: Array, sizes: Array) -> Array:
+        axes, dtype, inner = self._axes, self._info.dtype, self._info.shape[1:]
+        shapes = self.read_shapes(box.rows)[:, :axes]
+        self._check(box.rows, shapes, sizes)
+        tiles = np.minimum(shapes, self._tile) if self._tile else shapes
+        pieces = Pieces(box.starts[:, :axes], box.sizes[:axes], tiles, dtype.itemsize * prod(inner), shapes)
+        # Along each axis, the tiles before this one are as thick as it is on the earlier axes.
+        thickness = np.cumprod(pieces.tiles, axis=1) // pieces.tiles
+        firsts = (pieces.corners * thickness * strides_of(shapes)[pieces.boxes]).sum(axis=1)
+        firsts += begins[pieces.boxes] + pieces.offsets
+        values, lengths = self.values, pieces.lengths
+        _kept = isinstance(values, RemoteReader) and values.request(firsts, lengths, "now")
+        out = np.empty((len(box.rows), *box.sizes[:axes], *inner), dtype)
+        pieces.fill(out, lambda some: values.read(firsts[some], lengths[some], False), firsts)
+        if box.sizes[axes:] == inner[: len(box.sizes) - axes]:
+            return out
+        return box._replace(starts=box.starts * (np.arange(len(box.sizes)) >= axes)).cut_from(out)
+
+
+class Stacked:
+    """All the rows of a dataset, as one row."""
+
+    rows = 1
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+
+    def reads(self, starts: Array, lengths: Array | None) -> Iterator[Request]:
+        """As `Mapped.reads`."""
+        count = len(starts) if lengths is None else int(lengths.sum())
+        yield self._dataset, np.zeros(count, np.int64), np.full(count, self._dataset.rows)
+
+    def read(self, starts: Array, lengths: Array | None, stream: bool) -> Array:
+        [(dataset, starts, lengths)] = self.reads(starts, lengths)
+        values = dataset.read(starts, lengths, stream)
+        return np.asarray(values.reshape(len(starts), dataset.rows, *values.shape[1:]))
+
+    def read_box(self, box: Box) -> Array:
+        return self._dataset.read_box(Box(box.starts[:, 0], box.starts[:, 1:], box.sizes[1:]), box.sizes[0])
 
 
 class Joined:

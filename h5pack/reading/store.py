@@ -17,6 +17,7 @@ from h5pack.reading.indexing import choose, fetch_all, whole_number
 from h5pack.reading.mixing import Mix
 from h5pack.reading.named_columns import with_columns
 from h5pack.reading.packing import Packed
+from h5pack.reading.patches import Patches, Size
 from h5pack.reading.scanning import scan_view
 from h5pack.reading.selections import select_rows
 from h5pack.reading.series import Series
@@ -191,6 +192,25 @@ class Store:
             )
         return Store(Mix(parts, view.shares) if view.parts else parts[0])
 
+    def patches(
+        self,
+        size: Size | Mapping[str, Size],
+        *,
+        stride: Any = None,
+        fields: str | Iterable[str] | None = None,
+    ) -> Store:
+        """A view whose rows are boxes of ``size`` on the leading axes of these rows, one every ``stride``.
+
+        The stride is one number or one for each side, and by default the size. The last patch on each axis
+        ends where its row does. The added field ``corner`` says where each patch begins.
+
+        ``fields`` names those to cut, by default all with enough axes; any other comes whole with each patch.
+        A side of None takes the whole of an axis, and a dict gives each field its own size, as in
+        ``{"volume": (None, 64, 64, 64), "mask": (64, 64, 64)}`` for channels that come first.
+        """
+        names = None if fields is None else [fields] if isinstance(fields, str) else list(fields)
+        return Store(Patches(self._view, size, stride, names))
+
     def split(
         self,
         *fractions: float,
@@ -246,7 +266,8 @@ class Store:
 
         ``weights`` makes the epoch ``len(store)`` draws with replacement, and ``balance`` draws each class
         of a key equally often. ``pad`` is the value, or a dict of them, that fills ragged fields to
-        ``(batch, longest, ...)``; ``"NAME.length"`` then has their lengths. ``bucket`` names a field, and
+        ``(batch, longest, ...)``; ``"NAME.length"`` then has their lengths, with a
+        column for each axis if several vary. ``bucket`` names a field, and
         gives each batch rows of similar length in it.
 
         Over all ranks each row comes once, and every rank gets the same number of batches, so the last

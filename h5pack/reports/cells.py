@@ -47,7 +47,9 @@ def _cells(values: Values, spreadsheet: bool) -> Any:
         cells = _spell(values.values.reshape(-1), missing="nan", alone=False)
         for side in reversed(values.values.shape[1:]):
             cells = _join("[", _runs(cells, np.arange(0, len(cells) + 1, side)), "]")
-        return _join('"[', _runs(cells, values.offsets), ']"')
+        for offsets in values.nesting():
+            cells = _join("[", _runs(cells, offsets), "]")
+        return _join('"', cells, '"')
     cells = _spell(values.reshape(-1), missing="", alone=values.ndim == 1)
     return cells if values.ndim == 1 else _runs(cells, np.arange(len(values) + 1) * values[0].size)
 

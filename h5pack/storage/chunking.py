@@ -20,6 +20,10 @@ _MAX_PADDING = 0.01
 # Part of the format. A disk reads less than this no faster.
 _PAGE_BYTES = 4 * KIB
 _MIN_CACHE_BYTES = 16 * MIB
+# The side of a tile, by the number of axes that it cuts. An axis of a few channels is not cut.
+_TILE_SIDES = {2: 128, 3: 32}
+_MAX_CHANNELS = 8
+_MIN_TILED_PLANE = 256
 
 
 @dataclass(frozen=True)
@@ -36,8 +40,8 @@ class Tuning:
         object.__setattr__(self, "compression", str(Codec.parse(self.compression)))
         if self.chunk_cache is not None:
             object.__setattr__(self, "chunk_cache", parse_size(self.chunk_cache, "--chunk-cache"))
-        if self.access not in ("random", "sequential"):
-            raise UsageError(f"--access takes random or sequential, not {self.access!r}")
+        if self.access not in ("random", "sequential", "patches"):
+            raise UsageError(f"--access takes random, sequential or patches, not {self.access!r}")
         if self.chunk_rows is not None and self.chunk_rows < 1:
             raise UsageError(f"--chunk-rows must be at least 1, not {self.chunk_rows}")
 
@@ -60,6 +64,20 @@ def plan_chunks(row_shape: tuple[int, ...], itemsize: int, tuning: Tuning) -> tu
     rows = tuning.chunk_rows or target // row_bytes
     fewest, most = -(-MIN_CHUNK_BYTES // row_bytes), MAX_CHUNK_BYTES // row_bytes
     return (min(max(rows, fewest), most), *row_shape)
+
+
+def plan_tile(shape: tuple[int | None, ...], itemsize: int) -> tuple[int, ...] | None:
+    """The tile for reading patches of such rows, if they gain from one. None is an axis that varies."""
+    long = [length for length in shape if length is None or length > _MAX_CHANNELS]
+    if len(long) < 2 or (len(long) == 2 and min(n or _MIN_TILED_PLANE for n in long) < _MIN_TILED_PLANE):
+        return None
+    usual = _TILE_SIDES.get(len(long), 16)
+    for side in (usual, usual // 2, usual * 2, usual // 4, usual * 4):
+        # Tiles of equal size leave the least padding.
+        tile = tuple(side if n is None else -(-n // -(-n // side)) if n in long else n for n in shape)
+        if MIN_CHUNK_BYTES <= itemsize * prod(tile) <= MAX_CHUNK_BYTES:
+            return None if tile == shape else tile
+    return None
 
 
 def _split_row(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:

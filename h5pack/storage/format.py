@@ -18,7 +18,7 @@ import numpy as np
 from h5pack.axes import Constant
 from h5pack.errors import StoreError
 from h5pack.schema import DType, Field, Kind, Schema, Text
-from h5pack.storage.chunking import Cache, Tuning, chunks_per_row, plan_cache, plan_chunks
+from h5pack.storage.chunking import Cache, Tuning, chunks_per_row, plan_cache, plan_chunks, plan_tile
 from h5pack.storage.history import Addition, Part, Run, parse_record
 
 #: The newest format that this release reads.
@@ -64,6 +64,8 @@ class Manifest:
     tuning: Tuning = field(default_factory=Tuning)
     #: The chunk shape of each field's datasets as written. A store that was repacked has others.
     chunks: dict[str, list[int]] = field(default_factory=dict)
+    #: For the fields that are stored in the order of `h5pack.storage.tiles`, the shape of a tile.
+    tiles: dict[str, list[int]] = field(default_factory=dict)
     cache: Cache = field(default_factory=lambda: plan_cache(0, 1 << 20))
     shuffle_seed: int | None = None
     part: Part | None = None
@@ -88,8 +90,10 @@ class Manifest:
     def to_json(self) -> bytes:
         record = {**vars(self), "added": list(self.added), "additions": self.added}
         record["constants"] = list(map(_field_record, self.constants))
-        optional = ("added", "additions", "constants", "moves", "moved_in", "sorted_runs")
+        optional = ("added", "additions", "constants", "moves", "moved_in", "sorted_runs", "tiles")
         record = {key: value for key, value in record.items() if value or key not in optional}
+        if self.tuning.access == "patches":  # which h5pack 1 would take for damage
+            record |= {"tuning": replace(self.tuning, access="random"), "access": "patches"}
         fields = list(map(_field_record, record.pop("schema")))
         return json.dumps({"fields": fields, **record}, separators=(",", ":"), default=asdict).encode()
 
@@ -98,11 +102,15 @@ class Manifest:
         """Raises ValueError for anything but a manifest. Unknown keys are a later release's, and ignored."""
         try:
             record = json.loads(data)
+            record["tuning"]["access"] = record.get("access", record["tuning"]["access"])
             manifest = cls(
                 schema=tuple(map(_parse_field, record["fields"])),
                 rows=_typed(record["rows"], int),
                 tuning=Tuning(**{name: record["tuning"][name] for name in vars(Tuning())}),
                 chunks={path: [_typed(n, int) for n in shape] for path, shape in record["chunks"].items()},
+                tiles={
+                    name: [_typed(n, int) for n in tile] for name, tile in record.get("tiles", {}).items()
+                },
                 cache=Cache(_typed(record["cache"]["nbytes"], int), _typed(record["cache"]["slots"], int)),
                 shuffle_seed=_typed(record["shuffle_seed"], int | None),
                 part=record["part"] and parse_record(Part, record["part"]),
@@ -137,6 +145,9 @@ class Manifest:
             chunk = self.chunks.get(path, [])
             if len(chunk) != 1 + len(shape) or min(chunk) < 1:
                 raise ValueError(f"{path!r} has no chunk shape")
+        axes = {each.name: each.varying for each in self.schema if each.varying > 1}
+        if any(len(tile) != axes.get(name) or min(tile) < 1 for name, tile in self.tiles.items()):
+            raise ValueError("a tile does not fit its field")
 
     def sharing_codes(self, name: str) -> list[str]:
         """The fields that ``--share-codes`` gave one list of names with this one, itself included."""
@@ -149,15 +160,34 @@ class Manifest:
     def with_schema(self, schema: Schema) -> Manifest:
         """The manifest with these fields, and chunks and a cache planned for them."""
         chunks, spans, sizes = {}, [], []
+        tiles, tiled_chunks = self._plan_tiles(schema) if self.tuning.access == "patches" else ({}, {})
         for path, dtype, shape, by_row in (dataset for each in schema for dataset in datasets_of(each)):
             tuning = self.tuning if by_row else replace(self.tuning, chunk_rows=None)
-            chunk = plan_chunks(shape, dtype.itemsize, tuning)
+            chunk = tiled_chunks.get(path) or plan_chunks(shape, dtype.itemsize, tuning)
             chunks[path] = list(chunk)
             sizes.append(prod(chunk) * dtype.itemsize)
             spans.append(sizes[-1] * chunks_per_row(shape, chunk))
         wanted = None if self.tuning.chunk_cache is None else int(self.tuning.chunk_cache)
         cache = plan_cache(max(spans, default=0), min(sizes, default=1 << 20), wanted)
-        return replace(self, schema=schema, chunks=chunks, cache=cache)
+        return replace(self, schema=schema, chunks=chunks, tiles=tiles, cache=cache)
+
+    @staticmethod
+    def _plan_tiles(schema: Schema) -> tuple[dict[str, list[int]], dict[str, tuple[int, ...]]]:
+        """`tiles` for the fields that vary on several axes. The datasets of others get tiles as chunks."""
+        tiles, chunks = {}, {}
+        for each in schema:
+            tile = plan_tile(each.row_shape, each.dtype.itemsize)
+            if tile and each.varying > 1:
+                tiles[each.name] = list(tile[: each.varying])
+            elif tile and not each.shape_axes:
+                chunks[next(datasets_of(each))[0]] = tile if each.varies else (1, *tile)
+        return tiles, chunks
+
+    def plan_field(self, each: Field) -> None:
+        """Plan the chunks of a field that has been added or replaced."""
+        planned = self.with_schema((each,))
+        self.chunks |= planned.chunks
+        self.tiles |= planned.tiles
 
 
 def _typed(value: Any, expected: Any) -> Any:

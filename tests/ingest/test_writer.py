@@ -322,3 +322,15 @@ def test_h5dump_reads_a_store(codec):
     assert subprocess.run(["h5dump", "s.h5"], capture_output=True, check=True).stderr == b""
     subprocess.run(["h5dump", "-d", "x", "-b", "LE", "-o", "x.bin", "s.h5"], capture_output=True, check=True)
     np.testing.assert_array_equal(np.fromfile("x.bin", "<f4"), ROWS["x"][:500].ravel())
+
+
+def test_the_blosc_plugin_may_be_loaded_while_a_writer_is_open():
+    program = """if True:
+        import h5pack
+        with h5pack.Writer("s.h5", compression="blosc") as writer:
+            writer.extend({"x": [[1.0, 2.0]], "y": [3]})
+            import hdf5plugin
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)
+    with h5py.File("s.h5") as file:
+        assert file["x"][:].tolist() == [[1, 2]]

@@ -555,3 +555,22 @@ def test_like_fetches_no_rows(web):
     np.savez("a.npz", x=X[:2], y=np.arange(2))
     h5pack.convert("a.npz", "a.h5", like=web.store)
     assert web.take_bytes() < 0.01 * web.size
+
+
+# Parts of rows
+
+
+@BOTH
+@pytest.mark.parametrize("other", [(160, 160, 160), (40, 160, 160), (50, 60, 70)])
+@pytest.mark.parametrize("compression", ["none", "blosc"])
+def test_slices_and_patches_fetch_only_their_tiles(web, cache, other, compression):
+    rng = np.random.default_rng(0)
+    rows = [rng.random(shape, np.float32) for shape in ((160, 160, 160), other)]
+    ragged = ["x"] * (other != rows[0].shape)
+    with h5pack.Writer("v.h5", ragged=ragged, access="patches", compression=compression) as writer:
+        writer.extend({"x": rows, "y": [0, 1]})
+    store = h5pack.open(f"{web.url}/v.h5", cache=cache)
+    assert np.array_equal(store["x"][0, 40:70, 5:20, 100:], rows[0][40:70, 5:20, 100:])
+    [batch] = store.patches((32, 32, 32)).select([0, 1]).batches(2)
+    assert np.array_equal(batch["x"], [rows[0][:32, :32, :32], rows[0][:32, :32, 32:64]])
+    assert web.take_bytes() < rows[0].nbytes / 3

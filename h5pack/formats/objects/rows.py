@@ -175,6 +175,11 @@ def plan_table(obj: Any, options: ReadOptions, rules: Rules | None) -> Table:
         return _dict_table(_tuple_columns(obj), options)
     if isinstance(obj, tuple) and 1 < len(obj) <= MANY_KEYS:
         return _dict_table(named_values(obj), options)
+    if _is_part(obj) and not options.stacks and not pandas_objects(obj):
+        raise DataError(
+            f"this list has {len(obj)} arrays of one length but of different shapes, which could be "
+            "fields or rows; save a tuple or dict of fields, or a list with a dict for each row"
+        )
     if pandas_objects(obj):
         return _dict_table([("data", obj)], options)
     try:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from h5pack.casting import as_rectangle, cast
+from h5pack.casting import as_rectangle, cast, join_arrays
 from h5pack.errors import DataError, quote, quote_some
 from h5pack.formats.objects.lazy import Lazy, as_lazy
 from h5pack.schema import Array, Coded, Ragged, Text, Values
@@ -287,7 +287,11 @@ def _from_arrays(cells: Sequence[Any], name: str, depth: int) -> Values:
         cells = [cell if (array := as_array(cell)) is None else array for cell in _by_name(cells, name)]
         if all(isinstance(cell, np.ndarray) and not cell.ndim for cell in cells):
             return as_values([cell[()] for cell in cells], name, depth + 1)
-        values = join_exactly([as_values(cell, name, depth + 1) for cell in cells], name)
+        rows: list[Any] = [as_values(cell, name, depth + 1) for cell in cells]
+        if _differ_within(rows):
+            dtype = np.result_type(*{row.dtype for row in rows})
+            return join_arrays([_exactly(row, dtype, name, "beside the other rows") for row in rows])
+        values = join_exactly(rows, name)
     if not isinstance(values, np.ndarray):
         what = (
             "lists of text" if isinstance(values, Text) else "rows that differ beyond their first dimension"
@@ -296,6 +300,14 @@ def _from_arrays(cells: Sequence[Any], name: str, depth: int) -> Values:
             what = "lists of byte strings"
         raise DataError(f"{what} cannot be stored; --drop leaves them out", column=name)
     return _in_rows(values, cells)
+
+
+def _differ_within(rows: Sequence[Any]) -> bool:
+    """Whether all are arrays of numbers with as many axes, and differ on another than the first."""
+    if not all(isinstance(row, np.ndarray) and row.dtype.kind in "biufc" for row in rows):
+        return False
+    shapes = {row.shape[1:] for row in rows}
+    return len(shapes) > 1 and len(set(map(len, shapes))) == 1
 
 
 def named_axis(cell: Any) -> Any:

@@ -8,7 +8,7 @@ from math import prod
 
 import numpy as np
 
-from h5pack.casting import as_ragged, as_rectangle, widen
+from h5pack.casting import as_ragged, as_rectangle, conform, widen
 from h5pack.errors import DataError, quote, quote_some
 from h5pack.formats.objects.values import join_exactly
 from h5pack.ingest.recipe import Recipe
@@ -68,16 +68,19 @@ def join_rows(parts: list[Rows]) -> Block:
     first = parts[0]
     if len(parts) == 1:
         return first.block
+    fields = {name: first.describe(name) for name in first.block}
     for rows in parts[1:]:
         try:
             if rows.block.keys() != first.block.keys():
                 raise DataError(f"it has the fields {quote_some(rows.block)}, not {quote_some(first.block)}")
-            for name in first.block:
-                widen(first.describe(name), rows.describe(name))
+            fields = {name: widen(field, rows.describe(name)) for name, field in fields.items()}
         except DataError as error:
             raise rows.locate(error) from None
     block: Block = {}
     for name, values in first.block.items():
         runs = [rows.block[name] for rows in parts]
+        if fields[name].varying > 1:
+            runs = [conform(run, fields[name], remedy="--dtype names a type to round to") for run in runs]
+            values = runs[0]
         block[name] = join_exactly(runs, name) if isinstance(values, np.ndarray) else join_values(runs)
     return block

@@ -136,6 +136,8 @@ class Audit:
         located = len(self._faults) == faults
         for problem, start, stop in self._bad_chunks(f"{each.name}/shapes") if each.shape_axes else ():
             self._report(each.name, problem, start, stop)
+        if each.varying > 1 and len(self._faults) == faults:
+            self._check_shapes(each.name, self._group[offsets], self._group[f"{each.name}/shapes"])
         for problem, start, stop in self._bad_chunks(values):
             if located:
                 first = bisect_left(self._group[offsets], start + 1) - 1
@@ -149,6 +151,12 @@ class Audit:
         for start in range(0, len(offsets) - 1, _SLAB_ROWS):
             lengths = np.diff(self._read(offsets, start, start + _SLAB_ROWS + 1))
             self._report_marked(name, "offsets out of order", start, lengths < 0)
+
+    def _check_shapes(self, name: str, offsets: h5py.Dataset, shapes: h5py.Dataset) -> None:
+        for start in range(0, len(shapes), _SLAB_ROWS):
+            sizes = self._read(shapes, start, start + _SLAB_ROWS).prod(axis=1)
+            wrong = sizes != np.diff(self._read(offsets, start, start + _SLAB_ROWS + 1))
+            self._report_marked(name, "shapes that do not fit their values", start, wrong)
 
     def _check_segments(self, sources: int | None) -> None:
         first, source, _ = self._group[layout.SEGMENTS][:].T

@@ -51,6 +51,10 @@ class Stored:
     decode: Callable[[Array], Values] | None = None
     #: What the dataset holds, if that is not data.
     refusal: str | None = None
+    #: The tile of `h5pack.storage.tiles`, if its values are in that order.
+    tile: tuple[int, ...] = ()
+    #: All of its dataset is one row.
+    stacked: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -92,14 +96,16 @@ class Member:
 
 
 def find_members(
-    file: OpenFile, pattern: str | None, fields: Sequence[str] | None, axis: int | None
+    file: OpenFile, pattern: str | None, fields: Sequence[str] | None, axis: int | None, stack: bool = False
 ) -> list[Member]:
     """The matches of a glob, in natural order, with those of the fields (names or globs) that they have."""
     steps = split_steps(pattern)
     any_depth = "**" in steps
     with file.doubting_cache(), browse(file) as root:
         members = [
-            describe_store(node, fields, axis) if node.is_store else _member(node, fields, axis, any_depth)
+            describe_store(node, fields, axis)
+            if node.is_store
+            else _member(node, fields, axis, any_depth, stack)
             for node in root.match(steps)
         ]
         if any_depth:  # it also matches groups that only hold groups, and may match one twice
@@ -144,7 +150,9 @@ def fit_cache(datasets: Iterable[tuple[DatasetInfo, int]]) -> Cache:
 # Other programs' groups and datasets
 
 
-def _member(node: Node, fields: Sequence[str] | None, axis: int | None, any_depth: bool) -> Member:
+def _member(
+    node: Node, fields: Sequence[str] | None, axis: int | None, any_depth: bool, stack: bool
+) -> Member:
     if node.is_dataset:
         chosen = fields is None or any(_matches(each, ["data"]) for each in fields)
         found = {"data": node} if chosen else {}
@@ -159,7 +167,9 @@ def _member(node: Node, fields: Sequence[str] | None, axis: int | None, any_dept
                 each.field = replace(each.field, attrs={"dimensions": dimensions, **each.field.attrs})
     else:
         stored = {name: _readable(each, name, axis) for name, each in found.items() if each.has_rows}
-    lengths = {each.datasets[0].shape[each.axis] for each in stored.values()}
+    if stack:
+        stored = {name: _as_one_row(each, found[name].place) for name, each in stored.items()}
+    lengths = {1 if stack else each.datasets[0].shape[each.axis] for each in stored.values()}
     if len(lengths) > 1:
         shapes = [f"{name} {each.datasets[0].shape}" for name, each in islice(stored.items(), 20)]
         if len(stored) > len(shapes):
@@ -173,6 +183,16 @@ def _member(node: Node, fields: Sequence[str] | None, axis: int | None, any_dept
     if fields is not None and not any_depth and not all(_matches(each, list(stored)) for each in fields):
         member.others = list(islice(_datasets_below(node), 1000)) if node.is_group else ["data"]
     return member
+
+
+def _as_one_row(stored: Stored, place: str) -> Stored:
+    field = stored.field
+    if field.varies:
+        raise StoreError(
+            f"{place} holds {field.describe()}, which cannot be stacked; leave it out with fields="
+        )
+    shape = (stored.datasets[0].shape[stored.axis], *field.shape)
+    return replace(stored, field=replace(field, shape=shape), stacked=True)
 
 
 def _datasets_below(group: Node) -> Iterable[str]:
@@ -306,7 +326,7 @@ def _field(group: Node, manifest: Manifest, each: Field) -> Stored:
         ):
             info.blank = np.array(layout.read_blank_chunks(h5py.Group(group.id), path), np.int64)
             info.page_sums = None if group.file.is_remote else _page_sums(group, path)
-    stored = Stored(each, list(found.values()))
+    stored = Stored(each, list(found.values()), tile=tuple(manifest.tiles.get(each.name, ())))
     if each.has_categories:
         record = layout.CATEGORIES.format(each.name)
         stored.names = list(_own(group, [f"{record}/values", f"{record}/offsets"]).values())

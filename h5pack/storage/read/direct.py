@@ -10,6 +10,7 @@ import numpy as np
 from h5pack.files.disks import disk_reads
 from h5pack.native.chunks import PlainChunks, gather, take_chunk_rows
 from h5pack.schema import Array
+from h5pack.storage.read.boxes import Box
 from h5pack.storage.read.chunks import Chunks, count_threads
 from h5pack.storage.read.datasets import DatasetInfo
 from h5pack.storage.read.geometry import Fragments, Geometry, without_axis
@@ -49,6 +50,7 @@ class DirectReader:
         self._chunks = Chunks(datasets, self._geometry.chunk_bytes, name, axis, memory, verify)
         self._memory = memory
         self._first = datasets[0]
+        self._axis = axis
         self._pages = None
         if verify and (records := [info.page_sums for info in datasets if info.page_sums]):
             self._pages = PageTable(datasets, DirectReader(records, name, 0, memory, verify=False).read)
@@ -73,15 +75,44 @@ class DirectReader:
         if not len(starts):
             return np.empty((0, *self._geometry.row_shape), self._geometry.dtype)
         if (ahead := reading_ahead()) and self._first in ahead.uncached:
-            fragments = self._geometry.fragments(starts, lengths)
-            out = ahead.take_buffer(fragments.nbytes)
-            self._chunks.read_uncached(fragments, self._pages, out)
-            return self._geometry.assemble(out)
+            return self._geometry.assemble(self._read_pieces(self._geometry.fragments(starts, lengths)))
         before = disk_reads()
         rows = self._read(starts, lengths, stream)
         warm_reads = 1 + len(starts) // _RUNS_A_READ
         self._cold_reads = _WARM_READS if disk_reads() != before else max(self._cold_reads - warm_reads, 0)
         return rows
+
+    def read_box(self, box: Box, depth: int) -> Array:
+        """The same box of ``depth`` rows from each of its rows on, as ``(boxes, depth, ...)``."""
+        self._file.check()
+        geometry, box = self._geometry, box.on_axes(self._geometry.row_shape)
+        pieces, (chunks, offsets, sizes) = geometry.pieces(box, depth)
+        assert not isinstance(sizes, int)
+        _kept = self._expect(Fragments(chunks, offsets, sizes))
+
+        def read(some: Array) -> Array:
+            return self._read_pieces(Fragments(chunks[some], offsets[some], sizes[some])).view(geometry.dtype)
+
+        out = np.empty((len(box.rows), depth, *box.sizes), geometry.dtype)
+        before = disk_reads()
+        pieces.fill(
+            np.moveaxis(out, 1, 1 + self._axis),
+            read,
+            np.arange(len(chunks)) if self._chunks.plain else chunks,
+        )
+        self._cold_reads = _WARM_READS if disk_reads() != before else max(self._cold_reads - 1, 0)
+        return out
+
+    def _expect(self, fragments: Fragments) -> object:
+        """Fetch at once what will be read in several steps. It stays at hand while the result is kept."""
+        return None
+
+    def _read_pieces(self, fragments: Fragments) -> Array:
+        if (ahead := reading_ahead()) and self._first in ahead.uncached:
+            out = ahead.take_buffer(fragments.nbytes)
+            self._chunks.read_uncached(fragments, self._pages, out)
+            return out
+        return self._read_chunks(fragments, self._file.mapped())
 
     def extents(self, starts: Array, lengths: Array | None) -> tuple[Array, Array]:
         """The addresses and sizes of all the stored bytes that reading these rows needs."""

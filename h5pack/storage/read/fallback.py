@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from itertools import pairwise
@@ -15,6 +15,7 @@ import numpy as np
 from h5pack.errors import StoreError, quote
 from h5pack.schema import Array, DType, spans
 from h5pack.storage.codecs import load_plugins
+from h5pack.storage.read.boxes import Box
 from h5pack.storage.read.datasets import DatasetInfo, sequence_dtype
 from h5pack.storage.read.geometry import without_axis
 from h5pack.storage.read.index import DamageError
@@ -54,14 +55,24 @@ class H5pyReader:
             out[order[first:last]] = run[rows[first:last] - start]
         return out
 
-    def _read_run(self, start: int, stop: int) -> Array:
+    def read_box(self, box: Box, depth: int) -> Array:
+        self._info.file.check()
+        runs = []
+        for row, low, high in zip(
+            *(each.tolist() for each in (box.rows, box.starts, box.starts + box.sizes)), strict=True
+        ):
+            with self._info.file.doubting_cache():
+                runs.append(self._read_run(row, row + depth, list(map(slice, low, high))))
+        return np.array(runs)
+
+    def _read_run(self, start: int, stop: int, within: Sequence[slice] = ()) -> Array:
         info = self._info
         # The sources of a virtual dataset may have any filter.
         if info.chunks is None or max(info.filters, default=0) > _LAST_BUILT_IN_FILTER:
             load_plugins()
         try:
             with self._dataset() as dataset:
-                run = _read_along(dataset, self._axis, start, stop)
+                run = _read_along(dataset, self._axis, start, stop, within)
         except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
             self._check_filters()
             raise DamageError(info, self._name, start, stop, f"HDF5 cannot read them ({error})") from error
@@ -89,16 +100,17 @@ class H5pyReader:
                 )
 
 
-def _read_along(dataset: h5py.Dataset, axis: int, start: int, stop: int) -> Array:
-    stored = dataset.id.get_type()
+def _read_along(dataset: h5py.Dataset, axis: int, start: int, stop: int, within: Sequence[slice]) -> Array:
+    """``within`` is for the leading axes of a row."""
+    stored, index = dataset.id.get_type(), [*within, *[slice(None)] * (axis - len(within))]
     if not stored.detect_class(h5py.h5t.BITFIELD) or dataset.dtype.hasobject:
-        return np.asarray(dataset[(*[slice(None)] * axis, slice(start, stop))])
+        return np.asarray(dataset[(*index[:axis], slice(start, stop), *index[axis:])])
     # h5py cannot convert PyTables' booleans, so the bytes are read as they are.
     shape = (*dataset.shape[:axis], stop - start, *dataset.shape[axis + 1 :])
     run, space = np.empty(shape, dataset.dtype), dataset.id.get_space()
     space.select_hyperslab(tuple(start if n == axis else 0 for n in range(len(shape))), shape)
     dataset.id.read(h5py.h5s.create_simple(shape), space, run, stored)
-    return run
+    return run[(*index[:axis], slice(None), *index[axis:])]
 
 
 def _mend_byte_order(values: Array, dtype: DType) -> None:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from h5pack.schema import Array, spans
+from h5pack.storage.read.boxes import Box, Pieces, strides_of
 from h5pack.storage.read.datasets import DatasetInfo
 from h5pack.storage.read.lazy import lazy
 from h5pack.storage.read.runs import cut_at
@@ -57,6 +58,8 @@ class Geometry:
         self._bands = -(-lengths // self._chunk_rows)
         self._row_bounds = np.concatenate([[0], np.cumsum(lengths)])
         self._first_chunks = (np.cumsum(self._bands) - self._bands) * self.tiles
+        self._chunk_shapes = np.array([info.chunks or info.shape for info in datasets])
+        self._grids = np.array([info.grid for info in datasets])
         self.rows = int(self._row_bounds[-1])
         #: The most rows in a chunk.
         self.chunk_rows = int(self._chunk_rows.max())
@@ -119,6 +122,23 @@ class Geometry:
             bands += self._first_chunks[datasets]
         within *= self.step
         return Fragments(bands.reshape(-1), within.reshape(-1), sizes)
+
+    def pieces(self, box: Box, depth: int) -> tuple[Pieces, Fragments]:
+        """The pieces of boxes that name every axis and span ``depth`` rows, and where each piece is.
+
+        Their axes are in the dataset's order.
+        """
+        datasets, rows, _ = cut_at(self._row_bounds, box.rows, None)
+        axis, itemsize = self._axis, self.dtype.itemsize
+        starts, sizes = (
+            np.insert(box.starts, axis, rows, axis=1),
+            (*box.sizes[:axis], depth, *box.sizes[axis:]),
+        )
+        pieces = Pieces(starts, sizes, self._chunk_shapes[datasets], itemsize)
+        datasets = datasets[pieces.boxes]
+        chunks = (pieces.corners // pieces.tiles * strides_of(self._grids[datasets])).sum(axis=1)
+        chunks += self._first_chunks[datasets]
+        return pieces, Fragments(chunks, pieces.offsets * itemsize, pieces.lengths * itemsize)
 
     def assemble(self, data: Array) -> Array:
         """Rows, from the bytes of their fragments end to end."""

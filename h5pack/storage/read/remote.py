@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from h5pack.schema import Array
+from h5pack.storage.read.boxes import Box
 from h5pack.storage.read.datasets import DatasetInfo
 from h5pack.storage.read.direct import DirectReader
+from h5pack.storage.read.geometry import Fragments
 from h5pack.storage.read.handle import RemoteFile
 from h5pack.storage.read.index import DamageError
 from h5pack.storage.read.lazy import lazy
@@ -84,6 +86,27 @@ class RemoteReader(DirectReader):
         with self.file.doubting_cache():
             entry.discard(*self.locate(starts, lengths))
             return self._fetch_and_read(starts, lengths, stream)
+
+    def read_box(self, box: Box, depth: int) -> Array:
+        try:
+            with self.file.doubting_cache():
+                return super().read_box(box, depth)
+        except DamageError:
+            if (entry := self.file.ranges.entry) is None:
+                raise
+        self._cached_rows = 0
+        with self.file.doubting_cache():
+            entry.discard(*self.locate(box.rows, np.full(len(box.rows), depth)))
+            return super().read_box(box, depth)
+
+    def _expect(self, fragments: Fragments) -> list[Fetch]:
+        if self.is_cached:
+            return []
+        self.file.ranges.await_sweep()
+        addresses, sizes = self._chunks.extents(self._chunks.plan(fragments))
+        fetches = self.file.ranges.request(addresses, addresses + sizes, "now")
+        self.file.ranges.wait(fetches)
+        return fetches
 
     def _fetch_and_read(self, starts: Array, lengths: Array | None, stream: bool) -> Array:
         self.file.ranges.await_sweep()

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from itertools import chain, pairwise
+
 import numpy as np
 
 from h5pack.schema import Array, spans
@@ -22,6 +25,24 @@ def cut_at(bounds: Array, starts: Array, lengths: Array | None) -> tuple[Array, 
         pieces, starts, lengths = pieces[lengths > 0], starts[lengths > 0], lengths[lengths > 0]
     pieces -= 1
     return pieces, starts - bounds[pieces], lengths
+
+
+def read_by_piece(bounds: Array, rows: Array, read: Callable[[int, Array, Array], Array]) -> Array:
+    """Something for each of these rows, of which there must be some, read from the pieces that have them.
+
+    ``read`` takes a piece's number, the positions of its rows among ``rows``, and their numbers within it.
+    """
+    pieces, rows, _ = cut_at(bounds, rows, None)
+    order, edges = group_equal(pieces)
+    groups = [order[first:last] for first, last in pairwise(edges)]
+    parts = (read(int(pieces[some[0]]), some, rows[some]) for some in groups)
+    first = next(parts)
+    if len(groups) == 1:
+        return first
+    out = np.empty((len(rows), *first.shape[1:]), first.dtype)
+    for some, part in zip(groups, chain([first], parts), strict=True):
+        out[some] = part
+    return out
 
 
 def group_equal(keys: Array) -> tuple[Array, list[int]]:

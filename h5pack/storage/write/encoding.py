@@ -130,9 +130,13 @@ class Encoding:
         if self.checksum:
             properties.set_fletcher32()
         shape = self.row_shape
-        return group.create_dataset(
+        dataset = group.create_dataset(
             path, (0, *shape), self.dtype, maxshape=(None, *shape), chunks=self.chunk_shape, dcpl=properties
         )
+        if self.codec.name == "blosc":
+            # HDF5 leaves no room for the filter's name, yet writes it if the plugin loads before a flush.
+            dataset.flush()
+        return dataset
 
     def matches(self, dataset: h5py.Dataset) -> bool:
         """Whether chunks encoded this way are right for the dataset. HDF5 would take wrong ones."""

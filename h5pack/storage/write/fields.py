@@ -14,14 +14,17 @@ import numpy as np
 from h5pack.schema import Array, Block, Coded, Field, Ragged, Text, Values
 from h5pack.storage import format as layout
 from h5pack.storage.chunking import Tuning, plan_chunks
+from h5pack.storage.tiles import from_tiles, to_tiles
 from h5pack.storage.write.arrays import ArrayWriter, Slabs
 from h5pack.storage.write.encoding import Encoding
+from h5pack.units import MIB
 
 if TYPE_CHECKING:
     from h5pack.storage.write.originals import Copied
 
 # The store's own records are small and repetitive, and must be readable without a plugin.
 _RECORD_TUNING = Tuning("gzip")
+_READ_BACK_BYTES, _READ_BACK_ROWS = 8 * MIB, 1 << 16
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
@@ -41,6 +44,7 @@ class FieldWriter:
             for path, dtype, shape, _ in layout.datasets_of(field)
         }
         self._values, self._offsets, self._shapes, *_ = *self._arrays.values(), None, None
+        self._tile = tuple(manifest.tiles.get(field.name, ()))
         self._records_blanks = checksum and not codec.compresses
         if new:
             self._initialize()
@@ -57,6 +61,8 @@ class FieldWriter:
             attributes["units"] = layout.time_units(self._field.dtype)
         if self._field.has_categories:
             attributes["categories"] = layout.CATEGORIES.format(self._field.name)
+        if self._tile:
+            attributes["tile"] = self._tile
         if self._offsets is not None:
             self._offsets.write(np.zeros(1, np.int64))
 
@@ -74,6 +80,8 @@ class FieldWriter:
     def write(self, values: Values, copied: Copied | None = None) -> None:
         """``copied`` counts only if it is about these very values, and not those they were made from."""
         assert not isinstance(values, Coded)
+        if self._tile and isinstance(values, Ragged):
+            values = to_tiles(values, self._tile)
         copied = copied if copied and copied.values is values else None
         if isinstance(values, Ragged):
             assert self._offsets is not None
@@ -85,6 +93,19 @@ class FieldWriter:
         if values.dtype.kind in "Mm":
             values = values.astype(self._field.dtype, copy=False).view(np.int64)
         self._values.write(values, copied)
+
+    def read_back(self) -> Iterator[Ragged]:
+        """The ragged rows that the file holds, a few at a time."""
+        assert self._offsets is not None
+        start, most = 0, _READ_BACK_BYTES // self._field.item_bytes
+        while start < len(self):
+            offsets = self._offsets.read(start, start + _READ_BACK_ROWS + 1)
+            offsets = offsets[: max(offsets.searchsorted(offsets[0] + most), 2)]
+            stop = start + len(offsets) - 1
+            values = self._values.read(offsets[0], offsets[-1]).view(self._field.dtype)
+            shapes = None if self._shapes is None else self._shapes.read(start, stop)
+            rows, start = Ragged(values, offsets - offsets[0], shapes), stop
+            yield from_tiles(rows, self._tile) if self._tile else rows
 
     def flush(self) -> None:
         for array in self._arrays.values():

@@ -172,11 +172,27 @@ class StoreWriter:
                 manifest.schema = tuple(field if each.name == name else each for each in manifest.schema)
             else:
                 manifest.schema += (field,)
-            manifest.chunks |= manifest.with_schema((field,)).chunks
+            manifest.plan_field(field)
             manifest.added[name] = addition
             self._growing = name
             self._open_field(field, 0)
             self._open_categories((field,))
+
+    def vary(self, field: Field) -> None:
+        """Write a ragged field again, now that more of its axes vary."""
+        with uninterrupted():
+            manifest, old = self.manifest, self._fields[field.name]
+            old.flush()
+            self._slabs.finish()
+            self._set_aside(manifest.field(field.name))
+            manifest.schema = tuple(field if each.name == field.name else each for each in manifest.schema)
+            manifest.plan_field(field)
+            new = self._fields[field.name] = FieldWriter(self._group, field, manifest, self._slabs)
+        for rows in old.read_back():
+            with uninterrupted():
+                new.write(rows.varying_on(field.varying))
+                self._slabs.finish()
+        del self._group[layout.REPLACED]
 
     def _set_aside(self, field: Field) -> None:
         if field.name in self._categories:
@@ -189,6 +205,7 @@ class StoreWriter:
                 self._group.move(path, f"{layout.REPLACED}/{path}")
         for path, *_ in layout.datasets_of(field):
             del self.manifest.chunks[path]
+        self.manifest.tiles.pop(field.name, None)
 
     def write_field(self, name: str, values: Values) -> None:
         """Add values to the field that `add_field` began."""

@@ -191,7 +191,7 @@ def endless(kind):
     [
         ({"graph": collections.defaultdict(list, {n: [n] for n in range(101)})}, "look-up table"),
         ([GRID, "text", 3], "array, int, str"),
-        ([GRID, GRID.T], "differ in more than their first dimension"),
+        ([GRID, GRID[:, :1]], "could be fields or rows"),
         ([["a", "b"], ["c"]], "lists of text"),
         ({1, 2}, "holds no rows"),
         (None, "holds no rows"),
