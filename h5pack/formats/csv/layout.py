@@ -34,7 +34,7 @@ from h5pack.formats.table import MAX_COLUMNS
 _ROWS = 1000
 _MAX_TITLES = 40
 _NO_NAME = re.compile(rb"[:=]$|: |\d\.$")
-_COMMENTS = re.compile(rb"(?:[ \t]*(?:[#%][^\r\n]*)?(?:\r\n?|\n))*")
+_COMMENTS = re.compile(rb"(?=\s*([#%])|)(?:[ \t]*(?:\1[^\r\n]*)?(?:\r\n?|\n))*")
 
 
 @dataclass
@@ -50,7 +50,7 @@ class Layout:
 
 
 def past_comments(head: bytes) -> int:
-    """The size of the blank lines and the ``#`` or ``%`` lines at the start."""
+    """The size of the blank lines and comments at the start. All comments have one mark, ``#`` or ``%``."""
     match = _COMMENTS.match(head)
     return match.end() if match else 0
 
@@ -90,7 +90,9 @@ class TopLines:
             is_last = start + len(line) == len(self.head) - len(below)
             if re.match(rb"#[^\s#]|%[^\s%]", line) or (line.startswith(b"%") and is_last and not runs):
                 (cells,) = self._split(line, 1)
-                if not rows or (len(cells) == width and (width > 1 or not typed_share(rows))):
+                has_header = bool(rows) and judge_header(rows[0], rows[1:]) == SURE_HEADER
+                only_name = line.startswith(b"%") and not comment and not has_header
+                if not rows or (len(cells) == width and (width > 1 or only_name or not typed_share(rows))):
                     break
             start, comment = start + len(line), line.strip() or comment
         return start, comment

@@ -71,7 +71,7 @@ class _RowShape:
             return False
         cells = outer_cells(row)
         kinds = {kind_of(cells[position], self._na) for position in self.typed if position < len(cells)}
-        return WORD not in kinds and bool(kinds - {GAP})
+        return WORD not in kinds and (bool(kinds - {GAP}) or (self.spans(row) and not self.starts_typed))
 
     def spans(self, row: Row) -> bool:
         """Whether a line is as wide as the table."""

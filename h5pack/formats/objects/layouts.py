@@ -130,10 +130,11 @@ def _have_one_type(cells: Collection[Any]) -> bool:
 
 
 def listed_records(rows: Sequence[Any], rules: Rules | None) -> Records | None:
-    """Equally long lists that hold text, and so make no array, under their header or ``c0``, ``c1``, ..."""
+    """Equally long lists that make no array, under their header or ``c0``, ``c1``, ..."""
     if not rows or not all(isinstance(row, list) for row in rows) or len(set(map(len, rows))) > 1:
         return None
-    if not rules and str not in set(map(type, chain.from_iterable(rows))):
+    is_mixed = list in (first_types := set(map(type, rows[0]))) and first_types & {int, float, bool}
+    if not rules and not is_mixed and str not in set(map(type, chain.from_iterable(rows))):
         return None
     first, names = rows[0], [f"c{n}" for n in range(len(rows[0]))]
     if rules:

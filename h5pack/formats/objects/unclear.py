@@ -62,8 +62,11 @@ def refuse_unclear_rows(leaves: Mapping[str, Any], options: ReadOptions, *, one_
         return
     lengths = {name: length for name, value in leaves.items() if (length := first_length(value)) is not None}
     parts = parts_of(lengths)
-    # Columns such as train_loss and val_loss belong together, but no two matrices of those names do.
-    if parts and (one_row or (len(parts) == len(lengths) and not all(_is_vector(leaves[n]) for n in parts))):
+    # Curves such as train_loss and val_loss belong together, but no two matrices of those names do.
+    are_curves = all(_is_vector(leaves[name]) for name in parts) and (
+        options.company.sources > 1 or len({lengths[name] for name in parts}) == 1
+    )
+    if parts and not are_curves and (one_row or len(parts) == len(lengths)):
         sizes = {part: lengths[name] for name, part in parts.items()}
         listed = " and ".join(f"{quote(part)} with {rows:,} rows" for part, rows in sizes.items())
         raise DataError(

@@ -75,6 +75,12 @@ def test_the_header_flag_keeps_a_first_line_that_looks_like_a_setting():
     assert list(convert(content, header=True, dtype={"Mode": "text", "fast": "text"})) == ["Mode", "fast"]
 
 
+def test_names_and_first_cells_that_start_like_comments():
+    assert convert("% done\n1\n2\n3\n") == {"% done": [1, 2, 3]}
+    assert convert("% done,n\n" + "#7,NA\n" * 2 + "#8,1\n" * 9)["% done"] == ["#7"] * 2 + ["#8"] * 9
+    assert convert("#7,,x\n" + "#8,1,x\n" * 9, warns="taken for data")["c0"] == ["#7"] + ["#8"] * 9
+
+
 def test_a_table_above_the_table_is_refused():
     table = "\nt,u,v\n" + "0.5,1.5,2.5\n" * 12
     content = "site,a,b,c\nnorth,4,5,6\nsouth,6,7,8\n" + table

@@ -119,6 +119,16 @@ def test_a_wide_frame_of_numbered_rows_and_columns_needs_a_flag():
     same(pack("a.json", concat=True), data=grid)
 
 
+@all_three
+def test_the_training_curves_of_several_runs_are_no_parts(save):
+    run = {"train_loss": GRID[:, 0], "val_loss": GRID[:2, 1]}
+    same(pack(shards(save, [run] * 2)), **{name: np.stack([curve] * 2) for name, curve in run.items()})
+
+
+def test_json_pairs_of_a_vector_and_a_label_are_two_columns():
+    same(pack(as_json([[row, n] for n, row in enumerate(GRID)])), c0=GRID, data=np.arange(8)[:, None])
+
+
 def test_records_under_a_key_are_rows_with_the_scalars_beside_them():
     pages = [
         {"n": 1, "meta": {"by": "me"}, "result": {"items": items}}
