@@ -66,6 +66,8 @@ class Sweep:
         """``files`` gives the decoded bytes that the columns have in each."""
         alive = weakref.ref(self)
         work = partial(_sweep, list(columns), firsts, files, lambda: alive() is None)
+        if first := next((file for file, nbytes in files.items() if fills(file, nbytes)), None):
+            first.ranges.expect_sweep()
         threading.Thread(target=work, name="h5pack-sweep", daemon=True).start()
 
 

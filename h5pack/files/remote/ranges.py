@@ -39,6 +39,8 @@ _IDLE_SECONDS = 10
 _CLAIM_SECONDS = 20
 # A sweep that will end this soon is waited for, as requests for single rows would only slow it.
 _SWEEP_END_SECONDS = 3
+# The speed that a sweep is taken to have until each of its threads has had an answer.
+_HOPED_BYTES_A_SECOND = 1e9
 
 
 class Fetch:
@@ -159,23 +161,29 @@ class Ranges:
         fetch.wait()
         return fetch
 
+    def expect_sweep(self) -> None:
+        """Say that another thread is about to `sweep` the whole object."""
+        self._sweep_end = time.monotonic() + self._file.size / _HOPED_BYTES_A_SECOND, threading.Event()
+
     def sweep(self, wanted: Iterable[tuple[Array, Array]], give_up: Callable[[], bool]) -> None:
         """Fill the cache with these starts and stops, in large requests. One process at a time does so."""
-        if (entry := self.entry) is None or entry.trusts(range(self._file.size)):
-            return
-        beyond, ended = self._file.size + PAGE_BYTES, threading.Event()
-        with entry.claim(range(beyond, beyond + 1), give_up):
-            began = time.monotonic()
-            try:
-                for fetch in self._request_in_turn(wanted):
+        beyond = self._file.size + PAGE_BYTES
+        ended = expected[1] if (expected := self._sweep_end) else threading.Event()
+        try:
+            if (entry := self.entry) is None or entry.trusts(range(self._file.size)):
+                return
+            with entry.claim(range(beyond, beyond + 1), give_up):
+                began = time.monotonic()
+                for number, fetch in enumerate(self._request_in_turn(wanted)):
                     if give_up() or self._closed or self.entry is None:
                         return
                     fetch.wait()
-                    seconds = (time.monotonic() - began) * self._file.size / fetch.span.stop
-                    self._sweep_end = began + seconds, ended
-            finally:
-                self._sweep_end = None
-                ended.set()
+                    if number >= _THREADS["sweep"]:
+                        seconds = (time.monotonic() - began) * self._file.size / fetch.span.stop
+                        self._sweep_end = began + seconds, ended
+        finally:
+            self._sweep_end = None
+            ended.set()
 
     def _request_in_turn(self, wanted: Iterable[tuple[Array, Array]]) -> Iterator[Fetch]:
         """The fetches of a sweep. Enough of them are requested ahead to keep its threads busy."""
@@ -188,9 +196,9 @@ class Ranges:
         yield from fetches
 
     def await_sweep(self) -> None:
-        """Wait for the end of a sweep, if that is near."""
-        if (expected := self._sweep_end) and expected[0] < time.monotonic() + _SWEEP_END_SECONDS:
-            expected[1].wait(_SWEEP_END_SECONDS)
+        """Wait for the end of a sweep, if that is expected soon and is not long overdue."""
+        if (expected := self._sweep_end) and (seconds := expected[0] - time.monotonic()) < _SWEEP_END_SECONDS:
+            expected[1].wait(min(seconds, 0) + _SWEEP_END_SECONDS)
 
     def close(self) -> None:
         entry, self._entry, self._closed = self._entry, None, True

@@ -69,7 +69,10 @@ class RemoteReader(DirectReader):
         return self.locate(np.array([start]), np.array([min(stop, self.rows) - start]))
 
     def request(self, starts: Array, lengths: Array | None, lane: Lane) -> list[Fetch]:
-        return [] if self.is_cached else self.file.ranges.request(*self.locate(starts, lengths), lane)
+        if self.is_cached:
+            return []
+        self.file.ranges.await_sweep()
+        return self.file.ranges.request(*self.locate(starts, lengths), lane)
 
     def read(self, starts: Array, lengths: Array | None, stream: bool) -> Array:
         # Many runs come from the cache's map. A call for each would queue for the GIL behind the fetching.
@@ -109,7 +112,6 @@ class RemoteReader(DirectReader):
         return fetches
 
     def _fetch_and_read(self, starts: Array, lengths: Array | None, stream: bool) -> Array:
-        self.file.ranges.await_sweep()
         fetches = self.request(starts, lengths, "now")
         if lengths is not None and len(starts) == 1 and not reading_ahead():
             self._ahead.note(int(starts[0]), int(starts[0] + lengths[0]), self.request_run)
