@@ -34,6 +34,8 @@ _WAIT_SECONDS = 60
 def write_on_cluster(plan: Plan, work: Work) -> Manifest:
     """The parts are kept in a folder beside the output until they have been merged."""
     options, observer, folder = plan.options, work.observer, f"{work.destination.path}.parts"
+    if plan.transform:
+        plan.transform.check_sendable()
     plan = with_common_rules(plan)
     if not options.resume:
         shutil.rmtree(folder, ignore_errors=True)

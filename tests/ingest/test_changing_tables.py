@@ -335,3 +335,15 @@ def scheduler():
 def test_a_cluster(case, scheduler):
     h5pack.convert("in", "out.h5", scheduler=scheduler, **case[2])
     assert_as_fresh()
+
+
+def test_a_cluster_refuses_a_transform_that_needs_this_program(scheduler):
+    code = (
+        "import numpy as np\ndef noise(fields, path):\n    return {'x': np.random.default_rng(0).random(2)}"
+    )
+    Path("prep.py").write_text(code)
+    Path("a.csv").write_text("a,b\n1,2\n")
+    with pytest.raises(h5pack.UsageError, match=r"seed and settings.*FILE:FUNC"):
+        h5pack.convert("a.csv", "out.h5", scheduler=scheduler, transform=lambda *_: {"x": np.random.rand(2)})
+    h5pack.convert("a.csv", "out.h5", scheduler=scheduler, transform="prep.py:noise")
+    assert h5pack.open("out.h5")["x"][:].tolist() == np.random.default_rng(0).random(2).tolist()

@@ -53,6 +53,15 @@ class Transform:
         #: have made in a library, and would draw other random numbers.
         self.is_portable = not (draws or used & imported - _WITHOUT_SETTINGS)
 
+    def check_sendable(self) -> None:
+        """Refuse a function that other machines would run without the caller's seed or settings."""
+        if callable(self._given) and not self.is_portable:
+            raise UsageError(
+                "the transform uses random numbers or a library with settings, and --scheduler cannot take "
+                "this program's seed and settings along; put it in a file that makes them, "
+                "and name it as FILE:FUNC"
+            )
+
     def __getstate__(self) -> dict[str, Any]:
         if callable(self._given) and self._uses_names:
             raise pickle.PicklingError("another process would import the user's modules afresh")
