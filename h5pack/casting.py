@@ -114,7 +114,9 @@ def widen(field: Field, other: Field) -> Field:
     varying = _count_varying(field, other) if "ragged" in kinds else 0
     ours, theirs = (each.row_shape[varying:] for each in (field, other))
     if kinds & {"text", "category"} or not _same_family(field.dtype, other.dtype):
-        raise _mismatch(field, other, "")
+        calendar = field.attrs.get("calendar") or other.attrs.get("calendar")
+        apart = f"; convert the files of the calendar {quote(calendar)} apart from the others"
+        raise _mismatch(field, other, apart if calendar else "")
     if ours != theirs or len(field.row_shape) != len(other.row_shape):
         raise _mismatch(field, other, _shape_remedy(field, other))
     if field.columns and other.columns and field.columns != other.columns:

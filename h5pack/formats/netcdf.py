@@ -7,8 +7,9 @@ import re
 import shlex
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import Any
@@ -35,8 +36,8 @@ from h5pack.formats.variables import (
     with_enum,
 )
 from h5pack.reading.readers import text_names, to_ragged
-from h5pack.schema import Array, Text, Values, unique_names
-from h5pack.storage.read.conventions import ATTRIBUTES, interpret
+from h5pack.schema import Array, DType, Text, Values, unique_names
+from h5pack.storage.read.conventions import ATTRIBUTES, SCALING, interpret
 from h5pack.storage.read.geometry import without_axis
 
 # The netCDF library is not thread-safe. Only reading takes this lock: jobs decode side by side.
@@ -231,7 +232,7 @@ def _array_dimensions(variable: Any) -> tuple[str, ...]:
     return tuple(variable.dimensions[:-1] if spells else variable.dimensions)
 
 
-def _attributes(owner: Any, keys: frozenset[str] | set[str] = ATTRIBUTES) -> dict[str, Any]:
+def _attributes(owner: Any, keys: Collection[str] = ATTRIBUTES) -> dict[str, Any]:
     return {} if owner is None else {key: owner.getncattr(key) for key in owner.ncattrs() if key in keys}
 
 
@@ -290,10 +291,11 @@ def _variable(
         columns, size = {name: partial(_in_c_order, decode)}, size + prod(shape) * decode.dtype.itemsize
     elif stored.dtype is str or dtype == "S1":
         encoding = str(_attributes(stored, {"_Encoding"}).get("_Encoding", "utf-8"))
-        take = partial(_take_text, encoding, spells)
+        take = partial(_take_text, "utf-8" if encoding.lower() in ("none", "bytes") else encoding, spells)
         columns = {own: partial(take, position) for position, own in enumerate(text_names(name, shape))}
     elif is_varying and not shape:
-        columns = {name: partial(to_ragged, stored.dtype.newbyteorder("="))}
+        scaled, _ = interpret(name, stored.dtype, _attributes(stored, SCALING), is_netcdf=False)
+        columns = {name: partial(_take_sequences, stored.dtype.newbyteorder("="), scaled)}
     elif is_varying:
         raise unreadable(name, "several sequences of varying length in each row")
     else:
@@ -311,6 +313,11 @@ def _variable(
 
 def _in_c_order(decode: Callable[[Array], Array], stored: Array) -> Values:
     return decode(np.ascontiguousarray(stored))
+
+
+def _take_sequences(dtype: DType, unpack: Callable[[Array], Array] | None, stored: Array) -> Values:
+    rows = to_ragged(dtype, stored)
+    return replace(rows, values=unpack(rows.values)) if unpack else rows
 
 
 def _take_text(encoding: str, spells: bool, position: int, stored: Array) -> Text:

@@ -108,9 +108,10 @@ def test_values_are_those_of_the_library(data):
         file["v"].set_auto_scale(
             "_Unsigned" in attributes or bool({"scale_factor", "add_offset"} & {*attributes})
         )
-        expected = file["v"][:].astype("f8").filled(np.nan)
+        expected = file["v"][:]
     stored = pack("in.nc")["v"]
-    np.testing.assert_allclose(stored, expected, rtol=1e-6, atol=1e-6)
+    np.testing.assert_array_equal(stored, expected.astype("f8").filled(np.nan))
+    assert expected.dtype.kind != "f" or stored.dtype == expected.dtype
     if format.startswith("NETCDF4"):
         with h5pack.open("in.nc") as store:
             if store["v"].dtype.kind == "f" or stored.dtype.kind != "f":
@@ -129,7 +130,6 @@ def test_types_are_those_of_xarray(engine):
         "single": ("i2", {"scale_factor": np.float32(0.1), "add_offset": np.float32(3), "_FillValue": -9}),
         "double": ("i2", {"scale_factor": 0.1, "add_offset": 273.15}),
         "wide": ("i4", {"scale_factor": np.float32(0.1), "add_offset": np.float32(3)}),
-        "offset": ("i1", {"add_offset": np.float32(0.3)}),
         "short": ("i2", {"missing_value": np.int16(-9)}),
         "long": ("i8", {"_FillValue": -9}),
         "float": ("f4", {"_FillValue": -9.0}),
@@ -155,6 +155,18 @@ def test_attributes_that_the_library_misreads():
     )
     expected = {"pixel": np.array([0, 255], "u1"), "wind": np.array([-90.0, 90.0])}
     same(pack("in.nc"), unsigned=np.array([254, np.nan], "f4"), **expected)
+
+
+def test_odd_attributes_are_read_as_the_library_reads_them():
+    letters = np.array([[b"a", b"b"], [b"c", b""]])
+    write(x=("n", [1, 2], {"missing_value": "N/A"}), word=("n two", letters, {"_Encoding": "bytes"}))
+    with netCDF4.Dataset("in.nc", "a") as file:
+        echo = file.createVariable("echo", file.createVLType("i2", "shorts"), ("n",))
+        echo[0], echo[1] = np.int16([1, 2]), np.int16([3])
+        echo.scale_factor = 0.5
+        expected = list(echo[:])
+    assert expected[1] == 1.5
+    same(pack("in.nc"), x=np.array([1, 2]), word=["ab", "c"], echo=expected)
 
 
 @pytest.mark.filterwarnings("ignore:.*is an enum")
@@ -269,6 +281,8 @@ def test_another_calendar_counts_from_the_first_origin():
     assert h5pack.open("out.h5")["time"].attrs == {"units": "days since 2000-01-01", "calendar": "360_day"}
     write("in/1.nc", time=("time", [0], {"units": "days since 2000-01-01", "calendar": "365_day"}))
     assert "'noleap' here, but '360_day' before" in refusal("in")
+    write("in/1.nc", time=("time", [0], {"units": "days since 2000-01-01"}))
+    assert "the calendar '360_day' apart" in refusal("in")
 
 
 def test_months_are_no_unit_of_time_and_must_share_their_origin():

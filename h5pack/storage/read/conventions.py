@@ -19,9 +19,9 @@ from h5pack.times import CALENDARS, TimeScale
 
 _KEPT = (*DESCRIPTIONS, "units", "calendar", "flag_values", "flag_masks", "flag_meanings")
 _GAPS = ("_FillValue", "missing_value")
-_SCALING = ("scale_factor", "add_offset")
+SCALING = ("scale_factor", "add_offset")
 #: The attributes that `interpret` reads.
-ATTRIBUTES = frozenset({*_KEPT, *_GAPS, *_SCALING, "_Unsigned", "valid_range", "valid_min", "valid_max"})
+ATTRIBUTES = frozenset({*_KEPT, *_GAPS, *SCALING, "_Unsigned", "valid_range", "valid_min", "valid_max"})
 
 # What netCDF holds where nothing was written. For bytes it has none: every byte may be data.
 _DEFAULT_FILLS = {
@@ -69,7 +69,7 @@ class Packing:
     name: str
     #: The stored type, with the sign that ``_Unsigned`` gives it.
     stored: DType
-    #: The type that holds the values beside gaps, which is the one that xarray chooses.
+    #: The type that holds the unpacked values, and NaN for gaps.
     floats: DType
     fills: tuple[Any, ...]
     #: The least and the greatest valid value. Either may be None.
@@ -84,15 +84,17 @@ class Packing:
         own = stored = np.dtype(dtype.str).newbyteorder("=")
         if own.kind != "f" and "_Unsigned" in attrs:
             stored = np.dtype(f"{'u' if str(attrs['_Unsigned']).lower() == 'true' else 'i'}{own.itemsize}")
-        scale, offset = (tuple(_numbers(name, attrs, key)) for key in _SCALING)
-        marks = [mark for key in _GAPS for mark in _numbers(name, attrs, key) if mark == mark]
+        for key in SCALING:
+            if np.isnan(_numbers(attrs, key)).any():
+                raise DataError(f"its attribute {key} is {attrs[key]!r}, which is no number", column=name)
+        scale, offset = (tuple(_numbers(attrs, key)) for key in SCALING)
+        marks = [mark for key in _GAPS for mark in _numbers(attrs, key) if mark == mark]
         keeps_type = not (marks or scale or offset)
         if is_netcdf and "_FillValue" not in attrs and own.str[1:] in _DEFAULT_FILLS:
             marks.append(own.type(_DEFAULT_FILLS[own.str[1:]]))
         fills = tuple(_as_stored(mark, own, stored) for mark in marks)
         valid = _valid_range(attrs, own, stored) if is_netcdf else (None, None)
-        single = not (scale or offset) or (scale and all(n.dtype == np.float32 for n in scale + offset))
-        floats = np.promote_types(stored, "f4" if single else "f8")
+        floats = _unpacked_type(stored, *scale, *offset)
         return cls(name, stored, floats, fills, valid, scale, offset, keeps_type)
 
     @property
@@ -117,10 +119,11 @@ class Packing:
             if limit is not None:
                 missing |= is_beyond(values, limit)
         if self.scale or self.offset:
-            values = values.astype(self.floats)
             with np.errstate(over="ignore"):  # of fill values
+                values = values.astype(_unpacked_type(self.stored, *self.scale))
                 if self.scale:
                     values *= np.array(self.scale)
+                values = values.astype(self.floats, copy=False)
                 if self.offset:
                     values += np.array(self.offset)
         return values, missing
@@ -159,7 +162,7 @@ def _valid_range(attrs: Mapping[str, Any], own: DType, stored: DType) -> tuple[A
 
     def usable(key: str) -> list[Any]:
         limits = np.ravel(attrs.get(key, ()))
-        if limits.dtype.kind == "f" and own.kind != "f" and any(each in attrs for each in _SCALING):
+        if limits.dtype.kind == "f" and own.kind != "f" and any(each in attrs for each in SCALING):
             return []  # it is of the unpacked values
         fits = limits.dtype.kind in "iuf" and cast(limits, own)[1] is None
         return list(limits.astype(own).view(stored)) if fits else []
@@ -169,13 +172,19 @@ def _valid_range(attrs: Mapping[str, Any], own: DType, stored: DType) -> tuple[A
     return next(iter(usable("valid_min")), None), next(iter(usable("valid_max")), None)
 
 
-def _numbers(name: str, attrs: Mapping[str, Any], key: str) -> Array:
-    """The numbers of an attribute, which some programs write as text."""
+def _unpacked_type(stored: DType, *factors: Any) -> DType:
+    """The type in which the netCDF library computes, but a float, as its whole numbers would overflow."""
+    types = (each.dtype if each.dtype.kind == "f" else np.float64 for each in factors)
+    return np.result_type(stored, np.float32, *types)
+
+
+def _numbers(attrs: Mapping[str, Any], key: str) -> Array:
+    """The numbers of an attribute, which some programs write as text. A word such as ``none`` is NaN."""
     array = np.asarray(() if attrs.get(key) is None else attrs[key]).reshape(-1)
     try:
         return array if array.dtype.kind in "iuf" else array[array.astype(bool)].astype(np.float64)
     except (TypeError, ValueError):
-        raise DataError(f"its attribute {key} is {attrs[key]!r}, which is no number", column=name) from None
+        return np.array([np.nan])
 
 
 def _as_stored(mark: Any, own: DType, stored: DType) -> Any:
