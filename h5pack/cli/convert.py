@@ -85,6 +85,7 @@ from h5pack.cli.flags import (
     flag("--ragged", None, "Each is one row, of varying length."),
     flag("--keyed", None, "Each entry of a dict is one row, and its key the field `key`."),
     flag("--rows-like", "FIELD", "Each has as many rows as this array; cut or repeat the others."),
+    flag("--repeat", "A,B", "With --rows-like: these go whole on every row, however long.", multiple=True),
     flag("--sample-files", "N", "Take N of the files or samples at random, in their order.", type=int),
     flag("--max-rows", "N", "Stop after N rows.", type=int),
     flag("--sample-key", "REGEX", "Stack the files whose paths give the same capture into one row."),

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from h5pack.errors import DataError, Note, quote, quote_some
+from h5pack.formats.options import ReadOptions
+from h5pack.formats.table import Table
 
 
 class Steps(NamedTuple):
@@ -18,9 +20,12 @@ class Steps(NamedTuple):
     notes: list[Note]
 
 
-def line_up(lengths: Mapping[str, int | None], like: str) -> Steps:
+def line_up(lengths: Mapping[str, int | None], options: ReadOptions) -> Steps:
     """The steps of an episode whose arrays have these first lengths, where None stands for a scalar."""
-    rows = lengths.get(like)
+    if unknown := [name for name in options.repeat if name not in lengths]:
+        raise DataError(f"it has no array {quote(unknown[0])} to repeat, only {quote_some(lengths, 20)}")
+    lengths = {name: length for name, length in lengths.items() if name not in options.repeat}
+    rows = lengths.get(like := options.rows_like or "")
     if rows is None:
         arrays = quote_some((name for name, length in lengths.items() if length is not None), 20)
         raise DataError(f"it has no array {quote(like)} to take its rows from, only {arrays or 'scalars'}")
@@ -33,6 +38,15 @@ def line_up(lengths: Mapping[str, int | None], like: str) -> Steps:
     ]
     by_row = {name for name, length in lengths.items() if length in (rows, rows + 1)}
     return Steps(rows, by_row, notes)
+
+
+def check_lined_up(table: Table, like: str) -> None:
+    """Refuse a source that had no named arrays to line up."""
+    if table.traits is not None or like not in table.names:
+        raise DataError(
+            "--rows-like lines up the named arrays of one episode, but this holds a table, records or "
+            "a single array; convert it without that flag, or save each episode as a file"
+        )
 
 
 def advise(lengths: Mapping[str, int], largest: str) -> str:

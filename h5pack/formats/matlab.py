@@ -40,7 +40,8 @@ def read_matlab(source: Source, stream: Stream, options: ReadOptions, rules: Rul
             if position in dropped:
                 group.variables[name] = None
             elif 0 not in np.shape(value):
-                group.variables[name], group.shapes[name] = _variable(name, value, options), value.shape
+                group.variables[name] = _variable(name, value, options)
+                group.shapes[name] = (max(value.shape),) if _is_vector(value) else value.shape
         fit_vectors(group, options)
         plan = group.plan(options)
         for rows in plan.runs():
@@ -90,10 +91,16 @@ def _walk(part: Any, path: str = "") -> Iterator[tuple[str, Any]]:
             yield from _walk(part[name], f"{path}/{name}".lstrip("/"))
 
 
+def _is_vector(value: Any) -> bool:
+    return bool(value.ndim < 2 or (value.ndim == 2 and 1 in value.shape))
+
+
 def _variable(name: str, value: Any, options: ReadOptions) -> Variable:
-    axis = options.axis if isinstance(options.axis, int) and value.ndim > 1 else 0
+    axis = options.axis if isinstance(options.axis, int) else 0
     if not -value.ndim <= axis < value.ndim:
-        raise DataError(f"{quote(name)} has the shape {value.shape}, and so no axis {axis}")
+        if not _is_vector(value):
+            raise DataError(f"{quote(name)} has the shape {value.shape}, and so no axis {axis}")
+        axis = 0  # so labels can go with images of (height, width, colours, N)
     if type(value) is not np.ndarray:
         if not hasattr(value, "nnz"):
             raise unreadable(name, "a MATLAB object, such as a table, a string or a function")
@@ -145,7 +152,7 @@ def fit_vectors(group: Group, options: ReadOptions) -> None:
     for name, each in flat.items():
         if each.shape in ((), (1,)) and lengths - {1}:
             group.variables[name] = _changed(name, each, ()).as_scalar()
-        elif each.shape and each.shape[0] in lengths - {1}:
+        elif each.shape and each.shape[0] in lengths - {1} and name not in options.repeat:
             group.variables[name] = _changed(name, each, (1,))
 
 

@@ -57,6 +57,8 @@ class ReadOptions:
     axis: int | str | None = None
     #: The array whose length is the number of a source's rows.
     rows_like: str | None = None
+    #: With that, the arrays that go whole on every row, even if they are as long.
+    repeat: tuple[str, ...] = ()
     #: Under ``--concat``, arrays of unequal lengths come as one row, which a transform makes rows of.
     evened_later: bool = False
     #: The attributes to store on every row.

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from h5pack.errors import DataError, H5packError
 from h5pack.files.archives import archive_kind
+from h5pack.formats import episodes
 from h5pack.formats.accounting import account
 from h5pack.formats.missing import apply_na
 
@@ -274,6 +275,8 @@ def _run(
     """Run a job, and apply to its table what all formats share."""
     with _blaming_the_file(format):
         table = run()
+    if options.rows_like and table.rows and format not in FORMAT_OPTIONS["axis"]:  # those check it themselves
+        episodes.check_lined_up(table, options.rows_like)
     return apply_na(account(table, path), format, options, rules)
 
 

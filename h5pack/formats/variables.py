@@ -243,7 +243,7 @@ class Group:
         lengths = set(leading.values())
         rows, by_row, notes = max(lengths, default=None), set(leading), list[Note]()
         if options.rows_like:
-            rows, by_row, notes = episodes.line_up(dict.fromkeys(variables) | leading, options.rows_like)
+            rows, by_row, notes = episodes.line_up(dict.fromkeys(variables) | leading, options)
             lengths = {rows}
         elif len(lengths) > 1 and not stacks:
             raise self._unequal(leading)

@@ -87,6 +87,8 @@ def list_plan(options: Options, destination: Destination) -> Plan:
 
 def _refuse_idle_flags(plan: Plan) -> None:
     """Refuse a reading flag that applies to none of the sources."""
+    if plan.recipe.repeat and plan.recipe.rows_like in (None, *plan.recipe.repeat):
+        raise UsageError("--repeat needs --rows-like, which names another array to take the rows from")
     given = [name for name in FORMAT_OPTIONS if getattr(plan.options.recipe, name) != getattr(Recipe, name)]
     if not given:
         return

@@ -40,7 +40,7 @@ _INHERITED = (
     *("field", "drop", "shape", "dtype", "layout", "sample_key", "path_field", "on", "pair", "unmatched"),
     *("delimiter", "decimal", "encoding", "header", "skip_rows", "na", "date_format", "pad_rows"),
     *("from_group", "axis", "header_rows", "names", "quote", "keyed", "categorize", "categories"),
-    *("rows_like", "attr", "pad_columns", "share_codes", "sparse"),
+    *("rows_like", "repeat", "attr", "pad_columns", "share_codes", "sparse"),
 )
 
 
@@ -76,6 +76,7 @@ class Recipe:
     from_group: str | None = None
     axis: int | str | None = None
     rows_like: str | None = None
+    repeat: tuple[str, ...] = ()
     attr: tuple[str, ...] = ()
     header_rows: int | None = None
     names: tuple[str, ...] = ()
@@ -101,9 +102,9 @@ class Recipe:
             names = given["names"]
             names = names.split(",") if isinstance(names, str) else names
             given["names"] = tuple(str(name).strip() for name in names)
-        if "attr" in given:
-            given["attr"] = tuple(
-                name.strip() for each in _several(given["attr"]) for name in str(each).split(",")
+        for name in given.keys() & {"attr", "repeat"}:
+            given[name] = tuple(
+                part.strip() for each in _several(given[name]) for part in str(each).split(",")
             )
         if isinstance(axis := given.get("axis"), str) and axis.removeprefix("-").isdecimal():
             given["axis"] = int(axis)

@@ -62,6 +62,29 @@ def test_one_array_sets_the_rows_in_every_format(kind):
     assert "no array 'task'" in refusal(paths, rows_like="task")
 
 
+@pytest.mark.parametrize("kind", WRITERS)
+@pytest.mark.parametrize("lengths", [(4, 2), (1, 4)])
+def test_a_goal_that_is_as_long_as_an_episode_by_chance(kind, lengths):
+    paths = [f"{steps}.{kind}" for steps in lengths]
+    for path, steps in zip(paths, lengths, strict=True):
+        WRITERS[kind](path, steps)
+    assert refusal(paths, rows_like="action").endswith("--repeat goal")
+    goals = np.repeat([episode(steps)["goal"] for steps in lengths], lengths, axis=0)
+    np.testing.assert_array_equal(pack(paths, rows_like="action", repeat="goal")["goal"], goals)
+    h5pack.convert(paths[lengths.index(4)], "grown.h5", rows_like="action")
+    assert h5pack.convert(paths, "grown.h5", append=True, repeat="goal")["rows"] == sum(lengths)
+    assert "no array 'gaol' to repeat" in refusal(paths, rows_like="action", repeat="gaol")
+    with pytest.raises(h5pack.UsageError, match="needs --rows-like"):
+        pack(paths, repeat="goal")
+
+
+def test_sources_that_are_no_episode_are_refused():
+    record = {"action": [1, 2], "state": [1, 2, 3]}
+    Path("in.jsonl").write_text(2 * f"{json.dumps(record)}\n")
+    for path in ("in.jsonl", dump([record, record], "list.pkl"), dump(np.eye(2), "array.pkl")):
+        assert "a table, records or a single array" in refusal(path, rows_like="action")
+
+
 def test_a_transform_may_even_out_the_lengths():
     def cut(fields, path):
         return {"action": fields["action"], "state": fields["obs.state"][1:]}

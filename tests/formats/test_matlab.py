@@ -62,6 +62,13 @@ def test_rows_along_the_second_axis_are_offered():
     same(pack("in.mat", axis=1), X=X, W=X[:, :2], y=np.arange(4.0)[:, None])
 
 
+@pytest.mark.parametrize("shape", [(5, 1), (1, 5)])
+def test_labels_go_with_images_along_the_last_axis(shape):
+    images, labels = np.arange(60.0).reshape(2, 2, 3, 5), np.arange(5.0)
+    assert refusal(save(X=images, y=labels.reshape(shape))).endswith("--axis 3")
+    same(pack("in.mat", axis=3), X=np.moveaxis(images, 3, 0), y=labels[:, None])
+
+
 def test_vectors_alone_are_one_row_unless_one_gives_the_rows():
     save(a=np.arange(3.0), b=np.arange(4.0))
     same(pack("in.mat"), a=np.arange(3.0)[None], b=np.arange(4.0)[None])

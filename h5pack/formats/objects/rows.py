@@ -360,7 +360,7 @@ def _dict_table(items: Iterable[tuple[str, Any]], options: ReadOptions) -> Table
     lengths, notes = [first_length(value) for _, value in leaves], list[Note]()
     rows: int | None
     if options.rows_like and leaves:
-        rows, _, notes = episodes.line_up({names[n]: lengths[n] for n in kept}, options.rows_like)
+        rows, _, notes = episodes.line_up({names[n]: lengths[n] for n in kept}, options)
     else:
         rows = _count_rows(names, lengths, dropped, options) if leaves else 0
     refuse_unclear_rows({names[n]: value for n, value in kept.items()}, options, one_row=rows is None)
@@ -381,10 +381,10 @@ def _dict_table(items: Iterable[tuple[str, Any]], options: ReadOptions) -> Table
     for position, value in kept.items():
         if rows is None:
             others[position] = _one_row(value, names[position])
-        elif first_length(value) not in (rows, rows + 1):  # a last step that is left over is never read
+        elif names[position] in options.repeat or first_length(value) not in (rows, rows + 1):
             row = _one_row(value, names[position])
             others[position] = _Repeated(row, rows * row.nbytes)
-        else:
+        else:  # a last step that is left over is never read
             others[position] = _rows(value, names[position])
     return Table(
         names,

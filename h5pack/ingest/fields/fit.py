@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -21,9 +22,14 @@ _WIDENED_REMEDY = "other shards need that type; --dtype names one to round to"
 
 
 class Fitter:
-    """Fits rows to a ``schema``, or to that of the first rows, made as wide as ``floor`` where it can be."""
+    """Fits rows to a ``schema``, or to that of the first rows, made as wide as ``floor`` where it can be.
 
-    def __init__(self, schema: Schema | None, floor: Schema = (), *, frozen: bool, skip: bool) -> None:
+    With ``episodes``, the rows are those that ``--rows-like`` has lined up.
+    """
+
+    def __init__(
+        self, schema: Schema | None, floor: Schema = (), *, frozen: bool, skip: bool, episodes: bool = False
+    ) -> None:
         self.schema = schema
         #: The schema has widened, so the rows that were written before must be written again.
         self.widened = False
@@ -32,6 +38,7 @@ class Fitter:
         self._own: dict[str, Field] = {}
         self._frozen = frozen
         self._skip_bad_rows = skip
+        self._episodes = episodes
 
     def fit(self, rows: Rows) -> Rows:
         """The rows with the schema's fields, in its order and types."""
@@ -47,6 +54,8 @@ class Fitter:
         try:
             if rows.block.keys() != set(names):
                 raise DataError(_other_fields(names, list(rows.block)))
+            for field in self.schema if self._episodes else ():
+                _check_repeated(field, rows.describe(field.name))
             wider = tuple(_widen(field, rows) for field in self.schema)
             if not self._frozen and wider != self.schema:
                 self.schema, self.widened = wider, True
@@ -98,6 +107,16 @@ def turn_like(rows: Rows, schema: Schema) -> Rows:
             headings = {**rows.headings, field.name: replace(heading, attrs=attrs)}
             rows = replace(rows.with_fields({field.name: values}), headings=headings)
     return rows
+
+
+def _check_repeated(field: Field, other: Field) -> None:
+    """An array such as a goal passes for steps in an episode that happens to be as long as it is."""
+    if field.kind == other.kind == "array" and len(field.shape) != len(other.shape):
+        name = field.original or field.name
+        raise DataError(
+            f"field {quote(field.name)} has rows of {other.describe()} here, but {field.describe()} before; "
+            f"if it holds for a whole episode, and is as long by chance, give --repeat {shlex.quote(name)}"
+        )
 
 
 def _widen(field: Field, rows: Rows) -> Field:

@@ -20,7 +20,8 @@ class Types:
         #: The rows so far were read by rules that have proved too narrow.
         self.outgrown = False
         self._plan = plan
-        self._fitter = Fitter(plan.schema, plan.floor, frozen=plan.frozen, skip=plan.reading.skip_bad_rows)
+        skip, episodes = plan.reading.skip_bad_rows, bool(plan.reading.rows_like)
+        self._fitter = Fitter(plan.schema, plan.floor, frozen=plan.frozen, skip=skip, episodes=episodes)
         self._rules: Rules | None = None
         # The fields of the sources that `h5pack attach` has replaced, which only verifying meets.
         added = plan.model.manifest.added if plan.model and plan.model.manifest else {}
