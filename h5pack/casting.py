@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from h5pack.axes import join_attrs
+from h5pack.bfloat16 import BFLOAT16, concatenate, fits, is_bfloat16, nearest, type_name, unmarked
 from h5pack.errors import DataError, quote, quote_some
 from h5pack.schema import Array, Coded, DType, Field, Ragged, Text, Values, join_values
 
@@ -23,6 +24,10 @@ def cast(array: Array, dtype: DType, *, rounding: bool = False) -> tuple[Array, 
 
     With ``rounding``, moving to the nearest finite float is no change.
     """
+    if is_bfloat16(dtype):
+        return _to_bfloat16(array, rounding)
+    if is_bfloat16(array.dtype):
+        array = array.view(unmarked(array.dtype))
     source = array.dtype.newbyteorder("=")
     if source == dtype:
         return array, None
@@ -40,6 +45,18 @@ def cast(array: Array, dtype: DType, *, rounding: bool = False) -> tuple[Array, 
             back = _convert(result, source)
             changed = (back != array) & ((back == back) | (array == array))  # missing may stay missing
             changed |= _out_of_range(array, dtype) | _out_of_range(result, source)
+    return result, changed if changed.any() else None
+
+
+def _to_bfloat16(array: Array, rounding: bool) -> tuple[Array, Array | None]:
+    """By way of float32, as in PyTorch."""
+    floats, lost = cast(array, np.dtype(np.float32), rounding=rounding)
+    floats = floats.astype(np.float32, copy=False)
+    if fits(floats):
+        return floats.view(BFLOAT16), lost
+    result = nearest(floats)
+    changed = np.isinf(result) & np.isfinite(floats) if rounding else (result != floats) & (floats == floats)
+    changed = changed if lost is None else changed | lost
     return result, changed if changed.any() else None
 
 
@@ -72,8 +89,9 @@ def _out_of_range(array: Array, dtype: DType) -> Array | bool:
 def cast_values(values: Array | Ragged, field: Field, *, rounding: bool, remedy: str) -> Array | Ragged:
     """Values in the field's dtype, or a `CastError` that ends with ``remedy``."""
     array = values.values if isinstance(values, Ragged) else values
+    name = type_name(field.dtype)
     if not _same_family(array.dtype, field.dtype):
-        raise DataError(f"field {quote(field.name)} holds {array.dtype}, which cannot become {field.dtype}")
+        raise DataError(f"field {quote(field.name)} holds {array.dtype}, which cannot become {name}")
     result, changed = cast(array, field.dtype, rounding=rounding)
     if changed is None:
         return replace(values, values=result) if isinstance(values, Ragged) else result
@@ -85,7 +103,7 @@ def cast_values(values: Array | Ragged, field: Field, *, rounding: bool, remedy:
         bad_rows = np.diff(np.concatenate([[0], np.cumsum(bad_rows)])[values.offsets]) > 0
     named = field.columns is not None and array.ndim > 1 and len(field.columns) == array.shape[-1]
     error = CastError(
-        f"{'a missing value' if value != value else value} does not fit {field.dtype}; {remedy}",
+        f"{'a missing value' if value != value else value} does not fit {name}; {remedy}",
         row=int(bad_rows.argmax()),
         column=field.columns[place[-1]] if field.columns and named else field.name,
     )
@@ -126,6 +144,7 @@ def widen(field: Field, other: Field) -> Field:
         )
     kind, shape = "ragged" if "ragged" in kinds else field.kind, tuple(side or 0 for side in ours)
     dtype = field.dtype if field.dtype == other.dtype else np.promote_types(field.dtype, other.dtype)
+    dtype = dtype if field.bfloat16 and other.bfloat16 else unmarked(dtype)
     return replace(field, kind=kind, dtype=dtype, shape=shape, varying=varying or 1)
 
 
@@ -172,19 +191,15 @@ def join_arrays(rows: Sequence[Array]) -> Array | Ragged:
         return np.array(rows)
     varying = int(differing[-1]) + 1
     lengths, inner = shapes[:, :varying].prod(axis=1), rows[0].shape[varying:]
-    values = np.concatenate([row.reshape(n, *inner) for row, n in zip(rows, lengths.tolist(), strict=True)])
+    values = concatenate([row.reshape(n, *inner) for row, n in zip(rows, lengths.tolist(), strict=True)])
     return Ragged.from_lengths(values, lengths, shapes[:, :varying].copy() if varying > 1 else None)
 
 
 def conform(values: Values, field: Field, *, remedy: str) -> Values:
     """The same values as ``field`` stores them, or a `DataError`. Nothing is rounded."""
     own = Field.of(field.name, values)
-    if (own.kind, own.dtype, own.row_shape, own.coded) == (
-        field.kind,
-        field.dtype,
-        field.row_shape,
-        field.coded,
-    ):
+    is_alike = (own.kind, own.row_shape, own.coded) == (field.kind, field.row_shape, field.coded)
+    if is_alike and (own.dtype, own.bfloat16) == (field.dtype, field.bfloat16):
         return values
     if field.coded:
         if not isinstance(values, Coded) or (values.codes >= 0).any():

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from h5pack.bfloat16 import concatenate, is_bfloat16, type_name, type_of
 from h5pack.native.chunks import take_rows as gather
 
 Array: TypeAlias = NDArray[Any]
@@ -197,6 +198,11 @@ class Field:
     coded: bool = False
     #: How many leading axes of a ragged row vary. ``shape`` has the others.
     varying: int = 1
+    #: What ``dtype`` says, in a form that makes fields compare as unequal to those of float32.
+    bfloat16: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "bfloat16", is_bfloat16(self.dtype))
 
     @classmethod
     def of(cls, name: str, values: Values, columns: tuple[str, ...] | None = None) -> Field:
@@ -211,7 +217,7 @@ class Field:
         if isinstance(values, Ragged):
             kind = "ragged"
         varying = values.shapes.shape[1] if isinstance(values, Ragged) and values.shapes is not None else 1
-        return cls(name, kind, array.dtype.newbyteorder("="), array.shape[1:], columns, varying=varying)
+        return cls(name, kind, type_of(array), array.shape[1:], columns, varying=varying)
 
     @property
     def varies(self) -> bool:
@@ -245,9 +251,10 @@ class Field:
         if self.coded:
             return "category (*,)"
         sides = ["*" if side is None else str(side) for side in self.row_shape]
+        name = type_name(self.dtype)
         if len(sides) == 1:
-            return f"{self.dtype} ({sides[0]},)"
-        return f"{self.dtype} ({', '.join(sides)})" if sides else str(self.dtype)
+            return f"{name} ({sides[0]},)"
+        return f"{name} ({', '.join(sides)})" if sides else name
 
 
 Schema: TypeAlias = "tuple[Field, ...]"
@@ -312,7 +319,7 @@ def join_values(parts: Sequence[Any]) -> Values:
     if len(parts) == 1:
         return first
     if isinstance(first, Ragged):
-        values = np.concatenate([part.values for part in parts])
+        values = concatenate([part.values for part in parts])
         offsets = _offsets(np.concatenate([part.lengths for part in parts]))
         shapes = None if first.shapes is None else np.concatenate([part.shapes for part in parts])
         return replace(first, values=values, offsets=offsets, shapes=shapes)
@@ -322,7 +329,7 @@ def join_values(parts: Sequence[Any]) -> Values:
             return Coded.naming(rows, first.names, first.ordered)
         names = [name for part in parts for name in Coded(part.codes, part.names).tolist()]
         return replace(first.like(names), offsets=rows.offsets if isinstance(rows, Ragged) else None)
-    return np.concatenate(parts)
+    return concatenate(parts)
 
 
 def copy_values(values: Values) -> Values:

@@ -415,8 +415,10 @@ def _cast_unnamed(store: Store, field: Field, dtype: torch.dtype) -> _Cast | Non
 def _choose_casts(store: Store, dtype: _Types) -> dict[str, _Cast]:
     """How each field that ``dtype=`` converts is converted."""
     fields = store._view.fields
+    own = {name: _Cast(torch.bfloat16) for name, field in fields.items() if field.bfloat16}
     if isinstance(dtype, torch.dtype):
-        return {name: cast for name, field in fields.items() if (cast := _cast_unnamed(store, field, dtype))}
+        casts = {name: _cast_unnamed(store, field, dtype) for name, field in fields.items()}
+        return own | {name: cast for name, cast in casts.items() if cast}
     types = {} if dtype is None else dtype
     if not isinstance(types, Mapping) or not all(isinstance(each, torch.dtype) for each in types.values()):
         raise UsageError(f"dtype= takes a torch type such as torch.float32, or a dict of them, not {dtype!r}")
@@ -425,7 +427,7 @@ def _choose_casts(store: Store, dtype: _Types) -> dict[str, _Cast]:
         raise UsageError(
             f"dtype= names {quote_some(unknown)}; the number fields are {quote_some(numbers, 20)}"
         )
-    return {name: _Cast(each) for name, each in types.items()}
+    return own | {name: _Cast(each) for name, each in types.items()}
 
 
 def _as_tensors(casts: dict[str, _Cast], name: str, batches: Iterable[Any]) -> Iterable[Any]:

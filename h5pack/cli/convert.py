@@ -29,7 +29,7 @@ from h5pack.cli.flags import (
     flag(
         "--dtype",
         "[NAMES=]TYPE",
-        "A NumPy type or, with NAMES, also text, category or datetime. "
+        "A NumPy type, bfloat16 or, with NAMES, also text, category or datetime. "
         "Without NAMES: data, and every number field with several values a row, but no integer may round.",
         multiple=True,
     ),

@@ -265,7 +265,7 @@ _MAGIC = re.compile(
     rb"|(?P<bz2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))"
     rb"|(?P<xz>\xfd7zXZ\x00)"
     rb"|(?P<zstd>\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18)"  # pzstd opens with a skippable frame
-    rb"|(?P<zlib>\x78[\x01\x5e\x9c\xda])"
+    rb"|(?P<zlib>\x78[\x01\x5e\x9c\xda](?!\x00{6}))"  # zeros make it a length, as in safetensors
 )
 _XOPEN_FORMATS = {"gzip": "gz", "bz2": "bz2", "xz": "xz", "zstd": "zst"}
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f]")

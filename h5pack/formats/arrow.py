@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from h5pack.bfloat16 import BFLOAT16
 from h5pack.buffers import arrow_bytes
 from h5pack.casting import as_rectangle, cast
 from h5pack.formats.objects.values import look_up, unmask
@@ -86,7 +87,7 @@ def from_nested(array: Any, varying: int, name: str) -> Ragged | None:
 
 def as_exported(values: Values, array: Any, exported: Exported) -> Values:
     """A column's values with the codes that they had in a store, or the type if they still fit it."""
-    dtype = np.dtype(exported.dtype)
+    dtype = BFLOAT16 if exported.dtype == "bfloat16" else np.dtype(exported.dtype)
     if isinstance(values, Coded):
         names = _bytes((array if values.offsets is None else array.values).dictionary, Text).tolist()
         coded = look_up(Coded.of([*names, *values.names], ordered=True)[len(names) :], values.codes)

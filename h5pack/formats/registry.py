@@ -70,6 +70,8 @@ _LIBSVM = (
 
 _TABLE = {
     "csv": Format("csv.reader:read_text", ".csv .tsv .tab .psv .txt .dat .data"),
+    # Before pickle, as the length of its header may start like one.
+    "safetensors": Format("safetensors:read_safetensors", ".safetensors", rb'(?s).{4}\0{4}\{\s*["}]'),
     "pickle": Format(
         "pickles.reader:read_pickle", ".pkl .pickle .p .pk .pck .joblib .pt .pth", _PICKLE, loads_whole=True
     ),
@@ -125,9 +127,9 @@ FORMAT_OPTIONS = {
     "encoding": ("csv", "jsonl", "arff", "libsvm", "ts"),
     **dict.fromkeys(("from_group", "axis"), ("hdf5", "netcdf", "matlab")),
     "attr": ("hdf5", "netcdf"),
-    "rows_like": ("hdf5", "netcdf", "matlab", "pickle", "npz", "jsonl"),
+    "rows_like": ("hdf5", "netcdf", "matlab", "pickle", "npz", "safetensors", "jsonl"),
     "sparse": ("npz",),
-    "keyed": ("pickle", "npz", "jsonl"),
+    "keyed": ("pickle", "npz", "safetensors", "jsonl"),
 }
 
 _ZIP = b"PK\x03\x04"

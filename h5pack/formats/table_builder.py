@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from h5pack.bfloat16 import concatenate, is_bfloat16
 from h5pack.casting import as_ragged
 from h5pack.errors import DataError, Note, quote
 from h5pack.formats.options import ReadOptions
@@ -113,11 +114,12 @@ class TableBuilder:
         }
         if not numbers:
             return np.empty(0, np.int64), None
-        [(dtype, _)] = Counter(values.dtype for values in numbers.values()).most_common(1)
-        chosen = [position for position, values in numbers.items() if values.dtype == dtype]
+        types = {position: (values.dtype, is_bfloat16(values.dtype)) for position, values in numbers.items()}
+        [(commonest, _)] = Counter(types.values()).most_common(1)
+        chosen = [position for position, own in types.items() if own == commonest]
         for position in chosen:
             del self._values[position]
-        return np.array(chosen, np.int64), np.array([numbers[position] for position in chosen]).T
+        return np.array(chosen, np.int64), concatenate([numbers[position][None] for position in chosen]).T
 
 
 def _native(array: Array) -> Array:

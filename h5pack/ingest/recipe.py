@@ -12,6 +12,7 @@ from typing import Any, TypeAlias, cast
 
 import numpy as np
 
+from h5pack.bfloat16 import BFLOAT16, type_name
 from h5pack.errors import UsageError
 from h5pack.files.urls import redact
 from h5pack.formats.options import Layout, Target
@@ -243,6 +244,8 @@ def as_path(value: Any, what: str) -> str:
 def parse_target(name: Any) -> Target:
     if isinstance(name, str) and name in ("text", "category", "datetime"):
         return cast(Target, name)
+    if type_name(name) in ("bfloat16", "torch.bfloat16"):
+        return BFLOAT16
     try:
         dtype: DType = np.dtype(name)
     except (TypeError, ValueError, SyntaxError):
@@ -252,7 +255,7 @@ def parse_target(name: Any) -> Target:
     ):
         return dtype.newbyteorder("=")
     raise UsageError(
-        f"--dtype takes a NumPy type such as float32, or text, category or datetime; not {name!r}"
+        f"--dtype takes a NumPy type such as float32, or bfloat16, text, category or datetime; not {name!r}"
     )
 
 
@@ -305,7 +308,7 @@ def parse_pairs(value: Any, name: str) -> Pairs:
                 raise UsageError(f"{flag_of(name)} takes {_PAIRS[name]}, not {item!r}")
         if name == "attach":
             text = as_path(text, "a source of attach= (h5pack.attach takes arrays)")
-        text = parse_target(text) if name == "dtype" else text
+        text = type_name(parse_target(text)) if name == "dtype" else text
         pairs.append((str(key), ",".join(map(str, _several(text)))))
     return tuple(pairs)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from h5pack.bfloat16 import concatenate
 from h5pack.casting import cast
 from h5pack.formats.options import Target
 from h5pack.schema import Array, Block, Coded, Field, Ragged, Text
@@ -76,9 +77,9 @@ class RowBuffer:
 
 def _as_ragged(cells: tuple[Array, ...], field: Field) -> Ragged:
     if field.varying == 1:
-        return Ragged.from_lengths(np.concatenate(cells), map(len, cells))
+        return Ragged.from_lengths(concatenate(cells), map(len, cells))
     shapes = np.array([cell.shape[: field.varying] for cell in cells], np.int64)
-    values = np.concatenate([cell.reshape(-1, *field.shape) for cell in cells])
+    values = concatenate([cell.reshape(-1, *field.shape) for cell in cells])
     return Ragged.from_lengths(values, shapes.prod(axis=1), shapes)
 
 
@@ -100,7 +101,7 @@ def _plain_array(value: Any, field: Field, *, rounding: bool) -> Array | None:
     leading = field.varying if field.kind == "ragged" else 0
     if array.ndim != leading + len(field.shape) or array.shape[leading:] != field.shape:
         return None
-    if array.dtype == field.dtype:
+    if array.dtype == field.dtype and not field.bfloat16:
         return array
     if array.dtype.kind not in "biufc" or field.dtype.kind not in "biufc":
         return None

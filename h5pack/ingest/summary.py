@@ -7,6 +7,7 @@ import warnings
 from math import prod
 from typing import Any
 
+from h5pack.bfloat16 import type_name
 from h5pack.errors import H5packWarning, Note
 from h5pack.files.urls import redact
 from h5pack.schema import Field
@@ -85,7 +86,7 @@ def _describe(field: Field, manifest: Manifest) -> dict[str, Any]:
     return {
         "name": field.name,
         "kind": field.kind,
-        "dtype": str(field.dtype),
+        "dtype": type_name(field.dtype),
         "row_shape": list(field.shape),
         "description": field.describe(),
         "columns": field.columns and list(field.columns[:_SHOWN_COLUMNS]),

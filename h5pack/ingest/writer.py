@@ -49,8 +49,9 @@ class Writer:
     grows, only on `close`; leaving a ``with`` block by an exception leaves the file as it was.
     One thread at a time may use a writer.
 
-    ``dtype`` maps fields to a NumPy type, ``"text"``, ``"category"`` or ``"datetime"``. ``ragged`` names
-    the fields whose rows differ in length. The other keywords are the flags of ``h5pack convert``.
+    ``dtype`` maps fields to a NumPy type, ``"bfloat16"``, ``"text"``, ``"category"`` or ``"datetime"``.
+    ``ragged`` names the fields whose rows differ in length. The other keywords are the flags of
+    ``h5pack convert``.
     """
 
     def __init__(

@@ -87,9 +87,8 @@ def _is_spread(field: Field) -> bool:
 
 
 def _columns(field: Field) -> list[Exported]:
-    whole = Exported(
-        field.name, field.dtype.str, field.original, field.kind == "ragged", columns=field.columns
-    )
+    dtype = "bfloat16" if field.bfloat16 else field.dtype.str
+    whole = Exported(field.name, dtype, field.original, field.kind == "ragged", columns=field.columns)
     if _is_spread(field):
         return [whole._replace(columns=None, column=name) for name in field.columns or ()]
     return [whole._replace(attrs=field.attrs or None, varying=field.varying if field.varying > 1 else None)]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from h5pack.casting import cast_values
 from h5pack.errors import StoreError, UsageError, quote
 from h5pack.reading.indexing import choose
 from h5pack.reading.readers import plain_parts, text_names
@@ -72,6 +73,8 @@ def _parts(view: View, name: str) -> Iterator[tuple[Field, Callable[[Any], Value
     shape = (*frame, *field.shape)
 
     def take(values: Any, rows: slice = slice(None)) -> Any:
+        if field.bfloat16:
+            return cast_values(values[rows], field, rounding=False, remedy="run `h5pack verify`")
         return (
             Coded.naming(values[rows], view.files.categories[name]) if field.has_categories else values[rows]
         )

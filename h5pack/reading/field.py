@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from h5pack.bfloat16 import unmarked
 from h5pack.errors import H5packWarning, UsageError, quote, quote_some
 from h5pack.reading import display
 from h5pack.reading.boxes import read_part, read_shapes
@@ -65,7 +66,7 @@ class FieldView:
     @property
     def dtype(self) -> DType:
         """``object`` for text."""
-        return np.dtype(object) if self._field.kind == "text" else self._field.dtype
+        return np.dtype(object) if self._field.kind == "text" else unmarked(self._field.dtype)
 
     @property
     def columns(self) -> list[str] | None:

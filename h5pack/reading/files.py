@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from h5pack.axes import Constant, new_constants
+from h5pack.bfloat16 import unmarked
 from h5pack.casting import conform, widen
 from h5pack.errors import DataError, StoreError, UsageError, quote, quote_some
 from h5pack.reading import readers, remote
@@ -163,8 +164,8 @@ class Files:
             column = Mapped(
                 column, readers.to_text if own.kind == "text" else partial(readers.to_ragged, own.dtype)
             )
-        elif own.dtype.kind in "Mm" and own.varies:
-            column = Mapped(column, partial(_as_times, own))
+        elif own.varies and (own.dtype.kind in "Mm" or own.bfloat16):
+            column = Mapped(column, partial(_rows_to_native, own))
         elif not own.varies and (own.dtype != info.dtype or info.dtype.metadata):
             column = Mapped(column, partial(readers.to_native, own.dtype))
 
@@ -321,8 +322,8 @@ class Files:
         self.memory.close()
 
 
-def _as_times(field: Field, values: Ragged) -> Ragged:
-    return replace(values, values=values.values.view(field.dtype))
+def _rows_to_native(field: Field, values: Ragged) -> Ragged:
+    return replace(values, values=readers.to_native(field.dtype, values.values))
 
 
 def _spell(names: list[str], codes: Array) -> Text:
@@ -333,6 +334,10 @@ def widen_values(field: Field, place: str, values: Any) -> Any:
     if isinstance(values, Text) and field.kind == "ragged":
         values = Ragged(values.values, values.offsets)
     try:
-        return conform(values, field, remedy="open it apart from the others, or convert it")
+        return conform(
+            values,
+            replace(field, dtype=unmarked(field.dtype)),
+            remedy="open it apart from the others, or convert it",
+        )
     except DataError as error:
         raise StoreError(f"{place}: field {quote(field.name)}: {error.problem}") from error

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from h5pack.bfloat16 import unmarked
 from h5pack.errors import UsageError, quote, quote_some
 from h5pack.reading.readers import Request
 from h5pack.reading.rowmaps import Runs
@@ -86,7 +87,9 @@ class _Picker:
         if not self._columns:
             owner, runs = self._owner, None if lengths is None else Runs(starts, lengths)
             rows, step = len(starts if runs is None else runs), max(_BLOCK_BYTES // owner.item_bytes, 1)
-            self._columns = {each: np.empty((rows, *owner.shape[:-1]), owner.dtype) for each in self._places}
+            self._columns = {
+                each: np.empty((rows, *owner.shape[:-1]), unmarked(owner.dtype)) for each in self._places
+            }
             for start in range(0, rows, step):
                 run = np.array([start]), np.array([min(step, rows - start)])
                 block = (starts[start : start + step], None) if runs is None else runs.map_runs(*run, stream)

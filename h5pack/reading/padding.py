@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from h5pack.bfloat16 import unmarked
 from h5pack.errors import UsageError, quote, quote_some
 from h5pack.native.chunks import gather
 from h5pack.reading.boxes import read_shapes
@@ -52,7 +53,7 @@ def as_fill(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
         raise UsageError(f"pad= takes the value to pad with, such as 0, not {value!r}")
     if not given.ndim and given.dtype.kind in "biuf" + dtype.kind:
         with np.errstate(all="ignore"):
-            fill = given.astype(dtype)
+            fill = given.astype(unmarked(dtype))
         if dtype.kind in "fcMm" or fill.item() == given.item():
             return fill
     raise UsageError(

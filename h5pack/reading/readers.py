@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from h5pack.bfloat16 import from_bits, is_bfloat16
 from h5pack.errors import StoreError, quote
 from h5pack.schema import Array, DType, Field, Ragged, Text, Values, join_values, spans
 from h5pack.storage.read.boxes import Box, Pieces, strides_of
@@ -266,7 +267,9 @@ class Joined:
 
 
 def to_native(dtype: np.dtype[Any], values: Array) -> Array:
-    """Stored values in this machine's byte order. Times are stored as int64."""
+    """Stored values in this machine's byte order. Times are stored as int64, and bfloat16 as its bits."""
+    if is_bfloat16(dtype):
+        return from_bits(values)
     if dtype.kind in "Mm" and values.dtype.kind == "i":
         return values.astype(np.int64, copy=False).view(dtype)
     return values.astype(dtype, copy=False).view(dtype)

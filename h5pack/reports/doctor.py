@@ -8,6 +8,7 @@ from dataclasses import asdict
 from functools import cache
 from typing import Any
 
+from h5pack.bfloat16 import type_name
 from h5pack.errors import StoreError, UsageError, quote
 from h5pack.reports.diagnosis import Footprint, find_faults, fold, pattern_of, picture
 from h5pack.reports.remedies import Remedies
@@ -86,7 +87,7 @@ def _record(family: Sequence[Dataset], dataset: Dataset, axis: int) -> Record:
         "count": len(family),
         "example": dataset.path,
         "shape": dataset.shape,
-        "dtype": str(dataset.dtype),
+        "dtype": type_name(dataset.dtype),
         "bytes": sum(each.nbytes for each in family),
         "layout": dataset.layout,
         "chunks": dataset.chunks,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from typing import Any
 
+from h5pack.bfloat16 import type_name
 from h5pack.reports.text import one_line, some, table
 from h5pack.schema import Field
 from h5pack.storage import format as layout
@@ -84,7 +85,7 @@ def _field(field: Field, store: Inventory, listed: slice) -> Record:
         "original": field.original,
         "kind": field.kind,
         "type": field.describe(),
-        "dtype": "str" if field.kind == "text" else str(field.dtype),
+        "dtype": "str" if field.kind == "text" else type_name(field.dtype),
         "shape": [store.manifest.rows, *row_shape],
         "columns": field.columns,
         "attrs": field.attrs,

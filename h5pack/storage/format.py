@@ -16,6 +16,7 @@ import h5py
 import numpy as np
 
 from h5pack.axes import Constant
+from h5pack.bfloat16 import BFLOAT16, BITS, is_bfloat16
 from h5pack.errors import StoreError
 from h5pack.schema import DType, Field, Kind, Schema, Text
 from h5pack.storage.chunking import Cache, Tuning, chunks_per_row, plan_cache, plan_chunks, plan_tile
@@ -198,15 +199,17 @@ def _typed(value: Any, expected: Any) -> Any:
 
 def _field_record(each: Field) -> dict[str, Any]:
     record = {**vars(each), "dtype": each.dtype.str}
+    if record.pop("bfloat16"):
+        record["dtype"] = "bfloat16"
     if each.varying == 1:
         del record["varying"]
     return {key: value for key, value in record.items() if value or key not in ("attrs", "coded")}
 
 
 def _parse_field(record: dict[str, Any]) -> Field:
-    if not re.fullmatch(rf"[<>|]([biufc]\d+|[Mm]8\[({'|'.join(_TIME_UNITS)})\])", record["dtype"]):
+    if not re.fullmatch(rf"bfloat16|[<>|]([biufc]\d+|[Mm]8\[({'|'.join(_TIME_UNITS)})\])", record["dtype"]):
         raise ValueError(f"field {record['name']!r} has no known type")
-    dtype = np.dtype(record["dtype"])
+    dtype = BFLOAT16 if record["dtype"] == "bfloat16" else np.dtype(record["dtype"])
     shape = tuple(_typed(side, int) for side in record["shape"])
     if record["kind"] not in get_args(Kind) or min(shape, default=1) < 1:
         raise ValueError(f"field {record['name']!r} has no known kind or shape")
@@ -223,12 +226,28 @@ def _parse_field(record: dict[str, Any]) -> Field:
 
 def format_needed(schema: Schema) -> int:
     """The oldest format that holds these fields: 2 if h5pack 1 would misread one of them, and else 1."""
-    return 2 if any(each.shape_axes for each in schema) else 1
+    return 2 if any(each.bfloat16 or each.shape_axes for each in schema) else 1
 
 
 def stored_dtype(dtype: DType) -> DType:
-    """The type in the file: little-endian, and int64 for times."""
+    """The type in the file: little-endian, int64 for times, and `BITS` for bfloat16."""
+    if is_bfloat16(dtype):
+        return BITS
     return np.dtype("<i8") if dtype.kind in "Mm" else dtype.newbyteorder("<")
+
+
+def hdf5_bfloat16() -> h5py.h5t.TypeID:
+    """A float of two bytes with the exponent of float32, to which HDF5 converts it."""
+    made = h5py.h5t.IEEE_F32LE.copy()
+    made.set_fields(15, 7, 8, 0, 7)
+    made.set_precision(16)
+    made.set_size(2)
+    return made
+
+
+def dtype_in_file(dataset: h5py.Dataset) -> DType:
+    """A dataset's type as `stored_dtype` gives it."""
+    return BITS if dataset.id.get_type() == hdf5_bfloat16() else np.dtype(dataset.dtype)
 
 
 def time_units(dtype: DType) -> str:

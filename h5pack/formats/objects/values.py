@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from h5pack.bfloat16 import BFLOAT16, concatenate, is_bfloat16, unmarked
 from h5pack.casting import as_rectangle, cast, join_arrays
 from h5pack.errors import DataError, quote, quote_some
 from h5pack.formats.objects.lazy import Lazy, as_lazy
@@ -40,8 +41,10 @@ def as_array(value: Any) -> Array | None:
         return value
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         tensor = value.detach().cpu().to_dense().resolve_conj()
+        if tensor.dtype == torch.bfloat16:
+            return np.asarray(tensor.float().numpy()).view(BFLOAT16)
         if tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float64):
-            tensor = tensor.float()  # holds bfloat16 and float8, which NumPy lacks
+            tensor = tensor.float()  # holds float8, which NumPy lacks
         return np.asarray(tensor.numpy())
     if (lazy := as_lazy(value)) is not None:
         return lazy.whole()
@@ -167,7 +170,7 @@ def _from_cells(cells: Sequence[Any], name: str, depth: int) -> Values:
     if types <= {float}:
         return np.array(cells, np.float64)
     if are_alike_arrays(cells, types):
-        return _in_rows(np.concatenate([np.asarray(cell) for cell in cells]), cells)
+        return _in_rows(concatenate([np.asarray(cell) for cell in cells]), cells)
     gaps = [is_missing(cell) for cell in cells] if not types <= {bool, int, str, list, np.ndarray} else []
     present = cells
     if any(gaps):
@@ -359,5 +362,7 @@ def join_exactly(parts: Sequence[Values], name: str) -> Values:
                 "than their first dimension",
                 column=name,
             )
-    dtype = np.result_type(*{array.dtype for array in arrays})
+    if all(is_bfloat16(array.dtype) for array in arrays):
+        return concatenate(arrays)
+    dtype = unmarked(np.result_type(*{array.dtype for array in arrays}))
     return np.concatenate([_exactly(array, dtype, name, "beside the other rows") for array in arrays])

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from h5pack.bfloat16 import BFLOAT16, from_bits
 from h5pack.files.seeking import read_array, read_into
 from h5pack.formats.pickles.standins import refusal
 from h5pack.schema import Array
 
 
 class Element(NamedTuple):
-    """Stands for a storage class or a ``torch.dtype``. bfloat16, which NumPy lacks, is held as float32."""
+    """Stands for a storage class or a ``torch.dtype``."""
 
     dtype: str
     bfloat: bool = False
@@ -23,12 +24,12 @@ class Storage:
 
     def __init__(self, element: Element, count: int) -> None:
         self._element = element
-        self.array = np.zeros(count, element.dtype)
+        self.array = np.zeros(count, BFLOAT16 if element.bfloat else element.dtype)
 
     def fill(self, file: Any, *, big_endian: bool = False) -> None:
         if self._element.bfloat:
             halves = read_array(file, self.array.shape, np.dtype(">u2" if big_endian else "<u2"))
-            self.array.view("<u4")[:] = halves.astype("<u4") << 16
+            self.array[:] = from_bits(halves)
             return
         read_into(file, self.array)
         if big_endian:

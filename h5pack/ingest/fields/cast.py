@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from h5pack.bfloat16 import is_bfloat16, type_name
 from h5pack.casting import CastError, as_ragged, cast, cast_values
 from h5pack.errors import DataError, quote, quote_some
 from h5pack.formats.options import Target
@@ -51,7 +52,7 @@ def _check_integers(rows: Rows, field: Field, dtype: DType) -> None:
     integers = heading.integers if heading.integers is not None else np.array(field.dtype.kind in "iu")
     if not array.size or array.dtype.kind in "bc" or not integers.any():
         return
-    exact = 2 ** (np.finfo(dtype).nmant + 1)
+    exact = 256 if is_bfloat16(dtype) else 2 ** (np.finfo(dtype).nmant + 1)
     if not float(np.fmin.reduce(array, None)) < -exact and not float(np.fmax.reduce(array, None)) > exact:
         return
     if (changed := cast(array, dtype)[1]) is None:
@@ -66,8 +67,8 @@ def _check_integers(rows: Rows, field: Field, dtype: DType) -> None:
     name = field.columns[place[-1]] if field.columns else field.name
     keep = f"--field {quote(f'{name}={name}')}" if field.columns else f"--dtype {quote(f'{name}=int64')}"
     raise DataError(
-        f"{dtype} would change the integer {int(array[place])}; {keep} keeps it exact, --drop leaves it out, "
-        f"and adding --dtype {quote(f'{name}={dtype}')} lets it round",
+        f"{type_name(dtype)} would change the integer {int(array[place])}; {keep} keeps it exact, "
+        f"--drop leaves it out, and adding --dtype {quote(f'{name}={type_name(dtype)}')} lets it round",
         row=int(
             np.searchsorted(values.offsets, place[0], "right") - 1 if isinstance(values, Ragged) else place[0]
         ),

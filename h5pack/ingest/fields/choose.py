@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from h5pack.bfloat16 import BFLOAT16, is_bfloat16, type_name, unmarked
 from h5pack.casting import cast_values
 from h5pack.errors import DataError, UsageError, quote, quote_some
 from h5pack.formats.rules import Rules, Trait
@@ -131,9 +132,7 @@ class FieldChoice:
                 poolable[position] = exported.column is not None and not apart
         usual = self._recipe.default_target or np.dtype(np.float64)
         for position, target in self._declared.items():
-            poolable[position] = (
-                isinstance(target, np.dtype) and target == usual and not traits[position] & Trait.INDEX
-            )
+            poolable[position] = type_name(target) == type_name(usual) and not traits[position] & Trait.INDEX
         return poolable
 
     def _plan_field(
@@ -232,14 +231,15 @@ def _side_by_side(columns: list[Any], planned: _PlannedField, names: list[str]) 
                 f"{quote(planned.name)}; --drop it, or give it a --field or --dtype of its own",
                 column=name,
             )
-    dtype = np.result_type(*{values.dtype for values in columns})
+    dtype = unmarked(np.result_type(*{values.dtype for values in columns}))
     rounding = isinstance(planned.heading.target, np.dtype)
     remedy = f"give it a --field of its own, or let it round with --dtype {planned.name}=float64"
     cast = [
         cast_values(values, Field(name, "array", dtype), rounding=rounding, remedy=remedy)
         for name, values in zip(names, columns, strict=True)
     ]
-    return np.column_stack([np.asarray(values) for values in cast])
+    joined = np.column_stack([np.asarray(values) for values in cast])
+    return joined.view(BFLOAT16) if all(is_bfloat16(values.dtype) for values in columns) else joined
 
 
 def _blanks(rows: int, traits: int) -> Values:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from h5pack.bfloat16 import type_name
 from h5pack.errors import Note, UsageError, quote, quote_some
 from h5pack.formats.rules import Rules
 from h5pack.ingest.fields.cast import chosen_types
@@ -93,10 +94,10 @@ class Types:
         kept = {field.name: field for field in schema}
         for field, chosen, _ in chosen_types(rows, options.recipe):
             own = kept.get(field.name, field)
-            if not isinstance(chosen, str) and field.dtype == chosen != own.dtype:
+            if type_name(field.dtype) == type_name(chosen) != type_name(own.dtype):
                 raise UsageError(
-                    f"--dtype asks for {chosen}, but the store's {quote(own.name)} is {own.describe()}, "
-                    "which --append and --like keep; leave --dtype out"
+                    f"--dtype asks for {type_name(chosen)}, but the store's {quote(own.name)} is "
+                    f"{own.describe()}, which --append and --like keep; leave --dtype out"
                 )
         absent = [name for name in kept if name not in rows.block]
         if not 0 < len(absent) < len(schema) or options.append or not options.like:

@@ -13,6 +13,7 @@ from math import prod
 import h5py
 import numpy as np
 
+from h5pack.bfloat16 import type_name
 from h5pack.files.names import batched
 from h5pack.native.chunks import fletcher32
 from h5pack.scheduler import Scheduler
@@ -109,8 +110,9 @@ class Audit:
             if not isinstance(dataset, h5py.Dataset) or not dataset.shape:
                 self._report(each.name, f"the dataset {path} is missing")
                 return None
-            if (dataset.dtype, dataset.shape[1:]) != (dtype, shape):
-                self._report(each.name, f"holds {dataset.dtype} {dataset.shape[1:]}, not {dtype} {shape}")
+            held, wanted = type_name(layout.dtype_in_file(dataset)), type_name(dtype)
+            if (held, dataset.shape[1:]) != (wanted, shape):
+                self._report(each.name, f"holds {held} {dataset.shape[1:]}, not {wanted} {shape}")
                 return None
             list(dataset.attrs.values())
         found = len(self._group[f"{each.name}/offsets" if each.varies else path]) - each.varies

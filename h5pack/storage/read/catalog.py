@@ -13,6 +13,7 @@ import h5py
 import numpy as np
 
 from h5pack.axes import Constant
+from h5pack.bfloat16 import type_name
 from h5pack.errors import Note, StoreError, UsageError, quote, quote_some
 from h5pack.files.names import glob_matcher, is_glob
 from h5pack.schema import Array, Field, Values
@@ -298,7 +299,8 @@ def describe_store(group: Node, fields: Sequence[str] | None, axis: int | None) 
 
 def _own(group: Node, paths: Iterable[str]) -> dict[str, DatasetInfo]:
     """Those of a store's datasets that are there."""
-    found = {path: node.describe() for path in paths if (node := group.child(path)) and node.is_dataset}
+    nodes = {path: node for path in paths if (node := group.child(path)) and node.is_dataset}
+    found = {path: node.describe(bits=True) for path, node in nodes.items()}
     for info in found.values():
         info.fill = None
     return found
@@ -315,7 +317,7 @@ def _field(group: Node, manifest: Manifest, each: Field) -> Stored:
         rows = info.shape[0] - (path == f"{each.name}/offsets")
         if by_row and rows != manifest.rows:
             raise _edited(group, each.name, f"has {rows:,} rows, not {manifest.rows:,}")
-        if (info.dtype.newbyteorder("<"), info.shape[1:]) != (dtype, shape):
+        if (type_name(info.dtype.newbyteorder("<")), info.shape[1:]) != (type_name(dtype), shape):
             if each.kind != "array":
                 raise _edited(group, each.name, f"is now {info.dtype} {info.shape}")
             return _readable(group[path], each.name, 0)

@@ -12,11 +12,12 @@ from math import prod
 import h5py
 import numpy as np
 
+from h5pack.bfloat16 import BITS
 from h5pack.errors import StoreError
 from h5pack.schema import Array, DType
 from h5pack.storage.access import open_h5py
 from h5pack.storage.codecs import SHUFFLE
-from h5pack.storage.format import FORMAT_ATTRIBUTE
+from h5pack.storage.format import FORMAT_ATTRIBUTE, hdf5_bfloat16
 from h5pack.storage.read.decoding import Filters, can_decode
 from h5pack.storage.read.handle import OpenFile
 from h5pack.storage.read.headers import Placement, find_placement
@@ -92,8 +93,16 @@ class Describer:
         self.is_netcdf = _is_netcdf(handle, file.path)
         self._types: dict[bytes, tuple[DType, bool]] = {}
 
-    def __call__(self, dataset: h5py.h5d.DatasetID, path: str) -> DatasetInfo:
+    def __call__(self, dataset: h5py.h5d.DatasetID, path: str, *, bits: bool = False) -> DatasetInfo:
+        """With ``bits``, bfloat16 is described as `BITS`, unless h5py has to read it."""
         dtype, standard = self._type_of(dataset)
+        if bits and not standard and dataset.get_type() == hdf5_bfloat16():
+            info = self._describe(dataset, path, BITS, True)
+            if info.placement or not info.nbytes:
+                return info
+        return self._describe(dataset, path, dtype, standard)
+
+    def _describe(self, dataset: h5py.h5d.DatasetID, path: str, dtype: DType, standard: bool) -> DatasetInfo:
         shape = dataset.shape or ()
         properties = dataset.get_create_plist()
         layout = properties.get_layout()

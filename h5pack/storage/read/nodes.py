@@ -113,8 +113,8 @@ class Node:
         """Whether it is a dataset of bit fields, which h5py shows as uint8 and PyTables means as booleans."""
         return self.is_dataset and self.id.get_type().get_class() == h5py.h5t.BITFIELD
 
-    def describe(self) -> DatasetInfo:
-        return self._describe(self.id, self.path)
+    def describe(self, *, bits: bool = False) -> DatasetInfo:
+        return self._describe(self.id, self.path, bits=bits)
 
     def read(self) -> Array:
         """All values of a small dataset, as they are stored."""

@@ -65,7 +65,9 @@ class Dataset:
             label = name.decode(errors="replace").split(";")[0] or f"filter {number}"
             filters.append(Filter(number, _BUILT_IN.get(number, "blosc" if number == 32001 else label)))
         kind = _LAYOUTS[properties.get_layout()]
-        return cls(path, dataset.shape or (), dataset.dtype, kind, dataset.chunks, tuple(filters))
+        return cls(
+            path, dataset.shape or (), layout.dtype_in_file(dataset), kind, dataset.chunks, tuple(filters)
+        )
 
     @property
     def nbytes(self) -> int:

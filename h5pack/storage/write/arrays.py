@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import h5py
 import numpy as np
 
+from h5pack.bfloat16 import is_bfloat16, to_bits
 from h5pack.errors import StoreError
 from h5pack.scheduler import Scheduler
 from h5pack.schema import Array
@@ -122,11 +123,12 @@ class ArrayWriter:
         if self.encoding.codec.name == "blosc":
             load_plugins()
         try:
-            return np.asarray(self.dataset[start:stop])
+            rows = np.asarray(self.dataset[start:stop])
         except OSError as error:
             raise StoreError(
                 f"the last rows of {self.dataset.name} are damaged; run `h5pack verify`"
             ) from error
+        return to_bits(rows) if is_bfloat16(self.encoding.dtype) else rows
 
     def reopen(self, length: int, blank_chunks: list[Position] | None) -> None:
         """Go on from row ``length``, dropping later rows. ``blank_chunks`` is their record, if one is kept.

@@ -11,10 +11,12 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 
+from h5pack.bfloat16 import is_bfloat16
 from h5pack.native.chunks import fletcher32_pages, fletcher32_rows
 from h5pack.schema import Array, DType
 from h5pack.storage.chunking import page_bytes
 from h5pack.storage.codecs import FLETCHER32, Codec
+from h5pack.storage.format import dtype_in_file, hdf5_bfloat16
 from h5pack.units import KIB
 
 #: The first element of a chunk.
@@ -129,9 +131,10 @@ class Encoding:
             properties.set_filter(number, h5py.h5z.FLAG_OPTIONAL, settings)
         if self.checksum:
             properties.set_fletcher32()
+        dtype = h5py.Datatype(hdf5_bfloat16()) if is_bfloat16(self.dtype) else self.dtype
         shape = self.row_shape
         dataset = group.create_dataset(
-            path, (0, *shape), self.dtype, maxshape=(None, *shape), chunks=self.chunk_shape, dcpl=properties
+            path, (0, *shape), dtype, maxshape=(None, *shape), chunks=self.chunk_shape, dcpl=properties
         )
         if self.codec.name == "blosc":
             # HDF5 leaves no room for the filter's name, yet writes it if the plugin loads before a flush.
@@ -142,7 +145,7 @@ class Encoding:
         """Whether chunks encoded this way are right for the dataset. HDF5 would take wrong ones."""
         properties = dataset.id.get_create_plist()
         filters = tuple(properties.get_filter(n)[0] for n in range(properties.get_nfilters()))
-        found = (dataset.dtype, dataset.maxshape, dataset.chunks, filters)
+        found = (dtype_in_file(dataset), dataset.maxshape, dataset.chunks, filters)
         return found == (self.dtype, (None, *self.row_shape), self.chunk_shape, self.filters)
 
     def encode(self, pieces: list[Array], first_row: int) -> list[Encoded]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import h5py
 import numpy as np
 
+from h5pack.bfloat16 import to_bits
 from h5pack.schema import Array, Block, Coded, Field, Ragged, Text, Values
 from h5pack.storage import format as layout
 from h5pack.storage.chunking import Tuning, plan_chunks
@@ -92,7 +93,7 @@ class FieldWriter:
             values = values.values
         if values.dtype.kind in "Mm":
             values = values.astype(self._field.dtype, copy=False).view(np.int64)
-        self._values.write(values, copied)
+        self._values.write(to_bits(values) if self._field.bfloat16 else values, copied)
 
     def read_back(self) -> Iterator[Ragged]:
         """The ragged rows that the file holds, a few at a time."""
