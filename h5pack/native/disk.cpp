@@ -44,11 +44,11 @@ struct Job {
         return !std::count(sums.data<uint32_t>() + sum_edge(n), sums.data<uint32_t>() + sum_edge(n + 1), 0);
     }
 
-    // Adds the least that must be read for a copy. False if it is not one for this kernel.
-    bool add_pieces(size_t n, std::vector<Piece>& pieces) const {
+    // Adds the least that must be read for a copy. Nothing, if it is not one for this kernel.
+    void add_pieces(size_t n, std::vector<Piece>& pieces) const {
         const Copy& each = copy(n);
-        if (each.mask || !each.size || !fits(each.address, each.stored_size, INT64_MAX)) return false;
-        if (!fits(each.offset, each.size, each.chunk_size) || !fits(each.target, each.size, out.count())) return false;
+        if (each.mask || !each.size || !fits(each.address, each.stored_size, INT64_MAX)) return;
+        if (!fits(each.offset, each.size, each.chunk_size) || !fits(each.target, each.size, out.count())) return;
         const bool in_place = !filters.change_bytes() && each.stored_size == each.chunk_size + filters.tail_bytes();
         const uint64_t start = each.address + each.offset, stop = start + each.size;
         Piece piece{each.address, each.address + each.stored_size, Piece::CHUNK, n};
@@ -59,11 +59,9 @@ struct Job {
             for (uint64_t at = start; at < stop; at += READ_BYTES) {
                 pieces.push_back({at, std::min(at + READ_BYTES, stop), Piece::NONE, n});
             }
-            return true;
+            return;
         }
-        if (piece.stop - piece.start > QUEUE_BYTES - 2 * MAX_ALIGNMENT) return false;
-        pieces.push_back(piece);
-        return true;
+        if (piece.stop - piece.start <= QUEUE_BYTES - 2 * MAX_ALIGNMENT) pieces.push_back(piece);
     }
 
     // Whether the pages of a piece have the sums that were recorded. All zeros were recorded as 1.
@@ -81,8 +79,8 @@ class Reading {
 public:
     explicit Reading(const Job& job) : job_(job) {
         for (size_t n = 0; n < job.outcomes.count(); ++n) {
-            if (job.add_pieces(n, pieces_)) missing_.push_back(job.copy(n).size);
-            else missing_.push_back(UINT64_MAX);
+            job.add_pieces(n, pieces_);
+            missing_.push_back(job.copy(n).size);
         }
         std::sort(pieces_.begin(), pieces_.end());
         for (size_t n = 0; n < pieces_.size(); ++n) add_to_reads(n);
@@ -131,7 +129,9 @@ private:
             const uint8_t* const data = bytes + (piece.start - reads_[read].address);
             next = n + 1;
             if (piece.check == Piece::CHUNK) {
-                const auto is_alike = [&](size_t m) { return pieces_[m].check == piece.check && copies_[m].chunk == copy.chunk; };
+                const auto is_alike = [&](size_t m) {
+                    return pieces_[m].check == Piece::CHUNK && copies_[m].chunk == copy.chunk;
+                };
                 while (next < edges_[read + 1] && is_alike(next)) ++next;
                 const bool copied = decoder.copy(data, &copy, copies_.data() + next);
                 std::fill(copied_.begin() + n, copied_.begin() + next, copied);

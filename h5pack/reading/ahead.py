@@ -21,6 +21,7 @@ from h5pack.reading import remote
 from h5pack.reading.indexing import Choice, read_fields
 from h5pack.reading.scanning import row_bytes
 from h5pack.reading.view import View
+from h5pack.storage.read.chunks import count_threads
 from h5pack.storage.read.handle import RemoteFile
 from h5pack.storage.read.planned import Ahead, Kind, choose_uncached
 from h5pack.units import KIB, MIB
@@ -123,7 +124,7 @@ class Plan:
             return label, choice, read_fields(self._view, choice, self._lane or "now")
 
         process, is_exiting = os.getpid(), sys.is_finalizing
-        threads = ThreadPoolExecutor(_THREADS, "h5pack-ahead", Ahead(self.uncached).begin)
+        threads = ThreadPoolExecutor(self._count_threads(), "h5pack-ahead", Ahead(self.uncached).begin)
         waiting: deque[Future[tuple[T, Choice, dict[str, Any]]]] = deque()
         sizes: deque[int] = deque()
         try:
@@ -140,6 +141,13 @@ class Plan:
             if not is_exiting() and process == os.getpid():
                 with suppress(RuntimeError):  # the garbage collector may run this in one of the threads
                     threads.shutdown(cancel_futures=True)
+
+    def _count_threads(self) -> int:
+        """One thread keeps a disk busy, unless its read is spread over many files. More only cost CPU."""
+        files = self._view.files
+        if files.is_remote or len({each.file for each in files.members}) > _THREADS:
+            return _THREADS
+        return min(count_threads() + 1, _THREADS)
 
     def _count_bytes(self, choice: Choice) -> int:
         """What a read costs. However small, it takes one thread's share of the window."""

@@ -3,6 +3,7 @@
 import errno
 import os
 import resource
+from functools import partial
 
 import imagecodecs
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 
 import h5pack
 from h5pack import native
-from h5pack.native import chunks, compression
+from h5pack.native import chunks, compression, disk
 from h5pack.storage.codecs import Codec
 from h5pack.storage.read import decoding, memory
 
@@ -281,6 +282,26 @@ def test_garbled_chunks_never_crash_a_decoder(spec):
                 # The output and the source end with their memory, so a sanitizer sees any step beyond them.
                 outcomes.add(bool(copy_out(garbled, copies, codec, itemsize, False)[1][0]))
     assert outcomes == {True, False}
+
+
+def test_copies_from_a_file_that_do_not_fit_are_left_undone(tmp_path):
+    rows = noise((2, 64))
+    stored, offsets = encode(Codec(), rows, 1)
+    stored.tofile(tmp_path / "chunks")
+    pipeline, out = compression.Pipeline(False, False, False, True, 1), np.empty(16, np.uint8)
+    sums = disk.PageSums(16, chunks.fletcher32_pages(rows, 16)[1][:, 0].copy(), np.arange(3))
+    with open(tmp_path / "chunks", "rb") as file:
+        source = disk.Disk(file.fileno(), 1, True)
+        sound = plan_copies(offsets, 64, [0, 1], 8, 8)
+        sound["address"] = sound["start"]
+        for pages, outcome in (disk.PageSums(), disk.CHUNK_PASSED), (sums, disk.COPIED):
+            read = partial(disk.read_fragments, source, pages=pages, pipeline=pipeline, out=out, verify=True)
+            assert read(sound).tolist() == [outcome] * 2 and out.tobytes() == rows[:, 8:16].tobytes()
+            for name in "address", "stored_size", "mask", "chunk_size", "offset", "size", "target":
+                for wrong in -1, 1000, 1 << 62:
+                    copies = sound.copy()
+                    copies[name][1] = wrong
+                    assert read(copies)[1] == disk.UNDONE
 
 
 def test_copies_that_do_not_fit_are_left_undone():

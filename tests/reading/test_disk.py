@@ -48,12 +48,13 @@ def _no_room(monkeypatch):
     monkeypatch.setattr(batches, "BUFFER_BYTES", 3 << 20)
 
 
-@pytest.fixture(params=["queue", "direct threads", "cached threads", "python"])
+@pytest.fixture(params=["queue", "large sectors", "direct threads", "cached threads", "python"])
 def way(request, monkeypatch):
     def read_fragments(disk, *arguments, real=chunks.read_fragments, **options):
-        return real(disk._replace(queued=False), *arguments, **options)
+        return real(disk._replace(**changes[request.param]), *arguments, **options)
 
-    if request.param == "direct threads":  # as where io_submit is forbidden
+    changes = {"direct threads": {"queued": False}, "large sectors": {"alignment": 4096}}
+    if request.param in changes:
         monkeypatch.setattr(chunks, "read_fragments", read_fragments)
     elif request.param == "cached threads":
         monkeypatch.delattr(os, "O_DIRECT", raising=False)
@@ -137,6 +138,16 @@ def drop_sums():
 def test_every_kind_of_field_in_every_order(way, tuning):
     write(fields=FIELDS, **tuning)
     check_epochs(h5pack.open("a.h5"), ORDERS[:3])
+
+
+@needs_kernels
+@pytest.mark.parametrize("tuning", [{}, {"checksum": False}, {"compression": "gzip"}])
+@pytest.mark.parametrize("way", ["queue", "large sectors", "direct threads", "cached threads"], indirect=True)
+def test_the_kernel_leaves_nothing_of_a_sound_store_to_python(way, tuning, left_to_python):
+    write(**tuning)
+    for options in ORDERS[:2]:
+        check_x(h5pack.open("a.h5"), **{"shuffle": False} | options)
+    assert not left_to_python
 
 
 def test_views_and_several_stores(monkeypatch):
