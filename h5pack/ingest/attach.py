@@ -88,9 +88,11 @@ def run_attach(
         with closing(work.commit(in_place=True)) as commit:
             commit.start(copy.deepcopy(store.manifest))
             for name, source in fields.items():
-                field = NewField(name, addition, places, commit, work.scheduler)
+                before = store.manifest.added.get(name)
+                own = replace(addition, new=before.new if before else name not in store.contents)
+                field = NewField(name, own, places, commit, work.scheduler)
                 if _is_path(source):
-                    own = replace(addition, source=os.fspath(source))
+                    own = replace(own, source=os.fspath(source))
                     plan = plan_addition(name, own, options, store, list(files))
                     observer.note(*plan.notes)
                     field.read_files(plan, os.fspath(source), files.values(), observer)

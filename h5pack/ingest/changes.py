@@ -9,10 +9,11 @@ from dataclasses import fields, replace
 
 import numpy as np
 
-from h5pack.errors import StoreError, UsageError, quote
+from h5pack.errors import DataError, StoreError, UsageError, quote
 from h5pack.formats.registry import READER_VERSIONS
 from h5pack.ingest.destination import Destination
 from h5pack.ingest.identity import attached_files, find_known, is_file
+from h5pack.ingest.joins.carried import refuse_namesakes
 from h5pack.ingest.options import Options, choose_tuning
 from h5pack.ingest.plan import Plan
 from h5pack.ingest.planning import list_plan
@@ -56,6 +57,7 @@ class Changes:
         self.old_files = np.flatnonzero(np.isin(self._roles, [Role.ROWS, Role.SKIPPED]))
         #: Why even an unchanged file may now give other rows, if it may.
         self.reason = self._why_convert_afresh()
+        self._refuse_shifted_attachments()
 
     def describe(self) -> dict[str, list[str]]:
         """The paths of the files that are added, replaced and dropped."""
@@ -82,7 +84,9 @@ class Changes:
         flags |= {name: f"--path-field {name}=REGEX" for name, _ in last.recipe.get("path_field", ())}
         recipe, labels = plan.recipe, plan.joins.labels
         given = {*self.manifest.added, *dict((*recipe.attach, *recipe.path_field, *recipe.field))}
-        given.update(labels.block if labels else ())
+        if labels:
+            refuse_namesakes(self.manifest.added, labels.block, "--labels")
+            given.update(labels.block)
         for name, flag in flags.items():
             if name not in given:
                 given_anew = labels and flag == "--labels"
@@ -91,6 +95,27 @@ class Changes:
                     f"this sync would drop the store's field {quote(name)}: {remedy}; --overwrite in place "
                     "of --sync converts afresh without it"
                 )
+
+    def _refuse_shifted_attachments(self) -> None:
+        """If sources change places and files that go by position stay the same, rows get other values."""
+        kept = np.flatnonzero(self.unchanged)
+        shifted = kept[np.searchsorted(self.old_files, self.numbers[kept]) != kept]
+        if self.plan.recipe.pair or not len(shifted):
+            return
+        for name, own in self.plan.joins.attached.items():
+            if own.pairs is None and self._count_known(name) == len(own.listing):
+                raise DataError(
+                    f"sources before it have come or gone, but the files of --attach {name}, which go row "
+                    "for row, have not changed; update them or, if they are right, add --pair position",
+                    path=self.plan.listing.path(int(shifted[0])),
+                )
+
+    def _count_known(self, name: str) -> int | None:
+        """How many files the store has for an attached field, if today's begin with just those, unchanged."""
+        own, stored = self.plan.joins.attached[name], attached_files(self.old).get(name, [])
+        numbers, unchanged = find_known(own.listing, self.old, own.recipe, attached=name, doubt=True)
+        known = len(stored)
+        return known if numbers[:known].tolist() == stored and unchanged[:known].all() else None
 
     def _why_convert_afresh(self) -> str | None:
         plan, manifest = self.plan, self.manifest
@@ -125,15 +150,22 @@ class Changes:
             return None
         if recipe.unmatched == "drop" and (self.labels_changed() or plan.joins.attached):
             return "the store lacks the rows that had no label"
-        exact = any(
-            recipe.on in (each.name, each.original, *(each.columns or ()))
-            and len(each.shape) == bool(each.columns)
-            and (each.dtype.kind != "f" or each.dtype == np.float64)
-            for each in self.manifest.schema
-        )
-        if self.labels_changed() and (plan.transform or not exact or recipe.on in self.manifest.added):
+        if self.labels_changed() and not self._has_exact_key(recipe.key_column):
             return f"the labels have changed, and the store has no exact {quote(recipe.on)} to join them by"
         return None
+
+    def _has_exact_key(self, key: str) -> bool:
+        """Whether the store's field or column of that name has the values of the sources' column."""
+        recipe = self.plan.recipe
+        taken = {*self.joined_fields(), *dict(recipe.path_field)}
+        if self.plan.transform or key in taken or dict(recipe.field).get(key, key) != key:
+            return False
+        return any(
+            key in (each.name, each.original, *(each.columns or ()))
+            and len(each.shape) == bool(each.columns)
+            and (each.dtype.kind != "f" or (each.dtype == np.float64 and key not in dict(recipe.targets)))
+            for each in self.manifest.schema
+        )
 
     def labels_changed(self) -> bool:
         labels = self.plan.joins.labels
@@ -168,16 +200,12 @@ class Changes:
 
     def _new_attached_files(self, old_sources: int) -> dict[str, Plan] | None:
         """If each field's attached files begin with just those that the store has, the rest of them."""
-        stored, new = attached_files(self.old), {}
-        if stored.keys() - {*self.manifest.added} != self.plan.joins.attached.keys():
+        if attached_files(self.old).keys() - {*self.manifest.added} != self.plan.joins.attached.keys():
             return None
-        runs, new_sources = self.manifest.runs, self.plan.listing[old_sources:]
+        runs, new_sources, new = self.manifest.runs, self.plan.listing[old_sources:], {}
         for name, own in self.plan.joins.attached.items():
-            numbers, unchanged = find_known(own.listing, self.old, own.recipe, attached=name, doubt=True)
-            known, paired = len(stored[name]), own.pairs is not None
-            if numbers[:known].tolist() != stored[name] or not unchanged[:known].all():
-                return None
-            if runs[-1].attached_as.get(name) != own.recipe.layout:
+            known, paired = self._count_known(name), own.pairs is not None
+            if known is None or runs[-1].attached_as.get(name) != own.recipe.layout:
                 return None
             if any(paired != (name in run.paired) for run in runs):
                 return None

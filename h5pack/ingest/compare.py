@@ -16,13 +16,13 @@ from h5pack.files.urls import redact
 from h5pack.formats.options import ReadOptions
 from h5pack.ingest.destination import group_path
 from h5pack.ingest.fields.transform import Transform
+from h5pack.ingest.first_rows import with_rules
 from h5pack.ingest.identity import is_file
 from h5pack.ingest.loop import Sink, read_rows
 from h5pack.ingest.new_field import plan_addition, rows_of_files
 from h5pack.ingest.options import Options
 from h5pack.ingest.plan import Joins, Plan, read_options
 from h5pack.ingest.planning import with_samples
-from h5pack.ingest.reader import with_rules
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.rows import Result
 from h5pack.ingest.search import find_readable

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,17 +13,16 @@ from h5pack.errors import DataError, UsageError, quote, quote_some
 from h5pack.files.listing import Home, Listing, ListingBuilder
 from h5pack.files.source import Held
 from h5pack.formats.objects.values import as_values
-from h5pack.formats.rules import Rules, Trait
-from h5pack.ingest.build import Builder
+from h5pack.formats.rules import Rules
 from h5pack.ingest.fields.cast import retype
 from h5pack.ingest.fields.selector import declared_columns, is_declared_text, is_key
+from h5pack.ingest.first_rows import first_columns, with_rules
 from h5pack.ingest.identity import crc32_of
 from h5pack.ingest.joins.labels import FileLabels, Labels, RowLabels, as_keys
 from h5pack.ingest.joins.pairs import label_key
 from h5pack.ingest.joins.paths import key_of
 from h5pack.ingest.loop import Sink, read_rows
 from h5pack.ingest.plan import Plan
-from h5pack.ingest.reader import first_tables, with_rules
 from h5pack.ingest.recipe import Pairs, Recipe
 from h5pack.ingest.rows import Result
 from h5pack.ingest.search import find_readable
@@ -44,7 +42,7 @@ def read_labels(plan: Plan, recipe: Recipe) -> Labels:
         if recipe.on is not None:
             labels: Labels = _for_rows(own, recipe, crc32)
         else:
-            labels = _for_files(own, recipe, crc32, plan.listing.take(plan.unit_starts[:-1]).path_list())
+            labels = _for_files(own, recipe, crc32, plan.unit_paths())
         for name, values in labels.block.items() if recipe.unmatched == "missing" else ():
             labels.block[name] = with_missing_row(name, values)
     except DataError as error:
@@ -65,7 +63,7 @@ def _find(argument: str) -> Listing:
 
 
 def _for_rows(own: Plan, recipe: Recipe, crc32: int) -> RowLabels:
-    own = replace(own, recipe=replace(own.recipe, header=True))
+    own = own.with_recipe(header=True)
     names, counter = _column_names(own)
     key = recipe.on if recipe.on in names else next((name for name in names if is_key(name, recipe)), None)
     if key is None:
@@ -73,16 +71,14 @@ def _for_rows(own: Plan, recipe: Recipe, crc32: int) -> RowLabels:
     others = [name for name in names if name not in (key, counter)]
     if not others:
         raise DataError(f"it has no column beside {quote(key)}, so it holds no labels")
-    as_text = ((key, "text"),) * is_declared_text(recipe, str(recipe.on))
+    as_text = [(key, "text")] if is_declared_text(recipe, str(recipe.on)) else []
     columns = _read_columns(own, (*as_text, *_types(others, field_names(others), recipe)))
     field, values = Field.of(key, columns[key]), columns.pop(key)
     index = KeyIndex(as_keys(values, field))
     if (row := index.repeated) >= 0:
         repeated = retype(values[row : row + 1], field, "text").tolist()[0]
         raise DataError(f"the key {quote(repeated)} has more than one label; keep one", row=row)
-    return RowLabels(
-        dict(zip(field_names(others), map(columns.__getitem__, others), strict=True)), crc32, field, index
-    )
+    return RowLabels(_as_block(columns, others, field_names(others)), crc32, field, index)
 
 
 def _for_files(own: Plan, recipe: Recipe, crc32: int, paths: list[str]) -> FileLabels:
@@ -92,30 +88,29 @@ def _for_files(own: Plan, recipe: Recipe, crc32: int, paths: list[str]) -> FileL
     headers = (True, None, False) if _column_names(own)[1] else (None, False, True)
     readings = []
     for header in headers:
-        with suppress(*[DataError] * (header is not None)):  # it is no table of this kind
-            read = _by_header if header else _by_first_column
-            keys, block = read(replace(own, recipe=replace(own.recipe, header=header)), recipe)
-            times = Counter(keys)
-            readings.append(([label_key(path, times, recipe.sample_key) for path in paths], keys, block))
-            if None not in readings[-1][0]:
-                break
+        try:
+            keys, block = (_by_header if header else _by_first_column)(own.with_recipe(header=header), recipe)
+        except DataError:
+            if header is None:
+                raise
+            continue  # it is no table of this kind
+        known = set(keys)
+        found = [label_key(path, known, recipe.sample_key) for path in paths]
+        readings.append((found, keys, block))
+        if None not in found:
+            break
     found, keys, block = min(readings, key=lambda reading: reading[0].count(None))
-    _check(dict(zip(paths, found, strict=True)), keys, recipe)
+    key_of_path = dict(zip(paths, found, strict=True))
+    _check(key_of_path, keys, recipe)
     rows = {key: row for row, key in enumerate(keys)}
-    return FileLabels(
-        block,
-        crc32,
-        {path: rows.get(key or "", -1) if key else -1 for path, key in zip(paths, found, strict=True)},
-    )
+    return FileLabels(block, crc32, {path: rows[key] if key else -1 for path, key in key_of_path.items()})
 
 
 def _check(found: dict[str, str | None], keys: list[str], recipe: Recipe) -> None:
     """Refuse files that have no key, two lines for one key, and one line for two files."""
     missing = [key_of(path, recipe.sample_key) for path, key in found.items() if key is None]
-    if missing and (
-        recipe.unmatched in (None, "stop") or (len(missing) == len(found) and recipe.unmatched == "drop")
-    ):
-        remedy = "--unmatched says what to do with such files, and " * (recipe.unmatched is None)
+    if missing and (recipe.needs_partners or (len(missing) == len(found) and recipe.unmatched == "drop")):
+        remedy = "" if recipe.unmatched else "--unmatched says what to do with such files, and "
         raise DataError(
             f"no label for {count(len(missing), 'key')}: {quote_some(missing)}. Keys are compared as text, "
             f"and this file has {quote_some(keys)}; add the labels. {remedy}--on COLUMN joins labels to rows"
@@ -139,27 +134,25 @@ def _by_first_column(own: Plan, recipe: Recipe) -> tuple[list[str], Block]:
     columns = _read_columns(own, ((key, "text"), *_types(others, fields, recipe)))
     keys = [key.strip() for key in columns[key].tolist()]
     keys = keys if recipe.sample_key else [key.replace("\\", "/").removeprefix("./") for key in keys]
-    return keys, dict(zip(fields, map(columns.__getitem__, others), strict=True))
+    return keys, _as_block(columns, others, fields)
 
 
 def _by_header(own: Plan, recipe: Recipe) -> tuple[list[str], Block]:
     names, counter = _column_names(own)
-    columns = _read_columns(own)
+    keys, columns = [name for name in names if name != counter], _read_columns(own)
     # The columns are one field, so text in one of them makes text of all.
-    if is_declared_text(recipe, "label") or any(
-        isinstance(columns[name], Text) for name in names if name != counter
-    ):
+    if is_declared_text(recipe, "label") or any(isinstance(columns[key], Text) for key in keys):
         columns = _read_columns(own, (("*", "text"),))
-    keys = [name for name in names if name != counter]
-    cells: list[Any] = [
-        each.tolist() if isinstance(each, Text) else each for each in map(columns.__getitem__, keys)
-    ]
+    cells: list[Any] = [columns[key] for key in keys]
+    cells = [column.tolist() if isinstance(column, Text) else column for column in cells]
     if all(len(column) == 1 for column in cells):
         cells = [column[0] for column in cells]
-    rules = with_rules(own).rules
-    return [rules.originals.get(key) or key if rules else key for key in keys], {
-        "label": as_values(cells, "label")
-    }
+    written = rules.originals if (rules := with_rules(own).rules) else {}
+    return [written.get(key) or key for key in keys], {"label": as_values(cells, "label")}
+
+
+def _as_block(columns: Block, names: list[str], fields: list[str]) -> Block:
+    return {field: columns[name] for name, field in zip(names, fields, strict=True)}
 
 
 def _types(columns: list[str], fields: list[str], recipe: Recipe) -> Pairs:
@@ -169,20 +162,15 @@ def _types(columns: list[str], fields: list[str], recipe: Recipe) -> Pairs:
 
 
 def _column_names(own: Plan) -> tuple[tuple[str, ...], str | None]:
-    """The table's columns, and the first of them if it has no name of its own and labels the rows."""
-    own = with_rules(own)
-    with closing(first_tables(own, Builder(own), own.listing[0])) as tables:
-        table = next((table for table in tables if table.rows), None)
-    if table is None:
-        return tuple(_read_columns(own)), None  # which tells what is wrong with the file
-    unnamed = table.traits is not None and table.traits[0] & Trait.INDEX and table.names[0] == "index"
-    return table.names, "index" if unnamed else None
+    """As `first_columns`. If there are none, reading the whole file tells what is wrong with it."""
+    names, counter = first_columns(own)
+    return names or tuple(_read_columns(own)), counter
 
 
 def _read_columns(own: Plan, types: Pairs = ()) -> dict[str, Values]:
     """The whole table, with each column in its own type."""
     table, options = _Columns(), own.options
-    own = with_rules(replace(own, recipe=replace(own.recipe, dtype=types)))
+    own = with_rules(own.with_recipe(dtype=types))
     with Scheduler(options.workers, options.memory) as scheduler:
         read_rows(own, table, scheduler, Collector())
     if not table.schema:

@@ -15,10 +15,10 @@ from h5pack.ingest.joins.attach import Attachments
 from h5pack.ingest.plan import Plan, Widened
 from h5pack.ingest.rows import Result, Rows, Start
 from h5pack.ingest.stages.constants import Constants
+from h5pack.ingest.stages.joining import Joining
 from h5pack.ingest.stages.limit import Limit
 from h5pack.ingest.stages.progress import Progress, numbered
 from h5pack.ingest.stages.types import Types
-from h5pack.ingest.stages.unmatched import Unmatched
 from h5pack.ingest.summary import Observer
 from h5pack.ingest.tasks import Tasks
 from h5pack.scheduler import Scheduler
@@ -72,15 +72,14 @@ def read_rows(
 def _read_once(plan: Plan, scheduler: Scheduler, start: Start) -> Generator[Result]:
     """One pass over the sources. Tasks make fields of them side by side; the stages here work in order."""
     tasks = Tasks(plan, scheduler, start)
-    progress, types, unmatched, limit = Progress(plan, start), Types(plan), Unmatched(), Limit(plan, start)
-    constants = Constants(plan)
-    attached = Attachments(plan, lambda own: Tasks(own, scheduler, Start()).results(), start)
-    # A transform gets the attached fields in its task, which reads the partners of its own files.
-    in_tasks = plan.transform_gets_attached and all(
-        own.pairs is not None for own in plan.joins.attached.values()
+    progress, constants, types, limit = (
+        Progress(plan, start),
+        Constants(plan),
+        Types(plan),
+        Limit(plan, start),
     )
-    if plan.transform_gets_attached and not in_tasks:
-        tasks.give_to_transform(attached)
+    attached = Attachments(plan, lambda own: Tasks(own, scheduler, Start()).results(), start)
+    joining = Joining(plan, attached, tasks)
     again: deque[Result] = deque()
     with closing(attached), closing(numbered(tasks.results(limit.is_near), start.position)) as results:
         while not limit.reached and (result := again.popleft() if again else next(results, None)):
@@ -88,11 +87,8 @@ def _read_once(plan: Plan, scheduler: Scheduler, start: Start) -> Generator[Resu
             result = types.learn(progress.begin(result), tasks.rules)
             if result.error is None and not types.outgrown:
                 try:
-                    if not plan.transform_gets_attached:
-                        result = attached.join(result, plan.recipe)
-                    result = unmatched.drop(result)
-                    result = plan.update.join(result, first_file)
-                    result = types.fit(constants.check(result))
+                    result = types.fit(constants.check(joining.join(result, first_file)))
+                    joining.count(result)
                 except DataError as error:
                     if result.bundled and not plan.joins.attached:  # find which of its files is at fault
                         again.extend(numbered(tasks.one_by_one(first_file, first_file + result.files)))
@@ -106,6 +102,4 @@ def _read_once(plan: Plan, scheduler: Scheduler, start: Start) -> Generator[Resu
             del result
         if types.widened:
             raise Widened(types.wider_plan())
-        if not (limit.reached or in_tasks):
-            attached.refuse_rest()
-        yield types.describe(progress.count(Result(entries=attached.entries, notes=unmatched.notes)))
+        yield types.describe(progress.count(joining.finish(cut_short=limit.reached)))

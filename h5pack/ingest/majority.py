@@ -9,9 +9,9 @@ from dataclasses import replace
 import numpy as np
 
 from h5pack.errors import H5packError
+from h5pack.ingest.first_rows import with_rules
 from h5pack.ingest.loop import Sink, read_rows
 from h5pack.ingest.plan import Plan
-from h5pack.ingest.reader import with_rules
 from h5pack.ingest.rows import Result, Rows
 from h5pack.ingest.summary import Collector
 from h5pack.scheduler import Scheduler

@@ -9,9 +9,8 @@ import numpy as np
 from isal import isal_zlib
 
 from h5pack.errors import UsageError
-from h5pack.ingest.later_columns import with_later_columns
+from h5pack.ingest.first_rows import first_rules, with_later_columns
 from h5pack.ingest.plan import Plan
-from h5pack.ingest.reader import first_rules
 from h5pack.storage.history import Part
 
 

@@ -11,6 +11,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from h5pack.axes import Constant
 from h5pack.errors import Note, UsageError
@@ -28,7 +29,6 @@ from h5pack.ingest.joins.carried import Carried
 from h5pack.ingest.joins.labels import Labels
 from h5pack.ingest.options import Options
 from h5pack.ingest.recipe import Recipe
-from h5pack.ingest.rows import Result
 from h5pack.ingest.stores import KeptRows
 from h5pack.schema import Array, Schema
 from h5pack.storage.existing import Existing
@@ -67,9 +67,6 @@ class Update:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Update, ()  # worker processes only read sources
-
-    def join(self, result: Result, first_file: int) -> Result:
-        return self.carried.join(result, first_file) if self.carried else result
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,6 +116,10 @@ class Plan:
     def model_schema(self) -> Schema:
         return self.model.schema if self.model else ()
 
+    @property
+    def model_runs(self) -> list[Run]:
+        return self.model.manifest.runs if self.model and self.model.manifest else []
+
     @cached_property
     def model_rules(self) -> Rules | None:
         record = self.model.manifest.rules if self.model and self.model.manifest else None
@@ -147,6 +148,10 @@ class Plan:
     def unit_starts(self) -> Array:
         """Where each sample or lone file starts in the listing, and where the last ends."""
         return np.arange(len(self.listing) + 1) if self.samples is None else self.samples
+
+    def unit_paths(self) -> list[str]:
+        """The path of each lone file, or of the first file of each sample."""
+        return self.listing.take(self.unit_starts[:-1]).path_list()
 
     def unit_end(self, file: int) -> int:
         """The file after the sample that holds this one."""
@@ -192,9 +197,9 @@ class Plan:
             return model
         # Under --like, a column that the first table lacks is left out, and not filled with gaps.
         # A JSON key may yet come, so it is left out only if its field cannot hold a gap.
-        return (
-            model.without(self._without_gaps) if format == "jsonl" else model if wants_index(model) else None
-        )
+        if format == "jsonl":
+            return model.without(self._without_gaps)
+        return model if wants_index(model) else None
 
     @property
     def transform_crc32s(self) -> list[int | None] | None:
@@ -234,6 +239,12 @@ class Plan:
             [name for name, plan in attached.items() if plan.pairs is not None],
         )
 
+    def with_recipe(self, **flags: Any) -> Plan:
+        return replace(self, recipe=replace(self.recipe, **flags))
+
+    def with_notes(self, *notes: Note) -> Plan:
+        return replace(self, notes=[*self.notes, *notes])
+
     def with_attached(self, attached: Mapping[str, Plan]) -> Plan:
         """The plan with these in place of the plans of the attached fields of their names."""
         return replace(self, joins=replace(self.joins, attached={**self.joins.attached, **attached}))
@@ -248,6 +259,10 @@ class Plan:
             for name, each in self.joins.attached.items()
         }
         return replace(self, listing=listing, samples=samples).with_attached(attached)
+
+    def take_units(self, wanted: ArrayLike) -> Plan:
+        """The plan for the samples or lone files that a mask picks."""
+        return self.take(np.flatnonzero(np.repeat(wanted, np.diff(self.unit_starts))))
 
     def partners_of(self, sources: Iterable[str]) -> Plan:
         """This plan of attached files, with only the partners of those sources, in their order."""

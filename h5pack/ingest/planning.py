@@ -19,14 +19,14 @@ from h5pack.hashing import hash_rows
 from h5pack.ingest.company import company_of_sources
 from h5pack.ingest.destination import SIDE_SUFFIXES, Destination, group_path
 from h5pack.ingest.fields.transform import Transform
+from h5pack.ingest.first_rows import with_named_columns
 from h5pack.ingest.identity import find_known, leave_out_known
 from h5pack.ingest.joins.carried import Carried, lacks_added_field
 from h5pack.ingest.joins.paths import DROPPED, find_partitions, group_samples
-from h5pack.ingest.later_columns import with_named_columns
 from h5pack.ingest.majority import with_usual_fields
 from h5pack.ingest.options import Options, choose_tuning
 from h5pack.ingest.plan import Joins, Plan, Update, read_options
-from h5pack.ingest.recipe import Recipe
+from h5pack.ingest.recipe import Recipe, flag_of
 from h5pack.ingest.search import find_readable, formats_among
 from h5pack.ingest.side_inputs import side_plan, with_joins, with_pairs
 from h5pack.ingest.stores import list_views, view_categories
@@ -96,7 +96,7 @@ def _refuse_idle_flags(plan: Plan) -> None:
     for name in given:
         if formats and not formats & {*FORMAT_OPTIONS[name]}:
             raise UsageError(
-                f"--{name.replace('_', '-')} applies only to {', '.join(FORMAT_OPTIONS[name])} sources, "
+                f"{flag_of(name)} applies only to {', '.join(FORMAT_OPTIONS[name])} sources, "
                 f"and these are {', '.join(sorted(formats))}; leave it out"
             )
 
@@ -147,7 +147,7 @@ def _inherit(recipe: Recipe, model: Existing | None, *, appending: bool) -> Reci
     """Fill in the recipe from the model's. Flags that name code or side files must be given again."""
     if model is None or model.manifest is None:
         return recipe
-    older = Recipe.parse(model.manifest.runs[-1].recipe if model.manifest.runs else {})
+    older = Recipe.of_store(model)
     if older.transform is not None and recipe.transform is None:
         raise UsageError(
             f"the store was made with --transform {older.transform}, which is run only when you name it; "
@@ -215,14 +215,12 @@ def _sampled(plan: Plan) -> Plan:
     if wanted is None or wanted == units:
         return plan
     if wanted > units:
-        note = Note(
-            "sample-files", f"--sample-files asks for {wanted:,}, but there are {units:,}; all are taken"
-        )
-        return replace(plan, notes=[*plan.notes, note])
+        text = f"--sample-files asks for {wanted:,}, but there are {units:,}; all are taken"
+        return plan.with_notes(Note("sample-files", text))
     plan.check_attached_one_to_one("with --sample-files")
     chosen = np.zeros(units, bool)
     chosen[np.argsort(hash_rows(np.arange(units), plan.options.seed or 0, _SAMPLING_SALT))[:wanted]] = True
-    return plan.take(np.flatnonzero(np.repeat(chosen, np.diff(plan.unit_starts))))
+    return plan.take_units(chosen)
 
 
 def _without_known(plan: Plan, store: Existing) -> Plan:
@@ -230,14 +228,12 @@ def _without_known(plan: Plan, store: Existing) -> Plan:
     new = leave_out_known(plan.listing, store, plan.recipe)
     if len(new):
         check_added_fields(plan.recipe, store)
-    attached = {}
+    plan, attached = with_samples(replace(plan, listing=new)), {}
     for name, own in plan.joins.attached.items():
         unknown = leave_out_known(own.listing, store, own.recipe, attached=name)  # it refuses changed ones
-        attached[name] = replace(own, listing=unknown) if own.pairs is None else own
-    plan = with_samples(replace(plan, listing=new))
-    attached |= {
-        name: own.partners_of(plan.listing.paths()) for name, own in attached.items() if own.pairs is not None
-    }
+        attached[name] = (
+            replace(own, listing=unknown) if own.pairs is None else own.partners_of(plan.listing.paths())
+        )
     return replace(plan.with_attached(attached), update=Update(store, carried=Carried.of(store, attached)))
 
 

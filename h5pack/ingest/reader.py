@@ -15,10 +15,8 @@ from h5pack.files.bundle import read_bundle
 from h5pack.files.listing import Listing
 from h5pack.files.source import Source
 from h5pack.formats.registry import detect_format, read_jobs, read_many
-from h5pack.formats.rules import Rules
 from h5pack.formats.table import BLOCK_BYTES, Job, Table
 from h5pack.ingest.build import Builder
-from h5pack.ingest.fields.align import Outgrown
 from h5pack.ingest.identity import entry_of
 from h5pack.ingest.joins.attach import Attachments
 from h5pack.ingest.plan import Plan
@@ -85,16 +83,12 @@ class Reader:
         path, tables = files[0]
         members = [[(path, list(own))] for _, own in groupby(tables, lambda table: table.member)]
         with self._attachments(path) as attached:
-            results = (
-                [self.builder.files(each, attached) for each in members]
-                if members and not self._plan.recipe.sample_key
-                else [self.builder.files(files)]
-            )
-            if (
-                attached is not self.attached
-                and attached
-                and not any(each.error or each.outgrown for each in results)
-            ):
+            if members and not self._plan.recipe.sample_key:
+                results = [self.builder.files(each, attached) for each in members]
+            else:
+                results = [self.builder.files(files)]
+            failed = any(each.error or each.outgrown for each in results)
+            if attached and attached is not self.attached and not failed:  # they were for this file alone
                 attached.refuse_rest()
         unfinished = [replace(result, position=Position(entries[0])) for result in results[:-1]]
         return [*unfinished, replace(results[-1], entries=entries, files=len(entries))]
@@ -105,9 +99,8 @@ class Reader:
         if self.attached or not plan.transform_gets_attached:
             return nullcontext(self.attached)
         partners = {name: each.partners_of([path]) for name, each in plan.joins.attached.items()}
-        return closing(
-            Attachments(replace(plan, listing=plan.listing[:0]).with_attached(partners), read_here)
-        )
+        plan = replace(plan, listing=plan.listing[:0]).with_attached(partners)
+        return closing(Attachments(plan, read_here))
 
     def bundle(self, sources: Listing | list[Source], sizes: Array, format: str) -> list[Result] | None:
         """Small files read and parsed in one call. None if that fails: `steps` then gives the error.
@@ -200,39 +193,11 @@ def read_here(plan: Plan) -> Generator[Result]:
     return (result for source in plan.listing for result in reader.results([source]))
 
 
-def with_rules(plan: Plan, *, frozen: bool = False) -> Plan:
-    """The plan with the rules that the first rows of its text files suggest, if it begins with text."""
-    if plan.options.views:
-        return plan
-    if len(plan.listing) and plan.likely_format(plan.listing[0]) != "csv" and not plan.reading.describes_text:
-        return plan  # without the time that importing the text reader takes
-    from h5pack.formats.csv.reader import learn_rules
-
-    rules, notes = learn_rules(plan.listing, plan.reading, plan.model_rules)
-    rules = None if rules is None else plan.adopt(replace(rules, frozen=frozen))
-    return replace(plan, rules=rules, notes=[*plan.notes, *notes])
-
-
 def first_tables(plan: Plan, builder: Builder, source: Source) -> Generator[Table]:
     """A source's tables, up to its first fault."""
     with closing(_File(source, plan, builder).jobs()) as jobs, suppress(DataError):
         for job, _ in jobs:
             yield job.run()
-
-
-def first_rules(plan: Plan) -> Rules | None:
-    """The rules that a run begins with: the plan's own, or else those of its first table with rows."""
-    aligner = (builder := Builder(plan)).aligner
-    for source in plan.listing:
-        if aligner.settled:
-            break
-        with closing(first_tables(plan, builder, source)) as tables:
-            for table in tables:
-                with suppress(DataError, Outgrown):  # the run reports errors
-                    aligner.choose_fields([table], source.path)
-                if aligner.settled:
-                    break
-    return aligner.rules
 
 
 def finished_step(results: list[Result]) -> Step[list[Result]]:

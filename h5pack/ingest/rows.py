@@ -215,6 +215,8 @@ class Result:
     holds_gil: bool = False
     #: The rows of attached files that these rows, and the skipped ones among them, used up.
     attached_rows: int = 0
+    #: The rows that were dropped for want of a label.
+    unlabelled: int = 0
     #: For a sink: the fields that all rows have, and the bytes of the sources that have been read.
     schema: Schema = ()
     done_bytes: int = 0

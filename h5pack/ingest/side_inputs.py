@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +11,7 @@ from h5pack.files.listing import Listing
 from h5pack.formats.options import Layout
 from h5pack.ingest.fields.selector import is_declared_text
 from h5pack.ingest.fields.single import SingleField
+from h5pack.ingest.first_rows import first_field, with_rules
 from h5pack.ingest.identity import leave_out_known
 from h5pack.ingest.joins.labels import FileLabels
 from h5pack.ingest.joins.pairs import pair_files
@@ -19,7 +19,6 @@ from h5pack.ingest.joins.paths import capture
 from h5pack.ingest.label_files import read_labels
 from h5pack.ingest.options import Options
 from h5pack.ingest.plan import Plan
-from h5pack.ingest.reader import read_here, with_rules
 from h5pack.ingest.recipe import Recipe
 from h5pack.schema import Field, Schema
 from h5pack.units import count
@@ -35,24 +34,21 @@ def side_plan(options: Options, recipe: Recipe, listing: Listing) -> Plan:
 def with_pairs(plan: Plan) -> Plan:
     """The plan with the attached files that go by name in the order of their sources."""
     recipe, attached = plan.recipe, dict(plan.joins.attached)
-    sources = _unit_paths(plan) if attached else []
-    runs = plan.model.manifest.runs if plan.model and plan.model.manifest else []
+    sources = plan.unit_paths() if attached else []
+    paired_before = plan.model_runs[-1].paired if plan.model_runs else []
     for name, own in attached.items():
         pairs = pair_files(sources, own.listing.path_list(), recipe.pair, recipe.sample_key)
-        if pairs is None and runs and name in runs[-1].paired and recipe.unmatched in ("missing", "drop"):
+        if pairs is None and name in paired_before and not recipe.needs_partners:
             pairs = {}  # none of these sources has a partner
         if pairs is not None:
             spare = own.listing.take(np.setdiff1d(np.arange(len(own.listing)), [*pairs.values()]).astype(int))
             if plan.update.onto is not None:
                 spare = leave_out_known(spare, plan.update.onto, own.recipe, attached=name)
-            if len(spare) and recipe.unmatched in (None, "stop"):
+            if len(spare) and recipe.needs_partners:
                 raise _no_partner(f"among the sources for --attach {name}", spare.path_list())
             attached[name] = replace(own, pairs=pairs).partners_of(sources)
-    if (
-        plan.options.recipe.unmatched
-        and not recipe.labels
-        and all(own.pairs is None for own in attached.values())
-    ):
+    by_name = recipe.labels or any(own.pairs is not None for own in attached.values())
+    if plan.options.recipe.unmatched and not by_name:
         raise UsageError(
             "--unmatched is for files that are paired by name, and these share none; --pair gives one"
         )
@@ -66,26 +62,19 @@ def with_joins(plan: Plan) -> Plan:
         for path in plan.listing.paths():
             capture(pattern, path, "--path-field")
     labels = read_labels(plan, _with_model_text(plan)) if recipe.labels else None
-    lonely = (
-        {path for path, row in labels.rows.items() if row < 0} if isinstance(labels, FileLabels) else set()
-    )
+    label_rows = labels.rows if isinstance(labels, FileLabels) else {}
+    lonely = {path for path, row in label_rows.items() if row < 0}
     for name, own in plan.joins.attached.items():
-        unpaired = [] if own.pairs is None else [path for path in _unit_paths(plan) if path not in own.pairs]
-        if unpaired and recipe.unmatched in (None, "stop"):
+        unpaired = [] if own.pairs is None else [path for path in plan.unit_paths() if path not in own.pairs]
+        if unpaired and recipe.needs_partners:
             raise _no_partner(f"in --attach {name}", unpaired)
         lonely.update(unpaired)
     if lonely and recipe.unmatched == "drop":
-        wanted = [path not in lonely for path in _unit_paths(plan)]
-        plan = plan.take(np.flatnonzero(np.repeat(wanted, np.diff(plan.unit_starts))))
+        plan = plan.take_units([path not in lonely for path in plan.unit_paths()])
         text = f"left out {count(len(lonely), 'source')} without a partner: {quote_some(sorted(lonely))}"
-        plan = replace(plan, notes=[*plan.notes, Note("unmatched files", text, warning=False)])
+        plan = plan.with_notes(Note("unmatched files", text, warning=False))
     attached = {name: _attached(plan, name) for name in plan.joins.attached}
     return replace(plan, joins=replace(plan.joins, labels=labels, attached=attached))
-
-
-def _unit_paths(plan: Plan) -> list[str]:
-    """The path of each lone file, or of the first file of each sample."""
-    return plan.listing.take(plan.unit_starts[:-1]).path_list()
 
 
 def _no_partner(where: str, paths: list[str]) -> DataError:
@@ -105,8 +94,7 @@ def _with_model_text(plan: Plan) -> Recipe:
 
 def _attached(plan: Plan, name: str) -> Plan:
     """Attached files give plain rows: a 1-D array is a column, and only --stack and --ragged carry over."""
-    own = plan.joins.attached[name]
-    own = replace(own, recipe=replace(own.recipe, layout=_attached_layout(plan, name)))
+    own = plan.joins.attached[name].with_recipe(layout=_attached_layout(plan, name))
     # A transform gets attached rows in its task, from where the conversion cannot start again.
     frozen = plan.frozen or plan.transform_gets_attached
     own = attached_plan(own, name, _with_model_text(plan), plan.model_schema, frozen=frozen)
@@ -117,13 +105,8 @@ def _attached(plan: Plan, name: str) -> Plan:
 
 def _first_field(own: Plan, name: str, schema: Schema) -> Field:
     """What attached files hold, by their first rows or else by a store's schema."""
-    with closing(read_here(own)) as results:
-        for result in results:
-            if result.error is not None:
-                raise result.error
-            if len(result.rows):
-                return result.rows.describe(name)
-    if (field := next((each for each in schema if each.name == name), None)) is None:
+    field = first_field(own, name) or next((each for each in schema if each.name == name), None)
+    if field is None:
         raise DataError(f"--attach {name} has rows for none of the sources")
     return field
 
@@ -144,7 +127,7 @@ def attached_plan(own: Plan, name: str, recipe: Recipe, schema: Schema = (), *, 
         target = kept[0]
     else:
         return learned
-    return with_rules(replace(own, recipe=replace(own.recipe, dtype=(("*", target),))), frozen=frozen)
+    return with_rules(own.with_recipe(dtype=(("*", target),)), frozen=frozen)
 
 
 def _attached_layout(plan: Plan, name: str) -> Layout:
@@ -153,7 +136,7 @@ def _attached_layout(plan: Plan, name: str) -> Layout:
     if (files != len(plan.listing) and not by_name) or plan.recipe.layout not in ("stack", "ragged"):
         return "concat"
     # An append keeps the layout of the first run, even with a single file.
-    for run in plan.model.manifest.runs if plan.model and plan.model.manifest else ():
+    for run in plan.model_runs:
         layout: Layout | None = run.attached_as.get(name)
         if layout is not None:
             return layout

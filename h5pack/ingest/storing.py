@@ -132,7 +132,8 @@ class Storing(Sink):
     def _finish(self, *, resumed: bool) -> Manifest:
         plan, commit = self.plan, self._commit
         if not commit.manifest.rows and plan.blank.part is None:
-            raise DataError("the sources hold no rows")
+            which = " that have a partner" if plan.recipe.unmatched == "drop" else ""
+            raise DataError(f"the sources hold no rows{which}")
         known = plan.model.categories if plan.model else {}
         for name in (each.name for each in commit.manifest.schema if each.name in known):
             if new := commit.writer.categories(name).names[len(plan.categories[name]) :]:

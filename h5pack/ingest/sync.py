@@ -15,12 +15,11 @@ from h5pack.errors import Note
 from h5pack.formats.rules import Rules, Trait
 from h5pack.ingest.changes import NEW_READER, Changes, changed_flags
 from h5pack.ingest.commit import Commit
+from h5pack.ingest.first_rows import first_rules, with_later_columns, with_named_columns
 from h5pack.ingest.joins.carried import Carried, OldRows
-from h5pack.ingest.later_columns import with_later_columns, with_named_columns
 from h5pack.ingest.majority import with_usual_fields
 from h5pack.ingest.plan import Plan, Update
 from h5pack.ingest.planning import check_added_fields
-from h5pack.ingest.reader import first_rules
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.stages.moved import MovedRows
 from h5pack.ingest.stores import Copier, KeptRows, OldFiles, in_source_order, open_whole
@@ -119,9 +118,7 @@ class Sync:
             compared = self._changes.own_fields() if compare else None
             carried = replace(carried, old=OldRows(open_old, files, order, compared))
         moves = self._changes.moves()
-        additions = (
-            {name: self._manifest.added[name].without_source() for name in carried.names} if carried else {}
-        )
+        additions = {name: each.without_source() for name, each in carried.added.items()} if carried else {}
         return replace(
             plan,
             blank=replace(plan.blank, moves=moves, moved_in=self._manifest.moved_in, added=additions),

@@ -76,10 +76,12 @@ class Addition:
     in_source_order: bool = False
     #: It was given for some rows only, so it is missing in the others, and in all that are added.
     optional: bool = False
+    #: It took the place of no field of the sources or labels, so they may not come to have one of its name.
+    new: bool = False
 
     def without_source(self) -> Addition:
         """The record for a store whose rows are no longer in the places that the source gave values for."""
-        return Addition(optional=self.optional)
+        return Addition(optional=self.optional, new=self.new)
 
 
 def parse_record(kind: type[_Record], record: dict[str, Any]) -> _Record:

@@ -223,6 +223,53 @@ def test_a_pattern_gives_the_name_to_pair_by():
     assert compare_sources("out.h5", None) == []
 
 
+def test_a_sync_does_not_shift_values_that_go_by_position():
+    for day in (1, 2, 3):
+        write(f"in/{day}.csv", f"x\n{day}\n")
+    save("y.npy", [1, 2, 3])
+    convert(attach={"y": "y.npy"}, sync=True)
+    os.remove("in/2.csv")
+    write("in/4.csv", "x\n4\n")
+    with pytest.raises(h5pack.DataError, match=r"3\.csv: sources before it have come or gone"):
+        convert(attach={"y": "y.npy"}, sync=True)
+    assert convert(attach={"y": "y.npy"}, sync=True, pair="position", dry_run=True)["sync"]["added"]
+    save("y.npy", [1, 3, 4])
+    convert(attach={"y": "y.npy"}, sync=True)
+    equal("y", [1, 3, 4])
+
+
+def test_late_labels_are_not_joined_by_a_field_that_took_the_name_of_their_key():
+    write("in/1.csv", "id,x\n1,2\n2,1\n")
+    for labels in ("1,3\n", "1,3\n2,4\n"):
+        write("labels.csv", f"id,y\n{labels}")
+        convert(
+            labels="labels.csv", on="id", unmatched="missing", field={"order": "id", "id": "x"}, sync=True
+        )
+    equal("y", [3, 4])
+
+
+@pytest.mark.parametrize("path, text", [("in/2.csv", "id,p\n2,new\n"), ("labels.csv", "id,y,p\n1,1,7\n")])
+def test_an_added_field_does_not_hide_a_later_column_of_its_name(path, text):
+    write("in/1.csv", "id\n1\n")
+    write("labels.csv", "id,y\n1,1\n2,2\n")
+    flags = {"labels": "labels.csv", "on": "id", "pad_columns": True}
+    convert(**flags, sync=True)
+    h5pack.attach("out.h5", {"p": [5]}, rows=[0])
+    write(path, text)
+    with pytest.raises(h5pack.UsageError, match="gives a field 'p', and so did `h5pack attach`"):
+        convert(**flags, sync=True)
+    equal("p", [5])
+    convert(**flags, overwrite=True)
+    assert frame()["p"].tolist() in (["", "new"], [7])
+
+
+def test_dropping_every_row_says_so():
+    write("in/1.csv", "id\n1\n")
+    write("labels.csv", "id,y\n2,1\n")
+    with pytest.raises(h5pack.DataError, match="no rows that have a partner"):
+        convert(labels="labels.csv", on="id", unmatched="drop")
+
+
 def test_position_does_not_give_a_scan_the_mask_of_another_case():
     for scan, mask in ((1, 1), (2, 3), (10, 10)):
         save(f"in/case{scan}_t1.npy", np.full((1, 2), scan))

@@ -426,6 +426,17 @@ def test_reading_goes_on_when_the_entry_is_emptied_between_epochs(web, shuffle):
         assert run_epoch(store, shuffle=shuffle, epoch=1) == ROWS
 
 
+def test_small_rows_are_not_fetched_one_by_one_once_the_entry_is_emptied(web):
+    with h5pack.Writer("small.h5") as writer:
+        writer.extend({"x": np.arange(80_000.0).reshape(-1, 16)})
+    with h5pack.open(f"{web.url}/small.h5") as store:
+        expected = store["x"][:]
+        os.truncate(*entries(), 0)
+        before, rows = len(web.requests), np.random.default_rng(0).permutation(len(store))[:500]
+        np.testing.assert_array_equal(store["x"][rows], expected[rows])
+    assert len(web.requests) - before < 20
+
+
 def die_while_writing(url, writes):
     def pwrite(descriptor, data, address, real=os.pwrite, calls=iter(range(1000))):  # noqa: B008
         if next(calls) == writes:

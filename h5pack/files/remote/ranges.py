@@ -92,6 +92,9 @@ class Ranges:
         if lane == "wide" and self.entry is not None:
             starts = np.unique(spans(starts // MIB, -(-stops // MIB) - starts // MIB)) * MIB
             stops = starts + MIB
+        elif len(starts) > 1:  # a page comes as soon as a small row does, and may serve the next batches too
+            small = (starts < stops) & (stops < starts + PAGE_BYTES // 16)
+            starts, stops = starts - small * (starts % PAGE_BYTES), stops + small * (-stops % PAGE_BYTES)
         starts, stops = np.maximum(starts, 0), np.minimum(stops, self._file.size)
         starts, stops = starts[stops > starts], stops[stops > starts]
         if (entry := self.entry) is not None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from h5pack.axes import new_constants
 from h5pack.casting import with_gaps
-from h5pack.errors import DataError, Note
+from h5pack.errors import DataError
 from h5pack.ingest.fields.stack import join_rows
 from h5pack.ingest.identity import entry_of
 from h5pack.ingest.joins.join import join
@@ -46,19 +46,18 @@ class Attachments:
         if gaps:
             own = rows.segments.origins(np.arange(len(rows)))[:, 1].tolist()
             kept = np.searchsorted(sorted([*own, *gaps]), own)
-        added, notes = Rows(), list(result.notes)
+        added = Rows()
         for field in self._fields:
             try:
                 taken = field.take(runs)
             except DataError as error:
                 raise error if error.path else rows.locate(error) from None
             added = Rows(added.block | taken.block, {**added.headings, **taken.headings})
-            notes += field.take_notes()
-            result = field.add_constants(result)
+            result = field.add_findings(result)
         if len(rows):
             added = added if kept is None else replace(added, block=take_rows(added.block, kept))
             rows = join(rows, added, recipe, "--attach", skip_bad_rows=self._plan.reading.skip_bad_rows)
-        return replace(result, rows=rows, attached_rows=wanted, notes=notes)
+        return replace(result, rows=rows, attached_rows=wanted)
 
     def refuse_rest(self) -> None:
         """Raise if attached rows are left over."""
@@ -87,7 +86,7 @@ class PairCheck:
     def read(self, result: Result) -> None:
         """Count the rows of a result of the attached files."""
         for source, length in result.rows.runs() if len(result.rows) else ():
-            self._waiting.append([self._files + source * result.bundled, length])
+            self._waiting.append([self._files + (source if result.bundled else 0), length])
         self._files += result.files
 
     def match(self, partner: int, rows: int) -> None:
@@ -126,12 +125,12 @@ class _Attachment:
             done = sum(path in own.pairs for path in plan.listing[: start.files].paths())
             self._finished += map(entry_of, own.listing[:done])
             under_way = start.files < len(plan.listing) and plan.listing.path(start.files) in own.pairs
-            self._skipped = start.attached_rows_under_way * under_way
+            self._skipped = start.attached_rows_under_way if under_way else 0
         self._check = PairCheck(own, len(self._finished))
         self._blocks = self._read(read(replace(own, listing=own.listing[len(self._finished) :])))
         self._first = len(self._finished)
-        self._notes: list[Note] = []
-        self._constants: list[Result] = []
+        #: The results that were read for the last rows, if they have notes or constants.
+        self._findings: list[Result] = []
         self._held = Rows()
         self._taken = 0
 
@@ -150,29 +149,25 @@ class _Attachment:
                 raise DataError(f"{self._label} has only {self._taken:,} rows, and the sources have more")
             return rows
         partners = [(pairs.get(file_among(pairs, path) or "", -1), length) for path, length in runs]
-        rows = self._next(sum(length for partner, length in partners if partner >= 0))
-        for partner, length in partners:
-            self._check.match(partner, length * (partner >= 0))
+        paired = [(partner, length) for partner, length in partners if partner >= 0]
+        rows = self._next(sum(length for _, length in paired))
+        for partner, length in paired:
+            self._check.match(partner, length)
         if single is None or single.like is None:
             return rows
         matched = np.repeat([partner >= 0 for partner, _ in partners], [length for _, length in partners])
         block = {self._name: with_gaps(single.like, rows.block.get(self._name), matched)}
         return Rows(block, rows.headings or {self._name: Heading(single.like.columns)})
 
-    def take_notes(self) -> list[Note]:
-        notes, self._notes = self._notes, []
-        return notes
-
-    def add_constants(self, result: Result) -> Result:
-        """The result with the constants of the files that were read for it, which must agree with its own."""
-        found, self._constants = self._constants, []
-        for own in found:
+    def add_findings(self, result: Result) -> Result:
+        """The result with the notes and constants of the files that were read for it."""
+        findings, self._findings = self._findings, []
+        for own in findings:
             try:
-                result = replace(
-                    result, constants={**result.constants, **new_constants(result.constants, own.constants)}
-                )
+                constants = {**result.constants, **new_constants(result.constants, own.constants)}
             except DataError as error:
                 raise own.rows.locate(error) from None
+            result = replace(result, constants=constants, notes=[*result.notes, *own.notes])
         return result
 
     def refuse_rest(self) -> None:
@@ -210,8 +205,8 @@ class _Attachment:
     def _read(self, unnumbered: Generator[Result]) -> Generator[Rows]:
         with closing(numbered(unnumbered)) as results:
             for result in results:
-                self._notes += result.notes
-                self._constants += [result] if result.constants else []
+                if result.notes or result.constants:
+                    self._findings.append(result)
                 if result.error is not None:
                     raise result.error
                 if result.outgrown:

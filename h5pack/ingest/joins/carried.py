@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from h5pack.casting import with_gaps
-from h5pack.errors import UsageError
+from h5pack.errors import UsageError, quote
 from h5pack.ingest.rows import Heading, Result
 from h5pack.ingest.stores import OldFiles
 from h5pack.schema import Array, Field, Values, first_difference
 from h5pack.storage.existing import Existing
+from h5pack.storage.history import Addition
 from h5pack.storage.ledger import Segments, member_path
 
 if TYPE_CHECKING:
@@ -26,6 +27,16 @@ def lacks_added_field(name: str, why: str = "these rows need it too") -> UsageEr
         "with rows for the new sources under --append, or for all sources under --sync; --overwrite converts "
         "afresh without it"
     )
+
+
+def refuse_namesakes(added: Mapping[str, Addition], names: Container[str], giver: str) -> None:
+    """Refuse a field that is new in the sources or labels, if an added field would hide its values."""
+    for name, addition in added.items():
+        if addition.new and name in names:
+            raise UsageError(
+                f"{giver} gives a field {quote(name)}, and so did `h5pack attach`; rename that column, or "
+                "convert afresh with --overwrite, which keeps no field that was added"
+            )
 
 
 def common_columns(values: Values, own: Field, other: Field) -> Values:
@@ -86,8 +97,7 @@ class Carried:
     """Gives rows their values in the added ``fields``: those of the ``old`` rows, or else missing ones."""
 
     fields: list[Field]
-    #: The fields that may not be missing.
-    required: list[str]
+    added: Mapping[str, Addition]
     old: OldRows | None = None
 
     @classmethod
@@ -95,12 +105,7 @@ class Carried:
         """For the fields that were added to a store, but for those that are ``attached`` anew."""
         assert store.manifest is not None
         added = {name: each for name, each in store.manifest.added.items() if name not in attached}
-        required = [name for name, each in added.items() if not each.optional]
-        return cls(list(map(store.manifest.field, added)), required) if added else None
-
-    @property
-    def names(self) -> list[str]:
-        return [each.name for each in self.fields]
+        return cls(list(map(store.manifest.field, added)), added) if added else None
 
     def join(self, result: Result, first_file: int) -> Result:
         from h5pack.reading.blocks import read_block
@@ -108,11 +113,13 @@ class Carried:
         rows = result.rows
         if result.copied or not len(rows):
             return result
+        refuse_namesakes(self.added, rows.block, rows.paths[0])
+        required = [name for name, each in self.added.items() if not each.optional]
         old = self.old.find(result, first_file) if self.old else np.full(len(rows), -1)
-        if old is None or (self.required and old.min() < 0):
-            raise lacks_added_field((self.required or self.names)[0], f"{rows.paths[0]} now gives other rows")
+        if old is None or (required and old.min() < 0):
+            raise lacks_added_field((*required, *self.added)[0], f"{rows.paths[0]} now gives other rows")
         found = old >= 0
-        block = read_block(self.old.open_store(), old[found], self.names) if self.old and found.any() else {}
+        block = read_block(self.old.open_store(), old[found], self.added) if self.old and found.any() else {}
         if not found.all():
             block = {each.name: with_gaps(each, block.get(each.name), found) for each in self.fields}
         headings = {each.name: Heading.of(each) for each in self.fields}

@@ -81,7 +81,7 @@ class RowLabels(Labels):
                 f"--dtype {name}=text compares them as they are written",
                 column=name,
             )
-        if recipe.unmatched in (None, "stop") and found.min() < 0:
+        if recipe.needs_partners and found.min() < 0:
             row = int((found < 0).argmax())
             key = retype(keys[row : row + 1], Field.of(name, keys), "text").tolist()[0]
             raise DataError(
