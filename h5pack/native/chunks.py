@@ -77,16 +77,23 @@ class PlainChunks(NamedTuple):
     unchecked: Array
 
 
-def take_chunk_rows(chunks: PlainChunks, chunk_rows: int, rows: Array, out: Array, threads: int) -> bool:
-    """Fill ``out`` with rows. False if a chunk is not ready. The kernel checks chunks; the twin does not."""
+def take_chunk_rows(
+    chunks: PlainChunks, chunk_rows: int, rows: Array, out: Array, threads: int, targets: Array | None = None
+) -> bool:
+    """Fill ``out``, or those ``targets`` in it, with rows. False if a chunk is not ready.
+
+    The kernel checks chunks; the twin does not.
+    """
     if kernels := extension():
         rows = np.ascontiguousarray(rows, np.int64)
-        return bool(kernels.take_chunk_rows(*chunks, chunk_rows, rows, out, threads))
+        placing = () if targets is None else (np.ascontiguousarray(targets, np.int64), len(out))
+        return bool(kernels.take_chunk_rows(*chunks, chunk_rows, rows, out, threads, *placing))
     numbers, within = np.divmod(rows, chunk_rows)
-    places, size = chunks.places[numbers], out.nbytes // len(rows)
+    places, size = chunks.places[numbers], out.nbytes // len(out)
     if not places.all():
         return False
-    out.reshape(-1).view(np.uint8)[:] = gather(chunks.source, places + within * size, size)
+    taken = gather(chunks.source, places + within * size, size).reshape(-1, size)
+    out.reshape(len(out), -1).view(np.uint8)[slice(None) if targets is None else targets] = taken
     return True
 
 

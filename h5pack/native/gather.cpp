@@ -17,10 +17,10 @@ constexpr size_t THREAD_BYTES = 512 << 10;
 constexpr uint64_t NOWHERE = UINT64_MAX;
 
 // Run n is `size` bytes from `start(n)`. False if one is not within the source. `checked_bytes` is how much
-// `start` is expected to read for checksums.
+// `start` is expected to read for checksums. With `targets`, run n goes to that place in `out`.
 template <typename Start>
 bool gather(const Buffer& source, const Start& start, size_t count, size_t size, uint8_t* out, size_t threads,
-            size_t checked_bytes) {
+            size_t checked_bytes, const uint64_t* targets = nullptr) {
     if (size > source.count()) return false;
     const uint8_t* const data = source.data();
     const size_t last_start = source.count() - size, fetched = std::min(size, LINES_AHEAD * CACHE_LINE);
@@ -44,28 +44,32 @@ bool gather(const Buffer& source, const Start& start, size_t count, size_t size,
                     for (size_t at = CACHE_LINE; at < fetched; at += CACHE_LINE) __builtin_prefetch(run + at);
                 }
                 if (n < RUNS_AHEAD) continue;
-                copy_run(out + (first + n - RUNS_AHEAD) * size, data + starts[n - RUNS_AHEAD], size);
+                const size_t run = first + n - RUNS_AHEAD;
+                copy_run(out + (targets ? targets[run] : run) * size, data + starts[n - RUNS_AHEAD], size);
             }
         }
     });
     return inside;
 }
 
-// What the kernels for runs of one size have in common. `start(number, size)` locates a run.
+// What the kernels for runs of one size have in common. `start(number, size)` locates a run. With `targets`,
+// `out` has `room` for so many runs.
 template <typename Start>
 PyObject* gather_numbered(const Buffer& source, const Buffer& numbers, const Buffer& out, size_t threads,
-                          const Start& start, size_t checked_bytes = 0) {
-    const size_t count = numbers.count<uint64_t>();
-    if (!numbers.holds<uint64_t>() || !count || !out.len || out.count() % count) {
+                          const Start& start, size_t checked_bytes = 0, const uint64_t* targets = nullptr,
+                          size_t room = 0) {
+    const size_t count = numbers.count<uint64_t>(), runs = targets ? room : count;
+    if (!numbers.holds<uint64_t>() || !count || !runs || !out.len || out.count() % runs) {
         return refuse("out must have a run of bytes for each int64");
     }
-    const size_t size = out.count() / count;
+    if (targets && *std::max_element(targets, targets + count) >= room) return refuse("a target is outside out");
+    const size_t size = out.count() / runs;
     const uint64_t* const each = numbers.data<uint64_t>();
     bool inside;
     try {
         WithoutGil released;
         const auto locate = [&](size_t n) { return start(each[n], size); };
-        inside = gather(source, locate, count, size, out.data(), threads, checked_bytes);
+        inside = gather(source, locate, count, size, out.data(), threads, checked_bytes, targets);
     } catch (const std::bad_alloc&) {
         return PyErr_NoMemory();
     }
@@ -121,11 +125,15 @@ PyObject* take_whole_chunks(const PlainChunks& chunks, const Buffer& rows, const
 PyObject* py_take_chunk_rows(PyObject*, PyObject* arguments) {
     constexpr size_t SAMPLE_ROWS = 32;
     PlainChunks chunks;
-    Buffer rows, out;
-    Py_ssize_t threads;
-    if (!PyArg_ParseTuple(arguments, "y*w*y*ny*w*n", chunks.source.slot(), chunks.places.slot(),
-                          chunks.unchecked.slot(), &chunks.rows, rows.slot(), out.slot(), &threads)) {
+    Buffer rows, out, targets;
+    Py_ssize_t threads, room = 0;
+    if (!PyArg_ParseTuple(arguments, "y*w*y*ny*w*n|y*n", chunks.source.slot(), chunks.places.slot(),
+                          chunks.unchecked.slot(), &chunks.rows, rows.slot(), out.slot(), &threads,
+                          targets.slot(), &room)) {
         return nullptr;
+    }
+    if (room && (room < 0 || !targets.holds<uint64_t>() || targets.len != rows.len)) {
+        return refuse("each row needs an int64 target");
     }
     if (!chunks.places.holds<uint64_t>() || !chunks.unchecked.holds<uint64_t>() || !rows.holds<uint64_t>() ||
         chunks.unchecked.len > chunks.places.len || chunks.rows < 1) {
@@ -136,7 +144,7 @@ PyObject* py_take_chunk_rows(PyObject*, PyObject* arguments) {
     for (size_t n = 0; n < sample; ++n) {
         if (!chunks.place(rows.data<uint64_t>()[n] / chunk_rows)) checked_bytes += out.count() / sample * chunk_rows;
     }
-    if (checked_bytes && chunk_rows == 1 && out.count() % rows.count<uint64_t>() == 0) {
+    if (!room && checked_bytes && chunk_rows == 1 && out.count() % rows.count<uint64_t>() == 0) {
         return take_whole_chunks(chunks, rows, out, threads);
     }
     const auto start = [&](uint64_t row, uint64_t size) {
@@ -144,7 +152,8 @@ PyObject* py_take_chunk_rows(PyObject*, PyObject* arguments) {
         if (!place) place = chunks.check(row / chunk_rows, chunk_rows * size);
         return place ? place + row % chunk_rows * size : NOWHERE;
     };
-    return gather_numbered(chunks.source, rows, out, threads, start, checked_bytes);
+    return gather_numbered(chunks.source, rows, out, threads, start, checked_bytes,
+                           room ? targets.data<uint64_t>() : nullptr, room);
 }
 
 PyObject* py_gather_equal(PyObject*, PyObject* arguments) {

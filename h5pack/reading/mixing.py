@@ -15,7 +15,7 @@ from h5pack.casting import widen
 from h5pack.errors import DataError, UsageError, describe_difference, quote
 from h5pack.reading.boxes import read_boxes, read_shapes
 from h5pack.reading.files import Files, widen_values
-from h5pack.reading.readers import Joined, Request, recode
+from h5pack.reading.readers import Joined, Request, read_into, recode
 from h5pack.reading.view import MIX_HAS_NO_VIEWS, Read, View
 from h5pack.schema import Array, Field, Ragged
 from h5pack.storage.read.boxes import Box
@@ -112,6 +112,13 @@ class _PartColumn:
         if isinstance(values, Ragged):
             return values
         return values.reshape(-1, prod(self.view.frame(name)), *self._field.shape)
+
+    def read_into(self, out: Array, targets: Array, rows: Array) -> bool:
+        name, files = self._field.name, self.view.files
+        if self._convert or self.view.frame(name) or self._field != files.schema.get(name):
+            return False
+        [(reader, _, stored, lengths, _)] = self.view.resolve([name], rows, None, False)
+        return reader is files and lengths is None and read_into(files.columns[name], out, targets, stored)
 
     def reads(self, starts: Array, lengths: Array | None) -> Iterator[Request]:
         """As `Mapped.reads`."""

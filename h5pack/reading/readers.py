@@ -18,6 +18,7 @@ from h5pack.storage.read.datasets import DatasetInfo, is_text, sequence_dtype
 from h5pack.storage.read.direct import DirectReader
 from h5pack.storage.read.fallback import H5pyReader
 from h5pack.storage.read.index import DamageError
+from h5pack.storage.read.lazy import lazy
 from h5pack.storage.read.memory import Memory
 from h5pack.storage.read.remote import RemoteReader, open_reader
 from h5pack.storage.read.runs import cut_at, group_equal
@@ -43,6 +44,11 @@ def open_dataset(info: DatasetInfo, name: str, axis: int, memory: Memory, *, ver
     if info.placement is None:
         return H5pyReader(info, name, axis)
     return open_reader([info], name, axis, memory, verify=verify)
+
+
+def read_into(column: Column, out: Array, targets: Array, rows: Array) -> bool:
+    """``out[targets] = column.read(rows)`` with one copy in place of two, or False if it cannot do that."""
+    return hasattr(column, "read_into") and bool(column.read_into(out, targets, rows))
 
 
 def read_all(column: Column) -> Any:
@@ -220,7 +226,7 @@ class Joined:
     def __init__(self, pieces: Sequence[tuple[Column, int, int]]) -> None:
         self._columns = list(dict.fromkeys(column for column, _, _ in pieces))
         numbers = {column: number for number, column in enumerate(self._columns)}
-        self._owners = np.array([numbers[column] for column, _, _ in pieces])
+        self._owners = np.array([numbers[each[0]] for each in pieces], np.min_scalar_type(len(numbers)))
         self._firsts = np.array([first for _, first, _ in pieces])
         self._bounds = np.cumsum([0, *(length for _, _, length in pieces)])
         self.rows = int(self._bounds[-1])
@@ -228,6 +234,10 @@ class Joined:
     def reads(self, starts: Array, lengths: Array | None) -> Iterator[Request]:
         """As `Mapped.reads`."""
         yield from self._divide(starts, lengths)[0]
+
+    @lazy
+    def _no_rows(self) -> Any:
+        return self._columns[0].read(np.empty(0, np.int64), None, False)
 
     def _divide(self, starts: Array, lengths: Array | None) -> tuple[list[Request], Array, Array | None]:
         """What to read from each column, the order in which that gives the runs, and their lengths.
@@ -250,6 +260,13 @@ class Joined:
 
     def read(self, starts: Array, lengths: Array | None, stream: bool) -> Any:
         requests, order, lengths = self._divide(starts, lengths)
+        if len(requests) > 1 and lengths is None and not stream and isinstance(self._no_rows, np.ndarray):
+            out = np.empty((len(order), *self._no_rows.shape[1:]), self._no_rows.dtype)
+            for column, rows, _ in requests:
+                targets, order = order[: len(rows)], order[len(rows) :]
+                if not read_into(column, out, targets, rows):
+                    out[targets] = column.read(rows, None, False)
+            return out
         parts = [column.read(own_starts, own_lengths, stream) for column, own_starts, own_lengths in requests]
         if len(parts) == 1:
             return parts[0]

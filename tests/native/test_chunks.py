@@ -176,6 +176,9 @@ def test_rows_are_taken_only_from_chunks_that_pass(row_bytes, threads):
         out = np.empty((len(picks), row_bytes), np.uint8)
         done = chunks.take_chunk_rows(table, 5, np.array(picks), out, threads)
         assert not done or np.array_equal(out, rows[picks])
+        wide, targets = np.zeros((2 * len(picks), row_bytes), np.uint8), np.arange(len(picks))[::-1] * 2
+        assert chunks.take_chunk_rows(table, 5, np.array(picks), wide, threads, targets) == done
+        assert not done or (np.array_equal(wide[targets], out) and not wide[1::2].any())
         return done
 
     sound = np.random.default_rng(3).permutation(np.arange(30, 300))
@@ -334,6 +337,7 @@ def test_a_store_reads_the_same_without_the_kernels(tmp_path, monkeypatch, spec)
 
 def test_kernels_refuse_buffers_that_do_not_fit():
     kernels, data = native.BUILT, noise(24)
+    one = np.zeros(1, "i8")
     for function, *arguments in [
         (kernels.fletcher32_rows, data, np.empty(5, "u4")),
         (kernels.shuffle, data, 5, np.empty(24, "u1")),
@@ -342,6 +346,7 @@ def test_kernels_refuse_buffers_that_do_not_fit():
         (kernels.gather_equal, data, np.zeros(5, "i8"), np.empty(24, "u1"), 1),
         (kernels.gather_unequal, data, np.zeros(2, "i8"), np.ones(3, "i8"), np.empty(3, "u1")),
         (kernels.take_chunk_rows, data, np.zeros(1, "i8"), np.zeros(2, "i8"), 1, np.zeros(1, "i8"), data, 1),
+        (kernels.take_chunk_rows, data, one, one, 1, one, data, 1, one + 2, 2),
         (kernels.use_instruction_set, 3),
     ]:
         with pytest.raises(ValueError):

@@ -8,6 +8,7 @@ from servers import serve, stay_on_this_machine
 
 import h5pack
 from h5pack import UsageError
+from h5pack.storage.read.direct import DirectReader
 
 
 def make(name, first, rows, kinds="ab", ids=np.int64):
@@ -86,6 +87,22 @@ def test_rows_are_those_of_the_stores_with_categories_by_name(stores):
         assert np.array_equal(batch["id"], mixed["id"][rows])
     h5pack.convert(mixed, "copy.h5")
     check((copy := h5pack.open("copy.h5"))[:], copy)
+
+
+def test_rows_that_are_copied_straight_to_their_places(monkeypatch):
+    x, placed, read_into = np.arange(60_000.0).reshape(-1, 20), [], DirectReader.read_into
+    monkeypatch.setattr(
+        DirectReader, "read_into", lambda *given: placed.append(read_into(*given)) or placed[-1]
+    )
+    for name, part in zip("ab", np.split(x, 2), strict=True):
+        with h5pack.Writer(f"{name}.h5", compression="none") as writer:
+            writer.extend({"x": part})
+    mixed = h5pack.mix([h5pack.open("a.h5").select(slice(None, None, -1)), h5pack.open("b.h5")], [1, 2])
+    for store, expected in ((mixed, np.concatenate([x[1499::-1], x[1500:]])), (h5pack.open("?.h5"), x)):
+        placed.clear()
+        for rows in np.random.default_rng(0).integers(len(x), size=(60, 50)):
+            assert np.array_equal(store["x"][rows], expected[rows])
+        assert set(placed) == {False, True}
 
 
 def test_windows_parts_of_one_store_and_mixes_are_mixed(stores):

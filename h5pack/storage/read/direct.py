@@ -82,6 +82,19 @@ class DirectReader:
         self._cold_reads = _WARM_READS if disk_reads() != before else max(self._cold_reads - warm_reads, 0)
         return rows
 
+    def read_into(self, out: Array, targets: Array, rows: Array) -> bool:
+        """Copy single rows to their ``targets`` in ``out``. False unless all are ready in the map."""
+        self._file.check()
+        if self._cold_reads or self._file.is_remote or reading_ahead() or not self._geometry.simple:
+            return False
+        ready, before = self._chunks.in_map(self._file.mapped()), disk_reads()
+        done = ready and take_chunk_rows(
+            ready, self._geometry.chunk_rows, rows, out, count_threads(), targets
+        )
+        if disk_reads() != before:
+            self._cold_reads = _WARM_READS
+        return bool(done)
+
     def read_box(self, box: Box, depth: int) -> Array:
         """The same box of ``depth`` rows from each of its rows on, as ``(boxes, depth, ...)``."""
         self._file.check()
