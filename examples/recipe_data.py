@@ -1,4 +1,4 @@
-"""Write the small inputs that docs/recipes.md uses into the current folder: python recipe_data.py"""
+"""Write the small inputs of docs/recipes.md and docs/images.md into the current folder."""
 
 import pickle
 import wave
@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 random = np.random.default_rng(0)
-for folder in ("pickles", "csv", "shards", "photos/owl", "photos/wren", "calls/owl", "calls/wren"):
+for folder in ("pickles", "csv", "shards", "masks", "photos/owl", "photos/wren", "calls/owl", "calls/wren"):
     Path(folder).mkdir(parents=True, exist_ok=True)
 
 for n, bird in enumerate(["owl", "wren"] * 2):
@@ -18,6 +18,7 @@ for n, bird in enumerate(["owl", "wren"] * 2):
     for file in range(48):
         np.savetxt(f"csv/exp{n}_{file}.csv", random.random((32, 3)), delimiter=",")
     Image.fromarray(random.integers(0, 256, (40 + n, 60, 3), np.uint8)).save(f"photos/{bird}/{n}.jpg")
+    Image.fromarray(random.random((40 + n, 60)) < 0.5).save(f"masks/{n}.png")
     with wave.open(f"calls/{bird}/{n}.wav", "wb") as sound:
         sound.setparams((1, 2, 8000, 0, "NONE", ""))
         sound.writeframes(random.integers(-9000, 9000, 4000 + 500 * n, np.int16).tobytes())

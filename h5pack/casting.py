@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,13 +10,21 @@ import numpy as np
 from h5pack.axes import join_attrs
 from h5pack.bfloat16 import BFLOAT16, concatenate, fits, is_bfloat16, nearest, type_name, unmarked
 from h5pack.errors import DataError, quote, quote_some
-from h5pack.schema import Array, Coded, DType, Field, Ragged, Text, Values, join_values
+from h5pack.schema import Array, Coded, DType, Field, Media, Ragged, Text, Values, join_values
 
 
 class CastError(DataError):
     """Some values would change. ``bad_rows`` marks their rows, and the message names the first."""
 
     bad_rows: Array
+    #: What is wrong with each, where they have reasons of their own.
+    problems: Mapping[int, str] = {}
+
+    @classmethod
+    def of_rows(cls, problems: Mapping[int, str], rows: int) -> CastError:
+        error = cls(problems[min(problems)], row=min(problems))
+        error.problems, error.bad_rows = problems, np.isin(np.arange(rows), list(problems))
+        return error
 
 
 def cast(array: Array, dtype: DType, *, rounding: bool = False) -> tuple[Array, Array | None]:
@@ -119,6 +127,10 @@ def widen(field: Field, other: Field) -> Field:
     """The narrowest field that holds rows of both, or a `DataError` that says how they differ."""
     if other.attrs and other.attrs != field.attrs:
         field = replace(field, attrs=join_attrs(field.name, field.attrs, other.attrs))
+    if field.encoding and other.encoding:
+        return replace(field, encoding=field.encoding.joined(other.encoding))
+    if field.encoding or other.encoding:
+        raise _mismatch(field, other, "")
     kinds = {field.kind, other.kind}
     if kinds <= {"text", "category"}:
         return field
@@ -198,6 +210,12 @@ def join_arrays(rows: Sequence[Array]) -> Array | Ragged:
 def conform(values: Values, field: Field, *, remedy: str) -> Values:
     """The same values as ``field`` stores them, or a `DataError`. Nothing is rounded."""
     own = Field.of(field.name, values)
+    if field.encoding or own.encoding:
+        richer = widen(field, own).encoding
+        assert isinstance(values, Media) and field.encoding and richer
+        if not field.encoding.holds(richer):
+            raise _mismatch(field, own, "; the field can no longer change, so convert all the files together")
+        return replace(values, encoding=field.encoding)
     is_alike = (own.kind, own.row_shape, own.coded) == (field.kind, field.row_shape, field.coded)
     if is_alike and (own.dtype, own.bfloat16) == (field.dtype, field.bfloat16):
         return values
@@ -229,6 +247,9 @@ def missing_row(field: Field) -> Values:
     """One missing value of a field. Integers and booleans, which have none, give a float that holds them."""
     if field.has_categories:
         return conform(Coded(np.array([-1]), ()), field, remedy="")
+    if field.encoding:
+        sides = np.zeros((1, field.shape_axes), np.int64)
+        return Media(np.empty(0, np.uint8), np.zeros(2, np.int64), sides, field.encoding)
     if field.varies:
         kind = Text if field.kind == "text" else Ragged
         shapes = np.zeros((1, field.shape_axes), np.int64) if field.shape_axes else None

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from itertools import pairwise
 from math import prod
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from h5pack.bfloat16 import concatenate, is_bfloat16, type_name, type_of
+from h5pack.errors import DataError
 from h5pack.native.chunks import take_rows as gather
 
 Array: TypeAlias = NDArray[Any]
@@ -120,6 +122,71 @@ class Text(Ragged):
         return [data[start:stop].decode("utf-8", _ESCAPE) for start, stop in pairwise(self.offsets.tolist())]
 
 
+@dataclass(frozen=True)
+class Encoded:
+    """What the files of an ``image`` or ``audio`` field decode to. It has no channels until one is seen."""
+
+    kind: str
+    channels: int = 0
+    dtype: str = "uint8"
+    #: Of images: L, LA, RGB or RGBA, or P for the indices of a palette.
+    mode: str | None = None
+    #: Of sound: frames a second.
+    rate: int | None = None
+    #: With one channel, its values are taken for labels.
+    mask: bool = False
+    #: A table named the files, so they can change while no source does.
+    named: bool = False
+
+    @property
+    def axes(self) -> int:
+        """How many sides a row has besides its channels."""
+        return 2 if self.kind == "image" else 1
+
+    def joined(self, other: Encoded) -> Encoded:
+        """The poorest encoding that holds the files of both, but with alpha only if both have it."""
+        flags: dict[str, Any] = {"mask": self.mask or other.mask, "named": self.named or other.named}
+        if self.kind == other.kind and (self == other or not (self.channels and other.channels)):
+            return replace(self if self.channels else other, **flags)
+        if self.kind == other.kind == "image":
+            modes = {str(self.mode), str(other.mode)}
+            if modes == {"P"} or (modes == {"P", "L"} and flags["mask"]):
+                mode = "P"
+            else:
+                mode = ("L" if modes <= {"L", "LA"} else "RGB") + "A" * (modes <= {"LA", "RGBA"})
+            return Encoded("image", len(mode), np.promote_types(self.dtype, other.dtype).name, mode, **flags)
+        if self.rate != other.rate or len({self.channels, other.channels} - {1}) > 1:
+            raise DataError(
+                f"it is {other.describe()}, but those before are {self.describe()}; make them alike, or "
+                "convert each kind to a store of its own"
+            )
+        return replace(self, channels=max(self.channels, other.channels), **flags)
+
+    def holds(self, wider: Encoded) -> bool:
+        """Whether it does for the files of one that was `joined` to it. Those without alpha become opaque."""
+        modes = self.mode, self.mode and self.mode.removesuffix("A")
+        return wider.mode in modes and wider.dtype == self.dtype and wider.channels <= self.channels
+
+    def describe(self) -> str:
+        """``RGB image uint8 (*, *, 3)``, ``16000 Hz audio float32 (*, 1)``."""
+        what = self.mode or (self.rate and f"{self.rate} Hz") or "empty"
+        return f"{what} {self.kind} {self.dtype} ({'*, ' * self.axes}{self.channels})"
+
+
+@dataclass(frozen=True, eq=False)
+class Media(Ragged):
+    """Images or sounds, as the bytes of their files. ``shapes`` has the sides that they decode to."""
+
+    encoding: Encoded = Encoded("image")
+
+    def tolist(self) -> list[Any]:
+        return Ragged(self.values, self.offsets).tolist()
+
+    def files(self) -> list[tuple[Array, list[int]]]:
+        """Each row's bytes and sides."""
+        return list(zip(self.tolist(), np.asarray(self.shapes).tolist(), strict=True))
+
+
 @dataclass(frozen=True, eq=False)
 class Coded:
     """A category: each code is a position in ``names``, or -1 for missing.
@@ -198,6 +265,8 @@ class Field:
     coded: bool = False
     #: How many leading axes of a ragged row vary. ``shape`` has the others.
     varying: int = 1
+    #: The rows of a ragged field of bytes are files, which are decoded when they are read.
+    encoding: Encoded | None = None
     #: What ``dtype`` says, in a form that makes fields compare as unequal to those of float32.
     bfloat16: bool = field(init=False)
 
@@ -212,6 +281,8 @@ class Field:
             return cls(name, "ragged" if lists else "category", np.dtype(np.int64), coded=lists)
         if isinstance(values, Text):
             return cls(name, "text", np.dtype(np.uint8))
+        if isinstance(values, Media):
+            return cls(name, "ragged", np.dtype(np.uint8), encoding=values.encoding)
         array = values.values if isinstance(values, Ragged) else values
         kind: Kind = "datetime" if array.dtype.kind in "Mm" else "array"
         if isinstance(values, Ragged):
@@ -227,13 +298,26 @@ class Field:
     @property
     def shape_axes(self) -> int:
         """The width of `Ragged.shapes` in this field's rows, or 0 if they have none."""
+        if self.encoding:
+            return self.encoding.axes
         return self.varying if self.varying > 1 else 0
+
+    @property
+    def decoded(self) -> Field:
+        """The field as its readers see it."""
+        if (own := self.encoding) is None:
+            return self
+        return replace(
+            self, dtype=np.dtype(own.dtype), shape=(own.channels,), varying=own.axes, encoding=None
+        )
 
     @property
     def row_shape(self) -> tuple[int | None, ...]:
         """The shape of a row, with None for each axis that varies."""
         if self.kind == "text":
             return ()
+        if self.encoding:
+            return self.decoded.row_shape
         return (*[None] * self.varying, *self.shape) if self.varies else self.shape
 
     @property
@@ -250,6 +334,8 @@ class Field:
             return self.kind
         if self.coded:
             return "category (*,)"
+        if self.encoding:
+            return self.encoding.describe()
         sides = ["*" if side is None else str(side) for side in self.row_shape]
         name = type_name(self.dtype)
         if len(sides) == 1:
@@ -273,6 +359,8 @@ class Exported(NamedTuple):
     attrs: Attrs | None = None
     #: How many axes vary, if more than one.
     varying: int | None = None
+    #: The ``--dtype`` that makes images or sound of its bytes.
+    media: str | None = None
 
     @property
     def name(self) -> str:
@@ -322,6 +410,8 @@ def join_values(parts: Sequence[Any]) -> Values:
         values = concatenate([part.values for part in parts])
         offsets = _offsets(np.concatenate([part.lengths for part in parts]))
         shapes = None if first.shapes is None else np.concatenate([part.shapes for part in parts])
+        if isinstance(first, Media):
+            first = replace(first, encoding=reduce(Encoded.joined, (part.encoding for part in parts)))
         return replace(first, values=values, offsets=offsets, shapes=shapes)
     if isinstance(first, Coded):
         rows: Any = join_values([part.rows for part in parts])

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from h5pack.errors import UsageError, quote, quote_some
+from h5pack.reading.augment import Augment, Augmentation, Sizes
 from h5pack.reading.batches import BatchOptions, Bookmark, Epoch, Shuffle
 from h5pack.reading.indexing import whole_number
 from h5pack.reading.progress import Progress
@@ -293,6 +294,10 @@ def loader(
     balance: Any = None,
     bucket: str | None = None,
     pad: Any = None,
+    resize: Sizes = None,
+    nearest: Iterable[str] | None = None,
+    crop: Sizes = None,
+    augment: Augment | None = None,
     dtype: _Types = None,
     transform: _Transform = None,
     **options: Any,
@@ -317,7 +322,10 @@ def loader(
         raise UsageError("world_size= needs rank=, or every process would read the same rows")
     if rank is None:
         rank = 0 if world_size == 1 else group_rank
-    batching = BatchOptions(store._view, batch_size, shuffle, seed, drop_last, weights, balance, bucket, pad)
+    augmentation = Augmentation(store._view, resize, nearest, crop, augment)
+    batching = BatchOptions(
+        store._view, batch_size, shuffle, seed, drop_last, weights, balance, bucket, pad, augmentation
+    )
     sampler = _Sampler(batching, whole_number(rank, "rank"), world_size)
     sampler.follows_group = follows_group
     return Loader(_BatchDataset(store, sampler, with_index, dtype=dtype, transform=transform), **options)
@@ -414,7 +422,7 @@ def _cast_unnamed(store: Store, field: Field, dtype: torch.dtype) -> _Cast | Non
 
 def _choose_casts(store: Store, dtype: _Types) -> dict[str, _Cast]:
     """How each field that ``dtype=`` converts is converted."""
-    fields = store._view.fields
+    fields = {name: field.decoded for name, field in store._view.fields.items()}
     own = {name: _Cast(torch.bfloat16) for name, field in fields.items() if field.bfloat16}
     if isinstance(dtype, torch.dtype):
         casts = {name: _cast_unnamed(store, field, dtype) for name, field in fields.items()}

@@ -14,7 +14,7 @@ from h5pack.cli.flags import PAIR, WORKERS, Sectioned, as_keywords, flag, messag
     "Options",
     flag("--group to_group", "PATH", "The group that holds the store."),
     flag("--overwrite", None, "Replace a field of that name."),
-    flag("--dtype", "[NAME=]TYPE", "A NumPy type, or bfloat16, text, category or datetime.", multiple=True),
+    flag("--dtype", "[NAME=]TYPE", "A type, as `convert` takes it.", multiple=True),
     flag(
         "--order",
         "stored|sources",

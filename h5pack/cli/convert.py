@@ -29,7 +29,7 @@ from h5pack.cli.flags import (
     flag(
         "--dtype",
         "[NAMES=]TYPE",
-        "A NumPy type, bfloat16 or, with NAMES, also text, category or datetime. "
+        "A NumPy type, bfloat16 or, with NAMES, also text, category, datetime, image, mask, rgb or audio. "
         "Without NAMES: data, and every number field with several values a row, but no integer may round.",
         multiple=True,
     ),
@@ -58,6 +58,7 @@ from h5pack.cli.flags import (
     ),
     flag("--share-codes", "A,B", "Make these fields categories with one list of names.", multiple=True),
     flag("--path-field", "NAME=REGEX", "A category captured from each source's path.", multiple=True),
+    flag("--root", "FOLDER", "Another folder that may hold the files which a column of paths names."),
     flag("--transform", "MODULE_OR_FILE:FUNC", "Call FUNC(fields, path) -> fields once for each file."),
 )
 @section(

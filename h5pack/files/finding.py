@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import re
 import stat
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 import numpy as np
@@ -49,6 +50,8 @@ _PAPERWORK = re.compile(
     r"(?:readme|licen[cs]e|copying|notice|changelog|authors|makefile|(?:md5|sha\d+)sums?)(?:\.txt)?$",
     re.IGNORECASE,
 )
+# What Windows leaves in folders of pictures.
+_LITTER = ("/Thumbs.db", "/desktop.ini")
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,8 @@ class Search:
     everything: bool = False
     #: Whether the archive at a path is one source, if its members make up samples.
     joins_samples: Callable[[str], bool] | None = None
+    #: The kind of each ending of pictures and sound. Without spares either, the commonest kind is taken.
+    media_suffixes: Mapping[str, str] = field(default_factory=dict)
 
 
 def find_sources(arguments: Sequence[str], search: Search, *, ignore: Collection[str] = ()) -> Listing:
@@ -282,6 +287,8 @@ class _Finder:
             path.endswith(self._plain_endings) for path in paths
         ):
             return False
+        if any(path.endswith(_LITTER) for path in paths if self._search.everything):
+            return False
         self.found.add_many(home, paths, statuses["size"], statuses["mtime_ns"], statuses["stamp"])
         return True
 
@@ -298,7 +305,7 @@ class _Finder:
         depth: int = 0,
     ) -> None:
         """Add a file, or its members, or pass over it. The search for it began at ``start`` in its path."""
-        if self.filters.excludes(path, start):
+        if self.filters.excludes(path, start) or (path.endswith(_LITTER) and not home.named):
             return
         search, suffix = self._search, format_suffix(path)
         included = self.filters.includes(path, start)
@@ -398,6 +405,10 @@ class _Finder:
         """An argument that gives nothing is a mistake, unless the user's own filters emptied it."""
         waiting, self._waiting = self._waiting, []
         spares = {path for _, path, *_ in waiting if format_suffix(path) in self._search.spare_suffixes}
+        if not spares:
+            kinds = [self._search.media_suffixes.get(format_suffix(path)) for _, path, *_ in waiting]
+            for usual, _ in Counter(filter(None, kinds)).most_common(1):
+                spares = {file[1] for file, kind in zip(waiting, kinds, strict=True) if kind == usual}
         # If nothing has a known ending, the other files must be the ones meant.
         is_bare, takes_all = (
             len(self.found) == before[0],

@@ -94,6 +94,10 @@ def as_exported(values: Values, array: Any, exported: Exported) -> Values:
         return replace(coded, offsets=values.offsets)
     if isinstance(values, Text):
         return values
+    if exported.media and isinstance(values, Ragged):
+        from h5pack.formats.media import as_target
+
+        return as_target(values, exported.media)
     if dtype.kind == "c" and not exported.ragged and isinstance(values, Ragged):
         values = values if (rectangle := as_rectangle(values)) is None else rectangle
     items = values.values if isinstance(values, Ragged) else values

@@ -10,7 +10,9 @@ from typing import Literal, TypeAlias
 from h5pack.schema import DType
 
 Layout: TypeAlias = Literal["auto", "stack", "concat", "ragged"]
-Target: TypeAlias = "DType | Literal['text', 'category', 'datetime']"
+Target: TypeAlias = "DType | Literal['text', 'category', 'datetime', 'image', 'mask', 'rgb', 'audio']"
+#: The types that make images or sound of a column of bytes or paths.
+MEDIA_TARGETS = ("image", "mask", "rgb", "audio")
 
 
 def _nothing_declared(names: tuple[str, ...]) -> dict[int, Target | None]:
@@ -71,6 +73,8 @@ class ReadOptions:
     categorize: bool = False
     layout: Layout = "auto"
     company: Company = Company()
+    #: The files give an attached field.
+    attached: bool = False
     #: Put bad rows in `Table.skipped` in place of raising.
     skip_bad_rows: bool = False
     #: For a table's columns, by position: the type given with ``--dtype``, or None for one that is dropped.

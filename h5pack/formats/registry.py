@@ -49,6 +49,8 @@ class Format:
     loose_magic: bytes | None = None
     #: Its files leave out columns that hold only zeros, so the reader must be told those of a store.
     omits_columns: bool = False
+    #: Extensions that count only in a folder without any other data, where a plot may lie beside the shards.
+    media_suffixes: str = ""
 
 
 # Protocols 0 and 1 have no magic number, only their habit of numbering the first object.
@@ -59,6 +61,14 @@ _MATLAB = rb"MATLAB 5\.0|(?s:.{124}(?:\0\x01IM|\x01\0MI))"
 _MATLAB_4 = rb"[\0-\x34]\0\0\0|\0\0[\x03\x04]"
 _ARROW = rb"(?s)ARROW1\0|\xff{4}...\0[\x04-\x20]\0\0\0"
 _JSON = rb'(?:\xef\xbb\xbf)?\s*(?:\[\s*)?\{\s*(?:\}|"(?:[^"\\]|\\.)*"\s*:)'
+_IMAGE = (
+    rb"(?s)\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\0|MM\0\*|BM....\0\0\0\0|RIFF....WEBP|....ftypavif"
+    rb"|P[4-6]\n(?:#|\d+ \d+\n)"
+)
+_AUDIO = (
+    rb"(?s)fLaC[\0\x80]|OggS\0|ID3[\x02-\x04]\0|R(?:IFF|F64)....WAVE|FORM....AIF[FC]|\.snd\0"
+    rb"|\xff[\xe3\xf2\xf3\xfa\xfb]"
+)
 _ARFF = rb"(?i)\s*(?:%[^\r\n]*[\r\n]\s*)*@(?:relation|attribute)\s"
 _TS = rb"(?i)\s*(?:[#%][^\r\n]*[\r\n]\s*)*@(?:problemname|timestamps|univariate|classlabel)\s"
 _NUMBER = rb"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
@@ -99,12 +109,21 @@ _TABLE = {
         loose_magic=rb"(?s).*?\s\d+:",
     ),
     "ts": Format("ts:read_ts", magic=_TS, spare_suffixes=".ts", is_text=True),
+    "image": Format(
+        "media:read_image",
+        magic=_IMAGE,
+        media_suffixes=".jpg .jpeg .jfif .png .webp .gif .bmp .ppm .pgm .tif .tiff .avif",
+    ),
+    "audio": Format(
+        "media:read_audio", magic=_AUDIO, media_suffixes=".wav .flac .ogg .opus .mp3 .aif .aiff .au"
+    ),
     "webdataset": Format("webdataset:read_webdataset"),
     "bytes": Format("raw:read_bytes", loads_whole=True),
 }
 FORMATS = tuple(_TABLE)
 SUFFIXES = {suffix: name for name, format in _TABLE.items() for suffix in format.suffixes.split()}
 SPARE_SUFFIXES = {suffix: name for name, format in _TABLE.items() for suffix in format.spare_suffixes.split()}
+MEDIA_SUFFIXES = {suffix: name for name, format in _TABLE.items() for suffix in format.media_suffixes.split()}
 
 #: The version of each reader that has changed since h5pack 1.1, whose readers are all version 1. Raise it
 #: whenever a source would give other rows than before: ``--sync`` then reads such sources again.
@@ -117,6 +136,7 @@ READER_VERSIONS = {
     "hdf5": 2,
     "arff": 2,
     "libsvm": 2,
+    "webdataset": 2,
 }
 
 #: The reading options that only some formats have, and those formats.
@@ -148,9 +168,7 @@ _FOREIGN = {
     rb"(?s)PK\x03\x04.*(?:\[Content_Types\]\.xml|xl/|docProps/|_rels/|opendocument)": (
         f"an Excel (xlsx) or other office file; {_EXPORT}"
     ),
-    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\0|MM\0\*|(?s:BM....\0\0\0\0)": f"an image; {_PACK}",
-    rb"fLaC\0|OggS\0|ID3[\x03\x04]": f"a sound file; {_PACK}",
-    rb"(?s)RIFF....(?:WAVE|WEBP|AVI )|\0\0..ftyp": f"a sound, image or video file; {_PACK}",
+    rb"(?s)RIFF....AVI |\0\0..ftyp": f"a video, or an image or sound that h5pack cannot decode; {_PACK}",
     rb"%%MatrixMarket": "a Matrix Market file; load it with scipy.io.mmread and save it with save_npz",
     rb"%PDF-": "a PDF document, which holds no rows",
     rb"SQLite format 3\0": "an SQLite database; export its tables as CSV",
@@ -183,7 +201,7 @@ def sniff(head: bytes, suffix: str) -> str | None:
         return _sniff_zip(head, suffix)
     if _describe_foreign(head) or archive_kind(head):
         return None
-    name = SUFFIXES.get(suffix, "csv")
+    name = SUFFIXES.get(suffix) or MEDIA_SUFFIXES.get(suffix, "csv")
     return name if name != "csv" or _is_text(head) else None
 
 
@@ -243,7 +261,7 @@ def read_jobs(
 
     Closing the generator lets go of the source. Its jobs may still be run after that, or never.
     """
-    if format not in ("csv", "bytes") and not stream.peek(1):
+    if format not in ("csv", "bytes", "image", "audio") and not stream.peek(1):
         return
     module, _, function = _TABLE[format].reader.partition(":")
     read = getattr(import_module(f"h5pack.formats.{module}"), function)

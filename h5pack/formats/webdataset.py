@@ -10,19 +10,21 @@ from typing import Any
 
 import numpy as np
 
+from h5pack.casting import with_gaps
 from h5pack.errors import DataError, quote
 from h5pack.files.archives import archive_kind, list_archive
 from h5pack.files.filters import Filters
 from h5pack.files.names import stem
 from h5pack.files.samples import find_samples
 from h5pack.files.source import Source, Stream
+from h5pack.formats.media import check_file
 from h5pack.formats.objects.keyed import KEY_NAME
 from h5pack.formats.objects.records import Records, flatten, records_table
 from h5pack.formats.options import ReadOptions
-from h5pack.formats.registry import HEAD_BYTES, SUFFIXES, read_jobs
+from h5pack.formats.registry import HEAD_BYTES, MEDIA_SUFFIXES, SUFFIXES, read_jobs
 from h5pack.formats.rules import Rules
 from h5pack.formats.table import BLOCK_BYTES, Job, Table
-from h5pack.schema import unique_names
+from h5pack.schema import Field, Media, join_values, unique_names
 
 _INTEGERS = (".cls", ".cls2", ".class", ".count", ".id", ".index", ".inx")
 _TEXTS = (".txt", ".text", ".transcript")
@@ -79,10 +81,14 @@ def _table(
     is_last: bool,
 ) -> Table:
     """A row for each sample. Every column is a field of its own."""
-    records, skipped = [], []
+    records, skipped, media = [], [], dict[str, dict[int, Media]]()
     for row, (key, members) in enumerate(block):
         try:
-            records.append(flatten(_record(key, members, endings, options)))
+            record = _record(key, members, endings, options)
+            own = {name: value for name, value in record.items() if isinstance(value, Media)}
+            records.append(flatten(record | {name: value.values for name, value in own.items()}))
+            for name, value in own.items():
+                media.setdefault(name, {})[len(records) - 1] = value
         except DataError as error:
             error.row = row
             if not options.skip_bad_rows:
@@ -91,6 +97,9 @@ def _table(
             skipped.append(error)
     names = set(rules.names if rules else ()).union(*records)
     table = records_table(Records(records, names), options, rules)
+    for name, files in media.items():
+        found, present = join_values([*files.values()]), np.isin(np.arange(len(records)), [*files])
+        table.others[table.names.index(name)] = with_gaps(Field.of(name, found), found, present)
     return replace(table, skipped=skipped, contents={**table.contents, **left_out}, ends_object=is_last)
 
 
@@ -102,11 +111,15 @@ def _record(
         raise DataError(f"the sample {quote(key)} lacks its {quote(missing[0])}, which the others have")
     ordered = [*endings, *sorted(members.keys() - endings)]
     names = unique_names((stem(ending) for ending in ordered), taken=[KEY_NAME])
-    dropped = options.dropped(tuple(names))
+    declared = options.declared(tuple(names))
     record: dict[str, Any] = {KEY_NAME: key}
     for position, (name, ending) in enumerate(zip(names, ordered, strict=True)):
         try:
-            record[name] = None if position in dropped else _decode(members[ending], options)
+            member = members[ending]
+            if position not in declared and (kind := MEDIA_SUFFIXES.get(member.suffix)):
+                record[name] = check_file(member.read_bytes(), kind)
+            else:
+                record[name] = None if declared.get(position, "") is None else _decode(member, options)
         except (ValueError, RecursionError) as error:
             reason = error.problem if isinstance(error, DataError) else error
             raise DataError(f"{quote(f'{key}.{ending}')} cannot be read ({reason})") from None
@@ -114,7 +127,7 @@ def _record(
 
 
 def _decode(member: Source, options: ReadOptions) -> Any:
-    """A member's value, by its extension. One of no known kind, such as an image, stays as its bytes."""
+    """A member's value, by its extension. One of no known kind, such as a video, stays as its bytes."""
     suffix = member.suffix
     with member.open(decompress=not member.path.lower().endswith(suffix)) as stream:
         if suffix in _OBJECTS:

@@ -142,7 +142,7 @@ class Builder:
         assert self._plan.transform is not None
         # Under --concat, a row that holds arrays stands for arrays whose lengths differ.
         uneven = self._plan.reading.layout == "concat" and any(
-            before.describe(name).shape for name in before.block
+            before.describe(name).row_shape for name in before.block
         )
         given = before.without_field(UNSTORED)
         rows = self._plan.transform(given, path, one_row=one_row, gives_rows=uneven).changed(given.block)

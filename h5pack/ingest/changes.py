@@ -121,6 +121,8 @@ class Changes:
         plan, manifest = self.plan, self.manifest
         if manifest.shuffle_seed != plan.options.shuffle_seed:
             return "--shuffle or its seed has changed"
+        if any(each.encoding and each.encoding.named for each in manifest.schema):
+            return "the files that a column names may have changed"
         if plan.model and not set(manifest.schema) <= set(plan.model_schema):
             return "the fields differ from those of --like"
         for run in manifest.runs:

@@ -13,6 +13,7 @@ from h5pack.errors import DataError, UsageError, quote, quote_some
 from h5pack.files.listing import Home, Listing, ListingBuilder
 from h5pack.files.source import Held
 from h5pack.formats.objects.values import as_values
+from h5pack.formats.options import MEDIA_TARGETS
 from h5pack.formats.rules import Rules
 from h5pack.ingest.fields.cast import retype
 from h5pack.ingest.fields.selector import declared_columns, is_declared_text, is_key
@@ -156,9 +157,10 @@ def _as_block(columns: Block, names: list[str], fields: list[str]) -> Block:
 
 
 def _types(columns: list[str], fields: list[str], recipe: Recipe) -> Pairs:
-    """The types that the recipe gives to these fields, by their columns. Categories get their codes later."""
+    """The types that the recipe gives to these fields, by their columns. Codes and files come later."""
     declared = declared_columns(replace(recipe, drop=(), field=()), tuple(fields))
-    return tuple((columns[n], "text" if str(to) == "category" else str(to)) for n, to in declared.items())
+    later = ("category", *MEDIA_TARGETS)
+    return tuple((columns[n], "text" if str(to) in later else str(to)) for n, to in declared.items())
 
 
 def _column_names(own: Plan) -> tuple[tuple[str, ...], str | None]:

@@ -17,6 +17,7 @@ from h5pack.ingest.rows import Result, Rows, Start
 from h5pack.ingest.stages.constants import Constants
 from h5pack.ingest.stages.joining import Joining
 from h5pack.ingest.stages.limit import Limit
+from h5pack.ingest.stages.named_files import with_named_files
 from h5pack.ingest.stages.progress import Progress, numbered
 from h5pack.ingest.stages.types import Types
 from h5pack.ingest.summary import Observer
@@ -81,7 +82,8 @@ def _read_once(plan: Plan, scheduler: Scheduler, start: Start) -> Generator[Resu
     attached = Attachments(plan, lambda own: Tasks(own, scheduler, Start()).results(), start)
     joining = Joining(plan, attached, tasks)
     again: deque[Result] = deque()
-    with closing(attached), closing(numbered(tasks.results(limit.is_near), start.position)) as results:
+    results = with_named_files(numbered(tasks.results(limit.is_near), start.position), plan, scheduler)
+    with closing(attached), closing(results):
         while not limit.reached and (result := again.popleft() if again else next(results, None)):
             first_file = progress.files
             result = types.learn(progress.begin(result), tasks.rules)

@@ -59,8 +59,9 @@ class _FirstRows(Sink):
             (each.name, each.shape, frozenset(each.columns or ()), str(each.attrs.get("units")))
             for each in schema
         ]
+        rates = [each.encoding.rate for each in schema if each.encoding]
         constants = [(name, str(each.values)) for name, each in self.result.constants.items()]
-        return frozenset([*fields, *constants])
+        return frozenset([*fields, *rates, *constants])
 
     def take(self, result: Result) -> None:
         self.result, self.full = replace(result, rows=Rows()), bool(result.schema)

@@ -18,7 +18,7 @@ from h5pack.errors import Note, UsageError
 from h5pack.files.listing import Listing
 from h5pack.files.source import Source
 from h5pack.formats.options import Company, ReadOptions
-from h5pack.formats.registry import READER_VERSIONS, SUFFIXES, omits_columns
+from h5pack.formats.registry import MEDIA_SUFFIXES, READER_VERSIONS, SUFFIXES, omits_columns
 from h5pack.formats.rules import Rules
 from h5pack.formats.table_builder import wants_index
 from h5pack.ingest.company import company_of_store
@@ -110,7 +110,9 @@ class Plan:
     @cached_property
     def reading(self) -> ReadOptions:
         company = company_of_store(self.model.schema) if self.model else self.company
-        return replace(read_options(self.recipe, self.options), company=company)
+        return replace(
+            read_options(self.recipe, self.options), company=company, attached=self.single is not None
+        )
 
     @property
     def model_schema(self) -> Schema:
@@ -165,7 +167,7 @@ class Plan:
 
     def likely_format(self, source: Source) -> str:
         """The format that a source's name suggests. Only its content can confirm it."""
-        return self.recipe.format or SUFFIXES.get(source.suffix, "csv")
+        return self.recipe.format or SUFFIXES.get(source.suffix) or MEDIA_SUFFIXES.get(source.suffix, "csv")
 
     def adopt(self, rules: Rules) -> Rules:
         """The rules for this conversion, given those that its first rows suggest."""

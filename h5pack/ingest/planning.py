@@ -89,6 +89,8 @@ def _refuse_idle_flags(plan: Plan) -> None:
     """Refuse a reading flag that applies to none of the sources."""
     if plan.recipe.repeat and plan.recipe.rows_like in (None, *plan.recipe.repeat):
         raise UsageError("--repeat needs --rows-like, which names another array to take the rows from")
+    if plan.recipe.root is not None and not plan.recipe.media_types:
+        raise UsageError("--root is for a column of paths, which --dtype NAME=image or NAME=audio names")
     given = [name for name in FORMAT_OPTIONS if getattr(plan.options.recipe, name) != getattr(Recipe, name)]
     if not given:
         return

@@ -15,7 +15,7 @@ import numpy as np
 from h5pack.bfloat16 import BFLOAT16, type_name
 from h5pack.errors import UsageError
 from h5pack.files.urls import redact
-from h5pack.formats.options import Layout, Target
+from h5pack.formats.options import MEDIA_TARGETS, Layout, Target
 from h5pack.formats.registry import FORMATS
 from h5pack.schema import DType, Field, field_names
 from h5pack.storage.existing import Existing
@@ -62,6 +62,7 @@ class Recipe:
     unmatched: str | None = None
     path_field: Pairs = ()
     transform: str | Function | None = None
+    root: str | None = None
 
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
@@ -113,6 +114,8 @@ class Recipe:
             given["share_codes"] = _groups(given["share_codes"])
         if "labels" in given:
             given["labels"] = as_path(given["labels"], "labels=")
+        if "root" in given:
+            given["root"] = as_path(given["root"], "root=")
         if "delimiter" in given:
             given["delimiter"] = _DELIMITER_NAMES.get(given["delimiter"], given["delimiter"])
         layouts = [name for name in LAYOUTS if flags.get(name)]
@@ -179,6 +182,11 @@ class Recipe:
         return [*targets, *((name, "category") for name in coded)]
 
     @cached_property
+    def media_types(self) -> Pairs:
+        """Each ``--dtype`` that makes images or sound."""
+        return tuple((names, target) for names, target in self.dtype if target in MEDIA_TARGETS)
+
+    @cached_property
     def default_target(self) -> Target | None:
         return dict(self.targets).get("")
 
@@ -242,7 +250,7 @@ def as_path(value: Any, what: str) -> str:
 
 
 def parse_target(name: Any) -> Target:
-    if isinstance(name, str) and name in ("text", "category", "datetime"):
+    if isinstance(name, str) and name in ("text", "category", "datetime", *MEDIA_TARGETS):
         return cast(Target, name)
     if type_name(name) in ("bfloat16", "torch.bfloat16"):
         return BFLOAT16
@@ -255,7 +263,8 @@ def parse_target(name: Any) -> Target:
     ):
         return dtype.newbyteorder("=")
     raise UsageError(
-        f"--dtype takes a NumPy type such as float32, or bfloat16, text, category or datetime; not {name!r}"
+        "--dtype takes a NumPy type such as float32, or bfloat16, text, category, datetime, "
+        f"{', '.join(MEDIA_TARGETS)}; not {name!r}"
     )
 
 

@@ -27,7 +27,7 @@ class RowBuffer:
         self._fields = fields
         self._rounded = targets.keys()
         # Any other target means two casts, of which the first may round or fail.
-        self._usable = bool(fields) and not any(field.coded for field in fields.values())
+        self._usable = bool(fields) and not any(field.coded or field.encoding for field in fields.values())
         self._usable &= all(
             key in fields and to == (fields[key].kind if isinstance(to, str) else fields[key].dtype)
             for key, to in targets.items()

@@ -113,6 +113,7 @@ class Rows:
         skipped = []
         for row in np.flatnonzero(error.bad_rows).tolist():
             problem = error.problem if row == error.row else "a value does not fit the field's type"
+            problem = error.problems.get(row, problem)
             skipped.append(self.locate(DataError(problem, row=row, column=error.column)))
         return replace(self.only(np.flatnonzero(~error.bad_rows)), skipped=(*self.skipped, *skipped))
 

@@ -11,7 +11,7 @@ from h5pack.files.finding import Search, find_sources
 from h5pack.files.listing import Listing
 from h5pack.files.names import format_suffix
 from h5pack.formats.options import ReadOptions
-from h5pack.formats.registry import SPARE_SUFFIXES, SUFFIXES, detect_format, sniff
+from h5pack.formats.registry import MEDIA_SUFFIXES, SPARE_SUFFIXES, SUFFIXES, detect_format, sniff
 
 # The files with each ending whose content is looked at.
 _LOOKS = 8
@@ -31,14 +31,17 @@ def find_readable(
     options = options or ReadOptions()
 
     def is_readable(head: bytes, suffix: str) -> bool:
-        return sniff(head, suffix) is not None or options.format == sniff(head, "") == "npz"
+        return (
+            sniff(head, suffix) not in (None, "image", "audio") or options.format == sniff(head, "") == "npz"
+        )
 
     def joins_samples(path: str) -> bool:
         return options.format in (None, "webdataset") and not options.sample_key and path not in opened
 
     given, everything = options.format is not None, options.format == "bytes"
+    asked_for = [suffix for suffix, name in MEDIA_SUFFIXES.items() if name == options.format]
     search = Search(
-        SUFFIXES,
+        asked_for or SUFFIXES,
         is_readable,
         SPARE_SUFFIXES,
         options.include,
@@ -46,6 +49,7 @@ def find_readable(
         given,
         everything,
         joins_samples,
+        MEDIA_SUFFIXES,
     )
     return find_sources(arguments, search, ignore=ignore)
 

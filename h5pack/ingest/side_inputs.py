@@ -9,6 +9,7 @@ import numpy as np
 from h5pack.errors import DataError, Note, UsageError, quote_some
 from h5pack.files.listing import Listing
 from h5pack.formats.options import Layout
+from h5pack.formats.registry import MEDIA_SUFFIXES
 from h5pack.ingest.fields.selector import is_declared_text
 from h5pack.ingest.fields.single import SingleField
 from h5pack.ingest.first_rows import first_field, with_rules
@@ -26,9 +27,9 @@ from h5pack.units import count
 
 def side_plan(options: Options, recipe: Recipe, listing: Listing) -> Plan:
     """The plan of attached files, of which no row may be skipped."""
-    return Plan(
-        replace(options, on_error="stop"), Recipe(na=recipe.na, pad_columns=recipe.pad_columns), listing
-    )
+    as_bytes = recipe.format == "bytes" and len(listing) and listing[0].suffix in MEDIA_SUFFIXES
+    own = Recipe(na=recipe.na, pad_columns=recipe.pad_columns, root=recipe.root)
+    return Plan(replace(options, on_error="stop"), replace(own, format="bytes") if as_bytes else own, listing)
 
 
 def with_pairs(plan: Plan) -> Plan:
@@ -98,9 +99,9 @@ def _attached(plan: Plan, name: str) -> Plan:
     # A transform gets attached rows in its task, from where the conversion cannot start again.
     frozen = plan.frozen or plan.transform_gets_attached
     own = attached_plan(own, name, _with_model_text(plan), plan.model_schema, frozen=frozen)
-    if own.pairs is None or plan.recipe.unmatched != "missing":
+    if own.single is None or own.pairs is None or plan.recipe.unmatched != "missing":
         return own
-    return replace(own, single=SingleField(name, like=_first_field(own, name, plan.model_schema)))
+    return replace(own, single=replace(own.single, like=_first_field(own, name, plan.model_schema)))
 
 
 def _first_field(own: Plan, name: str, schema: Schema) -> Field:
@@ -116,7 +117,7 @@ def attached_plan(own: Plan, name: str, recipe: Recipe, schema: Schema = (), *, 
 
     Cells are read in the type that the recipe or schema gives them, if float64 would change them.
     """
-    own = replace(own, single=own.single or SingleField(name))
+    own = replace(own, single=own.single or SingleField(name, Recipe(dtype=recipe.media_types)))
     learned = with_rules(own, frozen=frozen)
     if learned.rules is None:
         return learned

@@ -137,6 +137,7 @@ class Tasks:
             slow = (whole or packed or not first.is_local) and not in_turn
             return Task(steps, decoded if whole else 0, slow=slow)
         bundles = len(sources) > 1 and not plan.transform and (format == "bytes" or not packed)
+        bundles &= not plan.recipe.media_types or format == "image"  # paths are seen from their own table
         if bundles and nbytes > len(sources) * _SMALL_FILE_BYTES:
             bundles = loads_whole(format) and self._can_bundle_large(sources, sizes, format)
         steps = self._measured(self._small_files(sources, sizes, format if bundles else None), nbytes)

@@ -14,7 +14,7 @@ from h5pack.buffers import arrow_array, arrow_bytes, arrow_lists
 from h5pack.casting import cast
 from h5pack.errors import DataError, quote
 from h5pack.reading.blocks import categories_of, read_block, scan, schema_of
-from h5pack.schema import Array, Coded, Exported, Field, Ragged, Text, Values, unique_names
+from h5pack.schema import Array, Coded, Exported, Field, Media, Ragged, Text, Values, unique_names
 from h5pack.units import KIB, MIB
 
 if TYPE_CHECKING:
@@ -71,6 +71,8 @@ class ArrowRows:
     def _array(self, values: Values, name: str) -> Any:
         if isinstance(values, Text):
             return _strings(values, name)
+        if isinstance(values, Media):
+            return arrow_bytes(values, values.lengths == 0)
         if isinstance(values, Coded):
             codes = arrow_array(values.codes.clip(0).astype(np.int32), values.codes < 0)  # polars checks all
             names = pa.DictionaryArray.from_arrays(codes, self._names[name], safe=False)
@@ -91,6 +93,8 @@ def _columns(field: Field) -> list[Exported]:
     whole = Exported(field.name, dtype, field.original, field.kind == "ragged", columns=field.columns)
     if _is_spread(field):
         return [whole._replace(columns=None, column=name) for name in field.columns or ()]
+    if own := field.encoding:
+        whole = whole._replace(media="mask" if own.mask else "rgb" if own.mode == "RGB" else own.kind)
     return [whole._replace(attrs=field.attrs or None, varying=field.varying if field.varying > 1 else None)]
 
 

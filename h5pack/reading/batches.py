@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby, repeat
+from itertools import chain, groupby, islice, pairwise, repeat, starmap
 from math import prod
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple
@@ -20,6 +20,7 @@ import numpy as np
 from h5pack.errors import UsageError, quote, quote_some
 from h5pack.native.chunks import take_rows
 from h5pack.reading.ahead import Plan
+from h5pack.reading.augment import Augmentation
 from h5pack.reading.indexing import Choice, read_fields, to_public, whole_number
 from h5pack.reading.order import BatchEdges, Permutation, RunOrder, bucket_order
 from h5pack.reading.padding import choose_fills, length_name, pad_batches, read_lengths
@@ -28,6 +29,7 @@ from h5pack.reading.scanning import row_bytes
 from h5pack.reading.shares import MixedOrder
 from h5pack.reading.view import AllRows, View
 from h5pack.reading.weights import weigh_rows
+from h5pack.scheduler import usable_cores
 from h5pack.schema import Array, spans
 from h5pack.units import KIB, MIB
 
@@ -36,6 +38,8 @@ Shuffle = bool | Literal["blocks"]
 Entries = dict[str, Iterable[Any]]
 #: The batch to go on with after some batches, their pool, where each starts in it, and their size.
 _Task = tuple[int, int, Array, int]
+#: The batch to go on with after a task, its stored values, and its rows and their places, by batch.
+_Read = tuple[int, dict[str, Any], Array, Array]
 
 # With shuffle="blocks": how much is read in one piece, and how much is mixed at a time.
 RUN_BYTES = 256 * KIB
@@ -50,6 +54,8 @@ BUCKET_BATCHES = 2048
 _TASK_BYTES = 6 * MIB
 _TASK_ROWS = 1 << 15
 _TASKS_AHEAD = 2
+# Rows that are decoded or augmented are dealt out in this many shares a thread, so that all end together.
+_SHARES = 4
 
 
 class BlockSizes(NamedTuple):
@@ -81,6 +87,7 @@ class BatchOptions:
     balance: Any
     bucket: str | None
     pad: Any
+    augmentation: Augmentation
 
     def __post_init__(self) -> None:
         view, shuffle, bucket = self.view, self.shuffle, self.bucket
@@ -197,6 +204,8 @@ class Epoch:
         """Batches to read together, which are of one size and from one pool."""
         edges = self.edges
         most = max(min(_TASK_BYTES // row_cost_bytes, _TASK_ROWS) // edges.batch_size, 1)
+        if self._batching.augmentation.is_slow:  # they may grow a hundredfold
+            most = min(most, -(-_SHARES * usable_cores() // edges.batch_size))
         count = 1  # the first batch should not wait for many others
         while first < self._task_batches:
             pool, start = divmod(edges[first] - edges.first, self._pool_rows)
@@ -212,10 +221,12 @@ class Epoch:
         start = self.edges.first + number * self._pool_rows
         return start, min(start + self._pool_rows, self.edges.stop)
 
+    def _places(self, positions: Array) -> Array:
+        """The places of these positions in the whole epoch, which no rank or change of sizes alters."""
+        return positions if self._left is None else self._left[positions]
+
     def _rows_at(self, positions: Array) -> Array:
-        """The rows at these positions in the epoch's order."""
-        if self._left is not None:
-            positions = self._left[positions]
+        """The rows at these places. With ``shuffle="blocks"``, a row's place is its number."""
         if self._batching.draws is not None:
             return self._batching.draws.draw(positions, *self._seeds)
         return self._order[positions] if isinstance(self._order, Permutation | MixedOrder) else positions
@@ -231,26 +242,28 @@ class Epoch:
         return Permutation(stop - start, *self._seeds, self.edges.rank, pool)[np.arange(stop - start)]
 
     def _pooled(self, pool: int) -> Array:
-        """The rows of a pool, mixed or arranged so that each batch has similar lengths."""
+        """The places of a pool's rows, mixed or arranged so that each batch has similar lengths."""
         if self._batching.bucket is None:
             return np.asarray(spans(*self._runs(pool))[self._mixing(pool)])
-        rows, lengths = self._rows_at(np.arange(*self._pool(pool))), self._batching.lengths
+        places, lengths = self._places(np.arange(*self._pool(pool))), self._batching.lengths
         assert lengths is not None
         # Ranks have the same seeds here, so that at each step their batches are about as long.
         seeds = (*self._seeds, pool) if self._batching.shuffle else None
-        longest = lengths[rows].reshape(len(rows), -1).max(axis=1)
-        return np.asarray(rows[bucket_order(longest, self.edges.batch_size, seeds)])
+        longest = lengths[self._rows_at(places)].reshape(len(places), -1).max(axis=1)
+        return np.asarray(places[bucket_order(longest, self.edges.batch_size, seeds)])
 
-    def _last_rows(self) -> Array:
-        """The rows of the last batch, without a spare one."""
+    def _last_places(self) -> Array:
+        """The places of the last batch, without a spare one."""
         start = self.edges[self.edges.batches - 1]
         if self._is_pooled and start < self.edges.stop:
             pool, within = divmod(start - self.edges.first, self._pool_rows)
             return self._pooled(pool)[within:]
-        return self._rows_at(np.arange(start, self.edges.stop))
+        return self._places(np.arange(start, self.edges.stop))
 
-    def _choices(self, first: int, step: int, row_cost_bytes: int) -> Iterator[tuple[int, Choice]]:
-        """For each task, the batch after it and its rows, with the shape (batches, batch size)."""
+    def _choices(
+        self, first: int, step: int, row_cost_bytes: int
+    ) -> Iterator[tuple[tuple[int, Array], Choice]]:
+        """For each task, the batch after it, its places, and its rows as (batches, batch size)."""
         held, pooled = -1, np.empty(0, np.int64)
         in_order = not self._batching.shuffle and self._left is None and not self._view.parts
         for after, pool, starts, size in self._tasks(first, step, row_cost_bytes):
@@ -258,18 +271,61 @@ class Epoch:
             if self._is_pooled:
                 if pool != held:
                     held, pooled = pool, self._pooled(pool)
-                yield after, Choice(pooled[rows_of(starts, lengths)], None, shape)
+                places = pooled[rows_of(starts, lengths)]
+                yield (after, places), Choice(self._rows_at(places), None, shape)
                 continue
             starts += self.edges.first
             if step == 1:
                 starts, lengths = starts[:1], np.array([prod(shape)])
+            places = self._places(rows_of(starts, lengths))
             if in_order:
-                yield after, Choice(starts, lengths, shape, True)
+                yield (after, places), Choice(starts, lengths, shape, True)
             else:
-                yield after, Choice(self._rows_at(rows_of(starts, lengths)), None, shape)
+                yield (after, places), Choice(self._rows_at(places), None, shape)
 
     def _read(self, first: int, step: int) -> Iterator[tuple[int, tuple[Entries, Array]]]:
         """Reads a task at each step. Gives the batch after it, its batches' entries, and their rows."""
+        if self._batching.augmentation.names:
+            yield from self._augmented(self._read_stored(first, step), max(usable_cores() // step, 1))
+            return
+        for after, stored, rows, _ in self._read_stored(first, step):
+            yield after, (self._collate(stored, rows.shape), rows)
+
+    def _augmented(self, tasks: Iterator[_Read], threads: int) -> Iterator[tuple[int, tuple[Entries, Array]]]:
+        """`_read` for rows that need work of their own. The threads have the next task before one ends."""
+        batching, augmentation = self._batching, self._batching.augmentation
+        threads = threads if augmentation.is_slow else 1
+
+        def begin(after: int, stored: dict[str, Any], rows: Array, places: Array) -> Any:
+            work = augmentation.worker(
+                stored,
+                rows.ravel(),
+                places.ravel(),
+                self._seeds,
+                batching.fills,
+                random=bool(batching.shuffle),
+            )
+            size = -(-rows.size // (_SHARES * threads))
+            shares = pool.map(work, (range(rows.size)[n : n + size] for n in range(0, rows.size, size)))
+            return after, {n: own for n, own in stored.items() if n not in augmentation.names}, rows, shares
+
+        def end(
+            after: int, rest: dict[str, Any], rows: Array, shares: Any
+        ) -> tuple[int, tuple[Entries, Array]]:
+            done = chain.from_iterable(shares)
+            batches = [augmentation.collate(list(islice(done, len(own))), batching.fills) for own in rows]
+            entries = self._collate(rest, rows.shape) | {n: [each[n] for each in batches] for n in batches[0]}
+            return after, ({n: entries[n] for n in self._view.fields if n in entries} | entries, rows)
+
+        pool, process = ThreadPoolExecutor(threads, "h5pack-augment"), os.getpid()
+        try:
+            for begun, _ in pairwise(chain(starmap(begin, tasks), [None])):
+                yield end(*begun)  # type: ignore[misc]
+        finally:
+            if process == os.getpid():  # after a fork, its lock may be held for ever
+                pool.shutdown(wait=False, cancel_futures=True)
+
+    def _read_stored(self, first: int, step: int) -> Iterator[_Read]:
         batching = self._batching
         scattered = not self._is_buffered and bool(batching.shuffle or batching.bucket)
         plan = Plan(self._view, scattered=scattered, every_row=self.edges.world_size == 1)
@@ -280,32 +336,27 @@ class Epoch:
                 plan.uncached = frozenset()
             yield from self._read_buffers(plan, first, step)
         else:
-            for after, choice, stored in plan.read(self._choices(first, step, plan.row_cost_bytes)):
-                yield after, self._to_batches(choice, stored)
+            for (after, places), choice, stored in plan.read(self._choices(first, step, plan.row_cost_bytes)):
+                yield after, stored, choice.rows.reshape(choice.shape), places
         if self._task_batches in range(first, self.edges.batches, step):
             rank, place = self.edges.spare_row()
-            rows = np.append(self._last_rows(), self._of_rank(rank)._last_rows()[place])
-            choice = Choice(rows, None, (1, len(rows)))
-            yield self.edges.batches, self._to_batches(choice, read_fields(self._view, choice))
+            places = np.append(self._last_places(), self._of_rank(rank)._last_places()[place])
+            choice = Choice(self._rows_at(places), None, (1, len(places)))
+            yield self.edges.batches, read_fields(self._view, choice), choice.rows[None], places
 
-    def _to_batches(self, choice: Choice, stored: dict[str, Any]) -> tuple[Entries, Array]:
-        return self._collate(stored, choice.shape), choice.rows.reshape(choice.shape)
-
-    def _read_buffers(self, plan: Plan, first: int, step: int) -> Iterator[tuple[int, tuple[Entries, Array]]]:
-        """`_read` for ``shuffle="blocks"``, which reads a pool at a time."""
+    def _read_buffers(self, plan: Plan, first: int, step: int) -> Iterator[_Read]:
+        """`_read_stored` for ``shuffle="blocks"``, which reads a pool at a time."""
         pools = groupby(self._tasks(first, step, plan.row_cost_bytes), itemgetter(1))
         choices = (((pool, list(tasks)), Choice(*self._runs(pool), (), True)) for pool, tasks in pools)
         for (pool, tasks), choice, stored in plan.read(choices):
             rows, order = choice.rows, self._mixing(pool)
             for after, _, starts, size in tasks:
                 picks = order.take(starts[:, None] + np.arange(size))
-                yield (
-                    after,
-                    (self._collate(self._pick(stored, picks.reshape(-1)), picks.shape), rows.take(picks)),
-                )
+                picked = rows.take(picks)
+                yield after, self._pick(stored, picks.reshape(-1)), picked, picked
             stored.clear()  # before the next buffer is filled
 
-    def _read_mixed(self, plan: Plan, first: int, step: int) -> Iterator[tuple[int, tuple[Entries, Array]]]:
+    def _read_mixed(self, plan: Plan, first: int, step: int) -> Iterator[_Read]:
         """The same, but a pool's rows are asked for in their mixed order, so batches are slices of it."""
 
         def choose(pool: int, tasks: list[_Task]) -> tuple[list[_Task], Choice]:
@@ -317,10 +368,7 @@ class Epoch:
             part = slice(0, 0)
             for after, _, starts, size in tasks:
                 part, shape = slice(part.stop, part.stop + len(starts) * size), (len(starts), size)
-                yield (
-                    after,
-                    (self._collate(self._pick(stored, part), shape), choice.rows[part].reshape(shape)),
-                )
+                yield after, self._pick(stored, part), choice.rows[part].reshape(shape), choice.rows[part]
             stored.clear()
 
     def _pick(self, stored: dict[str, Any], rows: Array | slice) -> dict[str, Any]:

@@ -9,10 +9,11 @@ import numpy as np
 
 from h5pack.errors import UsageError, quote
 from h5pack.reading.indexing import choose, fetch
+from h5pack.reading.media import decode_flat
 from h5pack.reading.rowmaps import rows_of
 from h5pack.reading.scanning import row_bytes
 from h5pack.reading.view import View
-from h5pack.schema import Array
+from h5pack.schema import Array, Media, Ragged
 from h5pack.storage.read.boxes import Box
 from h5pack.units import KIB
 
@@ -30,8 +31,19 @@ def read_shapes(view: View, name: str, rows: Array) -> Array:
         return np.tile(shape, (len(rows) * prod(view.frame(name)), 1))
     [(reader, _, starts, lengths, _)] = view.resolve([name], rows, None, False)
     if hasattr(reader, "read_shapes") and not (view.parts and view.frame(name)):
-        return np.asarray(reader.read_shapes(name, rows_of(starts, lengths)))
-    return np.array([row.shape for row in reader.read(name, starts, lengths, False).tolist()])
+        shapes = np.asarray(reader.read_shapes(name, rows_of(starts, lengths)))
+        if own := field.encoding:
+            return np.column_stack([shapes[:, : own.axes], np.full(len(shapes), own.channels)])
+        return shapes
+    return shapes_of(reader.read(name, starts, lengths, False))
+
+
+def shapes_of(values: Array | Ragged) -> Array:
+    """The shape of each of some rows that have been read, or that it decodes to."""
+    if not isinstance(values, Ragged):
+        return np.tile(np.array(values.shape[1:], np.int64), (len(values), 1))
+    inner = (values.encoding.channels,) if isinstance(values, Media) else values.values.shape[1:]
+    return np.hstack([values.sides, np.tile(np.array(inner, np.int64), (len(values), 1))])
 
 
 def read_boxes(view: View, name: str, box: Box) -> Array:
@@ -39,17 +51,18 @@ def read_boxes(view: View, name: str, box: Box) -> Array:
     field = view.fields[name]
     if not len(box.rows) or 0 in box.sizes:
         further: Any = field.row_shape[len(box.sizes) :]
-        return np.empty((len(box.rows) * prod(view.frame(name)), *box.sizes, *further), field.dtype)
+        return np.empty((len(box.rows) * prod(view.frame(name)), *box.sizes, *further), field.decoded.dtype)
     [(reader, _, starts, lengths, _)] = view.resolve([name], box.rows, None, False)
     box = Box(rows_of(starts, lengths), box.starts.repeat(prod(view.frame(name)), axis=0), box.sizes)
     if hasattr(reader, "read_box") and _is_large(view, name):
         return np.asarray(reader.read_box(name, box))
-    return box.cut_from(reader.read(name, starts, lengths, False))
+    values = reader.read(name, starts, lengths, False)
+    return box.cut_from(decode_flat(values) if isinstance(values, Media) else values)
 
 
 def _is_large(view: View, name: str) -> bool:
-    """Whether parts of rows are read alone. Codes and the windows of a mix never are."""
-    if view.fields[name].has_categories or (view.parts and view.frame(name)):
+    """Whether parts of rows are read alone. Codes, files and the windows of a mix never are."""
+    if view.fields[name].has_categories or view.fields[name].encoding or (view.parts and view.frame(name)):
         return False
     return row_bytes(view, [name]) >= _MIN_ROW_BYTES * prod(view.frame(name))
 
@@ -72,7 +85,9 @@ def read_part(view: View, name: str, index: tuple[Any, ...]) -> Any:
         parts = None
     if field.kind == "ragged":
         if parts is None:
-            rows = [row[within].copy() for row in view.read(name, *choice[:2], choice.stream).tolist()]
+            rows = [
+                row[within].copy() for row in fetch(view, name, choice._replace(shape=(prod(choice.shape),)))
+            ]
         else:
             shapes = zip(choice.rows[:, None], read_shapes(view, name, choice.rows).tolist(), strict=True)
             rows = [

@@ -20,7 +20,7 @@ from h5pack.reading.boxes import read_part, read_shapes
 from h5pack.reading.indexing import choose, fetch, whole_number
 from h5pack.reading.keys import Classes, Key
 from h5pack.reading.padding import read_lengths
-from h5pack.reading.scanning import scan_view
+from h5pack.reading.scanning import scan_decoded, scan_view
 from h5pack.reading.stats import compute_class_stats, compute_stats
 from h5pack.reading.times import as_datetimes
 from h5pack.reading.view import View
@@ -47,7 +47,7 @@ class FieldView:
     def __init__(self, view: View, name: str) -> None:
         self.name = name
         self._view = view
-        self._field = view.fields[name]
+        self._field = view.fields[name].decoded
 
     def __len__(self) -> int:
         return self._view.rows
@@ -84,6 +84,23 @@ class FieldView:
         names = self._view.files.categories.get(self.name)
         return None if names is None else list(names)
 
+    @property
+    def mode(self) -> str | None:
+        """Of images: ``"L"``, ``"LA"``, ``"RGB"``, ``"RGBA"``, or ``"P"`` for the indices of a palette."""
+        return own.mode if (own := self._view.fields[self.name].encoding) else None
+
+    @property
+    def rate(self) -> int | None:
+        """Of sound: the frames in a second."""
+        return own.rate if (own := self._view.fields[self.name].encoding) else None
+
+    @property
+    def encoded(self) -> EncodedView:
+        """Of images and sound: their files, as bytes."""
+        if not self._view.fields[self.name].encoding:
+            raise AttributeError(f"{quote(self.name)} is {self._field.describe()}, and not stored as files")
+        return EncodedView(self._view, self.name)
+
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, tuple):
             if len(index) > 1:
@@ -92,7 +109,7 @@ class FieldView:
         return fetch(self._view, self.name, choose(index, self._view.rows))
 
     def __iter__(self) -> Iterator[Any]:
-        for rows in scan_view(self._view, MIB, [self.name]):
+        for rows in scan_decoded(self._view, MIB, [self.name]):
             yield from self[rows]
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
@@ -236,6 +253,23 @@ class FieldView:
 
     def _repr_html_(self) -> str:
         return display.as_html(self._view, [self.name])
+
+
+class EncodedView:
+    """The files of a field of images or sound. One row gives bytes, and several a list of them."""
+
+    def __init__(self, view: View, name: str) -> None:
+        self._view = view
+        self._name = name
+
+    def __len__(self) -> int:
+        return self._view.rows
+
+    def __getitem__(self, index: Any) -> Any:
+        choice = choose(index, self._view.rows)
+        files = self._view.read(self._name, choice.starts, choice.lengths, choice.stream).tolist()
+        shape = choice.shape + self._view.frame(self._name)
+        return np.fromiter(map(bytes, files), object, len(files)).reshape(shape).tolist()
 
 
 def _as_arrays(value: Any) -> Any:

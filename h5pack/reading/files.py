@@ -28,7 +28,7 @@ from h5pack.reading.readers import (
     open_dataset,
     read_all,
 )
-from h5pack.schema import Array, Coded, Field, Ragged, Text
+from h5pack.schema import Array, Coded, Encoded, Field, Media, Ragged, Text
 from h5pack.storage.read.boxes import Box
 from h5pack.storage.read.catalog import Member, Stored
 from h5pack.storage.read.conventions import MatlabArray
@@ -158,6 +158,8 @@ class Files:
         }
 
         column: Column = reader
+        if field.encoding:
+            return Mapped(column, partial(_as_media, field.encoding))
         if stored.decode:  # only the values tell whether they fit the field
             return Mapped(Mapped(column, stored.decode), partial(widen_values, field, member.place))
         if len(stored.datasets) == 1 and own.varies:
@@ -243,8 +245,11 @@ class Files:
         member, (reader, first) = self._filled[number], self._readers[name, number]
         stored, box = member.fields[name], Box(rows, box.starts[some], box.sizes)
         own = stored.field
-        is_coded = own.has_categories or (own.shape_axes > 0 and own.varying == 1)
-        if is_coded or (own.varies and len(stored.datasets) == 1) or isinstance(stored.decode, MatlabArray):
+        if (
+            own.has_categories
+            or (own.varies and len(stored.datasets) == 1)
+            or isinstance(stored.decode, MatlabArray)
+        ):
             return box.cut_from(self.read(name, rows + self.bounds[number], None, False))
         if isinstance(reader, Varying | Stacked):
             values = reader.read_box(box)
@@ -324,6 +329,10 @@ class Files:
 
 def _rows_to_native(field: Field, values: Ragged) -> Ragged:
     return replace(values, values=readers.to_native(field.dtype, values.values))
+
+
+def _as_media(encoding: Encoded, files: Ragged) -> Media:
+    return Media(files.values, files.offsets, files.shapes, encoding)
 
 
 def _spell(names: list[str], codes: Array) -> Text:

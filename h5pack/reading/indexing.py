@@ -9,9 +9,10 @@ import numpy as np
 
 from h5pack.errors import UsageError
 from h5pack.reading import remote
+from h5pack.reading.media import decode_rows
 from h5pack.reading.rowmaps import rows_of
 from h5pack.reading.view import View
-from h5pack.schema import Array, Ragged, Text
+from h5pack.schema import Array, Media, Ragged, Text
 
 if TYPE_CHECKING:
     from h5pack.files.remote.ranges import Lane
@@ -87,7 +88,8 @@ def fetch(view: View, name: str, choice: Choice) -> Any:
 def to_public(values: Array | Ragged, shape: tuple[int, ...]) -> Any:
     """Values as callers see them: numbers as an array, text as an array of str, ragged rows as a list."""
     if isinstance(values, Ragged):
-        items = np.fromiter(values.tolist(), object, len(values)).reshape(shape)
+        rows = decode_rows(values) if isinstance(values, Media) else values.tolist()
+        items = np.fromiter(rows, object, len(values)).reshape(shape)
         return items[()] if isinstance(values, Text) else items.tolist()
     return values if shape == values.shape[:1] else values.reshape(shape + values.shape[1:])[()]
 

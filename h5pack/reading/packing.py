@@ -145,7 +145,7 @@ def _document_bounds(view: View, name: str) -> Array:
     fit = [
         other
         for other, field in view.fields.items()
-        if field.row_shape and None not in field.row_shape[1:] and not view.frame(other)
+        if field.row_shape and None not in field.row_shape[1:] and not (view.frame(other) or field.encoding)
     ]
     if name not in fit:
         raise UsageError(

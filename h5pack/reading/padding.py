@@ -42,7 +42,7 @@ def choose_fills(view: View, pad: Any) -> dict[str, Array]:
             raise UsageError(
                 f"pad= would hide the field {quote(length_name(name))}; leave it out with fields="
             )
-        fills[name] = as_fill(name, value, view.fields[name].dtype)
+        fills[name] = as_fill(name, value, view.fields[name].decoded.dtype)
     return fills
 
 
@@ -105,7 +105,7 @@ def read_lengths(view: View, name: str, dtype: type[np.integer[Any]] = np.int64)
         raise UsageError(f"{quote(name)} is {view.fields[name].describe()}, so all its rows have one length")
     if view.parts:
         return np.concatenate([read_lengths(part, name, dtype) for part in view.parts])
-    if view.fields[name].varying > 1 or any(each.stacked for each in view.files.stored(name)):
+    if view.fields[name].shape_axes or any(each.stacked for each in view.files.stored(name)):
         firsts = read_shapes(view, name, np.arange(view.rows))[:, 0]
         return firsts.clip(0, np.iinfo(dtype).max).astype(dtype).reshape(view.rows, *view.frame(name))
     stored = _stored_lengths(AllRows(view.files), name, dtype)

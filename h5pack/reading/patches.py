@@ -40,7 +40,7 @@ class Patches(Derived):
         fields, extents = dict(parent.fields), {}
         for name, own in sizes.items():
             shapes = read_shapes(parent, name, np.arange(parent.rows))
-            fields[name] = _patch_field(parent.fields[name], own, shapes)
+            fields[name] = _patch_field(parent.fields[name].decoded, own, shapes)
             extents[name] = shapes[:, self._axes[name]]
         #: For each row of the parent, the corner of its last patch, and its patches along each axis.
         self._lasts = _agreed_extents(parent, extents, self._sides) - self._sides

@@ -9,6 +9,7 @@ from h5pack.reading.view import AllRows, View
 
 # A run may exceed its size by this factor to take in whole chunks, which are then decoded only once.
 _STRETCH = 4
+_DECODED_ROWS = 4
 
 
 def row_bytes(view: View, names: Iterable[str] | None = None) -> int:
@@ -41,3 +42,13 @@ def scan_view(view: View, block_bytes: int, names: Iterable[str] | None = None) 
                 stop = (start + stop) // 2
         yield slice(start, stop)
         start = stop
+
+
+def scan_decoded(view: View, block_bytes: int, names: Iterable[str] | None = None) -> Iterator[slice]:
+    """`scan_view` for rows that will be decoded, whose size a file's own says little about."""
+    names = list(names or view.fields)
+    step = _DECODED_ROWS if any(view.fields[name].encoding for name in names) else view.rows
+    for rows in scan_view(view, block_bytes, names):
+        yield from (
+            slice(start, min(start + step, rows.stop)) for start in range(rows.start, rows.stop, step)
+        )

@@ -11,9 +11,10 @@ import numpy as np
 from h5pack.errors import UsageError, quote
 from h5pack.reading.indexing import Choice
 from h5pack.reading.keys import Classes
-from h5pack.reading.scanning import scan_view
+from h5pack.reading.media import decode_flat
+from h5pack.reading.scanning import scan_decoded
 from h5pack.reading.view import View
-from h5pack.schema import Array, Ragged, Text
+from h5pack.schema import Array, Media, Ragged, Text
 from h5pack.units import MIB
 
 _BLOCK_BYTES = 8 * MIB
@@ -114,7 +115,7 @@ def compute_class_stats(
 
 def _compute(view: View, name: str, axes: tuple[int, ...] | None, classes: Classes | None) -> list[Array]:
     """The figures of `Stats`, each with a first axis of classes."""
-    field = view.fields[name]
+    field = view.fields[name].decoded
     if field.dtype.kind not in "biufcMm":
         raise UsageError(f"field {quote(name)} holds {field.dtype}, which has no statistics")
     stored = () if field.kind == "text" else field.shape
@@ -125,9 +126,10 @@ def _compute(view: View, name: str, axes: tuple[int, ...] | None, classes: Class
     moments = _Moments(number, width, np.dtype(np.int64) if timed or field.kind == "text" else field.dtype)
     step = max(_STEP_VALUES // max(width, 1), 16)
     with np.errstate(all="ignore"):
-        for rows in scan_view(view, _BLOCK_BYTES, [name]) if prod(stored) else ():
+        for rows in scan_decoded(view, _BLOCK_BYTES, [name]) if prod(stored) else ():
             choice = Choice.run(rows.start, rows.stop)
             block = view.read(name, choice.starts, choice.lengths, True)
+            block = decode_flat(block) if isinstance(block, Media) else block
             items: Any = prod(view.frame(name))  # how many lines of the block each row gives
             if isinstance(block, Text):
                 block = block.lengths

@@ -10,6 +10,7 @@ import numpy as np
 
 from h5pack.errors import H5packWarning, UsageError, quote, quote_some
 from h5pack.reading import display
+from h5pack.reading.augment import Augment, Augmentation, Sizes
 from h5pack.reading.batches import Batches, BatchOptions, Bookmark, Epoch, Shuffle
 from h5pack.reading.dataframes import to_dataframe
 from h5pack.reading.field import FieldView
@@ -18,7 +19,7 @@ from h5pack.reading.mixing import Mix
 from h5pack.reading.named_columns import with_columns
 from h5pack.reading.packing import Packed
 from h5pack.reading.patches import Patches, Size
-from h5pack.reading.scanning import scan_view
+from h5pack.reading.scanning import scan_decoded
 from h5pack.reading.selections import select_rows
 from h5pack.reading.series import Series
 from h5pack.reading.sources import list_sources
@@ -104,7 +105,7 @@ class Store:
         return FieldView(view, index)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for rows in scan_view(self._view, MIB):
+        for rows in scan_decoded(self._view, MIB):
             block = self[rows]
             for values in zip(*block.values(), strict=True):
                 yield dict(zip(block, values, strict=True))
@@ -258,6 +259,10 @@ class Store:
         balance: Any = None,
         bucket: str | None = None,
         pad: Any = None,
+        resize: Sizes = None,
+        nearest: Iterable[str] | None = None,
+        crop: Sizes = None,
+        augment: Augment | None = None,
     ) -> Batches:
         """One epoch of batches, read ahead by a thread. ``with_index`` gives ``(batch, row numbers)``.
 
@@ -270,6 +275,12 @@ class Store:
         column for each axis if several vary. ``bucket`` names a field, and
         gives each batch rows of similar length in it.
 
+        Images and sound are decoded on all cores, and come as one array if their shapes agree. ``resize``
+        gives a field's shorter side, or its height and width; the fields in ``nearest`` gain no new values.
+        ``crop`` gives the sizes of a row's first axes, taken at one place for all fields: a random one if
+        shuffled, and else the centre. Then ``augment(row, rng)`` may change each row's dict. Crops and
+        ``rng`` follow from the seed, the epoch and the row's place in it.
+
         Over all ranks each row comes once, and every rank gets the same number of batches, so the last
         one or two may be short. ``drop_last`` leaves out the rows that do not fill a batch on every rank.
         ``start_batch`` passes over batches without reading them.
@@ -279,7 +290,10 @@ class Store:
         if shuffle in (True, "blocks") and epoch is None:
             raise UsageError("shuffling needs epoch=, or every epoch would have the same order")
         view, world_size = self._view, whole_number(world_size, "world_size", 1)
-        batching = BatchOptions(view, batch_size, shuffle, seed, drop_last, weights, balance, bucket, pad)
+        augmentation = Augmentation(view, resize, nearest, crop, augment)
+        batching = BatchOptions(
+            view, batch_size, shuffle, seed, drop_last, weights, balance, bucket, pad, augmentation
+        )
         start = Bookmark(whole_number(epoch or 0, "epoch", 0), batching.batch_size, world_size)
         batches = Epoch(batching, start, whole_number(rank, "rank"))
         return Batches(batches, whole_number(start_batch, "start_batch", 0), with_index)

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from h5pack.buffers import arrow_array, arrow_bytes, arrow_lists
-from h5pack.schema import Array, Coded, Ragged, Text, Values
+from h5pack.schema import Array, Coded, Media, Ragged, Text, Values
 
 # Besides what CSV demands: what a reader might trim, or take for a comment or for the delimiter.
 _NEEDS_QUOTES = r'[",;|\t\r\n]|^[ #]| $'
@@ -38,6 +38,12 @@ def _cells(values: Values, spreadsheet: bool) -> Any:
     """One string for each row: its cells, with commas between them. A ragged row is one cell."""
     if isinstance(values, Coded):
         values = Text.of(values.tolist())
+    if isinstance(values, Media):
+        kind, channels = values.encoding.kind, values.encoding.channels
+        shapes = (
+            "x".join(map(str, [*sides, channels])) if len(file) else "" for file, sides in values.files()
+        )
+        values = Text.of(shape and f"<{kind} {shape}>" for shape in shapes)
     if isinstance(values, Text):
         cells = arrow_bytes(values)
         if spreadsheet:

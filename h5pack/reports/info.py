@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from dataclasses import asdict
 from typing import Any
 
 from h5pack.bfloat16 import type_name
@@ -85,10 +86,11 @@ def _field(field: Field, store: Inventory, listed: slice) -> Record:
         "original": field.original,
         "kind": field.kind,
         "type": field.describe(),
-        "dtype": "str" if field.kind == "text" else type_name(field.dtype),
+        "dtype": "str" if field.kind == "text" else type_name(field.decoded.dtype),
         "shape": [store.manifest.rows, *row_shape],
         "columns": field.columns,
         "attrs": field.attrs,
+        **({"encoding": asdict(field.encoding)} if field.encoding else {}),
         "category_count": None if names is None else len(names),
         "categories": None if names is None else names[listed].tolist(),
         "chunks": values.chunks,

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from h5pack.reading.blocks import read_block, scan, schema_of
+from h5pack.reading.media import decode_flat
 from h5pack.reading.opening import open as open_store
+from h5pack.reading.scanning import scan_decoded
 from h5pack.reading.stats import Stats, compute_stats
 from h5pack.reading.store import Store
 from h5pack.reports.cat import names_of
 from h5pack.reports.text import one_line, some, table
-from h5pack.schema import Array, Coded, Field, Ragged, Text, Values
+from h5pack.schema import Array, Coded, Field, Media, Ragged, Text, Values
 from h5pack.units import MIB
 
 Record = dict[str, Any]
@@ -76,7 +78,7 @@ def _histograms(store: Store, field: Field, stats: Stats) -> list[Any]:
     width = len(stats.count)
 
     def blocks() -> Any:
-        for rows in scan(store, 2 * MIB):
+        for rows in scan_decoded(store._view, 2 * MIB):
             yield _as_floats(read_block(store, rows, [field.name])[field.name]).reshape(-1, width)
 
     low, high = _as_floats(stats.min), _as_floats(stats.max)
@@ -100,6 +102,7 @@ def _as_floats(values: Values) -> Array:
     assert not isinstance(values, Coded)
     if isinstance(values, Text):
         return np.where(values.lengths > 0, values.lengths, np.nan)
+    values = decode_flat(values) if isinstance(values, Media) else values
     array = values.values if isinstance(values, Ragged) else values
     with np.errstate(over="ignore"):
         floats = array.astype(np.float64)

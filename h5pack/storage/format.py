@@ -18,7 +18,7 @@ import numpy as np
 from h5pack.axes import Constant
 from h5pack.bfloat16 import BFLOAT16, BITS, is_bfloat16
 from h5pack.errors import StoreError
-from h5pack.schema import DType, Field, Kind, Schema, Text
+from h5pack.schema import DType, Encoded, Field, Kind, Schema, Text
 from h5pack.storage.chunking import Cache, Tuning, chunks_per_row, plan_cache, plan_chunks, plan_tile
 from h5pack.storage.history import Addition, Part, Run, parse_record
 
@@ -203,7 +203,7 @@ def _field_record(each: Field) -> dict[str, Any]:
         record["dtype"] = "bfloat16"
     if each.varying == 1:
         del record["varying"]
-    return {key: value for key, value in record.items() if value or key not in ("attrs", "coded")}
+    return {key: value for key, value in record.items() if value or key not in ("attrs", "coded", "encoding")}
 
 
 def _parse_field(record: dict[str, Any]) -> Field:
@@ -221,7 +221,10 @@ def _parse_field(record: dict[str, Any]) -> Field:
     name, varying = _typed(record["name"], str), _typed(record.get("varying", 1), int)
     if not 1 <= varying <= (32 if record["kind"] == "ragged" else 1):
         raise ValueError(f"field {name!r} cannot vary on {varying} axes")
-    return Field(name, record["kind"], dtype, shape, columns, original, attrs, coded, varying)
+    encoding = parse_record(Encoded, record["encoding"]) if "encoding" in record else None
+    if encoding and (encoding.kind not in ("image", "audio") or np.dtype(encoding.dtype).kind not in "iuf"):
+        raise ValueError(f"field {name!r} has no known encoding")
+    return Field(name, record["kind"], dtype, shape, columns, original, attrs, coded, varying, encoding)
 
 
 def format_needed(schema: Schema) -> int:

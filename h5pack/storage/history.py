@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
-_Record = TypeVar("_Record", "Run", "LabelFile", "Part", "Addition")
+from h5pack.schema import Encoded
+
+_Record = TypeVar("_Record", "Run", "LabelFile", "Part", "Addition", Encoded)
 
 
 @dataclass(frozen=True)

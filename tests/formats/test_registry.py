@@ -49,8 +49,8 @@ def test_text_that_looks_like_another_format(head):
         (b"\n<!DOCTYPE html>\n<html><body>Not found</body></html>", "HTML"),
         (b"<html>\r\n<head><title>403</title>", "HTML"),
         (b'<?xml version="1.0"?>\n<Error><Code>AccessDenied</Code></Error>', "error message"),
-        (b"\x89PNG\r\n\x1a\n" + bytes(100), "--format bytes"),
-        (b"RIFF\n\0\0\0WAVE", "--format bytes"),
+        (b"\0\0\0\x18ftypheic" + bytes(100), "--format bytes"),
+        (b"RIFF\n\0\0\0AVI ", "--format bytes"),
     ],
     ids=range(6),
 )

@@ -60,7 +60,7 @@ def test_members_are_decoded_by_their_extension():
     members = {}
     for n, key in enumerate(KEYS):
         members |= {
-            f"{key}.jpg": b"\xff\xd8" * (n + 1),
+            f"{key}.mp4": b"\xff\xd8" * (n + 1),
             f"{key}.cls": b"%d\n" % n,
             f"{key}.txt": f"é{n}".encode(),
             f"{key}.json": json.dumps({"size": n / 2, "by": "me"}).encode(),
@@ -70,7 +70,7 @@ def test_members_are_decoded_by_their_extension():
     same(
         pack(archive("a.tar", members)),
         key=KEYS,
-        jpg=[np.array([255, 216] * n, np.uint8) for n in range(1, 5)],
+        mp4=[np.array([255, 216] * n, np.uint8) for n in range(1, 5)],
         cls=np.arange(4),
         txt=[f"é{n}" for n in range(4)],
         steps=[GRID[:n] for n in range(1, 5)],

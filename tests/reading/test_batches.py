@@ -144,7 +144,9 @@ def test_batches_of_one_give_every_row_or_are_refused(store):
 )
 def test_even_batches_keep_each_ranks_rows_and_repeat_only_at_the_end(store, shuffle, rows, size, ranks):
     view = store.select(slice(rows))
-    batching = batches.BatchOptions(view._view, size, shuffle, 0, False, None, None, None, None)
+    batching = batches.BatchOptions(
+        view._view, size, shuffle, 0, False, None, None, None, None, batches.Augmentation(view._view)
+    )
     epochs = [batches.Epoch(batching, batches.Bookmark(0, size, ranks), n, even=True) for n in range(ranks)]
     even = [[own for _, own in epoch.batches(0, with_index=True)] for epoch in epochs]
     gathered = np.concatenate([np.stack(step).ravel() for step in zip(*even, strict=True)])

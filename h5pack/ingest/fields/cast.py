@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ast
 import json
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from math import prod
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,11 +19,11 @@ import numpy as np
 from h5pack.bfloat16 import is_bfloat16, type_name
 from h5pack.casting import CastError, as_ragged, cast, cast_values
 from h5pack.errors import DataError, quote, quote_some
-from h5pack.formats.options import Target
+from h5pack.formats.options import MEDIA_TARGETS, Target
 from h5pack.ingest.fields.selector import Selector
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.rows import UNSTORED, Heading, Rows
-from h5pack.schema import Coded, DType, Field, Ragged, Text, Values
+from h5pack.schema import Coded, DType, Field, Media, Ragged, Text, Values
 
 
 def cast_fields(
@@ -34,6 +36,10 @@ def cast_fields(
 ) -> Rows:
     """The rows in the types that the recipe names."""
     for field, chosen, named in list(chosen_types(rows, recipe, will_stack=will_stack, only=only)):
+        if str(chosen) in MEDIA_TARGETS and rows.paths and _has_paths(rows.block[field.name]):
+            heading = replace(rows.headings.get(field.name, Heading()), target=chosen)
+            rows = replace(rows, headings={**rows.headings, field.name: heading})
+            continue  # `with_named_files` reads them, a few at a time
         change = partial(retype, field=field, target=chosen, allowed=dict(recipe.categories).get(field.name))
         try:
             if not named and isinstance(chosen, np.dtype) and chosen.kind in "fc":
@@ -108,7 +114,7 @@ def chosen_types(
             chosen is None
             and field.kind in ("array", "ragged")
             and field.dtype.kind in "biufc"
-            and not field.coded
+            and not (field.coded or field.encoding)
         ):
             chosen = recipe.default_target if several or field.columns else None
         if chosen is None and field.kind == "text" and recipe.categorize:
@@ -121,6 +127,12 @@ def retype(values: Values, field: Field, target: Target, allowed: Sequence[str] 
     """Cast to ``target``. Floats may round; any other change, or a name not ``allowed``, is a `CastError`."""
     if allowed is not None:
         return _among(retype(values, field, "category"), allowed, field.name)
+    if str(target) in MEDIA_TARGETS:
+        return as_media(values, field.name, str(target))
+    if field.encoding:
+        raise DataError(
+            f"field {quote(field.name)} holds {field.encoding.kind} files, which cannot be {target}"
+        )
     if isinstance(target, str) and target != "datetime":
         if target == "category":
             return as_category(values, field.name)
@@ -142,6 +154,59 @@ def retype(values: Values, field: Field, target: Target, allowed: Sequence[str] 
         return values
     assert not isinstance(values, Coded)
     return cast_values(values, replace(field, dtype=target), rounding=True, remedy="choose a wider --dtype")
+
+
+def _has_paths(values: Values) -> bool:
+    return isinstance(values, Text | Coded) and any(values.tolist())
+
+
+def is_path_field(rows: Rows, name: str) -> bool:
+    """Whether a field holds the paths of the images or sounds that it is meant to hold."""
+    return str(rows.headings.get(name, Heading()).target) in MEDIA_TARGETS and _has_paths(rows.block[name])
+
+
+def as_media(values: Values, name: str, target: str) -> Media:
+    """Images or sound from the bytes of their files, or from paths that the caller gave in Python."""
+    from h5pack.formats.media import as_target
+
+    if _has_paths(values):
+        return read_named_files(values, name, target, os.fspath)
+    if isinstance(values, Coded) or (isinstance(values, np.ndarray) and (values != values).all()):
+        values = Text.of([""] * len(values))  # all are missing
+    elif isinstance(values, np.ndarray) and values.ndim == 2:
+        values = as_ragged(values)
+    if not isinstance(values, Ragged) or (len(values.values) and values.values[0].nbytes != 1):
+        held = Field.of(name, values).describe()
+        raise DataError(f"--dtype {target} takes the bytes or the paths of files, not {held}", column=name)
+    try:
+        return as_target(values, target)
+    except DataError as error:
+        error.column = name
+        raise
+
+
+def read_named_files(values: Values, name: str, target: str, find: Callable[[str], str]) -> Media:
+    """Images or sound from paths, which ``find`` follows. An empty one is a missing row."""
+    paths, files, problems = values.tolist(), [], {}
+    for row, path in enumerate(paths):
+        try:
+            files.append(Path(find(path)).read_bytes() if path else b"")
+            if path and not files[-1]:
+                raise DataError("this file is empty")
+        except (OSError, ValueError) as error:
+            problems[row] = getattr(error, "strerror", None) or str(error)
+    if not problems:
+        try:
+            found = Ragged.from_lengths(np.frombuffer(b"".join(files), np.uint8), map(len, files))
+            media = as_media(found, name, target)
+            return replace(media, encoding=replace(media.encoding, named=True))
+        except CastError as error:
+            problems = dict(error.problems)
+    refusal = CastError.of_rows(
+        {n: f"{quote(paths[n], 300)}: {why}" for n, why in problems.items()}, len(paths)
+    )
+    refusal.column = name
+    raise refusal
 
 
 def _among(values: Values, allowed: Sequence[str], name: str) -> Coded:

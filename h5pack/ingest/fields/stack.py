@@ -13,7 +13,7 @@ from h5pack.errors import DataError, quote, quote_some
 from h5pack.formats.objects.values import join_exactly
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.rows import Rows
-from h5pack.schema import Block, Field, Ragged, Text, Values, join_values
+from h5pack.schema import Block, Field, Media, Ragged, Text, Values, join_values
 
 
 def stack(block: Block, groups: int = 1) -> Block:
@@ -46,7 +46,7 @@ def reshape_fields(rows: Rows, recipe: Recipe, *, only: Sequence[str] = ()) -> R
         if name not in (only or rows.block):
             continue
         values = rows.block[name]
-        if isinstance(values, Ragged) and not isinstance(values, Text):
+        if isinstance(values, Ragged) and not isinstance(values, Text | Media):
             values = replace(values, values=_reshape(values.values, name, shape))
         else:
             values = _reshape(values, name, shape)

@@ -22,7 +22,8 @@ from h5pack.formats.objects.values import as_array, as_values
 from h5pack.ingest.fields.cast import as_category
 from h5pack.ingest.recipe import Function
 from h5pack.ingest.rows import Rows
-from h5pack.schema import Array, Block, Coded, Ragged, Text, Values, field_names
+from h5pack.reading.media import decode_rows
+from h5pack.schema import Array, Block, Coded, Media, Ragged, Text, Values, field_names
 
 # The values of a field that are looked at to see whether its columns have been reordered.
 _SAMPLE_VALUES = 4096
@@ -183,9 +184,21 @@ def _call(function: Function, block: Block, path: str, one_row: bool, gives_rows
         raise DataError(f"the transform must return a dict of fields, but returned {quote(result)}")
 
     named = dict(zip(field_names(map(str, result)), result.values(), strict=True))
+    # Images and sound that come back as they went stay as their files.
+    kept: Block = {
+        name: values
+        for name, values in block.items()
+        if isinstance(values, Media)
+        and not (one_row and gives_rows)
+        and _is_unchanged(values, [named.get(name)] if one_row else named.get(name))
+    }
     if one_row and not gives_rows:
-        return {name: as_values([value], name) for name, value in named.items()}
-    rows = {name: _own(as_values(value, name)) for name, value in named.items() if _has_rows(value)}
+        return {name: kept.get(name) or as_values([value], name) for name, value in named.items()}
+    rows = {
+        name: kept.get(name) or _own(as_values(value, name))
+        for name, value in named.items()
+        if _has_rows(value)
+    }
     lengths = {name: len(values) for name, values in rows.items()}
     if len(set(lengths.values())) > 1:
         raise DataError(
@@ -196,6 +209,15 @@ def _call(function: Function, block: Block, path: str, one_row: bool, gives_rows
         name: rows[name] if name in rows else as_values([value], name)[repeats]
         for name, value in named.items()
     }
+
+
+def _is_unchanged(media: Media, rows: Any) -> bool:
+    if not isinstance(rows, list) or len(rows) != len(media):
+        return False
+    own = (decode_rows(media[n : n + 1])[0] for n in range(len(media)))
+    return all(
+        np.array_equal(a, b) and a.dtype == np.asarray(b).dtype for a, b in zip(own, rows, strict=True)
+    )
 
 
 def _has_rows(value: Any) -> bool:
@@ -211,6 +233,8 @@ def _own(values: Values) -> Values:
 def _for_user(values: Values) -> Any:
     if isinstance(values, Text | Coded):
         return np.array(values.tolist(), object)
+    if isinstance(values, Media):
+        return decode_rows(values)
     if isinstance(values, Ragged):
         return [row.copy() for row in values.tolist()]
     return values if values.flags.writeable else values.copy()

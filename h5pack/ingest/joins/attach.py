@@ -19,6 +19,7 @@ from h5pack.ingest.joins.join import join
 from h5pack.ingest.plan import Plan, Widened
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.rows import Heading, Result, Rows, Start
+from h5pack.ingest.stages.named_files import with_named_files
 from h5pack.ingest.stages.progress import numbered
 from h5pack.schema import take_rows
 from h5pack.storage.ledger import Entry, Role, file_among
@@ -203,7 +204,7 @@ class _Attachment:
                 self._check.match(self._first, count)
 
     def _read(self, unnumbered: Generator[Result]) -> Generator[Rows]:
-        with closing(numbered(unnumbered)) as results:
+        with closing(with_named_files(numbered(unnumbered), self._own)) as results:
             for result in results:
                 if result.notes or result.constants:
                     self._findings.append(result)
