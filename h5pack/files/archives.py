@@ -225,9 +225,8 @@ def _tar_headers(stream: Stream) -> Iterator[Any]:
 
     file: Any = tarfile.TarFile(fileobj=stream, encoding="utf-8")
     while info := file.next():
-        if (
-            info.size < 0 or file.offset < info.offset_data
-        ):  # some versions of tarfile would go round for ever
+        # Some versions of tarfile would go round for ever.
+        if info.size < 0 or file.offset < info.offset_data:
             raise ValueError("a size is negative")
         yield info
         file.members.clear()

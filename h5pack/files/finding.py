@@ -179,9 +179,9 @@ class _Finder:
                 raise DataError(problem, path=argument or "''") from error
 
     def add_urls(self, urls: Iterable[str]) -> None:
-        home = _NAMED
         from h5pack.files.remote import look_up
 
+        home = _NAMED
         for found in look_up(urls):
             before = self._counts()
             named = found.is_file or _spells_extension(found.pattern)
@@ -410,10 +410,8 @@ class _Finder:
             for usual, _ in Counter(filter(None, kinds)).most_common(1):
                 spares = {file[1] for file, kind in zip(waiting, kinds, strict=True) if kind == usual}
         # If nothing has a known ending, the other files must be the ones meant.
-        is_bare, takes_all = (
-            len(self.found) == before[0],
-            self._search.format_given or not (spares or is_folder),
-        )
+        is_bare = len(self.found) == before[0]
+        takes_all = self._search.format_given or not (spares or is_folder)
         named = {home: replace(home, named=True) for home, *_ in waiting}
         for home, path, *numbers in waiting:
             if is_bare and (takes_all or path in spares):

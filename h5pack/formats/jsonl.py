@@ -174,8 +174,7 @@ def _whole_table(value: Any, options: ReadOptions, rules: Rules | None, like_pan
     has_lists = list in map(type, leaves.values())
     if has_lists and options.layout == "concat" and not rules:
         return object_table(value, options)
-    dropped = options.dropped(tuple(leaves))
-    kept = {name: leaf for position, (name, leaf) in enumerate(leaves.items()) if position not in dropped}
+    kept = options.undropped(leaves)
     if not rules:
         refuse_unclear_keys(value, options)
         refuse_unclear_rows(kept, options, one_row=True)

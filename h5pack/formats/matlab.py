@@ -9,9 +9,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from h5pack.errors import DataError, quote, quote_some
+from h5pack.errors import DataError, quote
 from h5pack.extras import need
-from h5pack.files.names import glob_matcher, natural_key
 from h5pack.files.seeking import random_access
 from h5pack.files.source import Source, Stream
 from h5pack.formats.objects.lazy import as_lazy
@@ -19,27 +18,20 @@ from h5pack.formats.objects.values import as_values
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
 from h5pack.formats.table import Job
+from h5pack.formats.trees import match_groups
 from h5pack.formats.variables import Columns, Group, Variable, unreadable
-from h5pack.schema import Array, Values, unique_names
+from h5pack.schema import Array, Values
 
 
 def read_matlab(source: Source, stream: Stream, options: ReadOptions, rules: Rules | None) -> Iterator[Job]:
     with random_access(source, stream) as file:
         contents = _load(file)
-    parts = dict(_walk(contents))
-    pattern = (options.from_group or "").strip("/")
-    matches = [pattern] if pattern in parts else list(filter(glob_matcher(pattern), parts))
-    if not matches:
-        raise DataError(f"it has no variable {quote(pattern)}, only {quote_some(filter(None, parts), 12)}")
-    for path in matches:
-        inner = [(below, part) for below, part in _walk(parts[path]) if not isinstance(part, dict)]
-        names = unique_names(below.replace("/", ".") or "data" for below, _ in inner)
-        dropped = options.dropped(tuple(names))
-        group = Group(f"/{path}")
-        for position, (name, (_, value)) in enumerate(zip(names, inner, strict=True)):
-            if position in dropped:
-                group.variables[name] = None
-            elif 0 not in np.shape(value):
+    for path, leaves in match_groups(contents, options.from_group).items():
+        group = Group(path, dict.fromkeys(leaves))
+        for name, value in options.undropped(leaves).items():
+            if 0 in np.shape(value):
+                del group.variables[name]
+            else:
                 group.variables[name] = _variable(name, value, options)
                 group.shapes[name] = (max(value.shape),) if _is_vector(value) else value.shape
         fit_vectors(group, options)
@@ -81,16 +73,6 @@ def _open_structs(value: Any) -> Any:
     return {name: value[name] for name in value.dtype.names}
 
 
-def _walk(part: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """A struct and all that it holds, with their paths: its arrays first, and each kind in natural order."""
-    yield path, part
-    if isinstance(part, dict):
-        for name in sorted(
-            part, key=lambda name: (isinstance(part[name], dict), natural_key(name, fold_case=False))
-        ):
-            yield from _walk(part[name], f"{path}/{name}".lstrip("/"))
-
-
 def _is_vector(value: Any) -> bool:
     return bool(value.ndim < 2 or (value.ndim == 2 and 1 in value.shape))
 
@@ -122,13 +104,13 @@ def _variable(name: str, value: Any, options: ReadOptions) -> Variable:
 
 def _cell_rows(name: str, cells: Array) -> Values:
     """A row for each cell of a vector of cells, which hold all strings or all numbers."""
-    if max(cells.shape) != cells.size or any(
-        type(cell) is not np.ndarray or cell.dtype.hasobject for cell in cells.flat
-    ):
+    is_plain = all(type(cell) is np.ndarray and not cell.dtype.hasobject for cell in cells.flat)
+    has_text = is_plain and any(cell.dtype.kind == "U" for cell in cells.flat)
+    # Beside text, a cell may hold one line or nothing.
+    is_mixed = has_text and any(cell.size > (1 if cell.dtype.kind == "U" else 0) for cell in cells.flat)
+    if max(cells.shape) != cells.size or not is_plain or is_mixed:
         raise unreadable(name, "cells that are no vector of strings or of numbers")
-    if any(cell.dtype.kind == "U" for cell in cells.flat):
-        if any(cell.size > (cell.dtype.kind == "U") for cell in cells.flat):
-            raise unreadable(name, "cells that are no vector of strings or of numbers")
+    if has_text:
         return as_values([cell.item() if cell.size else "" for cell in cells.flat], name)
     # MATLAB has no arrays of fewer than two axes.
     if all(cell.size <= 1 for cell in cells.flat):

@@ -17,35 +17,34 @@ from typing import Any
 import numpy as np
 
 from h5pack.axes import Axes, is_time, row_dimension
-from h5pack.errors import DataError, quote, quote_some
+from h5pack.errors import DataError, quote_some
 from h5pack.extras import need
-from h5pack.files.names import glob_matcher, natural_key
 from h5pack.files.seeking import local_file
 from h5pack.files.source import Source, Stream
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
 from h5pack.formats.table import Job
+from h5pack.formats.trees import match_groups
 from h5pack.formats.variables import (
+    GUESSED_VALUE_BYTES,
+    Attributes,
     Columns,
     Group,
     Role,
     Variable,
-    attribute_variable,
     plain_columns,
     unreadable,
     with_enum,
 )
 from h5pack.reading.readers import text_names, to_ragged
-from h5pack.schema import Array, DType, Text, Values, unique_names
+from h5pack.schema import Array, DType, Text, Values
 from h5pack.storage.read.conventions import ATTRIBUTES, SCALING, interpret
 from h5pack.storage.read.geometry import without_axis
 
 # The netCDF library is not thread-safe. Only reading takes this lock: jobs decode side by side.
 _LIBRARY = threading.RLock()
-_GUESSED_VALUE_BYTES = 256
 # Each variable has a chunk cache of its own. The large ones are read in whole chunks, and need none.
 _CACHE_BYTES = 1 << 20
-_in_order = partial(sorted, key=partial(natural_key, fold_case=False))
 
 
 def read_netcdf(source: Source, stream: Stream, options: ReadOptions, rules: Rules | None) -> Iterator[Job]:
@@ -81,15 +80,13 @@ def _opened(path: str, options: ReadOptions) -> Iterator[tuple[Any, list[str]]]:
         finally:
             library.set_chunk_cache(*usual)
     try:
-        skipped = re.findall(
-            r"variable '(.+)' has unsupported", "\n".join(str(each.message) for each in said)
-        )
+        messages = "\n".join(str(each.message) for each in said)
+        skipped = re.findall(r"variable '(.+)' has unsupported", messages)
         with _LIBRARY:
             file.set_auto_maskandscale(False)
-            if file.disk_format == "NETCDF3" and (size := os.path.getsize(path)) < (
-                least := _least_size(file)
-            ):
-                raise DataError(f"the file is cut short: it has {size:,} of {least:,} bytes; copy it again")
+            size, least = os.path.getsize(path), _least_size(file) if file.disk_format == "NETCDF3" else 0
+        if size < least:
+            raise DataError(f"the file is cut short: it has {size:,} of {least:,} bytes; copy it again")
         yield file, skipped
     finally:
         with _LIBRARY:
@@ -124,68 +121,48 @@ def _least_size(file: Any) -> int:
 
 def _groups(file: Any, skipped: list[str], options: ReadOptions) -> list[Group]:
     """The variables of each match of ``--from-group``, in natural order."""
-    for position, name in enumerate(skipped):
-        if position not in options.dropped(tuple(skipped)) and options.from_group is None:
-            raise unreadable(name, "a type that the netCDF library cannot read")
-    parts = dict(_walk(file))
-    pattern = (options.from_group or "").strip("/")
-    matches = [pattern] if pattern in parts else list(filter(glob_matcher(pattern), parts))
-    found = {path: leaves for path in matches if (leaves := _leaves(path, parts, matches))}
-    if not found:
-        held = [path for path in parts if path]
-        raise DataError(
-            f"it has no variables in {quote(pattern or '/')}"
-            + (f", only {quote_some(held, 12)}" if held else "")
-        )
-    if len(found) == 1:
-        _refuse_sources(parts[next(iter(found))])
-    groups = [_group(f"/{path}", parts[path], leaves, options) for path, leaves in found.items()]
-    for group in groups:
-        group.variables |= dict.fromkeys(skipped if options.from_group is None else ())
+    unread = dict.fromkeys(skipped if options.from_group is None else ())
+    for name in options.undropped(unread):
+        raise unreadable(name, "a type that the netCDF library cannot read")
+    found = match_groups(_as_tree(file), options.from_group)
+    groups = []
+    for path, leaves in found.items():
+        part = file if path == "/" else file[path]
+        if len(found) == 1 and _is_group(part):
+            _refuse_sources(part)
+        groups.append(group := _group(path, leaves, options))
+        group.variables |= unread
+        group.add_attributes(options.attr, partial(_owners, part, leaves))
     return groups
 
 
-def _walk(group: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Every group and variable, with its path from the root."""
-    yield path, group
-    prefix = path and f"{path}/"
-    yield from ((prefix + name, group.variables[name]) for name in _in_order(group.variables))
-    for name in _in_order(group.groups):
-        yield from _walk(group.groups[name], prefix + name)
+def _as_tree(group: Any) -> dict[str, Any]:
+    return {**group.variables, **{name: _as_tree(inner) for name, inner in group.groups.items()}}
 
 
 def _is_group(part: Any) -> bool:
     return hasattr(type(part), "groups")
 
 
-def _leaves(path: str, parts: dict[str, Any], matches: list[str]) -> dict[str, Any]:
-    """The variables of a match under names such as ``obs.state``, without those of other matches."""
-    if not _is_group(parts[path]):
-        return {"data": parts[path]}
-    inner = [(below, part) for below, part in _walk(parts[path]) if below]
-    apart = tuple(f"{below}/" for below, _ in inner if f"{path}/{below}".lstrip("/") in matches)
-    own = [
-        (below, part) for below, part in inner if not _is_group(part) and not f"{below}/".startswith(apart)
-    ]
-    names = unique_names(below.replace("/", ".") for below, _ in own)
-    return dict(zip(names, (part for _, part in own), strict=True))
-
-
-def _refuse_sources(part: Any) -> None:
+def _refuse_sources(group: Any) -> None:
     """Sub-groups that hold the same variables, such as stations, are more rows, and not more fields."""
-    if _is_group(part) and not part.variables:
-        kinds = [frozenset(group.variables) for group in part.groups.values() if group.variables]
-        if len(set(kinds)) < len(kinds):
-            pattern = shlex.quote(f"{part.path}/*".lstrip("/"))
-            raise DataError(
-                f"its groups {quote_some(part.groups)} are alike; name them, as in --from-group {pattern}"
-            )
+    kinds = [frozenset(inner.variables) for inner in group.groups.values() if inner.variables]
+    if not group.variables and len(set(kinds)) < len(kinds):
+        remedy = f"name them, as in --from-group {shlex.quote(f'{group.path}/*'.lstrip('/'))}"
+        raise DataError(f"its groups {quote_some(group.groups)} are alike; {remedy}")
 
 
-def _group(path: str, part: Any, leaves: dict[str, Any], options: ReadOptions) -> Group:
+def _owners(part: Any, leaves: dict[str, Any], name: str) -> Iterator[Attributes]:
+    """The attributes of the variable of that name or, without one, of a match and each group around it."""
+    owner = leaves.get(name) if name else part
+    while owner is not None:
+        yield owner.ncattrs(), owner.getncattr
+        owner = None if name else owner.parent if _is_group(owner) else owner.group()
+
+
+def _group(path: str, leaves: dict[str, Any], options: ReadOptions) -> Group:
     """Choose the dimension of the rows, and give each variable its role by whether it has that one."""
-    dropped = options.dropped(tuple(leaves))
-    kept = {name: each for position, (name, each) in enumerate(leaves.items()) if position not in dropped}
+    kept = options.undropped(leaves)
     dimensions = [dimension for each in kept.values() for dimension in each.get_dims()]
     coordinates = {each.name: own for each in dimensions if (own := _coordinate(each)) is not None}
     bounded = {
@@ -213,7 +190,6 @@ def _group(path: str, part: Any, leaves: dict[str, Any], options: ReadOptions) -
         role: Role = "rows" if along in each.dimensions else "constant" if is_axis else "static"
         attrs = {**_attributes(bounded.get(each.name), {"units", "calendar"}), **_attributes(each)}
         group.variables[name] = _variable(name, each, along, role, attrs, options, alone=len(kept) == 1)
-    group.add_attributes({name: _find_attribute(name, part, leaves) for name in options.attr})
     return group
 
 
@@ -234,19 +210,6 @@ def _array_dimensions(variable: Any) -> tuple[str, ...]:
 
 def _attributes(owner: Any, keys: Collection[str] = ATTRIBUTES) -> dict[str, Any]:
     return {} if owner is None else {key: owner.getncattr(key) for key in owner.ncattrs() if key in keys}
-
-
-def _find_attribute(name: str, part: Any, leaves: dict[str, Any]) -> Variable:
-    """An attribute of a match or of a group around it, or ``VARIABLE@name``."""
-    owner, _, key = name.rpartition("@")
-    owners = [leaves[owner]] if owner in leaves else [part]
-    while owner not in leaves and (
-        outer := owners[-1].parent if _is_group(owners[-1]) else owners[-1].group()
-    ):
-        owners.append(outer)
-    key = key if owner in leaves else name
-    value = next((each.getncattr(key) for each in owners if key in each.ncattrs()), None)
-    return attribute_variable(name, value, [key for each in owners for key in each.ncattrs()])
 
 
 def _variable(
@@ -270,9 +233,8 @@ def _variable(
     is_varying = stored.dtype is str or type(stored.datatype).__name__ == "VLType"
     dtype = np.dtype(object) if is_varying else getattr(stored.datatype, "dtype_view", stored.dtype)
     stored.set_auto_chartostring(dtype.names is not None)
-    size = (
-        prod(stored.shape) // max(sides[axis], 1) * (_GUESSED_VALUE_BYTES if is_varying else dtype.itemsize)
-    )
+    value_bytes = GUESSED_VALUE_BYTES if is_varying else dtype.itemsize
+    size = prod(stored.shape) // max(sides[axis], 1) * value_bytes
     chunks = stored.chunking()
     chunk_rows = chunks[axis] if isinstance(chunks, list) else 1
 
@@ -303,9 +265,8 @@ def _variable(
     named = [each for n, each in enumerate(dimensions) if n != axis or role != "rows"]
     if named and len(columns) == 1:
         kept = {"dimensions": named, **kept}
-    variable = Variable(
-        sides[axis], shape, read, columns, lambda: size, chunk_rows, role, not dimensions, 0, kept
-    )
+    variable = Variable(sides[axis], shape, read, columns, lambda: size, chunk_rows, role)
+    variable = replace(variable, is_scalar=not dimensions, attrs=kept)
     if members := getattr(stored.datatype, "enum_dict", None):
         return with_enum(variable, name, {int(number): word for word, number in members.items()}, options)
     return variable

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeVar
 
 from h5pack.schema import DType
 
+T = TypeVar("T")
 Layout: TypeAlias = Literal["auto", "stack", "concat", "ragged"]
 Target: TypeAlias = "DType | Literal['text', 'category', 'datetime', 'image', 'mask', 'rgb', 'audio']"
 #: The types that make images or sound of a column of bytes or paths.
@@ -83,6 +84,11 @@ class ReadOptions:
     def dropped(self, names: tuple[str, ...]) -> set[int]:
         """The positions of the columns that ``--drop`` leaves out."""
         return {position for position, target in self.declared(names).items() if target is None}
+
+    def undropped(self, named: Mapping[str, T]) -> dict[str, T]:
+        """The entries that ``--drop`` does not name."""
+        dropped = self.dropped(tuple(named))
+        return dict(entry for position, entry in enumerate(named.items()) if position not in dropped)
 
     @property
     def stacks(self) -> bool:

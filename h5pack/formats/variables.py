@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
@@ -25,7 +25,11 @@ from h5pack.units import MIB, format_size
 MAX_BAND_BYTES = 128 * MIB
 #: Constants are held in memory, and compared with those of each source.
 MAX_CONSTANT_BYTES = 256 * MIB
+#: The size to expect of a string or a sequence, whose length a file does not tell.
+GUESSED_VALUE_BYTES = 256
 
+#: The names of some attributes, and the function that reads one.
+Attributes = tuple[Sequence[str], Callable[[str], Any]]
 #: For each column of a variable, the function that takes it from stored rows.
 Columns = dict[str, Callable[[Any], Values]]
 #: ``rows``: it has a value for each row. ``repeated``: all of it goes on every row. ``constant``: it is
@@ -59,6 +63,10 @@ class Variable:
         shape = values.shape[1:] if isinstance(values, np.ndarray) else ()
         size = values.nbytes // max(len(values), 1)
         return cls(len(values), shape, values.__getitem__, {name: lambda rows: rows}, lambda: size)
+
+    def read_for(self, run: slice) -> Any:
+        """What a run of the source's rows needs: as many of its own, or all of it."""
+        return self.read(run if self.role == "rows" else slice(0, self.rows))
 
     def as_scalar(self) -> Variable:
         return replace(self, role="repeated", is_scalar=True)
@@ -133,17 +141,6 @@ def _name_numbers(names: Mapping[int, str], take: Callable[[Array], Any], stored
     return Coded.of(names.get(n, str(int(n))) if n == n else "" for n in numbers.tolist())[codes]
 
 
-def attribute_variable(name: str, value: Any, others: Sequence[str]) -> Variable:
-    """An attribute that ``--attr`` names, to go on every row. It is None if there are only ``others``."""
-    if value is None:
-        raise DataError(
-            f"it has no attribute {quote(name)}" + (f", only {quote_some(others, 20)}" if others else "")
-        )
-    array = np.asarray(value)
-    row = as_values([array.item()] if array.dtype.kind in "OSU" and array.size == 1 else array[None], name)
-    return Variable.of(name, row).as_scalar()
-
-
 def keep_undropped(table: Table, options: ReadOptions) -> Table:
     """The table without the constants and the attributes (``NAME@units``) that ``--drop`` names."""
     owners = {**table.attrs, **{name: each.attrs for name, each in table.constants.items()}}
@@ -177,14 +174,26 @@ class Group:
     def kept(self) -> dict[str, Variable]:
         return {name: each for name, each in self.variables.items() if each is not None}
 
-    def add_attributes(self, attributes: Mapping[str, Variable]) -> None:
-        names = unique_names(attributes, self.variables)
-        self.variables |= dict(zip(names, attributes.values(), strict=True))
+    def add_attributes(self, wanted: Sequence[str], owners: Callable[[str], Iterable[Attributes]]) -> None:
+        """Put on every row the attributes that ``--attr`` names.
+
+        ``owners`` gives those of an array by its name, and for "" those of the group and each one around it.
+        """
+        for name, own in zip(wanted, unique_names(wanted, self.variables), strict=True):
+            array, _, key = name.rpartition("@")
+            if not (array and (places := list(owners(array)))):
+                places, key = list(owners("")), name
+            value = next((read(key) for keys, read in places if key in keys), None)
+            if value is None:
+                others = quote_some((each for keys, _ in places for each in keys), 20)
+                raise DataError(f"it has no attribute {quote(name)}" + (others and f", only {others}"))
+            value = np.asarray(value)
+            row = [value.item()] if value.dtype.kind in "OSU" and value.size == 1 else value[None]
+            self.variables[own] = Variable.of(name, as_values(row, name)).as_scalar()
 
     def plan(self, options: ReadOptions) -> Plan:
         """Decide what becomes of each variable, and how many rows to read at a time."""
-        stacks = options.layout in ("stack", "ragged")
-        rows, variables, notes = self._line_up(options, stacks)
+        rows, variables, notes = self._line_up(options)
         constants = {name: each for name, each in variables.items() if each.role == "constant"}
         _check_size(constants)
         fields = {name: each for name, each in variables.items() if name not in constants}
@@ -204,26 +213,20 @@ class Group:
         dropped = options.dropped(names)
         wanted = {n: own for n, own in enumerate(spelled) if own[0] in fields and n not in dropped}
         attrs = {names[n]: fields[name].attrs for n, (name, _) in wanted.items() if fields[name].attrs}
-        remedy = "" if stacks or options.rows_like else _advise_repeating(fields)
+        remedy = "" if options.stacks or options.rows_like else _advise_repeating(fields)
         notes = [*self.notes, *notes, *(note for each in variables.values() for note in each.notes)]
 
         def fetch(run: slice) -> Callable[[], Table]:
             needed = [name for name, _ in wanted.values()] if run.stop else []
             needed += [] if run.start else list(constants)
-            stored = {
-                name: each.read(run if each.role == "rows" else slice(0, each.rows))
-                for name in dict.fromkeys(needed)
-                if (each := variables[name])
-            }
+            stored = {name: variables[name].read_for(run) for name in dict.fromkeys(needed)}
             return partial(make_table, run, stored)
 
         def make_table(run: slice, stored: dict[str, Any]) -> Table:
             count, columns = run.stop - run.start, {}
             for position, (name, column) in wanted.items() if count else ():
                 values = fields[name].columns[column](stored[name])
-                columns[position] = (
-                    values if fields[name].role == "rows" else _repeat(name, fields[name], values, count)
-                )
+                columns[position] = _as_rows(name, fields[name], values, count)
             table = Table(names, count, columns, labels=self.labels, one_row=one_row, attrs=attrs)
             if not run.start:
                 offers = {name: remedy if self.kept[name].role == "static" else "" for name in constants}
@@ -233,11 +236,9 @@ class Group:
         rows = 1 if rows is None else rows
         return Plan(self.path, rows, size, fetch, partial(cut_rows, rows, size, chunk_rows))
 
-    def _line_up(
-        self, options: ReadOptions, stacks: bool
-    ) -> tuple[int | None, dict[str, Variable], list[Note]]:
+    def _line_up(self, options: ReadOptions) -> tuple[int | None, dict[str, Variable], list[Note]]:
         """The number of rows, or None if the source is one; each variable in its final role; and notes."""
-        variables = self.kept
+        variables, stacks = self.kept, options.stacks
         leading = {name: each.rows for name, each in variables.items() if each.role == "rows"}
         leading = leading or {name: each.rows for name, each in variables.items() if each.role == "optional"}
         lengths = set(leading.values())
@@ -259,20 +260,16 @@ class Group:
         repeats = "repeated" in roles.values()
         if stacks and (len(lengths) > 1 or (repeats and rows)):
             rows = None
-        settled = {}
-        for name, each in variables.items():
-            whole = rows is None and roles[name] == "rows"
-            settled[name] = (
-                replace(each, role="repeated", axis=0) if whole else replace(each, role=roles[name])
-            )
+        settled = {name: replace(each, role=roles[name]) for name, each in variables.items()}
+        for name, role in roles.items():
+            if rows is None and role == "rows":  # it is one value now, with its rows as the first axis
+                settled[name] = replace(settled[name], role="repeated", axis=0)
         return rows if rows is not None or repeats or leading else 0, settled, notes
 
     def _unequal(self, lengths: dict[str, int]) -> DataError:
         """The error for arrays of different lengths, with the flags that get past it."""
-        sizes, weights = (
-            {name: rows * self.kept[name].row_bytes() for name, rows in lengths.items()},
-            Counter[int](),
-        )
+        sizes = {name: rows * self.kept[name].row_bytes() for name, rows in lengths.items()}
+        weights = Counter[int]()
         for name, rows in lengths.items():
             weights[rows] += sizes[name]
         [(kept, _)] = weights.most_common(1)
@@ -312,17 +309,15 @@ def _check_size(constants: Mapping[str, Variable]) -> None:
         )
 
 
-def _repeat(name: str, variable: Variable, values: Values, count: int) -> Values:
-    """All of a variable's values, on each of that many rows."""
+def _as_rows(name: str, variable: Variable, values: Values, count: int) -> Values:
+    """A variable's values as that many rows. If it has no rows of its own, all of it goes on each."""
+    if variable.role == "rows":
+        return values
     if not variable.is_scalar:
         if not isinstance(values, np.ndarray):
             raise unreadable(name, "many strings or sequences, which make no single row")
         values = np.moveaxis(values, 0, variable.axis)[None]
-    return (
-        np.repeat(values, count, axis=0)
-        if isinstance(values, np.ndarray)
-        else values[np.zeros(count, np.intp)]
-    )
+    return values.repeat(count, 0) if isinstance(values, np.ndarray) else values[np.zeros(count, np.intp)]
 
 
 def _make_constants(

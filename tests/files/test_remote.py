@@ -29,7 +29,7 @@ from h5pack.errors import DataError, StoreError, UsageError
 from h5pack.files import remote
 from h5pack.files.fetching import fetch_ahead
 from h5pack.files.remote import clients, download
-from h5pack.files.urls import split_url, url_name
+from h5pack.files.urls import redact, split_url, url_name
 from h5pack.ingest.search import find_readable
 
 pytest.importorskip("fsspec")
@@ -97,7 +97,7 @@ def data_of(path):
     ],
 )
 def test_redact(url, shown):
-    assert remote.redact(url) == shown
+    assert redact(url) == shown
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,10 @@ from h5pack.files.remote.clients import connect
 from h5pack.files.remote.collector import collector_paused
 from h5pack.files.remote.listing import look_up
 from h5pack.files.remote.retries import Missing
-from h5pack.files.urls import is_url, redact, split_url
+from h5pack.files.urls import split_url
 from h5pack.units import MIB
 
-__all__ = ["collector_paused", "exists", "is_url", "look_up", "redact", "upload"]
+__all__ = ["collector_paused", "exists", "look_up", "upload"]
 
 
 def exists(url: str) -> bool:

@@ -59,9 +59,8 @@ class File(NamedTuple):
         version = -1
         if key is not None:
             mark = str(details[key])
-            if key.lower() == "etag" and not mark.endswith(
-                '"'
-            ):  # some servers leave the quotes off in listings
+            # Some servers leave the quotes off in listings.
+            if key.lower() == "etag" and not mark.endswith('"'):
                 mark = f'"{mark}"'
             version = int.from_bytes(hashlib.sha256(mark.encode(errors="replace")).digest()[:7], "big")
         return cls(path, -1 if size is None else int(size), version)
@@ -149,9 +148,8 @@ class Client:
         from fsspec.core import strip_protocol
 
         base = strip_protocol(self._url(root)).rstrip("/") + "/"
-        for key, details in self.retry(
-            root, partial(self._system.find, self._url(root), detail=True)
-        ).items():
+        found = self.retry(root, partial(self._system.find, self._url(root), detail=True))
+        for key, details in found.items():
             if key.startswith(base) and details["type"] == "file" and not key.endswith("/"):
                 yield File.of(key[len(base) :], details.get("size"), details)
 
@@ -464,9 +462,5 @@ def _whole_size(content_range: str) -> int | None:
 
 def _file_in(path: str, answer: Any) -> File:
     """What a web server's answer says of the whole file. 416 says that it ends before the range asked for."""
-    size = (
-        answer.content_length
-        if answer.status == 200
-        else _whole_size(answer.headers.get("Content-Range", ""))
-    )
-    return File.of(path, 0 if answer.status == 416 else size, answer.headers)
+    size = _whole_size(answer.headers.get("Content-Range", ""))
+    return File.of(path, {200: answer.content_length, 416: 0}.get(answer.status, size), answer.headers)

@@ -9,16 +9,16 @@ from dataclasses import replace
 from functools import partial
 
 from h5pack.errors import DataError, Note, quote_some
-from h5pack.formats.hdf5.rows import Reading
+from h5pack.formats.hdf5.rows import Reading, stands_alone
 from h5pack.formats.hdf5.variables import is_encoded, other_parts, read_variable, read_words
 from h5pack.formats.matlab import fit_vectors
 from h5pack.formats.stores import store_tables
 from h5pack.formats.table import BLOCK_BYTES
 from h5pack.formats.variables import (
     MAX_BAND_BYTES,
+    Attributes,
     Group,
     Plan,
-    attribute_variable,
     cut_rows,
     unreadable,
 )
@@ -61,13 +61,13 @@ def _survey(node: Node, reading: Reading, matches: Collection[str]) -> Group:
 
     def is_leaf(leaf: Node) -> bool:
         is_array = is_encoded(leaf) and not (is_other(leaf) and leaf.child("indptr"))  # it stays sparse
-        return leaf.path in matches or reading.stands_alone(leaf) or is_array
+        return leaf.path in matches or stands_alone(leaf) or is_array
 
     group = Group(node.path)
     leaves = [("data", node)]
     if node.is_group and not is_encoded(node):
         leaves = [(name, leaf) for name, leaf in node.leaves(is_leaf) if leaf.path not in matches]
-    if len(matches) == 1 and _holds_sources(node, [leaf for _, leaf in leaves], reading):
+    if len(matches) == 1 and _holds_sources(node, [leaf for _, leaf in leaves]):
         return group
     own = {leaf.path for _, leaf in leaves if leaf is node or (leaf.parent == node.path and leaf.is_dataset)}
     leaves.sort(key=lambda each: each[1].path not in own)
@@ -75,15 +75,15 @@ def _survey(node: Node, reading: Reading, matches: Collection[str]) -> Group:
     beside = {f"{name}.{part}": each for name, leaf in encoded for part, each in other_parts(leaf)}
     leaves += beside.items()
     names = unique_names(name for name, _ in leaves)
-    dropped = {names[position] for position in reading.dropped(names)}
+    kept = reading.options.undropped(dict(zip(names, (leaf for _, leaf in leaves), strict=True)))
     lengths = {name: leaf.shape[0] for name, leaf in leaves if leaf.path in own and leaf.has_rows}
     # A dataset that had to be dropped for its length is no neighbour of a compound one.
-    alone = len(lengths) == 1 or (len(lengths.keys() - dropped) == 1 < len(set(lengths.values())))
+    alone = len(lengths) == 1 or (len(lengths.keys() & kept) == 1 < len(set(lengths.values())))
 
     for name, (_, leaf) in zip(names, leaves, strict=True):
-        if name in dropped:
+        if name not in kept:
             group.variables[name] = None
-        elif leaf.is_group and reading.stands_alone(leaf):
+        elif leaf.is_group and stands_alone(leaf):
             raise unreadable(name, "a source of its own, which --from-group reads")
         elif variable := read_variable(leaf, name, reading, alone=alone and name in lengths):
             if is_other(leaf) or (name in beside and variable.role == "rows"):
@@ -94,34 +94,28 @@ def _survey(node: Node, reading: Reading, matches: Collection[str]) -> Group:
     if any(leaf.has_attr("MATLAB_class") for _, leaf in leaves[:1]):
         fit_vectors(group, reading.options)
     if group.kept:
-        _add_attributes(node, group, reading)
+        group.add_attributes(reading.options.attr, partial(_owners, node))
+        left = [name for name in node.attr_names() if not _OWN_ATTRIBUTES.fullmatch(name)]
+        if left and node.is_group and not reading.options.attr:
+            remedy = f"--attr {shlex.quote(left[0])} puts one on every row"
+            text = f"attributes are not stored: {quote_some(left, 12)}; {remedy}"
+            group.notes.append(Note("attributes", text, warning=False))
     return group
 
 
-def _add_attributes(node: Node, group: Group, reading: Reading) -> None:
-    """Add what ``--attr`` names: attributes of the node or of a group around it, or ``DATASET@name``."""
-    wanted, found = reading.options.attr, {}
-    for name in wanted:
-        dataset, _, key = name.rpartition("@")
-        if dataset and (owner := node.find(dataset)):
-            owners = [owner]
-        else:
-            owners, key = list(node.outwards()), name
-        value = next((each.attr(key) for each in owners if each.has_attr(key)), None)
-        found[name] = attribute_variable(name, value, [key for each in owners for key in each.attr_names()])
-    group.add_attributes(found)
-    left = [name for name in node.attr_names() if not _OWN_ATTRIBUTES.fullmatch(name)]
-    if left and node.is_group and not wanted:
-        remedy = f"--attr {shlex.quote(left[0])} puts one on every row"
-        text = f"attributes are not stored: {quote_some(left, 12)}; {remedy}"
-        group.notes.append(Note("attributes", text, warning=False))
+def _owners(node: Node, name: str) -> Iterator[Attributes]:
+    """The attributes of the dataset of that name or, without one, of a node and each group around it."""
+    owner = node.find(name) if name else node
+    while owner:
+        yield owner.attr_names(), owner.attr
+        owner = None if name or owner.path == "/" else owner[owner.parent]
 
 
-def _holds_sources(node: Node, leaves: list[Node], reading: Reading) -> bool:
+def _holds_sources(node: Node, leaves: list[Node]) -> bool:
     """Whether all rows lie in sub-groups that are sources, such as episodes: more rows, not more fields."""
     inside: dict[str, set[str]] = {}
     for leaf in leaves:
-        if leaf.has_rows or (leaf.is_group and not reading.stands_alone(leaf)):
+        if leaf.has_rows or (leaf.is_group and not stands_alone(leaf)):
             inside.setdefault(leaf.parent, set()).add(leaf.name)
     if not inside:
         return any(leaf.is_group for leaf in leaves)
@@ -143,12 +137,12 @@ def plan_store(node: Node, reading: Reading, matches: Collection[str]) -> Plan:
     """A store's fields, with their column names and categories, and the datasets that were added to it."""
     fields = {each.name: each for each in node.manifest().schema}
     spelled = {name: each.original or name for name, each in fields.items()}
-    for name, leaf in node.leaves(lambda leaf: leaf.name in fields or reading.stands_alone(leaf)):
-        if reading.stands_alone(leaf):
+    for name, leaf in node.leaves(lambda leaf: leaf.name in fields or stands_alone(leaf)):
+        if stands_alone(leaf):
             reading.pass_over(leaf)
         elif leaf.path not in matches:
             spelled.setdefault(name, name)
-    dropped = reading.dropped(list(spelled.values()))
+    dropped = reading.options.dropped(tuple(spelled.values()))
     wanted = [name for position, name in enumerate(spelled) if position not in dropped]
     member = describe_store(node, wanted, reading.axis)
     files = Files([member], wanted, verify=True, memory=Memory(reading.memory))

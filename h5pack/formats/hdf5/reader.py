@@ -15,7 +15,7 @@ from h5pack.files.seeking import local_file
 from h5pack.files.source import Source, Stream
 from h5pack.formats.hdf5.frames import plan_frame
 from h5pack.formats.hdf5.groups import plan_groups, plan_store
-from h5pack.formats.hdf5.rows import Reading, is_frame
+from h5pack.formats.hdf5.rows import Reading, is_frame, stands_alone
 from h5pack.formats.netcdf import netcdf_jobs
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
@@ -99,7 +99,7 @@ def _plan(root: Node, reading: Reading) -> list[Plan]:
     steps = split_steps(pattern)
     matches = root.match(steps)
     if not steps and not root.is_store:
-        held = [leaf for _, leaf in islice(root.leaves(reading.stands_alone), 2)]
+        held = [leaf for _, leaf in islice(root.leaves(stands_alone), 2)]
         if len(held) == 1 and is_frame(held[0]):
             matches = iter(held)
 
@@ -124,7 +124,7 @@ def _plan(root: Node, reading: Reading) -> list[Plan]:
         )
     plans = whole | plan_groups((root[path] for path in groups), reading, paths)
     if not plans:
-        raise DataError(root.advise_groups("no datasets", pattern, reading.stands_alone, _spell_group))
+        raise DataError(root.advise_groups("no datasets", pattern, stands_alone, _spell_group))
     return [plans[path] for path in paths if path in plans]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache, partial
 from math import prod
@@ -14,6 +14,7 @@ import numpy as np
 from h5pack.errors import DataError, quote
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
+from h5pack.formats.variables import GUESSED_VALUE_BYTES
 from h5pack.reading.readers import Column, open_dataset
 from h5pack.schema import Array
 from h5pack.storage.read.catalog import Stored, describe_dataset
@@ -26,7 +27,6 @@ T = TypeVar("T")
 
 # HDF5 does not say how long its strings and sequences are, so this many rows are looked at.
 _SAMPLED_ROWS = 8
-_GUESSED_VALUE_BYTES = 256
 
 
 def once(load: Callable[[], T]) -> Callable[[], T]:
@@ -45,6 +45,11 @@ def is_frame(node: Node) -> bool:
     return node.is_group and node.has_attr("pandas_type")
 
 
+def stands_alone(node: Node) -> bool:
+    """Whether a group is a source of its own kind, and never a part of the group around it."""
+    return node.is_store or is_frame(node)
+
+
 class Reading:
     """What the groups of one file share while they are read."""
 
@@ -60,13 +65,6 @@ class Reading:
         self.memory = Memory()
         #: Every dataset that will be read, with its axis of rows.
         self.datasets: list[tuple[DatasetInfo, int]] = []
-
-    def dropped(self, names: Sequence[str]) -> set[int]:
-        return self.options.dropped(tuple(names))
-
-    def stands_alone(self, node: Node) -> bool:
-        """Whether a group is a source of its own kind, and never a part of the group around it."""
-        return node.is_store or is_frame(node)
 
     def pass_over(self, node: Node) -> None:
         """Leave out a source that lies within a store or DataFrame, if the user has said which to read."""
@@ -110,7 +108,7 @@ class DatasetRows:
         size = prod(self.shape) * self.dtype.itemsize
         if not self.dtype.hasobject:
             return size
-        size += prod(self.shape) * _GUESSED_VALUE_BYTES
+        size += prod(self.shape) * GUESSED_VALUE_BYTES
         if self.count <= 2 * _SAMPLED_ROWS:
             return size
         sample = self._column.read(np.linspace(0, self.count - 1, _SAMPLED_ROWS, dtype=np.int64), None, True)

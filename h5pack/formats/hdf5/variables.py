@@ -71,9 +71,8 @@ def _scalar(node: Node, name: str, prefix: str, reading: Reading) -> Variable:
     row = node.read()[None]
     decode, attrs = node.interpret(name, row.dtype)
     plain = partial(plain_columns, name, row.dtype, row.shape[1:], prefix, reading.options)
-    return replace(
-        Variable.of(name, row), columns={name: decode} if decode else plain(), attrs=attrs
-    ).as_scalar()
+    columns: Columns = {name: decode} if decode else plain()
+    return replace(Variable.of(name, row), columns=columns, attrs=attrs).as_scalar()
 
 
 def other_parts(group: Node) -> Iterator[tuple[str, Node]]:
@@ -151,8 +150,7 @@ def _categorical_or_nullable(group: Node, name: str, reading: Reading) -> Variab
     if group.text_attr("encoding-type") == "categorical":
         words = Coded.of(read_words(group["categories"], reading))
         rows = reading.rows_of(group["codes"], name)
-        decode = partial(_decode_category, name, words)
-        return _of_rows(rows, {name: decode})
+        return _of_rows(rows, {name: partial(_decode_category, name, words)})
     values, mask = (reading.rows_of(group[part], name) for part in ("values", "mask"))
 
     def read(rows: slice) -> Values:

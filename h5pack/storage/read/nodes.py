@@ -124,31 +124,20 @@ class Node:
         """As `conventions.interpret`, by a dataset's attributes."""
         attrs = {key: self.plain_attr(key) for key in self.attr_names() if key in ATTRIBUTES}
         for scale in self.dimensions()[:1] if self.is_netcdf else ():
-            if self.name in (
-                scale.text_attr("bounds"),
-                scale.text_attr("climatology"),
-            ):  # they share its units
+            # The bounds of a coordinate share its units.
+            if self.name in map(scale.text_attr, ("bounds", "climatology")):
                 attrs = {key: scale.text_attr(key) for key in ("units", "calendar")} | attrs
-        return (
-            interpret(name, dtype, attrs, is_netcdf=self.is_netcdf) if attrs or self.is_netcdf else (None, {})
-        )
+        if not (attrs or self.is_netcdf):
+            return None, {}
+        return interpret(name, dtype, attrs, is_netcdf=self.is_netcdf)
 
     def dimensions(self) -> list[Node]:
         """In a netCDF file, the dataset that stands for each dimension of this one."""
         if self.text_attr("CLASS") == "DIMENSION_SCALE":
             return [self]
         axes = h5py.Dataset(self.id).dims
-        return (
-            [self[axis[0].name] for axis in axes]
-            if self.has_attr("DIMENSION_LIST") and all(map(len, axes))
-            else []
-        )
-
-    def outwards(self) -> Iterator[Node]:
-        """It, and each group around it."""
-        yield self
-        if self.path != "/":
-            yield from self[self.parent].outwards()
+        is_named = self.has_attr("DIMENSION_LIST") and all(map(len, axes))
+        return [self[axis[0].name] for axis in axes] if is_named else []
 
     def constants(self) -> dict[str, Constant]:
         return layout.read_constants(h5py.Group(self.id), self.manifest())
