@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import date, timedelta
 from fractions import Fraction
 
 import numpy as np
@@ -35,6 +35,8 @@ _UNITS = re.compile(
 #: Other names for calendars. NumPy's dates serve for the standard one and the proleptic Gregorian.
 CALENDARS = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
 _NUMPY_CALENDARS = ("standard", "proleptic_gregorian")
+# Before this day, the standard calendar is the Julian one.
+_REFORM = np.datetime64("1582-10-15")
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,10 @@ class TimeScale:
             for grain in (_SECOND // 1000 // tick, _SECOND // tick):
                 rounded = (exact + grain // 2) // grain * grain
                 ticks = np.where(np.abs(rounded - exact) <= slack, rounded, ticks)
-        return np.where(missing, np.int64(-(2**63)), ticks).view(dtype)
+        times = np.where(missing, np.int64(-(2**63)), ticks).view(dtype)
+        if self.calendar == "standard" and (early := times.astype("M8[D]") < _REFORM).any():
+            times[early] = _with_julian_dates(times[early], name)
+        return times
 
     def recount(self, counts: Array, other: TimeScale) -> Array:
         """The counts on another scale of the same calendar. Whole numbers keep their type if they can."""
@@ -104,3 +109,16 @@ class TimeScale:
         with np.errstate(invalid="ignore"):
             kept = moved.astype(counts.dtype)
         return np.asarray(kept if np.array_equal(kept, moved) else moved)
+
+
+def _with_julian_dates(times: Array, name: str) -> Array:
+    """Early times under the dates that their file means. A climatology often lies in the year 1."""
+    cftime, days = need("cftime", "science", "times that count from an origin"), times.astype("M8[D]")
+    distinct, places = np.unique(days.view(np.int64), return_inverse=True)
+    try:
+        found = cftime.num2date(distinct, "days since 1970-01-01", "standard")
+        dates = np.array([date(each.year, each.month, each.day) for each in found], "M8[D]")
+    except ValueError:
+        remedy = "set its calendar to julian to store its numbers, or leave it out with --drop"
+        raise DataError(f"it holds a day before 1582 that NumPy lacks; {remedy}", column=name) from None
+    return np.asarray(dates[places] + (times - days))

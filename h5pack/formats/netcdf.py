@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from h5pack.axes import Axes, is_time, row_dimension
-from h5pack.errors import DataError, quote_some
+from h5pack.errors import DataError, Note, quote, quote_some
 from h5pack.extras import need
 from h5pack.files.seeking import local_file
 from h5pack.files.source import Source, Stream
@@ -190,6 +190,11 @@ def _group(path: str, leaves: dict[str, Any], options: ReadOptions) -> Group:
         role: Role = "rows" if along in each.dimensions else "constant" if is_axis else "static"
         attrs = {**_attributes(bounded.get(each.name), {"units", "calendar"}), **_attributes(each)}
         group.variables[name] = _variable(name, each, along, role, attrs, options, alone=len(kept) == 1)
+    largest = max(axes, key=lambda name: (not axes[name].is_coordinate, axes[name].size), default="")
+    own = axes[largest].dimensions if along and options.axis is None and not options.rows_like else ()
+    if own and along not in own:
+        text = f"rows lie along {quote(along)}, which {quote(largest)} lacks; --axis {own[0]} takes its rows"
+        group.notes.append(Note("row dimension", text, warning=False))
     return group
 
 

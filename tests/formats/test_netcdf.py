@@ -241,6 +241,7 @@ def test_without_the_library_the_error_says_how_to_install_it(monkeypatch):
     ("units", "counts"),
     [
         ("hours since 1-1-1 00:00:0.0", np.array([17_067_072, 17_067_078.5])),
+        ("hours since 1-1-1 00:00:0.0", np.array([0, 750.0, 13_862_000, 17_067_072])),
         ("Days since 1900-1-1", 45_000 + np.arange(25) / 24),
         ("seconds since 1992-10-8 15:15:42.5 -6:00", np.array([0, 3], "i2")),
         ("minutes since 2020-02-28T23:00:00Z", np.array([-5, 1500], "i4")),
@@ -271,6 +272,9 @@ def test_missing_times_nanoseconds_and_bounds():
     }
     same(pack("in.nc"), **expected)
     same(h5pack.open("in.nc")[:], **expected)
+    leap_day = {"units": "days since 1500-02-28"}
+    assert "calendar to julian" in refusal(write(time=("time", [1], leap_day)))
+    same(pack(write(time=("time", [1], leap_day | {"calendar": "julian"}))), time=np.array([1]))
     assert "too far" in refusal(write(time=("time", [1e30], {"units": "days since 2020-01-01"})))
 
 
@@ -305,6 +309,12 @@ def test_rows_lie_along_time_or_the_unlimited_dimension_or_the_first():
     for axis in ("c", 2, -1):
         same(pack("in.nc", axis=axis), x=np.moveaxis(cube, 2, 0), y=cube[0])
     assert "only 'a', 'b', 'c'" in refusal("in.nc", axis="d")
+
+
+def test_a_note_says_when_the_largest_variable_has_no_rows():
+    write(unlimited=("history",), edit=("history", [1]), pressure=("profile level", GRID))
+    [note] = h5pack.convert("in.nc", "noted.h5")["notes"]
+    same(pack("in.nc", axis=advice(note, "--axis")), pressure=GRID)
 
 
 @pytest.mark.parametrize("format", ["NETCDF3_CLASSIC", "NETCDF4"])
