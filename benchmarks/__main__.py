@@ -27,6 +27,7 @@ from benchmarks import (
     tokens,
     updating,
     views,
+    volumes,
     writing,
 )
 from benchmarks.harness import HEADER, ROOT, Bench, describe_machine, results_folder
@@ -58,6 +59,7 @@ BENCHMARKS = {
         ),
         *(views.views, views.padding, views.view_setup),
         *(tokens.mixing, tokens.packing),
+        volumes.patches,
         disk.disk,
         climate.months,
         *(images.image_batches, images.image_folder),

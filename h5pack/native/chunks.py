@@ -117,6 +117,22 @@ def gather(source: memoryview, starts: Array, sizes: Array | int, threads: int =
     return out
 
 
+def copy_boxes(source: Array, table: Array, out: Array, out_strides: Array) -> None:
+    """Copy boxes from one run of bytes to another. The last axis of a box is bytes, with a stride of 1.
+
+    ``table`` has a row of int64 for each: its start in ``source`` and in ``out``, its strides in ``source``,
+    and its shape.
+    """
+    if kernels := extension():
+        if not kernels.copy_boxes(source, table, out, out_strides):
+            raise IndexError("a box lies outside its bytes")
+        return
+    for start, target, *numbers in table.tolist():
+        strides, shape = numbers[: len(out_strides)], numbers[len(out_strides) :]
+        box: Array = np.ndarray(shape, np.uint8, source, start, strides)
+        np.ndarray(shape, np.uint8, out, target, out_strides.tolist())[...] = box
+
+
 def write_chunks(descriptor: int, address: int, chunks: Array, checksums: Array | None) -> None:
     """Write the rows of a contiguous 2-D array of bytes at ``address``, each followed by its checksum.
 

@@ -187,11 +187,48 @@ PyObject* py_gather_unequal(PyObject*, PyObject* arguments) {
     return PyBool_FromLong(n == count && filled == out.count());
 }
 
+// Copies a box of `axes` axes, whose last is a run of bytes. False if some of it lies outside a buffer.
+bool copy_box(const Buffer& source, uint64_t from, const uint64_t* from_strides, const Buffer& out, uint64_t to,
+              const uint64_t* to_strides, const uint64_t* sizes, size_t axes) {
+    const uint64_t count = axes > 1 ? sizes[0] : 1, size = sizes[axes - 1];
+    for (uint64_t n = 0; n < count; ++n, from += from_strides[0], to += to_strides[0]) {
+        if (axes > 2) {
+            if (!copy_box(source, from, from_strides + 1, out, to, to_strides + 1, sizes + 1, axes - 1)) return false;
+        } else if (fits(from, size, source.count()) && fits(to, size, out.count())) {
+            std::memcpy(out.data() + to, source.data() + from, size);
+        } else {
+            return false;
+        }
+    }
+    return true;
+}
+
+PyObject* py_copy_boxes(PyObject*, PyObject* arguments) {
+    Buffer source, table, out, out_strides;
+    if (!PyArg_ParseTuple(arguments, "y*y*w*y*", source.slot(), table.slot(), out.slot(), out_strides.slot())) {
+        return nullptr;
+    }
+    const size_t axes = out_strides.count<uint64_t>(), width = 2 + 2 * axes;
+    if (!table.holds<uint64_t>() || !out_strides.holds<uint64_t>() || !axes || table.count<uint64_t>() % width) {
+        return refuse("each box needs two int64, and two more for each axis");
+    }
+    bool inside = true;
+    {
+        WithoutGil released;
+        const uint64_t *box = table.data<uint64_t>(), *const end = box + table.count<uint64_t>();
+        for (; inside && box != end; box += width) {
+            inside = copy_box(source, box[0], box + 2, out, box[1], out_strides.data<uint64_t>(), box + 2 + axes, axes);
+        }
+    }
+    return PyBool_FromLong(inside);
+}
+
 // Each gives False, with out partly filled, if something is out of range.
 PyMethodDef methods[] = {
     {"take_chunk_rows", py_take_chunk_rows, METH_VARARGS, "Fill out with rows of chunks that lie at places."},
     {"gather_equal", py_gather_equal, METH_VARARGS, "Fill out with runs of bytes of one size."},
     {"gather_unequal", py_gather_unequal, METH_VARARGS, "Fill out with runs of bytes of the given sizes."},
+    {"copy_boxes", py_copy_boxes, METH_VARARGS, "Copy boxes of bytes from one strided layout to another."},
     {nullptr, nullptr, 0, nullptr},
 };
 

@@ -62,8 +62,9 @@ class Plan:
         if files.is_remote and view.rows and files.schema:
             self._plan_fetching(scattered, every_row)
         least = _CHUNK_BYTES if self._lane else _PAGE_BYTES if self.uncached else 0
+        whole_bytes = sum(files.row_bytes(name) for name in files.schema if name not in view.cut)
         #: What a row takes in memory, or from the disk or server if that is more.
-        self.row_cost_bytes = max(row_bytes(view), self._stored_row_bytes, least * scattered)
+        self.row_cost_bytes = max(row_bytes(view), whole_bytes, least * scattered)
 
     @property
     def places_rows(self) -> bool:
@@ -113,7 +114,7 @@ class Plan:
 
     def read(self, choices: Iterable[tuple[T, Choice]]) -> Iterator[tuple[T, Choice, dict[str, Any]]]:
         """Each choice in turn, with the label that it came with and its `read_fields`."""
-        if self.uncached or self._lane:
+        if self.uncached or self._lane or (self._view.cut and count_threads() > 1):
             return self._read_on_threads(iter(choices))
         return ((label, choice, read_fields(self._view, choice)) for label, choice in choices)
 

@@ -35,6 +35,7 @@ class Mix(View):
         ]
         self.parts, self.shares = zip(*flat, strict=True)
         self.fields = _unite_fields(parts)
+        self.cut = frozenset.intersection(*(part.cut for part in parts))
         self._bounds = np.cumsum([0, *(part.rows for part in self.parts)])
         self.rows = int(self._bounds[-1])
         every = list(dict.fromkeys(part.files for part in self.parts))

@@ -48,6 +48,7 @@ class Patches(Derived):
         self._bounds = np.append(0, np.cumsum(self._counts.prod(axis=1)))
         super().__init__(parent, int(self._bounds[-1]))
         self.fields = fields | {CORNER: Field(CORNER, "array", np.dtype(np.int64), (len(self._sides),))}
+        self.cut = parent.cut.union(sizes)
         self.overlaps = True  # at least in their other fields, and in whose volume they show
 
     def frame(self, name: str) -> tuple[int, ...]:

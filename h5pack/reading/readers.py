@@ -20,6 +20,7 @@ from h5pack.storage.read.fallback import H5pyReader
 from h5pack.storage.read.index import DamageError
 from h5pack.storage.read.lazy import lazy
 from h5pack.storage.read.memory import Memory
+from h5pack.storage.read.planned import new_array
 from h5pack.storage.read.remote import RemoteReader, open_reader
 from h5pack.storage.read.runs import cut_at, group_equal
 from h5pack.storage.tiles import from_tiles
@@ -191,7 +192,7 @@ class Shaped(Varying):
         firsts += begins[pieces.boxes] + pieces.offsets
         values, lengths = self.values, pieces.lengths
         _kept = isinstance(values, RemoteReader) and values.request(firsts, lengths, "now")
-        out = np.empty((len(box.rows), *box.sizes[:axes], *inner), dtype)
+        out = new_array((len(box.rows), *box.sizes[:axes], *inner), dtype)
         pieces.fill(out, lambda some: values.read(firsts[some], lengths[some], False), firsts)
         if box.sizes[axes:] == inner[: len(box.sizes) - axes]:
             return out

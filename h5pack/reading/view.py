@@ -44,6 +44,8 @@ class View:
     row_mixes_sources = False
     #: Whether one segment can hold rows from two sources.
     segment_mixes_sources = False
+    #: The fields of which a row here is only a box of a stored row.
+    cut: frozenset[str] = frozenset()
     #: In a mix, the views whose rows these are, end to end, and the share that each has in an epoch.
     parts: tuple[View, ...] = ()
     shares: tuple[float, ...] = ()
@@ -108,6 +110,7 @@ class Derived(View):
         self.rows = rows
         self.overlaps = parent.overlaps
         self.ascending = parent.ascending
+        self.cut = parent.cut
         self.row_mixes_sources = parent.row_mixes_sources
         self.segment_mixes_sources = parent.segment_mixes_sources
 

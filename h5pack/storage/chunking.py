@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, cycle
 from math import isqrt, prod
 
 from h5pack.errors import UsageError
@@ -20,8 +20,7 @@ _MAX_PADDING = 0.01
 # Part of the format. A disk reads less than this no faster.
 _PAGE_BYTES = 4 * KIB
 _MIN_CACHE_BYTES = 16 * MIB
-# The side of a tile, by the number of axes that it cuts. An axis of a few channels is not cut.
-_TILE_SIDES = {2: 128, 3: 32}
+# Tiles do not cut an axis of a few channels, nor rows with just two axes unless both are long.
 _MAX_CHANNELS = 8
 _MIN_TILED_PLANE = 256
 
@@ -66,18 +65,25 @@ def plan_chunks(row_shape: tuple[int, ...], itemsize: int, tuning: Tuning) -> tu
     return (min(max(rows, fewest), most), *row_shape)
 
 
-def plan_tile(shape: tuple[int | None, ...], itemsize: int) -> tuple[int, ...] | None:
-    """The tile for reading patches of such rows, if they gain from one. None is an axis that varies."""
-    long = [length for length in shape if length is None or length > _MAX_CHANNELS]
-    if len(long) < 2 or (len(long) == 2 and min(n or _MIN_TILED_PLANE for n in long) < _MIN_TILED_PLANE):
+def plan_tile(shape: tuple[int | None, ...], itemsize: int, tuning: Tuning) -> tuple[int, ...] | None:
+    """The tile for reading patches of such rows, if they gain from one. None is an axis that varies.
+
+    It is as near a cube as can be, and about as large as a chunk for random reads.
+    """
+    long = [axis for axis, length in enumerate(shape) if length is None or length > _MAX_CHANNELS]
+    shortest = min((shape[axis] or _MIN_TILED_PLANE for axis in long), default=0)
+    if tuning.access != "patches" or len(long) < 2 or (len(long) == 2 and shortest < _MIN_TILED_PLANE):
         return None
-    usual = _TILE_SIDES.get(len(long), 16)
-    for side in (usual, usual // 2, usual * 2, usual // 4, usual * 4):
+    sides = dict.fromkeys(long, 1)
+    for axis in cycle(long[::-1]):
         # Tiles of equal size leave the least padding.
-        tile = tuple(side if n is None else -(-n // -(-n // side)) if n in long else n for n in shape)
-        if MIN_CHUNK_BYTES <= itemsize * prod(tile) <= MAX_CHUNK_BYTES:
-            return None if tile == shape else tile
-    return None
+        tile = tuple(
+            sides[a] if n is None else -(-n // -(-n // sides.get(a, n))) for a, n in enumerate(shape)
+        )
+        if tile == shape or itemsize * prod(tile) > _RANDOM_CHUNK_BYTES[tuning.codec.compresses] * 2 // 3:
+            break
+        sides[axis] *= 2
+    return tile if tile != shape and itemsize * prod(tile) <= MAX_CHUNK_BYTES else None
 
 
 def _split_row(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:

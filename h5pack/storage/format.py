@@ -161,7 +161,7 @@ class Manifest:
     def with_schema(self, schema: Schema) -> Manifest:
         """The manifest with these fields, and chunks and a cache planned for them."""
         chunks, spans, sizes = {}, [], []
-        tiles, tiled_chunks = self._plan_tiles(schema) if self.tuning.access == "patches" else ({}, {})
+        tiles, tiled_chunks = self._plan_tiles(schema)
         for path, dtype, shape, by_row in (dataset for each in schema for dataset in datasets_of(each)):
             tuning = self.tuning if by_row else replace(self.tuning, chunk_rows=None)
             chunk = tiled_chunks.get(path) or plan_chunks(shape, dtype.itemsize, tuning)
@@ -172,12 +172,11 @@ class Manifest:
         cache = plan_cache(max(spans, default=0), min(sizes, default=1 << 20), wanted)
         return replace(self, schema=schema, chunks=chunks, tiles=tiles, cache=cache)
 
-    @staticmethod
-    def _plan_tiles(schema: Schema) -> tuple[dict[str, list[int]], dict[str, tuple[int, ...]]]:
+    def _plan_tiles(self, schema: Schema) -> tuple[dict[str, list[int]], dict[str, tuple[int, ...]]]:
         """`tiles` for the fields that vary on several axes. The datasets of others get tiles as chunks."""
         tiles, chunks = {}, {}
         for each in schema:
-            tile = plan_tile(each.row_shape, each.dtype.itemsize)
+            tile = plan_tile(each.row_shape, each.dtype.itemsize, self.tuning)
             if tile and each.varying > 1:
                 tiles[each.name] = list(tile[: each.varying])
             elif tile and not each.shape_axes:

@@ -33,6 +33,22 @@ def noise(size, seed=0):
     return np.random.default_rng(seed).integers(0, 256, size, np.uint8)
 
 
+@pytest.mark.parametrize("shape", [(7,), (3, 5), (2, 3, 4, 9)])
+def test_boxes_are_copied(shape):
+    source, room = noise(12**4).reshape(-1, *[12] * (len(shape) - 1))[:12], (10,) * len(shape)
+    source = np.ascontiguousarray(source)
+    strides = np.array(np.empty(room, np.uint8).strides)
+    table, expected = np.array([[1, 1, *source.strides, *shape]]), np.zeros(room, np.uint8)
+    box = (*map(slice, shape[:-1]), slice(1, 1 + shape[-1]))
+    expected[box] = source[box]
+    for copy in (chunks.copy_boxes, lambda *arguments: plainly(chunks.copy_boxes, *arguments)):
+        out = np.zeros(expected.size, np.uint8)
+        copy(source.reshape(-1), table, out, strides)
+        assert np.array_equal(out.reshape(room), expected)
+        with pytest.raises((IndexError, TypeError, ValueError)):
+            copy(source.reshape(-1), table, out[:5], strides)
+
+
 def placed(data, offset):
     """A copy that starts ``offset`` bytes into its memory and ends with it, where a sanitizer watches."""
     room = np.empty(offset + len(data), np.uint8)

@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import runpy
+import shutil
 import tracemalloc
 from itertools import product
 from pathlib import Path
@@ -185,6 +187,19 @@ def test_shapes_that_do_not_fit_the_values_are_damage(cli):
     with pytest.raises(StoreError, match="rows 1 to 1: their shapes"):
         h5pack.open("s.h5")["volume"][:]
     assert "shapes" in cli("verify", "s.h5", code=1).stdout
+
+
+def test_the_kept_store_in_format_2(cli):
+    data = Path(__file__).parent.parent / "data"
+    rows = runpy.run_path(data / "make_format2.py")["ROWS"]
+    shutil.copy(data / "format2.h5", "s.h5")
+    cli("verify", "s.h5")
+    for group in ("random", "patches"):
+        with h5pack.Writer("s.h5", group=group, append=True) as writer:
+            writer.extend(rows)
+        with h5pack.open("s.h5", group=group) as store:
+            for name, own in rows.items():
+                assert_rows(store[name][:], own * 2)
 
 
 # Batches

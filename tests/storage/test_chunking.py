@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from h5pack import UsageError
-from h5pack.storage.chunking import Tuning, chunks_per_row, plan_cache, plan_chunks
+from h5pack.storage.chunking import Tuning, chunks_per_row, plan_cache, plan_chunks, plan_tile
 
 sides = st.integers(1, 40) | st.integers(1, 3000) | st.integers(1, 3_000_000)
 shapes = st.lists(sides, max_size=4).map(tuple)
@@ -75,3 +75,21 @@ def test_cache_holds_two_rows_in_a_prime_number_of_slots(span, chunk_bytes):
 def test_wrong_tuning_names_its_flag(options, flag):
     with pytest.raises(UsageError, match=flag):
         Tuning(**options)
+
+
+@pytest.mark.parametrize(
+    ("shape", "itemsize", "compression", "tile"),
+    [
+        ((256, 256, 256), 4, "blosc", (16, 16, 16)),
+        ((None, None, None), 2, "none", (32, 32, 32)),
+        ((4, 240, 240, 155), 4, "gzip", (4, 8, 8, 16)),
+        ((None, None, 3), 1, "none", (128, 128, 3)),
+        ((None, 80), 4, "none", None),
+        ((3, 32, 32), 1, "none", None),
+        ((10, 10, 10), 4, "none", None),
+        ((100_000,), 4, "none", None),
+    ],
+)
+def test_tiles(shape, itemsize, compression, tile):
+    assert plan_tile(shape, itemsize, Tuning(compression, "patches")) == tile
+    assert plan_tile(shape, itemsize, Tuning(compression)) is None

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from h5pack.native.chunks import copy_boxes
 from h5pack.schema import Array, Ragged, spans
 from h5pack.storage.read.runs import group_equal
 from h5pack.units import KIB, MIB
@@ -86,21 +87,21 @@ class Pieces:
         Pieces with the same one of ``keys`` are read together, so that their chunk is decoded once.
         """
         order, edges = group_equal(keys)
-        ends = np.cumsum(self.lengths[order]) * self._item_bytes
-        steps = group_equal(ends[edges[:-1]] // _STEP_BYTES)[1]
-        for first, last in pairwise(steps):
-            some = order[edges[first] : edges[last]]
-            self._paste(out, np.ascontiguousarray(read(some)), some)
+        unit, axes = self._item_bytes, self._sizes.shape[1]
+        out_strides = strides_of(np.array([out.shape[: 1 + axes]]))[0] * unit
+        places = np.append(0, np.cumsum(self.lengths[order])) * unit
+        targets = np.column_stack([self.boxes, self._targets]) @ out_strides
+        table = np.column_stack([targets, targets, self._strides * unit, self._sizes])[order]
+        table[:, 1 + axes] = out_strides[-1] = 1
+        table[:, -1] *= unit
+        for first, last in pairwise(group_equal(places[edges[:-1]] // _STEP_BYTES)[1]):
+            some = slice(edges[first], edges[last])
+            table[some, 0] = places[some] - places[some.start]
+            copy_boxes(_as_bytes(read(order[some])), table[some], _as_bytes(out), out_strides[1:])
 
-    def _paste(self, out: Array, data: Array, some: Array) -> None:
-        lengths, lows, sizes = self.lengths[some], self._targets[some], self._sizes[some]
-        places = (np.cumsum(lengths) - lengths) * self._item_bytes
-        columns = self.boxes[some], lows, lows + sizes, sizes, places, self._strides[some] * self._item_bytes
-        dtype, inner, inner_strides = data.dtype, data.shape[1:], data.strides[1:]
-        data = data.reshape(-1).view(np.uint8)
-        for box, low, high, size, place, strides in zip(*(each.tolist() for each in columns), strict=True):
-            piece: Array = np.ndarray((*size, *inner), dtype, data, place, (*strides, *inner_strides))
-            out[(box, *map(slice, low, high))] = piece
+
+def _as_bytes(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)
 
 
 def strides_of(shapes: Array) -> Array:

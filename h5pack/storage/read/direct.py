@@ -17,7 +17,7 @@ from h5pack.storage.read.geometry import Fragments, Geometry, without_axis
 from h5pack.storage.read.lazy import lazy
 from h5pack.storage.read.memory import Memory
 from h5pack.storage.read.pages import PageTable
-from h5pack.storage.read.planned import reading_ahead
+from h5pack.storage.read.planned import new_array, reading_ahead
 from h5pack.units import MIB
 
 # After this many reads in a row that never waited for the disk, the file is taken to be in the page cache.
@@ -78,8 +78,7 @@ class DirectReader:
             return self._geometry.assemble(self._read_pieces(self._geometry.fragments(starts, lengths)))
         before = disk_reads()
         rows = self._read(starts, lengths, stream)
-        warm_reads = 1 + len(starts) // _RUNS_A_READ
-        self._cold_reads = _WARM_READS if disk_reads() != before else max(self._cold_reads - warm_reads, 0)
+        self._note_warmth(before, len(starts))
         return rows
 
     def read_into(self, out: Array, targets: Array, rows: Array) -> bool:
@@ -104,17 +103,18 @@ class DirectReader:
         _kept = self._expect(Fragments(chunks, offsets, sizes))
 
         def read(some: Array) -> Array:
-            return self._read_pieces(Fragments(chunks[some], offsets[some], sizes[some])).view(geometry.dtype)
+            return self._read_pieces(Fragments(chunks[some], offsets[some], sizes[some]))
 
-        out = np.empty((len(box.rows), depth, *box.sizes), geometry.dtype)
-        before = disk_reads()
-        pieces.fill(
-            np.moveaxis(out, 1, 1 + self._axis),
-            read,
-            np.arange(len(chunks)) if self._chunks.plain else chunks,
-        )
-        self._cold_reads = _WARM_READS if disk_reads() != before else max(self._cold_reads - 1, 0)
-        return out
+        axis, before = self._axis, disk_reads()
+        out = new_array((len(box.rows), *box.sizes[:axis], depth, *box.sizes[axis:]), geometry.dtype)
+        pieces.fill(out, read, np.arange(len(chunks)) if self._chunks.plain else chunks)
+        self._note_warmth(before, len(chunks))
+        return np.ascontiguousarray(np.moveaxis(out, 1 + axis, 1))
+
+    def _note_warmth(self, before: int, runs: int) -> None:
+        """Note whether reading so many runs waited for the disk, given `disk_reads` from before."""
+        warm_reads = 1 + runs // _RUNS_A_READ
+        self._cold_reads = _WARM_READS if disk_reads() != before else max(self._cold_reads - warm_reads, 0)
 
     def _expect(self, fragments: Fragments) -> object:
         """Fetch at once what will be read in several steps. It stays at hand while the result is kept."""

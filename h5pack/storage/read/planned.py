@@ -15,7 +15,7 @@ from math import prod
 import numpy as np
 
 from h5pack.files import disks, pagecache
-from h5pack.schema import Array
+from h5pack.schema import Array, DType
 from h5pack.storage.read.datasets import DatasetInfo
 from h5pack.storage.read.handle import OpenFile
 from h5pack.units import MIB
@@ -87,6 +87,13 @@ _thread = _Thread()
 def reading_ahead() -> Ahead | None:
     """The plan that this thread reads for, if any."""
     return _thread.ahead
+
+
+def new_array(shape: tuple[int, ...], dtype: DType) -> Array:
+    """`np.empty`, in memory that is used again if this thread reads for a plan."""
+    if _thread.ahead is None:
+        return np.empty(shape, dtype)
+    return _thread.ahead.take_buffer(prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
 
 def choose_uncached(
