@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import sys
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from math import prod
@@ -47,11 +47,12 @@ class Plan:
     """How one pass over a view is read. Fetching in the background lasts as long as this object does.
 
     ``scattered`` says that its rows come one by one from all over the view, and ``every_row`` that this
-    process reads them all.
+    process reads them all. It reads all fields ``but`` some.
     """
 
-    def __init__(self, view: View, *, scattered: bool, every_row: bool) -> None:
+    def __init__(self, view: View, *, scattered: bool, every_row: bool, but: Container[str] = ()) -> None:
         files = view.files
+        self._but = but
         self._view = view
         # The stored rows in one row of the view, and the size of each, even if only some columns are taken.
         self._width = max((prod(view.frame(name)) for name in view.fields), default=1)
@@ -116,13 +117,13 @@ class Plan:
         """Each choice in turn, with the label that it came with and its `read_fields`."""
         if self.uncached or self._lane or (self._view.cut and count_threads() > 1):
             return self._read_on_threads(iter(choices))
-        return ((label, choice, read_fields(self._view, choice)) for label, choice in choices)
+        return ((label, choice, read_fields(self._view, choice, but=self._but)) for label, choice in choices)
 
     def _read_on_threads(
         self, choices: Iterator[tuple[T, Choice]]
     ) -> Iterator[tuple[T, Choice, dict[str, Any]]]:
         def read(label: T, choice: Choice) -> tuple[T, Choice, dict[str, Any]]:
-            return label, choice, read_fields(self._view, choice, self._lane or "now")
+            return label, choice, read_fields(self._view, choice, self._lane or "now", self._but)
 
         process, is_exiting = os.getpid(), sys.is_finalizing
         threads = ThreadPoolExecutor(self._count_threads(), "h5pack-ahead", Ahead(self.uncached).begin)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping
-from itertools import combinations
+from itertools import combinations, zip_longest
 from math import prod
 from typing import Any, TypeAlias
 
@@ -12,12 +12,15 @@ import numpy as np
 from h5pack.errors import UsageError, quote, quote_some
 from h5pack.hashing import hash_rows
 from h5pack.native.resize import Axis, resize_bilinear, resize_nearest
-from h5pack.reading.boxes import shapes_of
+from h5pack.reading.boxes import read_boxes, read_shapes, shapes_of
 from h5pack.reading.indexing import to_public, whole_number
 from h5pack.reading.media import decode
 from h5pack.reading.padding import length_name
+from h5pack.reading.scanning import row_bytes
 from h5pack.reading.view import View
 from h5pack.schema import Array, Field, Media, Ragged
+from h5pack.storage.read.boxes import Box
+from h5pack.units import KIB
 
 Row: TypeAlias = dict[str, Any]
 Augment: TypeAlias = Callable[[Row, np.random.Generator], Mapping[str, Any]]
@@ -25,6 +28,7 @@ Sizes: TypeAlias = "Mapping[str, int | tuple[int | None, ...]] | None"
 
 # Keeps these numbers apart from those of the epoch's order, under the same seed.
 _SALT = 0xA06
+_BOXED_BYTES = 512 * KIB
 
 
 def row_rng(seed: int, epoch: int, place: int) -> np.random.Generator:
@@ -62,8 +66,17 @@ class Augmentation:
             for name, field in view.fields.items()
             if augment or field.encoding or name in self.resize or name in self.crop
         ]
+        #: The fields of which only the crop is read. That is done row by row, so it pays only for large rows.
+        self.boxed = {
+            name
+            for name in self.crop.keys() - self.resize.keys()
+            if not (view.fields[name].encoding or view.frame(name))
+            and row_bytes(view, [name]) >= _BOXED_BYTES
+        }
         #: Whether the work is worth sharing among threads.
-        self.is_slow = bool(augment or self.resize) or any(each.encoding for each in view.fields.values())
+        self.is_slow = bool(augment or self.resize or self.boxed) or any(
+            each.encoding for each in view.fields.values()
+        )
 
     def sides(self, name: str, shapes: Array) -> Array:
         """The first axes of rows of these shapes, once they are resized. A missing image stays empty."""
@@ -129,6 +142,9 @@ class Augmentation:
         """
         view, items, sides = self._view, dict[str, Any](), {}
         for name in self.names:
+            if name in self.boxed:
+                sides[name] = read_shapes(view, name, rows)
+                continue
             values, frame = stored[name], view.frame(name)
             if isinstance(values, Media) or name in self.resize or name in self.crop:
                 items[name] = values.files() if isinstance(values, Media) else _as_list(values)
@@ -144,6 +160,8 @@ class Augmentation:
             if name not in sides:
                 return items[name][row]
             frame, corner = view.frame(name), corners[name][row].tolist() if name in corners else []
+            if name in self.boxed:
+                return self._read_crop(name, rows[row : row + 1], sides[name][row].tolist(), corner)
             steps = range(row * prod(frame), (row + 1) * prod(frame))
             done = [self._shaped(name, items[name][n], sides[name][n].tolist(), corner) for n in steps]
             return _stacked(done, frame) if frame else done[0]
@@ -161,6 +179,12 @@ class Augmentation:
             return dict(result)
 
         return lambda some: list(map(finish, some))
+
+    def _read_crop(self, name: str, row: Array, shape: list[int], corner: list[int]) -> Array:
+        """The crop of one row, without the rest of it."""
+        sizes = tuple(min(size or side, side) for size, side in zip_longest(self.crop[name], shape))
+        starts = np.pad([corner], ((0, 0), (0, len(shape) - len(corner))))
+        return np.asarray(read_boxes(self._view, name, Box(row, starts, sizes))[0])
 
     def _shaped(self, name: str, item: Any, sides: list[int], corner: list[int]) -> Array:
         """One stored row, decoded, resized to ``sides`` and cropped."""

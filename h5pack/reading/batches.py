@@ -328,7 +328,8 @@ class Epoch:
     def _read_stored(self, first: int, step: int) -> Iterator[_Read]:
         batching = self._batching
         scattered = not self._is_buffered and bool(batching.shuffle or batching.bucket)
-        plan = Plan(self._view, scattered=scattered, every_row=self.edges.world_size == 1)
+        boxed = batching.augmentation.boxed
+        plan = Plan(self._view, scattered=scattered, every_row=self.edges.world_size == 1, but=boxed)
         if self._is_buffered and plan.places_rows:
             yield from self._read_mixed(plan, first, step)
         elif self._is_buffered:
@@ -342,7 +343,7 @@ class Epoch:
             rank, place = self.edges.spare_row()
             places = np.append(self._last_places(), self._of_rank(rank)._last_places()[place])
             choice = Choice(self._rows_at(places), None, (1, len(places)))
-            yield self.edges.batches, read_fields(self._view, choice), choice.rows[None], places
+            yield self.edges.batches, read_fields(self._view, choice, but=boxed), choice.rows[None], places
 
     def _read_buffers(self, plan: Plan, first: int, step: int) -> Iterator[_Read]:
         """`_read_stored` for ``shuffle="blocks"``, which reads a pool at a time."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Container
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -100,9 +101,9 @@ def fetch_all(view: View, choice: Choice) -> dict[str, Any]:
     return {name: to_public(values, choice.shape + view.frame(name)) for name, values in stored.items()}
 
 
-def read_fields(view: View, choice: Choice, lane: Lane = "now") -> dict[str, Any]:
-    """`View.read` of every field, with the rows mapped once. A server is asked for all at once."""
-    stored = dict.fromkeys(view.fields)
+def read_fields(view: View, choice: Choice, lane: Lane = "now", but: Container[str] = ()) -> dict[str, Any]:
+    """`View.read` of all fields ``but`` some, mapping the rows once. A server is asked for all at once."""
+    stored = dict.fromkeys(name for name in view.fields if name not in but)
     reads = list(view.resolve(list(stored), choice.starts, choice.lengths, choice.stream))
     if view.files.is_remote:
         asked = [each for read in reads for each in read[0].requests(*read[1:4])]

@@ -584,4 +584,6 @@ def test_slices_and_patches_fetch_only_their_tiles(web, cache, other, compressio
     assert np.array_equal(store["x"][0, 40:70, 5:20, 100:], rows[0][40:70, 5:20, 100:])
     [batch] = store.patches((32, 32, 32)).select([0, 1]).batches(2)
     assert np.array_equal(batch["x"], [rows[0][:32, :32, :32], rows[0][:32, :32, 32:64]])
+    [batch] = store.select([0]).batches(1, crop={"x": (16, 16, 16)})
+    assert np.array_equal(batch["x"][0], rows[0][72:88, 72:88, 72:88])
     assert web.take_bytes() < rows[0].nbytes / 3

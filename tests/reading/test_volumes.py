@@ -14,7 +14,7 @@ import pytest
 
 import h5pack
 from h5pack.errors import DataError, StoreError, UsageError
-from h5pack.reading import boxes
+from h5pack.reading import augment, boxes
 from h5pack.storage.read.chunks import Chunks
 
 SHAPES = {
@@ -354,6 +354,39 @@ def test_a_mix_is_sliced_and_holds_patches():
     assert_rows(mixed["volume"][[0, -1], :4], [rows[0][:4, :32, :32], rows[-1][-32:-28, -32:, -32:]])
     with pytest.raises(UsageError, match="pack"):
         stores[0].pack("volume", 8)
+
+
+@pytest.mark.parametrize("kind", SHAPES)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"crop": {"volume": (32, 20, 30)}, "shuffle": True},
+        {"crop": {"volume": (32, 20, 30)}, "shuffle": "blocks"},
+        {"crop": {"volume": (None, 9)}},
+        {"crop": {"volume": (36, 60, 8)}, "shuffle": True, "pad": 0},
+    ],
+)
+def test_a_crop_that_is_read_alone_is_that_of_the_whole_row(kind, options, monkeypatch):
+    if "pad" in options and kind == "fixed":
+        options = {"crop": {"volume": (40, 50, 70)}}
+    store, found = write(volumes(SHAPES[kind]), access="patches"), []
+    for least in (1 << 40, 0):
+        monkeypatch.setattr(augment, "_BOXED_BYTES", least)
+        found.append([row for batch in store.batches(2, epoch=1, **options) for row in batch["volume"]])
+    assert len(found[0]) == 3
+    assert_rows(*found)
+
+
+def test_a_crop_does_not_copy_its_volume():
+    with h5py.File("f.h5", "w") as file:
+        for number, side in enumerate((256, 250)):
+            file[f"case{number}/ct"] = np.ones((side, side, side), "u1")
+    store = h5pack.open("f.h5", group="*", stack=True)
+    tracemalloc.start()
+    [batch] = store.batches(2, crop={"ct": (16, 16, 16)})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert batch["ct"].sum() == 2 * 16**3 and peak < 4e6
 
 
 def test_patches_of_channels_that_come_first():
