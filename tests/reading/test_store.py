@@ -18,6 +18,7 @@ from h5pack.reading.parts import order_parts
 from h5pack.schema import Coded, Ragged, Text
 from h5pack.storage import format as layout
 from h5pack.storage.format import Manifest
+from h5pack.storage.history import Part
 from h5pack.storage.read import memory
 
 ROWS = 3000
@@ -234,13 +235,13 @@ def test_stores_in_groups():
 def test_parts_are_put_in_order_and_checked():
     for name, index in (("a", 2), ("b", 0), ("c", 1)):
         write(f"{name}.h5", {"n": [index]})
-        edit_manifest(f"{name}.h5", part={"index": index, "count": 3, "plan": "p"})
+        edit_manifest(f"{name}.h5", part=Part(index, 3, "p"))
     edit_manifest("c.h5", schema=(), rows=0)
     assert h5pack.open("*.h5")["n"][:].tolist() == [0, 2]
     assert (len(h5pack.open("c.h5")), h5pack.open("c.h5").fields) == (0, [])
 
     def part(index, plan="p"):
-        return f"p{index}", Manifest(part={"index": index, "count": 2, "plan": plan})
+        return f"p{index}", Manifest(part=Part(index, 2, plan))
 
     assert order_parts([("a", Manifest()), ("b", Manifest())]) == [0, 1]
     for parts, message in [
