@@ -144,8 +144,10 @@ class Changes:
         return bool(formats & changed or self.plan.joins.labels)
 
     def why_rows_cannot_be_copied(self) -> str | None:
-        """Why the stored rows are not enough to join labels or attached files to them anew."""
+        """Why the stored rows are not enough to make a new store of, with labels and attached files anew."""
         plan, recipe = self.plan, self.plan.recipe
+        if plan.options.shuffle:
+            return "a shuffled store keeps no source's rows together"
         if plan.transform_gets_attached:
             return "the transform gets the attached fields"
         if recipe.key_column is None:

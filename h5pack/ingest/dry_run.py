@@ -42,7 +42,7 @@ _CODECS = ("none", "blosc", "gzip")
 _BASE_MEMORY_BYTES = 120 * MIB
 
 
-class _FirstRows(Sink):
+class _Trial(Sink):
     """Keeps the first rows, and measures how much source and time they took."""
 
     def __init__(self, plan: Plan, limit_bytes: int) -> None:
@@ -81,28 +81,28 @@ class _FirstRows(Sink):
 
 def dry_run(plan: Plan, scheduler: Scheduler, observer: Observer) -> dict[str, Any]:
     """The summary of a dry run. Trial stores are written to the system's temporary folder, and removed."""
-    sample = _FirstRows(plan, min(_SAMPLE_BYTES, scheduler.memory_bytes // 4))
+    trial = _Trial(plan, min(_SAMPLE_BYTES, scheduler.memory_bytes // 4))
     if len(plan.listing):
-        read_rows(plan, sample, scheduler, observer)
-        if not sample.rows:
+        read_rows(plan, trial, scheduler, observer)
+        if not trial.rows:
             raise DataError("the sources hold no rows")
-        observer.note(*_hints(plan, sample))
-    rules = sample.rules.to_json() if sample.rules else None
-    manifest = replace(plan.blank, rules=rules).with_schema(sample.schema)
-    manifest.constants = tuple(sample.constants.values())
+        observer.note(*_hints(plan, trial))
+    rules = trial.rules.to_json() if trial.rules else None
+    manifest = replace(plan.blank, rules=rules).with_schema(trial.schema)
+    manifest.constants = tuple(trial.constants.values())
     observer.note(*label_in_data(manifest))
     facts = {"files": len(plan.listing), "source_bytes": plan.total_bytes, "access": manifest.tuning.access}
-    forecast = _forecast(plan, sample, scheduler) if sample.rows else None
+    forecast = _forecast(plan, trial, scheduler) if trial.rows else None
     return summarize(plan.options.output, manifest, observer, **facts, dry_run=True, forecast=forecast)
 
 
-def _hints(plan: Plan, sample: _FirstRows) -> Iterator[Note]:
+def _hints(plan: Plan, trial: _Trial) -> Iterator[Note]:
     """Notes that suggest ``--stack`` or a narrower ``--dtype``."""
-    values, recipe = sample.blocks[0].get("data"), plan.recipe
+    values, recipe = trial.blocks[0].get("data"), plan.recipe
     if not isinstance(values, np.ndarray):
         return
-    rows, *others = set(sample.source_rows.values())
-    alike = len(sample.source_rows) > 1 and not others and 1 < rows <= _MAX_ROWS_OF_A_SAMPLE
+    rows, *others = set(trial.source_rows.values())
+    alike = len(trial.source_rows) > 1 and not others and 1 < rows <= _MAX_ROWS_OF_A_SAMPLE
     if alike and recipe.layout == "auto" and not recipe.sample_key:
         text = f"each file gave {rows:,} rows of {values.shape[1:]}; --stack makes each one row"
         yield Note("stack", text, warning=False)
@@ -114,32 +114,32 @@ def _hints(plan: Plan, sample: _FirstRows) -> Iterator[Note]:
             break
 
 
-def _forecast(plan: Plan, sample: _FirstRows, scheduler: Scheduler) -> dict[str, Any]:
+def _forecast(plan: Plan, trial: _Trial, scheduler: Scheduler) -> dict[str, Any]:
     """Totals are None for a pipe, whose length is unknown."""
-    scale = plan.total_bytes / sample.source_bytes if sample.full else 1.0
+    scale = plan.total_bytes / trial.source_bytes if trial.full else 1.0
     if plan.recipe.max_rows:
-        scale = min(scale, plan.recipe.max_rows / sample.rows)
-    kept_bytes = sum(map(count_bytes, sample.blocks))
+        scale = min(scale, plan.recipe.max_rows / trial.rows)
+    kept_bytes = sum(map(count_bytes, trial.blocks))
     tunings = [replace(plan.blank.tuning, compression=codec) for codec in _CODECS]
     codecs: list[dict[str, Any]] = []
     for tuning in dict.fromkeys([plan.blank.tuning, *tunings]):
-        fixed, growing, write_seconds, read_rate = _try_tuning(sample, tuning, scheduler)
+        fixed, growing, write_seconds, read_rate = _try_tuning(trial, tuning, scheduler)
         codecs.append(
             {
                 "compression": tuning.compression,
-                "bytes": round(fixed + growing * scale * sample.raw_bytes / kept_bytes) if scale else None,
+                "bytes": round(fixed + growing * scale * trial.raw_bytes / kept_bytes) if scale else None,
                 "ratio": kept_bytes / growing,
                 "write_bytes_per_second": kept_bytes / write_seconds,
                 "random_rows_per_second": read_rate,
             }
         )
-    seconds = scale * (sample.seconds + sample.raw_bytes / codecs[0]["write_bytes_per_second"])
+    seconds = scale * (trial.seconds + trial.raw_bytes / codecs[0]["write_bytes_per_second"])
     held_whole = plan.rules is None or plan.transform is not None or plan.recipe.stacks
     in_flight = scheduler.memory_bytes if plan.options.shuffle else 32 * MIB * scheduler.workers
     largest = int(plan.listing.sizes.max()) if held_whole else 0
     return {
-        "rows": round(scale * sample.rows) if scale else None,
-        "exact": not sample.full,
+        "rows": round(scale * trial.rows) if scale else None,
+        "exact": not trial.full,
         "bytes": codecs[0]["bytes"],
         "seconds": seconds * (2 if plan.options.shuffle else 1) if scale else None,
         "memory_bytes": _BASE_MEMORY_BYTES + min(in_flight, scheduler.memory_bytes) + largest,
@@ -148,16 +148,16 @@ def _forecast(plan: Plan, sample: _FirstRows, scheduler: Scheduler) -> dict[str,
     }
 
 
-def _try_tuning(sample: _FirstRows, tuning: Tuning, scheduler: Scheduler) -> tuple[int, int, float, float]:
+def _try_tuning(trial: _Trial, tuning: Tuning, scheduler: Scheduler) -> tuple[int, int, float, float]:
     """The bytes of an empty store, the bytes and seconds that the sample adds, and random rows a second."""
     with tempfile.TemporaryDirectory(prefix="h5pack-") as folder:
         path = os.path.join(folder, "trial.h5")
         with Destination(path, None) as place, closing(Commit(place, scheduler, Observer())) as commit:
             commit.start(Manifest(tuning=tuning))
-            commit.define(sample.schema, {})
+            commit.define(trial.schema, {})
             commit.writer.checkpoint()
             fixed, began = commit.writer.output.size, time.monotonic()
-            for block in sample.blocks:
+            for block in trial.blocks:
                 commit.take(Result(Rows(block)))
                 scheduler.hand_over_chores()
             commit.take(Result(entries=[Entry("")]))

@@ -73,15 +73,11 @@ def read_rows(
 def _read_once(plan: Plan, scheduler: Scheduler, start: Start) -> Generator[Result]:
     """One pass over the sources. Tasks make fields of them side by side; the stages here work in order."""
     tasks = Tasks(plan, scheduler, start)
-    progress, constants, types, limit = (
-        Progress(plan, start),
-        Constants(plan),
-        Types(plan),
-        Limit(plan, start),
-    )
-    attached = Attachments(plan, lambda own: Tasks(own, scheduler, Start()).results(), start)
+    progress, constants, types = Progress(plan, start), Constants(plan), Types(plan)
+    limit = Limit(plan, start)
+    attached = Attachments(plan, lambda own: Tasks(own, scheduler, _BEGINNING).results(), start)
     joining = Joining(plan, attached, tasks)
-    again: deque[Result] = deque()
+    again: deque[Result] = deque()  # the files of a bundle that was refused, each by itself
     results = with_named_files(numbered(tasks.results(limit.is_near), start.position), plan, scheduler)
     with closing(attached), closing(results):
         while not limit.reached and (result := again.popleft() if again else next(results, None)):

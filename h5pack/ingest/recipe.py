@@ -33,16 +33,10 @@ _PAIRS = {
 }
 _TIME_UNITS = ("D", "h", "m", "s", "ms", "us", "ns")
 LAYOUTS = ("stack", "concat", "ragged")
-_LISTS = ("drop", "na", "include", "exclude")
 _DELIMITER_NAMES = {"\\t": "\t", "tab": "\t", "space": " "}
 
-# The flags that --append and --like take from the store. The others name or choose files.
-_INHERITED = (
-    *("field", "drop", "shape", "dtype", "layout", "sample_key", "path_field", "on", "pair", "unmatched"),
-    *("delimiter", "decimal", "encoding", "header", "skip_rows", "na", "date_format", "pad_rows"),
-    *("from_group", "axis", "header_rows", "names", "quote", "keyed", "categorize", "categories"),
-    *("rows_like", "repeat", "attr", "pad_columns", "share_codes", "sparse"),
-)
+# These name or choose files, or code, so --append and --like do not take them from the store.
+_NOT_INHERITED = {"attach", "labels", "transform", "root", "include", "exclude", "sample_files", "max_rows"}
 
 
 @dataclass(frozen=True)
@@ -95,29 +89,8 @@ class Recipe:
     @classmethod
     def parse(cls, flags: Mapping[str, Any]) -> Recipe:
         """From keywords, or from what `to_json` gave. Keywords that are not a recipe's are passed over."""
-        given = {each.name: flags[each.name] for each in fields(cls) if flags.get(each.name) is not None}
-        for name in given.keys() & _PAIRS:
-            given[name] = _categories(given[name]) if name == "categories" else parse_pairs(given[name], name)
-        for name in given.keys() & _LISTS:
-            given[name] = tuple(map(str, _several(given[name])))
-        if "names" in given:
-            names = given["names"]
-            names = names.split(",") if isinstance(names, str) else names
-            given["names"] = tuple(str(name).strip() for name in names)
-        for name in given.keys() & {"attr", "repeat"}:
-            given[name] = tuple(
-                part.strip() for each in _several(given[name]) for part in str(each).split(",")
-            )
-        if isinstance(axis := given.get("axis"), str) and axis.removeprefix("-").isdecimal():
-            given["axis"] = int(axis)
-        if "share_codes" in given:
-            given["share_codes"] = _groups(given["share_codes"])
-        if "labels" in given:
-            given["labels"] = as_path(given["labels"], "labels=")
-        if "root" in given:
-            given["root"] = as_path(given["root"], "root=")
-        if "delimiter" in given:
-            given["delimiter"] = _DELIMITER_NAMES.get(given["delimiter"], given["delimiter"])
+        names = [each.name for each in fields(cls) if flags.get(each.name) is not None]
+        given = {name: _parsed(name, flags[name]) for name in names}
         layouts = [name for name in LAYOUTS if flags.get(name)]
         if len(layouts) > 1:
             raise UsageError(f"--{layouts[0]} and --{layouts[1]} exclude each other")
@@ -222,10 +195,11 @@ class Recipe:
 
     def inheriting(self, older: Recipe) -> Recipe:
         """This recipe, with an older one's choice wherever it makes none."""
-        blank = Recipe()
-        unset = [name for name in _INHERITED if getattr(self, name) == getattr(blank, name)]
-        if self.format is None and older.format == "bytes":  # it says what a row is, not how files were saved
-            unset.append("format")
+        unset = {
+            each.name for each in fields(self) if getattr(self, each.name) == each.default
+        } - _NOT_INHERITED
+        if older.format != "bytes":  # that says what a row is, and the others only how files were saved
+            unset.discard("format")
         return replace(self, **{name: getattr(older, name) for name in unset})
 
     def to_json(self) -> dict[str, Any]:
@@ -236,6 +210,28 @@ class Recipe:
         record["labels"] = self.labels and redact(self.labels)
         record["attach"] = tuple((name, redact(source)) for name, source in self.attach)
         return {each.name: record[each.name] for each in fields(self) if record[each.name] != each.default}
+
+
+def _parsed(name: str, value: Any) -> Any:
+    """An option in the one form that a recipe keeps, from any that a caller may give."""
+    match name:
+        case "categories":
+            return _categories(value)
+        case "share_codes":
+            return _groups(value)
+        case "drop" | "na" | "include" | "exclude":
+            return tuple(map(str, _several(value)))
+        case "names":
+            return tuple(
+                str(each).strip() for each in (value.split(",") if isinstance(value, str) else value)
+            )
+        case "attr" | "repeat":
+            return tuple(part.strip() for each in _several(value) for part in str(each).split(","))
+        case "axis" if isinstance(value, str) and value.removeprefix("-").isdecimal():
+            return int(value)
+        case "delimiter":
+            return _DELIMITER_NAMES.get(value, value)
+    return parse_pairs(value, name) if name in _PAIRS else value
 
 
 def flag_of(name: str) -> str:

@@ -58,20 +58,20 @@ class Sync:
 
     def write(self) -> Manifest:
         """The store's manifest afterwards. A dry run only decides what it would do."""
-        changes, options, files = self._changes, self.plan.options, len(self.plan.listing)
-        self._work.observer.note(*self.plan.notes)
+        changes, options, observer = self._changes, self.plan.options, self._work.observer
+        observer.note(*self.plan.notes)
         known, attached = changes.known_beginning()
+        files = len(self.plan.listing)
         if known == files and not any(len(each.listing) for each in attached.values()):
             return self._manifest if options.dry_run else self._leave_as_it_is()
-        if options.shuffle:
-            self._reason = self._reason or "a shuffled store keeps no source's rows together"
+
         # A store that is being read cannot grow in place. Its readers keep it while a new one is written.
         appends = known is not None and known < files and self._destination.is_free()
-        if not appends:
+        if options.shuffle or not appends:
             self._reason = self._reason or changes.why_rows_cannot_be_copied()
         kept = changes.kept_files() & (self._reason is None)
         plan = with_named_columns(with_usual_fields(self.plan))
-        self._work.observer.note(*plan.notes)
+        observer.note(*plan.notes)
         rules = old_rules = Rules.from_json(self._manifest.rules) if self._manifest.rules else None
         if old_rules and kept.any():
             rules = replace(old_rules.joined(plan.rules), frozen=plan.frozen) if plan.rules else old_rules
@@ -84,29 +84,26 @@ class Sync:
         with ExitStack() as stack:
             place = self._destination.path, self._destination.group
             open_old = cache(lambda: stack.enter_context(open_whole(*place)))
-            plan = afresh = self._afresh(plan, old_rules, open_old, compare=changes.reason is not None)
+            plan = afresh = self._afresh(plan, old_rules, open_old)
             if self._reason is None and kept.any():
                 plan = replace(afresh, rules=rules, update=replace(afresh.update, afresh=afresh))
                 if appends and known is not None:
                     plan = self._appending(plan, known, attached)
                 else:
                     plan = self._copying(plan, kept, open_old())
-            storing = Storing(plan, self._work)
-            manifest = storing.write()
-        if storing.plan.update.afresh is None:
+            manifest = (storing := Storing(plan, self._work)).write()
+        if storing.plan.update.afresh is None:  # no rows were kept, or a restart gave them up
             self._rows_kept = 0
             self._reason = self._reason or (None if plan is afresh else _OTHER_COLUMNS)
         if self._reason is not None:
-            self._work.observer.note(
-                Note("afresh", f"all sources were read again: {self._reason}", warning=False)
-            )
+            observer.note(Note("afresh", f"all sources were read again: {self._reason}", warning=False))
         return manifest
 
-    def _afresh(
-        self, plan: Plan, old_rules: Rules | None, open_old: Callable[[], Store], *, compare: bool
-    ) -> Plan:
+    def _afresh(self, plan: Plan, old_rules: Rules | None, open_old: Callable[[], Store]) -> Plan:
         """The plan that reads every source, and keeps the store's types, codes and added fields."""
         old, destination = self._old, self._destination
+        # Whether even an unchanged file may give other rows than it did.
+        compare = self._changes.reason is not None or plan.transform_gets_attached
         if not changed_flags(Recipe.of_store(old), plan.recipe):
             plan = replace(plan, floor=old.schema)
             same_reader = self._reason != NEW_READER

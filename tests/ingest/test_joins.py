@@ -263,6 +263,21 @@ def test_an_added_field_does_not_hide_a_later_column_of_its_name(path, text):
     assert frame()["p"].tolist() in (["", "new"], [7])
 
 
+def unmasked(fields, path):
+    return {name: values[fields["keep"] > 0] for name, values in fields.items()}
+
+
+def test_added_values_do_not_go_to_other_rows_when_a_mask_makes_the_transform_choose_others():
+    save("in/a.npy", [[1, 1], [2, 2]])
+    save("masks/a.npy", [1, 0])
+    flags = {"attach": {"keep": "masks"}, "transform": unmasked, "workers": 1, "sync": True}
+    convert(**flags)
+    h5pack.attach("out.h5", {"p": [1.5]})
+    save("masks/a.npy", [0, 1])
+    with pytest.raises(h5pack.UsageError, match=r"a\.npy now gives other rows"):
+        convert(**flags)
+
+
 def test_dropping_every_row_says_so():
     write("in/1.csv", "id\n1\n")
     write("labels.csv", "id,y\n2,1\n")
