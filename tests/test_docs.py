@@ -1,5 +1,6 @@
 """The manual's snippets and the examples run, and the command reference is current."""
 
+import doctest
 import os
 import re
 import subprocess
@@ -16,7 +17,9 @@ ENVIRONMENT = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}
 
 
 def snippets(page):
-    return re.findall(r"^```(python|bash|console)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+    return re.findall(
+        r"^```(python|pycon|bash|console)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S
+    )
 
 
 def check_console(block):
@@ -28,6 +31,13 @@ def check_console(block):
         printed, shown = (re.sub(r" in [\d.]+ s\b", "", text) for text in (done.stdout, shown))
         pattern = "(.*\n)*".join(map(re.escape, shown.split("...\n")))
         assert re.fullmatch(pattern, printed), f"$ {command}\n{done.stdout}"
+
+
+def check_pycon(block, names):
+    """Each line of Python prints what the page shows. Later blocks see the names that it sets."""
+    session = doctest.DocTestParser().get_doctest(block, names, "the page", None, 0)
+    assert not doctest.DocTestRunner().run(session, clear_globs=False).failed
+    names.update(session.globs)
 
 
 def run(*command):
@@ -44,7 +54,8 @@ def test_snippets_run_in_order(page):
     os.symlink(ROOT / "examples", "examples")
     shell = "__import__('subprocess').run(['bash', '-euo', 'pipefail', '-c', {!r}], check=True)"
     console = f"__import__('runpy').run_path({__file__!r})['check_console']({{!r}})"
-    forms = {"python": "{}", "bash": shell, "console": console}
+    pycon = f"__import__('runpy').run_path({__file__!r})['check_pycon']({{!r}}, globals())"
+    forms = {"python": "{}", "pycon": pycon, "bash": shell, "console": console}
     script = [forms[language].format(code) for language, code in snippets(page)]
     run(sys.executable, "-c", "\n".join(script))
 
