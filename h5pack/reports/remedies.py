@@ -34,7 +34,11 @@ class Remedies:
 
     def store_of(self, dataset: Dataset) -> str | None:
         parent = _parent(dataset.path)
-        above = [parent, _parent(parent)] if dataset.path.endswith(("/values", "/offsets")) else [parent]
+        above = (
+            [parent, _parent(parent)]
+            if dataset.path.endswith(("/values", "/offsets", "/shapes"))
+            else [parent]
+        )
         return next((group for group in above if group in self._stores), None)
 
     def select(self, family: Sequence[Dataset]) -> str | None:

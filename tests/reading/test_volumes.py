@@ -75,6 +75,7 @@ def test_volumes_and_masks_of_any_shape(cli, flags):
     assert store["data"].stats().max == 99
     assert "float32 (*, *, *)" in cli("info", "s.h5", "--stats").stdout
     cli("verify", "s.h5", "--sources")
+    assert "group=" not in cli("doctor", "s.h5", code=None).stdout
 
 
 @pytest.mark.parametrize(("kind", "varying", "needed"), [("first", 1, 1), ("two", 2, 2), ("all", 3, 2)])
