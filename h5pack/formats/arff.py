@@ -53,14 +53,13 @@ def read_arff(source: Source, stream: Stream, options: ReadOptions, rules: Rules
     text = Decoder(stream, encoding_at_start(stream.peek(4096), options.encoding))
     lines = read_lines(text)
     attributes, lines_above = _read_header(lines)
+    table = partial(_table, attributes, options, rules)
     width, weighted = len(attributes), False
     for run, last in runs_of(lines, block_bytes_for(width) // (8 * width)):
         nbytes = MEMORY_FACTOR * (sum(map(len, run)) + width * len(run))
         notes = [note._replace(text=f"{source.path}: {note.text}") for note in text.notes]
         weighted = weighted or any(map(_has_weight, run))
-        yield Job(
-            partial(_table, attributes, weighted, run, lines_above, last, notes, options, rules), nbytes
-        )
+        yield Job(partial(table, weighted, run, lines_above, last, notes), nbytes)
         lines_above = 0
 
 
@@ -239,13 +238,13 @@ class _RowReader:
 
 def _table(
     attributes: list[_Attribute],
+    options: ReadOptions,
+    rules: Rules | None,
     weighted: bool,
     lines: list[str],
     lines_above: int,
     last: bool,
     notes: list[Note],
-    options: ReadOptions,
-    rules: Rules | None,
 ) -> Table:
     names = [attribute.name for attribute in attributes]
     reader = _RowReader(attributes, TableBuilder(names, 0, options, rules).dropped, options)

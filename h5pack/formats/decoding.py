@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import codecs
+import io
 import json
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from h5pack.errors import DataError, Note
 from h5pack.native import extension
@@ -89,7 +90,7 @@ def _first_utf8_line(data: bytes, code_page: str) -> int | None:
     return None
 
 
-class Decoder:
+class Decoder(io.RawIOBase):
     """Reads a stream as UTF-8. Without an ``encoding``, the first bytes past ASCII tell which it has.
 
     UTF-8 itself passes unchecked, so that workers can check it side by side. Any other text ends where it
@@ -122,19 +123,19 @@ class Decoder:
         text = f"the text is not UTF-8, and was read as {name}; --encoding names another encoding"
         return [Note(f"encoding {name}", text)] if self._guesses and self.recodes else []
 
-    def read(self, size: int) -> bytes:
-        if self.encoding == UTF8 and not self._ready:
-            return self._stream.read(size)
-        buffer = bytearray(size)
-        return bytes(memoryview(buffer)[: self.readinto(memoryview(buffer))])
+    def readable(self) -> bool:
+        return True
 
-    def readinto(self, buffer: memoryview, /) -> int:
+    def read(self, size: int = -1, /) -> bytes:
+        return self._stream.read(size) if self.encoding == UTF8 and not self._ready else super().read(size)
+
+    def readinto(self, buffer: Any, /) -> int:
         """Fill the buffer, unless the text ends first."""
         if self._problem and not self._ready:
             raise DataError(self.fault)
         if not self.recodes and not self._ready:
             count = self._stream.readinto(buffer)
-            if self.encoding or _is_ascii(buffer[:count]):
+            if self.encoding or _is_ascii(memoryview(buffer)[:count]):
                 return count
             raw = bytes(buffer[:count]) + self._stream.read(_SAMPLE_BYTES)
             self.encoding = self._settle(raw)
@@ -178,7 +179,7 @@ class Decoder:
         if self._problem:
             self._ready += b"\xff"
 
-    def seek(self, offset: int, encoding: str | None) -> None:
+    def go_to(self, offset: int, encoding: str | None) -> None:
         """Go to an offset in the UTF-8, at which an earlier reading had found ``encoding``."""
         self.encoding, self._letters, self._ready, self._problem = encoding, None, bytearray(), None
         self._stream.seek(0 if self.recodes else offset)

@@ -44,7 +44,6 @@ _HUGE_EXPONENT = re.compile(rb"e\+?0*[1-9]\d\d")
 
 # For each part of a file, what makes its table, and the length of its text.
 _Parts = Iterator[tuple[Callable[[ReadOptions, Rules | None], Table], int]]
-_NewBlock = Callable[["_Decoder"], "_Block"]
 
 
 def read_jsonl(source: Source, stream: Stream, options: ReadOptions, rules: Rules | None) -> Iterator[Job]:
@@ -55,9 +54,9 @@ def read_jsonl(source: Source, stream: Stream, options: ReadOptions, rules: Rule
     if _LISTS.match(start) and not in_lines:  # one array of rows, unless each line is such an array
         is_document = not _NEXT_LINE.search(stream.peek(_LOOK_AHEAD_BYTES).decode(encoding, "replace"))
     pieces = iter(partial(Decoder(stream, encoding).read, BLOCK_BYTES), b"")
-    like_pandas = bool(_LIKE_PANDAS.match(start))
-    cut = _cut_document if is_document else partial(_cut_lines, in_lines=in_lines)
-    for parse, nbytes in cut(pieces, partial(_Block, keyed=options.keyed, like_pandas=like_pandas)):
+    if _LIKE_PANDAS.match(start) and not in_lines:
+        options = replace(options, like_pandas=True)
+    for parse, nbytes in _cut_document(pieces, options) if is_document else _cut_lines(pieces, in_lines):
         if rules is None:
             table = parse(options, None)
             rules = rules_of(table)
@@ -66,7 +65,7 @@ def read_jsonl(source: Source, stream: Stream, options: ReadOptions, rules: Rule
             yield Job(partial(parse, options, rules), _SWELLING * nbytes)
 
 
-def _cut_lines(pieces: Iterator[bytes], new_block: _NewBlock, in_lines: bool) -> _Parts:
+def _cut_lines(pieces: Iterator[bytes], in_lines: bool) -> _Parts:
     """Blocks of whole lines. With ``in_lines``, the file's name says that even its only line is a record."""
     rest, first = bytearray(), True
     piece = next(pieces, b"")
@@ -76,7 +75,7 @@ def _cut_lines(pieces: Iterator[bytes], new_block: _NewBlock, in_lines: bool) ->
         if cut:
             block = b"".join((rest, piece[:cut]))
             is_whole = first and not following and not re.search(rb"[\r\n]", block.rstrip())
-            yield partial(_parse_lines, new_block, block, is_whole, in_lines, not following), len(block)
+            yield partial(_parse_lines, block, is_whole, in_lines, not following), len(block)
             rest.clear()
             first = False
         rest += piece[cut:]
@@ -124,14 +123,14 @@ def _as_float(text: str) -> float | str:
 class _Block:
     """The JSON values of one table."""
 
-    def __init__(self, decoder: _Decoder, *, keyed: bool, like_pandas: bool) -> None:
+    def __init__(self, decoder: _Decoder, options: ReadOptions) -> None:
         self.flat: list[Mapping[str, Any]] = []
         #: The file's only value, if it has no other.
         self.whole: Any = None
         self._lists: list[Any] = []
         self._labels: Collection[str] = ()
         self._notes = decoder.notes
-        self._keyed, self._like_pandas = keyed, like_pandas
+        self._keyed = options.keyed
 
     def add(self, value: Any, *, is_whole: bool) -> None:
         if not isinstance(value, list | dict):
@@ -152,17 +151,17 @@ class _Block:
             listed = listed_records(self._lists, rules) if len(self._lists) == len(self.flat) else None
             table = records_table(listed or Records(self.flat, self._labels), options, rules, dates=True)
         else:
-            table = _whole_table(self.whole, options, rules, self._like_pandas)
+            table = _whole_table(self.whole, options, rules)
         return replace(table, ends_object=last, notes=[*table.notes, *self._notes])
 
 
-def _whole_table(value: Any, options: ReadOptions, rules: Rules | None, like_pandas: bool) -> Table:
+def _whole_table(value: Any, options: ReadOptions, rules: Rules | None) -> Table:
     """A file's only value, read as its pickle would be, except that an object of lists is one record."""
     if isinstance(value, list) or options.rows_like:
         if rules and rules.names == ("data",):  # other files have several such lines
             return records_table(Records([{"data": value}]), options, rules)
         return object_table(value, options, rules)
-    found = frame_records(value, options, rules, like_pandas=like_pandas) if value else Records([])
+    found = frame_records(value, options, rules) if value else Records([])
     if found is None and is_keyed(value, options, rules):
         found = keyed_records(value)
     if found is None:
@@ -185,16 +184,10 @@ def _whole_table(value: Any, options: ReadOptions, rules: Rules | None, like_pan
 
 
 def _parse_lines(
-    new_block: _NewBlock,
-    text: bytes,
-    is_whole: bool,
-    in_lines: bool,
-    last: bool,
-    options: ReadOptions,
-    rules: Rules | None,
+    text: bytes, is_whole: bool, in_lines: bool, last: bool, options: ReadOptions, rules: Rules | None
 ) -> Table:
     decoder = _Decoder(huge_numbers=bool(_HUGE_EXPONENT.search(text.lower())))
-    block = new_block(decoder)
+    block = _Block(decoder, options)
     numbers: list[int] = []
     skipped: list[DataError] = []
     lines = text.splitlines()
@@ -206,7 +199,8 @@ def _parse_lines(
                 numbers += [number] * (len(block.flat) - len(numbers))
         except (ValueError, RecursionError) as fault:
             if not options.skip_bad_rows:
-                raise _explain(fault, number, "; --on-error skip-row leaves such lines out") from None
+                remedy = "" if is_whole else "; --on-error skip-row leaves such lines out"
+                raise _explain(fault, number, remedy) from None
             error = _explain(fault, number, "")
             error.row = len(numbers) + len(skipped)
             skipped.append(error)
@@ -233,15 +227,15 @@ def _explain(fault: Exception, line: int, remedy: str) -> DataError:
     return DataError(f"this is not valid JSON ({reason}){remedy}", line=line)
 
 
-def _cut_document(pieces: Iterator[bytes], new_block: _NewBlock) -> _Parts:
+def _cut_document(pieces: Iterator[bytes], options: ReadOptions) -> _Parts:
     """Records that span lines. Only the parser can find their ends, so it runs here and not in the jobs."""
     decoder = _Decoder()
-    document, block, start = _Document(pieces, decoder), new_block(decoder), 0
+    document, block, start = _Document(pieces, decoder), _Block(decoder, options), 0
     try:
         for value, is_whole in document.values():
             if document.consumed - start > BLOCK_BYTES and block.flat:
                 yield partial(block.table, False), document.consumed - start
-                block, start = new_block(decoder), document.consumed
+                block, start = _Block(decoder, options), document.consumed
             block.add(value, is_whole=is_whole)
     except (ValueError, RecursionError) as fault:
         raise _explain(fault, document.line_of(fault), "") from None

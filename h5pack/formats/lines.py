@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 import math
 import re
@@ -29,21 +28,11 @@ _WHOLE = re.compile(r"[-+]?[0-9]+")
 
 def read_lines(text: Decoder) -> Iterator[str]:
     """The lines without their endings. Bytes that are not UTF-8 become lone surrogates."""
-    letters = codecs.getincrementaldecoder("utf-8-sig")("surrogateescape")
-    decoder = io.IncrementalNewlineDecoder(letters, translate=True)
-    data, rest = text.read(_RUN_CHARACTERS), ""
-    while data:
-        following = text.read(_RUN_CHARACTERS)
-        *lines, last = decoder.decode(data, final=not following).split("\n")
-        if lines:
-            lines[0], rest = rest + lines[0], ""
-        rest += last
-        if len(rest) > MAX_LINE_CHARACTERS:
+    letters = io.TextIOWrapper(io.BufferedReader(text, _RUN_CHARACTERS), "utf-8-sig", "surrogateescape")
+    while line := letters.readline(MAX_LINE_CHARACTERS + 2):
+        if len(line := line.removesuffix("\n")) > MAX_LINE_CHARACTERS:
             raise DataError(f"a line has more than {MAX_LINE_CHARACTERS:,} characters, which is the limit")
-        yield from lines
-        data = following
-    if rest:
-        yield rest
+        yield line
 
 
 def runs_of(lines: Iterable[str], most: int) -> Iterator[tuple[list[str], bool]]:
@@ -120,12 +109,5 @@ class Parsed(Generic[Row]):
 
     def place(self, table: Table, *, last: bool) -> Table:
         """The table of these rows, with their lines and faults."""
-        numbers = np.array(self.line_numbers, np.int64)
-        return replace(
-            table,
-            lines=self.lines,
-            line_numbers=numbers,
-            skipped=self.skipped,
-            ends_object=last,
-            holds_gil=True,
-        )
+        table.lines, table.line_numbers = self.lines, np.array(self.line_numbers, np.int64)
+        return replace(table, skipped=self.skipped, ends_object=last, holds_gil=True)

@@ -33,9 +33,7 @@ def read_npz(source: Source, stream: Stream, options: ReadOptions, rules: Rules 
         archive = stack.enter_context(zipfile.ZipFile(stack.enter_context(random_access(source, stream))))
         arrays = dict(_open_members(source, archive, stack, options))
         _join_sparse_parts(arrays, options)
-        dropped = options.dropped(tuple(arrays))
-        kept = (array for position, array in enumerate(arrays.values()) if position not in dropped)
-        if options.layout == "auto" and any(isinstance(array, Sparse) for array in kept):
+        if options.layout == "auto" and Sparse in map(type, options.undropped(arrays).values()):
             options = replace(options, layout="concat")
         yield from object_jobs(arrays, options, rules)
 

@@ -69,6 +69,8 @@ class ReadOptions:
     keyed: bool = False
     #: "csr" or "csc", for square sparse matrices in npz files that do not say which they are.
     sparse: str | None = None
+    #: The source is JSON that is spaced as pandas spaces it. Its reader sets this.
+    like_pandas: bool = False
     sample_key: str | None = None
     #: Text columns will become categories.
     categorize: bool = False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -30,6 +30,17 @@ def name_of(label: object) -> str:
     if isinstance(label, tuple):
         return ".".join(name for part in label if (name := name_of(part)))
     return str(label)
+
+
+def level_names(given: Sequence[object]) -> list[str]:
+    """Names for the levels of an index, where those that have none are None."""
+    unnamed = [INDEX_NAME] if len(given) == 1 else [f"level_{level}" for level in range(len(given))]
+    return [other if name is None else name_of(name) for name, other in zip(given, unnamed, strict=True)]
+
+
+def label_names(levels: Iterable[str], columns: Container[str]) -> list[str]:
+    """The names of an index's levels beside those columns."""
+    return [f"{name}_" if name in columns else name for name in levels]
 
 
 def check_width(count: int) -> None:

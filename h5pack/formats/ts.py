@@ -58,18 +58,19 @@ def _read_header(lines: Iterator[str]) -> tuple[_Header, int]:
             raise DataError(f"expected a setting of the time series or @data, not {quote(line)}", line=number)
         settings[key.lower()] = words
         if key.lower() == "@data":
-            switches = {key: words[0].lower() == "true" for key, words in settings.items() if words}
-            if switches.get("@timestamps"):
-                raise DataError("time series with @timeStamps true are not read; save them as a table")
-            classes = settings["@classlabel"][1:] if switches.get("@classlabel") else None
-            names = (
-                None
-                if classes is None
-                else {name.lower(): name for name in classes} | dict(zip(classes, classes, strict=True))
-            )
-            has_label = classes is not None or switches.get("@targetlabel", False)
-            return _Header(names, has_label, not switches.get("@equallength", True)), number
+            return _header_of(settings), number
     raise DataError("this file of time series ends before its @data line")
+
+
+def _header_of(settings: dict[str, list[str]]) -> _Header:
+    switches = {key: words[0].lower() == "true" for key, words in settings.items() if words}
+    if switches.get("@timestamps"):
+        raise DataError("time series with @timeStamps true are not read; save them as a table")
+    is_ragged = not switches.get("@equallength", True)
+    if not switches.get("@classlabel"):
+        return _Header(None, switches.get("@targetlabel", False), is_ragged)
+    names = settings["@classlabel"][1:]
+    return _Header({name.lower(): name for name in names} | {name: name for name in names}, True, is_ragged)
 
 
 def _parse(header: _Header, line: str) -> tuple[Array, str | float] | None:

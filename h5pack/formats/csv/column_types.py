@@ -252,18 +252,14 @@ class Column:
         """A column with integers beyond 2**53: int64 or uint64 if that is exact, or else text."""
         advice = "--dtype with a float type would round them"
         if (self.known | traits) & (Trait.GAP | Trait.FLOAT | Trait.BOOL):
-            reading = self._demote(f"it has integers beyond 2**53 beside gaps or fractions; {advice}")
-        else:
-            exact = [int(number.digits[:40]) if number else 0 for number in found]
-            least, most = min(exact, default=0), max(exact, default=0)
-            unsigned = bool(self.known & Mark.UNSIGNED) or most >= 2**63
-            limits = np.iinfo(np.uint64) if unsigned else np.iinfo(np.int64)
-            if limits.min <= least and most <= limits.max:
-                return ColumnValues(
-                    np.array(exact, limits.dtype), traits | (Mark.UNSIGNED if unsigned else 0), faults
-                )
-            reading = self._demote(f"its integers do not fit 64 bits; {advice}")
-        return reading
+            return self._demote(f"it has integers beyond 2**53 beside gaps or fractions; {advice}")
+        exact = [int(number.digits[:40]) if number else 0 for number in found]
+        least, most = min(exact, default=0), max(exact, default=0)
+        unsigned = Mark.UNSIGNED if self.known & Mark.UNSIGNED or most >= 2**63 else 0
+        limits = np.iinfo(np.uint64) if unsigned else np.iinfo(np.int64)
+        if least < limits.min or limits.max < most:
+            return self._demote(f"its integers do not fit 64 bits; {advice}")
+        return ColumnValues(np.array(exact, limits.dtype), traits | unsigned, faults)
 
     def _declared_integers(
         self, cells: list[str], found: list[Number | None], traits: int, faults: dict[int, str]
@@ -407,17 +403,11 @@ def parse_strings(strings: list[str], name: str, *, times: bool) -> Array | Ragg
         noun = "a date" if times else "a vector" if reading.traits & Trait.NESTED else "a number"
         problem = f"{quote(cells[first])} cannot be read as {noun}"
         raise DataError(f"{problem}; choose another --dtype", row=int((codes == first).argmax()), column=name)
-    values = reading.values
+    values, exact = reading.values, None
     if reading.traits & Trait.NESTED:
-        whole = None if any("." in cell for cell in cells) else read(np.dtype(np.int64))
-        values = values if whole is None or whole.faults or whole.values is None else whole.values
+        exact = None if any("." in cell for cell in cells) else read(np.dtype(np.int64))
     elif isinstance(values, np.ndarray) and not times and not reading.traits & (Trait.FLOAT | Trait.GAP):
-        dtype = np.dtype(np.uint64 if (values > 2.0**63).any() else np.int64)
+        dtype = np.dtype(np.uint64 if (values > 2.0**63).any() and values.min() >= 0 else np.int64)
         exact = read(dtype)
-        if (
-            isinstance(exact.values, np.ndarray)
-            and not exact.faults
-            and (dtype.kind == "i" or values.min() >= 0)
-        ):
-            values = exact.values.astype(dtype)
-    return values[codes]
+        exact.values = exact.values.astype(dtype) if isinstance(exact.values, np.ndarray) else None
+    return (values if exact is None or exact.faults or exact.values is None else exact.values)[codes]

@@ -70,13 +70,8 @@ class Reading:
         self._records: list[Record] = []
         self._unclosed = False
         try:
-            filled = (
-                record
-                for record in self._grammar.records(text)
-                if any(record.cells) and not is_rule(record.cells)
-            )
-            for record in islice(filled, _TRIAL_ROWS):
-                self._records.append(record)
+            filled = (each for each in self._grammar.records(text) if any(each.cells))
+            self._records += islice((each for each in filled if not is_rule(each.cells)), _TRIAL_ROWS)
         except DataError:
             self._unclosed = True
         self.rows = [record.cells for record in self._records]
@@ -99,8 +94,7 @@ class Reading:
             return Score(False, 0, 0, 0, False)
         if delimiter == BLANKS and guessed and self._typed < 1 and self._has_other_marks():
             steadiness = min(steadiness, 0.5)  # blanks are in all prose, so they beat no steady mark
-        sure_header = bool(self._full) and judge_header(self._full[0], self._full[1:]) == SURE_HEADER
-        return Score(True, steadiness, self._quotes, self._typed, sure_header)
+        return Score(True, steadiness, self._quotes, self._typed, self._has_sure_header())
 
     def explains(self, line: bytes) -> bool:
         """Whether every row has the same width, and so has this later line."""
@@ -181,9 +175,8 @@ class Reading:
 
     def _quotes_look_plain(self) -> bool:
         """Whether every line is a whole row, no quotes guard a delimiter, and no column is all in quotes."""
-        if 2 * len(self._full) <= len(self.rows) or len(self._full) < len(self.rows) - self.rows.index(
-            self._full[0]
-        ):
+        full, rows = self._full, self.rows
+        if 2 * len(full) <= len(rows) or len(full) < len(rows) - rows.index(full[0]):
             return False
         usual = replace(self.dialect, quote='"', padded=True).grammar
         alone = (usual.first_records(self._text[record.start : record.stop], 1) for record in self._records)
@@ -222,18 +215,16 @@ class Reading:
             return True
         if self._steadiness < 0.6:
             return False
-        if self.seen.startswith(b'"') or len(re.findall(rb"\S  +\S", self._text[:4096])) >= min(
-            len(rows), 20
-        ):
+        wide_gaps = len(re.findall(rb"\S  +\S", self._text[:4096]))
+        if self.seen.startswith(b'"') or wide_gaps >= min(len(rows), 20):
             return True  # quoted as R does, or lined up
         if not any(kind_of(cell) == NUMBER for row in (rows[1:] or rows)[:20] for cell in row[:100]):
             return False
         lined_up = len(rows[0]) == self._width or 1 < len(rows[0]) == self._width - 1
-        return (
-            lined_up
-            or judge_header(self._full[0], self._full[1:]) == SURE_HEADER
-            or typed_share(self._full) > 0.7
-        )
+        return lined_up or self._has_sure_header() or typed_share(self._full) > 0.7
+
+    def _has_sure_header(self) -> bool:
+        return bool(self._full) and judge_header(self._full[0], self._full[1:]) == SURE_HEADER
 
 
 def count_swallowed(text: bytes, grammar: Grammar, width: int) -> int:
@@ -293,10 +284,8 @@ def detect(head: bytes, options: ReadOptions, reference: Rules | None) -> Layout
             return None
         start = end.end()
     if hint := _EXCEL_HINT.match(head, start):
-        options, start = (
-            replace(options, delimiter=options.delimiter or hint[1].decode("latin-1")),
-            hint.end(),
-        )
+        options = replace(options, delimiter=options.delimiter or hint[1].decode("latin-1"))
+        start = hint.end()
 
     known = Dialect.from_json(reference.dialect or {}) if reference else Dialect()
     best = _best_reading(_below_comments(head, start), options, known.quoting)
@@ -427,18 +416,10 @@ def starts_like(data: Bytes, dialect: Dialect) -> bool:
     if digest(data[:start]) != dialect.top_digest:
         return False
     line = bytes(grammar.mask_quoted(data[start:end]))
-    if (
-        not line
-        or line.startswith((b"#", b"%", b"'", BOM))
-        or (b"'" in line and grammar.delimiter + b"'" in line)
-    ):
+    if not line or line.startswith((b"#", b"%", b"'", BOM)) or grammar.delimiter + b"'" in line:
         return False
     if grammar.runs:
         return len(line.split()) == dialect.width
     cells = line.count(grammar.delimiter) + 1 - dialect.trailing
-    padded = is_padded(line, grammar)
-    return (
-        cells == dialect.width
-        and line.endswith(grammar.delimiter * dialect.trailing)
-        and padded == dialect.padded
-    )
+    has_trailing = line.endswith(grammar.delimiter * dialect.trailing)
+    return cells == dialect.width and has_trailing and is_padded(line, grammar) == dialect.padded

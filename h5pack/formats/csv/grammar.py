@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple, TypeAlias
@@ -92,8 +91,8 @@ class Grammar:
         self._quoted = re.compile(quoted.replace(b"Q", re.escape(self.quote or b'"')), re.DOTALL)
         self._escaped = re.compile(rb"\\([\\" + re.escape(self.quote) + b"])")
 
-    def records(self, data: bytes, start: int = 0) -> Iterator[Record]:
-        """Every row from ``start`` on. A quote that never closes raises `DataError`."""
+    def records(self, data: bytes, start: int = 0, *, lenient: bool = False) -> Iterator[Record]:
+        """Every row from ``start`` on. A quote that never closes is an error or, if ``lenient``, the end."""
         line = 1
         for end, stop in lines_of(data, start):
             if stop <= start:
@@ -101,7 +100,12 @@ class Grammar:
             text = data[start:end]
             mark = len(BOM) if text.startswith(BOM) else 0  # as files joined by `cat` have
             if self.quote and self.quote in text:
-                cells, quoted, stop = self._split_quoted(data, start + mark, line)
+                try:
+                    cells, quoted, stop = self._split_quoted(data, start + mark, line)
+                except DataError:
+                    if lenient:
+                        return
+                    raise
                 yield Record(cells, line, start, stop, quoted)
                 line += count_line_ends(data[start:stop])
             else:
@@ -111,11 +115,7 @@ class Grammar:
 
     def first_records(self, data: bytes, count: int) -> list[Record]:
         """The first rows that are not empty, up to any quote that does not close."""
-        records: list[Record] = []
-        with suppress(DataError):
-            for record in islice((record for record in self.records(data) if any(record.cells)), count):
-                records.append(record)
-        return records
+        return list(islice((each for each in self.records(data, lenient=True) if any(each.cells)), count))
 
     def split_plainly(self, line: bytes) -> Row:
         """The cells of a line, with quotes as plain text."""

@@ -98,32 +98,25 @@ def judge_header(first: Row, below: list[Row], na: tuple[str, ...] = ()) -> Verd
     alike = [position for position in typed if kinds[position] in (tops[position], GAP)]
     if not alike:
         if unlike:
-            return Verdict(True, True)
-        if WORD not in tops and not typed:
-            return Verdict(False, True)
+            return SURE_HEADER
         if typed:
             numbered = counts_up(first, 0) or (not names[0] and counts_up(first[1:], 0))
             return Verdict(numbered or all(_YEAR.fullmatch(names[p]) for p in typed), numbered)
-        recurs = any(map(_is_like_its_column, names, columns))
-        if recurs or any(
-            top == GAP and kind not in (GAP, WORD) for top, kind in zip(tops[1:], kinds[1:], strict=True)
-        ):
+        if WORD not in tops:
+            return Verdict(False, True)
+        lacks_name = any(tops[p] == GAP and kinds[p] not in (GAP, WORD) for p in range(1, len(tops)))
+        if lacks_name or any(map(_is_like_its_column, names, columns)):
             return Verdict(False, False)
         return Verdict(True, not body)
 
     values = [cell for position in alike for cell in columns[position] if kind_of(cell, na) != GAP]
-    if not names[0] and width > 1 and counts_up(first[1:], 0) and body and all(columns[0]):
-        return Verdict(True, True)
+    has_corner = not names[0] and bool(body) and all(columns[0])
+    if has_corner and width > 1 and counts_up(first[1:], 0):
+        return SURE_HEADER
     if counts_up(first, 0) and values:
         return _judge_numbered(width, body, values)
     numbers = [names[position] for position in typed]
-    if (
-        not names[0]
-        and len(numbers) == len(names) - 1
-        and body
-        and all(columns[0])
-        and _is_axis(numbers, body)
-    ):
+    if has_corner and len(numbers) == len(names) - 1 and _is_axis(numbers, body):
         return Verdict(True, len(numbers) > 7)
     years = all(map(_YEAR.fullmatch, numbers)) and _is_monotonic(numbers)
     if unlike:

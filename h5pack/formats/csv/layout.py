@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field, replace
 
-from h5pack.errors import DataError, Note, quote
+from h5pack.errors import DataError, Note
 from h5pack.formats.csv.dialect import Dialect, digest, given_header_rows
 from h5pack.formats.csv.grammar import BLANKS, Grammar, Record, Row, count_line_ends, lines_of
 from h5pack.formats.csv.header import (
@@ -26,7 +26,7 @@ from h5pack.formats.csv.header import (
     typed_share,
     usual_width,
 )
-from h5pack.formats.csv.preamble import is_rule, report_preamble
+from h5pack.formats.csv.preamble import is_rule, report_preamble, show_row
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
 from h5pack.formats.table import MAX_COLUMNS
@@ -124,14 +124,9 @@ class TopLines:
             text = f"the first row, {self._show(rows[0])}, was taken for {taken}; if it is not, use {other}"
             self.notes.append(Note("header", text))
         if titles:
-            first, last, above = (
-                self._line(titles[0]),
-                self._line(titles[-1]),
-                [each.cells for each in titles],
-            )
-            self.notes.append(
-                report_preamble(above, first, last, self.dialect.delimiter, sure=header and sure)
-            )
+            first, last, delimiter = self._line(titles[0]), self._line(titles[-1]), self.dialect.delimiter
+            above = [each.cells for each in titles]
+            self.notes.append(report_preamble(above, first, last, delimiter, sure=header and sure))
         if not header:
             return self._with_columns(None, rows, self.start + records[0].start)
         names, count = self._read_header(records)
@@ -145,7 +140,7 @@ class TopLines:
         return count_line_ends(self.head[: self.start]) + record.line
 
     def _show(self, row: Row) -> str:
-        return quote(_decode(self.dialect.grammar.delimiter.join(row[:20])))
+        return show_row(row, self.dialect.delimiter)
 
     def _read_header(self, records: list[Record]) -> tuple[Row, int]:
         """The names in the header that starts these records, and its number of rows."""
@@ -185,8 +180,7 @@ class TopLines:
     def _check_quotes(self) -> None:
         """With no row found, raise for a quote that never closes."""
         try:
-            for _ in self.dialect.grammar.records(self.head, self.start):
-                pass
+            list(self.dialect.grammar.records(self.head, self.start))
         except DataError as error:
             raise error.within("", lines=count_line_ends(self.head[: self.start])) from None
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -24,6 +23,7 @@ from h5pack.schema import Array
 
 #: After so many columns that agree with the header, a row is left to the plain path to judge.
 _COMPARED_COLUMNS = 32
+_NOTES = b"# ", b"% "
 
 
 @dataclass
@@ -35,7 +35,8 @@ class PlainSplit:
     faults: list[DataError] = field(default_factory=list)
     #: The lines of rows of empty cells.
     empty: list[int] = field(default_factory=list)
-    notes: dict[str, Note] = field(default_factory=dict)
+    #: The kinds of lines that were passed over, by the key of their note.
+    passed: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,40 +108,27 @@ class Parser:
         if rows.faults and not self.plan.options.skip_bad_rows:
             raise rows.faults[0]
         return replace(
-            self._with_lines(converter.table(), count_line_ends(block), lines, rows.notes),
+            self._with_lines(converter.table(), count_line_ends(block), lines, rows.passed),
             skipped=rows.faults,
             empty_rows=np.searchsorted(numbered, rows.empty).tolist(),
         )
-
-    def _records(self, data: bytes, *, lenient: bool) -> Iterator[Record]:
-        try:
-            yield from self.dialect.grammar.records(data)
-        except DataError:
-            if not lenient:
-                raise
 
     def split(self, block: Bytes, limit: int | None = None) -> PlainSplit:
         """A block's rows, up to the first bad one; or, for a sample, up to ``limit`` good ones."""
         rows, width, options = PlainSplit(), self.dialect.width, self.plan.options
         data = bytes(block[: end_of_rows(block)])
         firsts = {line[0].lower() for line in self._top_rows}
-        for record in self._records(data, lenient=limit is not None):
+        for record in self.dialect.grammar.records(data, lenient=limit is not None):
             cells = record.cells
             # `h5pack cat` quotes the first cell of a row in which every value is missing.
             if width > 1 and not any(cells) and record.quoted != (0,):
                 if cells:
                     rows.empty.append(record.line)
-                    rows.notes["empty"] = Note("empty rows", "rows of empty cells were passed over", False)
+                    rows.passed["empty rows"] = "rows of empty cells"
             elif firsts and cells and cells[0].lower() in firsts and self._is_top_row(cells):
-                rows.notes["header"] = Note("header again", "repeats of the header were passed over", False)
-            elif (
-                len(cells) != width
-                and cells
-                and (data.startswith((b"# ", b"% "), record.start) or is_rule(cells))
-            ):
-                rows.notes["comment"] = Note(
-                    "comments", "comments or rules among the rows were passed over", False
-                )
+                rows.passed["header again"] = "repeats of the header"
+            elif cells and len(cells) != width and (data.startswith(_NOTES, record.start) or is_rule(cells)):
+                rows.passed["comments"] = "comments or rules among the rows"
             elif cells := self._fit(record, data, rows):
                 rows.cells.append(cells)
                 rows.lines.append(record.line)
@@ -230,10 +218,10 @@ class Parser:
         )
         return DataError(f"{problem}; {advice}", line=line)
 
-    def _with_lines(self, table: Table, line_ends: int, lines: Array, notes: dict[str, Note]) -> Table:
+    def _with_lines(self, table: Table, line_ends: int, lines: Array, passed: dict[str, str]) -> Table:
         """The table with the line of each row, and with the notes on lines."""
         numbers = lines if len(lines) and lines[-1] != len(lines) else None
-        named = [note._replace(text=f"{self.path}: {note.text}") for note in notes.values()]
+        named = [Note(key, f"{self.path}: {what} were passed over", False) for key, what in passed.items()]
         return replace(table, lines=line_ends, line_numbers=numbers, notes=[*table.notes, *named])
 
 

@@ -183,20 +183,19 @@ def _is_preamble(rows: list[Row], top: Line, shape: _RowShape, *, has_header: bo
     return shape.starts_typed and apart and worded[-1] and not numbers
 
 
+def show_row(row: Row, delimiter: str) -> str:
+    return quote(delimiter.encode().join(row[:20]).decode(errors="replace"))
+
+
 def report_preamble(rows: list[Row], first: int, last: int, delimiter: str, *, sure: bool) -> Note:
     """A note on the lines ``first`` to ``last``, which are passed over. Another table there is an error."""
-
-    def show(row: Row) -> str:
-        return quote(delimiter.encode().join(row[:20]).decode(errors="replace"))
-
-    shown = show(rows[0])
+    shown = show_row(rows[0], delimiter)
     lines = f"line {first}, {shown}, was" if first == last else f"lines {first} to {last}, from {shown}, were"
     runs = [list(run) for _, run in groupby(rows, filled_width)]
     for run in filter(_is_table, runs):
         advice = f"give each a file of its own, or pass over the first with --skip-rows {last}"
-        raise DataError(
-            f"it has two tables, of which the first starts with {show(run[0])}; {advice}", line=first
-        )
+        problem = f"it has two tables, of which the first starts with {show_row(run[0], delimiter)}"
+        raise DataError(f"{problem}; {advice}", line=first)
     # Two lines such as Author,Kim are a title. More of them are worth a look.
     sure = sure and not any(len(run) > 2 and filled_width(run[0]) > 1 for run in runs)
     text = f"{lines} passed over as a title or settings"

@@ -88,10 +88,9 @@ def read_text(
     foreign = rules is not None and (rules.dialect or {}).get("delimiter") != dialect.delimiter
     own, notes = None, list[Note]()
     ahead: list[_Cut] = []
-    if rules is None:
-        own, notes = _learn(file, options, ahead)
-    elif foreign:
-        own, _ = _learn(file, options, ahead)
+    if rules is None or foreign:
+        own, found = _learn(file, options, ahead)
+        notes = [] if foreign else found
     rules = rules or own
     assert rules is not None
     order = rules.match(names, options)
@@ -215,12 +214,10 @@ def read_many(files: Bundle, options: ReadOptions, rules: Rules | None) -> tuple
         return None
     first = files.data[starts[0] : stops[0]].tobytes()
     tops = sliding_window_view(files.data, size)[starts]
-    if (
-        not starts_like(first, dialect)
-        or (tops != tops[0]).any()
-        or (dialect.width == 1 and b"\r\r\n" in files.data.tobytes())
-        or (files.data[starts + size] == ord("#")).any()
-    ):
+    if not starts_like(first, dialect) or (tops != tops[0]).any():
+        return None
+    doubles_cr = dialect.width == 1 and b"\r\r\n" in files.data.tobytes()
+    if doubles_cr or (files.data[starts + size] == ord("#")).any():
         return None
 
     parser = Parser(dialect, ColumnPlan.of(rules, options), first[:size])

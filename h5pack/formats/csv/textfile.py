@@ -280,7 +280,7 @@ class TextFile:
         }
 
     def go_to(self, bookmark: dict[str, Any]) -> None:
-        self._text.seek(bookmark["offset"], bookmark["encoding"])
+        self._text.go_to(bookmark["offset"], bookmark["encoding"])
         self._splitter = Splitter(self._text, offset=bookmark["offset"], size=self._size)
         self._has_gaps = bookmark["gaps"]
         self._untried = [mark.encode() for mark in bookmark["untried"]]

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from h5pack.formats.objects.inner import is_plain_range, level_names, pandas_attrs
+from h5pack.formats.objects.inner import is_plain_range, pandas_attrs
 from h5pack.formats.objects.records import add_cells, inner_indexes
 from h5pack.formats.objects.values import as_values, is_pandas, look_up, unmask
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules, Trait
 from h5pack.formats.table import Table
-from h5pack.formats.table_builder import TableBuilder, name_of, offer_index, wants_index
+from h5pack.formats.table_builder import (
+    TableBuilder,
+    label_names,
+    level_names,
+    name_of,
+    offer_index,
+    wants_index,
+)
 from h5pack.schema import Array, Coded, Text, Values
 
 
@@ -30,11 +36,10 @@ def frame_table(frame: Any, options: ReadOptions, rules: Rules | None) -> Table:
         frame = frame.assign(**inner_indexes((name_of(label), cells.tolist()) for label, cells in objects))
         dtypes = frame.dtypes.tolist()
     index = frame.index
-    labels = level_names(index) if wants_index(rules) or not is_plain_range(index) else []
+    labels = level_names(index.names) if wants_index(rules) or not is_plain_range(index) else []
     kept = len(labels)
     names = [name_of(label) for label in frame.columns.tolist()]
-    labels = [f"{label}_" if label in names else label for label in labels]
-    columns = TableBuilder(labels + names, len(frame), options, rules)
+    columns = TableBuilder(label_names(labels, names) + names, len(frame), options, rules)
 
     by_dtype: dict[Any, list[int]] = {}
     singly = list(range(kept))
@@ -46,15 +51,14 @@ def frame_table(frame: Any, options: ReadOptions, rules: Rules | None) -> Table:
         (by_dtype.setdefault(dtype, []) if together else singly).append(position)
 
     block = None
-    for dtype, _ in Counter({dtype: len(places) for dtype, places in by_dtype.items()}).most_common():
-        positions = np.array(by_dtype[dtype], np.int64)
-        part = frame if len(positions) == len(names) else frame.iloc[:, positions - kept]
-        values = np.asarray(part.to_numpy())
+    for places in sorted(by_dtype.values(), key=len, reverse=True):
+        positions = np.array(places, np.int64)
+        values = (frame if len(places) == len(names) else frame.iloc[:, positions - kept]).to_numpy()
         if block is None:
             block = positions, values
-            continue
-        for position, column in zip(by_dtype[dtype], values.T, strict=True):
-            columns.add(position, column)
+        else:
+            for position, column in zip(places, values.T, strict=True):
+                columns.add(position, column)
 
     holds_gil = False
     for position in singly:

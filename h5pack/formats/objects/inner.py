@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from h5pack.formats.objects.values import is_pandas, named_axis
-from h5pack.formats.table_builder import INDEX_NAME, name_of
+from h5pack.formats.table_builder import level_names, name_of
 
 
 def pandas_objects(rows: Any) -> list[Any]:
@@ -36,18 +36,11 @@ def index_levels(rows: Any) -> Iterator[tuple[str, Any]]:
     first = next(iter(pandas_objects(rows)), None)
     if first is None or _only_counts(first.index) or (first is not rows and named_axis(first) is first.index):
         return
-    for level, name in enumerate(level_names(first.index)):
+    for level, name in enumerate(level_names(first.index.names)):
         if first is rows:
             yield name, rows.index.get_level_values(level)
         else:
             yield name, [c.index.get_level_values(level) if pandas_objects(c) else None for c in rows]
-
-
-def level_names(index: Any) -> list[str]:
-    return [
-        name_of(name) if name is not None else INDEX_NAME if index.nlevels == 1 else f"level_{level}"
-        for level, name in enumerate(index.names)
-    ]
 
 
 def _only_counts(index: Any) -> bool:

@@ -14,7 +14,7 @@ from h5pack.formats.objects.records import FEW_KEYS, MANY_KEYS, Records, flatten
 from h5pack.formats.objects.values import is_missing, is_scalar
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
-from h5pack.formats.table_builder import INDEX_NAME, name_of, wants_index
+from h5pack.formats.table_builder import INDEX_NAME, label_names, level_names, name_of, wants_index
 from h5pack.schema import unique_names
 
 _SPLIT_KEYS = {"columns", "index", "data", "name", "index_names", "column_names"}
@@ -27,13 +27,8 @@ def are_row_labels(keys: Iterable[Any]) -> bool:
     return all(isinstance(key, datetime.date) or _LABEL.fullmatch(name_of(key)) for key in keys)
 
 
-def frame_records(
-    mapping: Mapping[Any, Any], options: ReadOptions, rules: Rules | None, *, like_pandas: bool = False
-) -> Records | None:
-    """The rows of a frame in the layout ``table``, ``split``, ``tight`` or ``columns``, if this is one.
-
-    ``like_pandas`` says that the dict is JSON that was spaced as ``to_json`` spaces it.
-    """
+def frame_records(mapping: Mapping[Any, Any], options: ReadOptions, rules: Rules | None) -> Records | None:
+    """The rows of a frame in the layout ``table``, ``split``, ``tight`` or ``columns``, if this is one."""
     data = mapping.get("data")
     if options.keyed:
         return None
@@ -43,7 +38,7 @@ def frame_records(
         return _with_index(rest, {key: [row[key] for row in data] for key in keys}, rules)
     if mapping.keys() <= _SPLIT_KEYS and isinstance(data, list):
         return _split_records(mapping, rules)
-    if not _holds_columns(mapping, options, rules, like_pandas):
+    if not _holds_columns(mapping, options, rules):
         return None
     labels = list(next(iter(mapping.values())))
     records = [flatten({name: column[label] for name, column in mapping.items()}) for label in labels]
@@ -66,11 +61,7 @@ def _split_records(frame: Mapping[str, Any], rules: Rules | None) -> Records | N
         return None
     names = unique_names(name_of(tuple(name) if isinstance(name, list) else name) for name in columns)
     levels = list(zip(*index, strict=True)) if index and isinstance(index[0], list | tuple) else [index]
-    given = frame.get("index_names") or [None] * len(levels)
-    indexes = {
-        name_of(name) if name is not None else INDEX_NAME if len(levels) == 1 else f"level_{level}": labels
-        for level, (name, labels) in enumerate(zip(given, levels, strict=True))
-    }
+    indexes = dict(zip(level_names(frame.get("index_names") or [None] * len(levels)), levels, strict=True))
     return _with_index([flatten(dict(zip(names, row, strict=True))) for row in data], indexes, rules)
 
 
@@ -79,14 +70,12 @@ def _with_index(records: Sequence[Mapping[str, Any]], levels: dict[str, Any], ru
     counts = len(levels) == 1 and list(levels.get(INDEX_NAME, ())) == list(range(len(records)))
     if not levels or (counts and not wants_index(rules)):
         return Records(records)
-    names = [f"{name}_" if records and name in records[0] else name for name in levels]
+    names = label_names(levels, records[0] if records else ())
     labels = (dict(zip(names, row, strict=True)) for row in zip(*levels.values(), strict=True))
     return Records([{**label, **record} for label, record in zip(labels, records, strict=True)], names)
 
 
-def _holds_columns(
-    mapping: Mapping[Any, Any], options: ReadOptions, rules: Rules | None, like_pandas: bool
-) -> bool:
+def _holds_columns(mapping: Mapping[Any, Any], options: ReadOptions, rules: Rules | None) -> bool:
     """Whether a dict of dicts has a column under each key, and not a record."""
     dicts = list(mapping.values())
     if not is_records(dicts) or not dicts[0] or any(each.keys() != dicts[0].keys() for each in dicts):
@@ -112,11 +101,10 @@ def _holds_columns(
     if labelled and not is_tall and not keys_are_labels:
         return True
     if labelled:
-        is_unclear = like_pandas or not is_tall or (name_of(inner[0]) == "0" and not keys_are_labels)
-    elif keys_are_labels or is_tall:
-        is_unclear = False
+        is_unclear = options.like_pandas or not is_tall or (name_of(inner[0]) == "0" and not keys_are_labels)
     else:
-        is_unclear = like_pandas or (len(dicts) <= MANY_KEYS and len(inner) > max(len(dicts), FEW_KEYS))
+        is_long = len(dicts) <= MANY_KEYS and len(inner) > max(len(dicts), FEW_KEYS)
+        is_unclear = (options.like_pandas or is_long) and not (is_tall or keys_are_labels)
     if is_unclear and options.company.sources:
         raise DataError(
             f"its keys {quote_some(mapping, 3)} may name columns or rows; --concat takes them for columns "
@@ -157,9 +145,8 @@ def listed_records(rows: Sequence[Any], rules: Rules | None) -> Records | None:
 
 def wrapped_records(leaves: Mapping[str, Any], options: ReadOptions, rules: Rules | None) -> Records | None:
     """The one list of records among a flat dict's values. The others go with every row, as its labels."""
-    names = tuple(leaves)
-    dropped = {names[position] for position in options.dropped(names)}
-    lists = {name: value for name, value in leaves.items() if type(value) is list and name not in dropped}
+    kept = options.undropped(leaves)
+    lists = {name: value for name, value in kept.items() if type(value) is list}
     tables = [name for name, value in lists.items() if is_records(value)]
     if rules and not tables:  # this file may have no rows, where the others had some
         has_other_columns = not leaves.keys() >= set(rules.names)
@@ -169,9 +156,7 @@ def wrapped_records(leaves: Mapping[str, Any], options: ReadOptions, rules: Rule
     if len(tables) != 1 or any(len(value) > FEW_KEYS for name, value in lists.items() if name != tables[0]):
         return None
     records = [flatten(record) for record in lists[tables[0]]]
-    others = [name for name in names if name != tables[0]]
+    others = [name for name in leaves if name != tables[0]]
     labels = unique_names(others, taken=set().union(*records))
-    shared = {
-        label: None if name in dropped else leaves[name] for label, name in zip(labels, others, strict=True)
-    }
+    shared = dict(zip(labels, map(kept.get, others), strict=True))
     return Records([{**record, **shared} for record in records], labels)

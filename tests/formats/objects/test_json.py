@@ -144,3 +144,8 @@ def test_an_endless_line_is_refused(write, monkeypatch):
     monkeypatch.setattr(jsonl, "BLOCK_BYTES", 100)
     monkeypatch.setattr(jsonl, "MAX_RECORD_BYTES", 1000)
     assert "limit" in refusal(write('{"a": "' + "x" * 5000))
+
+
+def test_skipping_is_not_advised_for_the_only_line():
+    Path("a.json").write_text('{"a": 1,}')
+    assert "not valid JSON" in refusal("a.json") and "skip-row" not in refusal("a.json")
