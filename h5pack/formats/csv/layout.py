@@ -86,12 +86,13 @@ class TopLines:
         below = self.head[start + size :]
         rows = list(filter(None, self._split(below, 20)))
         width, comment, runs = usual_width(rows), b"", self.dialect.grammar.runs
-        for line in self.head[start : len(self.head) - len(below)].splitlines(keepends=True):
+        lacks_header = bool(rows) and judge_header(rows[0], rows[1:]) != SURE_HEADER
+        for line in self.head[start : start + size].splitlines(keepends=True):
             is_last = start + len(line) == len(self.head) - len(below)
-            if re.match(rb"#[^\s#]|%[^\s%]", line) or (line.startswith(b"%") and is_last and not runs):
+            could_name = is_last and not runs and line.startswith((b"%", b"#\t") if lacks_header else b"%")
+            if could_name or re.match(rb"#[^\s#]|%[^\s%]", line):
                 (cells,) = self._split(line, 1)
-                has_header = bool(rows) and judge_header(rows[0], rows[1:]) == SURE_HEADER
-                only_name = line.startswith(b"%") and not comment and not has_header
+                only_name = could_name and lacks_header and not comment
                 if not rows or (len(cells) == width and (width > 1 or only_name or not typed_share(rows))):
                     break
             start, comment = start + len(line), line.strip() or comment

@@ -77,6 +77,7 @@ def test_the_header_flag_keeps_a_first_line_that_looks_like_a_setting():
 
 def test_names_and_first_cells_that_start_like_comments():
     assert convert("% done\n1\n2\n3\n") == {"% done": [1, 2, 3]}
+    assert convert("#\tn\n1\t5\n2\t6\n") == {"#": [1, 2], "n": [5, 6]}
     assert convert("% done,n\n" + "#7,NA\n" * 2 + "#8,1\n" * 9)["% done"] == ["#7"] * 2 + ["#8"] * 9
     assert convert("#7,,x\n" + "#8,1,x\n" * 9, warns="taken for data")["c0"] == ["#7"] + ["#8"] * 9
 
