@@ -159,7 +159,7 @@ def test_a_store_is_not_given_values_rounded_for_another_type(flags):
 def test_an_extra_column_in_an_append_is_named():
     save("x", "csv", "a,b\n1,2\n", "a,b,z\n3,4,5\n")
     h5pack.convert("x/0.csv", "out.h5")
-    with pytest.raises(DataError, match="adds 'z'; --drop"):
+    with pytest.raises(DataError, match=r"adds 'z'; .*--drop"):
         h5pack.convert("x", "out.h5", append=True)
     h5pack.convert("x", "out.h5", append=True, drop="z")
     assert values("data") == [[1, 2], [3, 4]]
@@ -170,7 +170,7 @@ def test_a_late_key_on_a_pipe_is_explained():
     text = (json.dumps({"a": "x" * 1000}) + "\n") * (BLOCK_BYTES // 800) + '{"a": "x", "late": 1}\n'
     feeder = threading.Thread(target=Path("pipe").write_text, args=[text], daemon=True)
     feeder.start()
-    with pytest.raises(DataError, match="adds 'late'; a pipe's first rows"):
+    with pytest.raises(DataError, match=r"adds 'late'; .*a pipe's first rows"):
         h5pack.convert("pipe", "out.h5")
     feeder.join()
 
