@@ -135,3 +135,11 @@ def test_verifying_passes_over_a_field_that_was_replaced_by_an_array(flags):
     h5pack.convert("in", "out.h5", overwrite=True, **flags)
     h5pack.attach("out.h5", {"y": ["new"] * ROWS}, overwrite=True)
     assert compare_sources("out.h5", None) == []
+
+
+def test_a_field_beyond_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr("h5pack.storage.write.store_writer.MAX_FIELDS", 150)
+    np.savez("wide.npz", **{f"f{number}": np.arange(2) for number in range(150)})
+    assert h5pack.convert("wide.npz", "wide.h5")["rows"] == 2
+    with pytest.raises(h5pack.DataError, match="at most 150 fields"):
+        h5pack.attach("wide.h5", {"one_more": [1, 2]})

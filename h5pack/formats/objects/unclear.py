@@ -18,6 +18,7 @@ from h5pack.formats.objects.values import first_length, is_scalar
 from h5pack.formats.options import ReadOptions
 
 _MOST_LONE_FIELDS = 30
+_NUMBERED_COLUMN = re.compile(r"(?i)(?:[cf]|col|column|feat|feature|field|pixel|var)[ _]?\d+")
 # As in x_train, trainX, ytest and val/labels. A tuple's parts are numbered.
 _PART = re.compile(
     r"(?i)(?:(?<![a-z])|(?<=\b[xy]))(train|test|(?:val|valid|validation|dev|eval)(?![a-z]{2})|part\d+(?=\.[xyf]))"
@@ -33,6 +34,8 @@ def refuse_unclear_keys(mapping: Mapping[Any, Any], options: ReadOptions) -> Non
     if not _is_open(options) or len(mapping) <= FEW_KEYS:
         return
     values = list(mapping.values())
+    if all(_NUMBERED_COLUMN.fullmatch(str(key)) for key in mapping) and all(map(_is_vector, values)):
+        return
     if len({(is_scalar(value), isinstance(value, Mapping)) for value in values}) > 1:
         return
     # Arrays with a scalar or two are what a sample holds.
