@@ -24,17 +24,17 @@ from h5pack.cli.flags import (
 @section(
     "Most used",
     OUTPUT,
-    flag("--field", "NAME=COLS", "A field from columns or keys: names, globs or a..b ranges.", multiple=True),
+    flag("--field", "NAME=COLS", "A field of columns or keys: names, globs or a..b.", multiple=True),
     flag("--drop", "COLS", "Leave columns or keys out. A shard may lack them.", multiple=True),
     flag(
         "--dtype",
         "[NAMES=]TYPE",
-        "A NumPy type, bfloat16 or, with NAMES, also text, category, datetime, image, mask, rgb or audio. "
-        "Without NAMES: data, and every number field with several values a row, but no integer may round.",
+        "A NumPy type or bfloat16, for data and other arrays. With NAMES, for just those, and also text, "
+        "category, datetime, image, mask, rgb or audio.",
         multiple=True,
     ),
     COMPRESSION,
-    flag("--sync", None, "Make the store match the sources, reading only new and changed ones."),
+    flag("--sync", None, "Update the store: read only new and changed sources."),
     OVERWRITE,
     flag("--dry-run", None, "Show the plan and a forecast, and write nothing."),
 )
@@ -134,7 +134,7 @@ def convert(sources: tuple[str, ...], output: str, as_json: bool, quiet: bool, *
       h5pack convert 'data/*.csv' -o train.h5 --field y=label --dtype float32
       h5pack convert X.npy --attach y=y.npy -o train.h5 --compression blosc
 
-    A SOURCE is a file, a folder, a quoted glob, @list.txt, a URL, or - for stdin.
+    A SOURCE is a file, a folder, a quoted glob, @list.txt, a URL or - (stdin).
     """
     from h5pack.cli.allocator import reuse_freed_blocks
     from h5pack.cli.progress import Progress

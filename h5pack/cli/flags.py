@@ -45,7 +45,7 @@ def section(title: str, *flags: tuple[list[str], dict[str, Any]]) -> Callable[[C
 OUTPUT = flag(
     "-o --output", "OUT.h5", "The store to write: a file or a URL.", required=True, type=click.Path()
 )
-OVERWRITE = flag("--overwrite", None, "Replace an existing store (with --to-group, that group only).")
+OVERWRITE = flag("--overwrite", None, "Replace the store (with --to-group, only that group).")
 COMPRESSION = flag("--compression", "SPEC", "none (the default), blosc[:CODEC[:LEVEL]] or gzip[:LEVEL].")
 PAIR = flag("--pair", "REGEX|position", "Pair attached files with sources by this capture, or row for row.")
 PLACEMENT = (
