@@ -69,7 +69,7 @@ def _measure(reader: Contender) -> tuple[float, float, float, float]:
 
 def patches(bench: Bench) -> None:
     """Random 64-cubes of float32 volumes in blosc tiles, against h5py and TensorStore; memory."""
-    side, count, cores = bench.size(256, 72), bench.size(800, 32), usable_cores()
+    side, count, cores = bench.size(256, 72), bench.size(1200, 32), usable_cores()
     store = _write(bench.outputs / "fixed.h5", _scans(side, _VOLUMES), count)
     ragged = _write(bench.outputs / "ragged.h5", _scans(side, _VOLUMES, ragged=True), count, ragged=True)
     readers = {

@@ -129,12 +129,14 @@ class Plan:
         threads = ThreadPoolExecutor(self._count_threads(), "h5pack-ahead", Ahead(self.uncached).begin)
         waiting: deque[Future[tuple[T, Choice, dict[str, Any]]]] = deque()
         sizes: deque[int] = deque()
+        # Patches that are in memory wait for nothing, so a read for each core is enough.
+        window = _WINDOW_BYTES if self.uncached or self._lane else count_threads() * _WINDOW_BYTES // _THREADS
         try:
             for number, (label, choice) in enumerate(choices):
                 waiting.append(threads.submit(read, label, choice))
                 sizes.append(self._count_bytes(choice))
                 # The first read goes alone: its batch is awaited, and all would open the same indexes.
-                while sizes and (not number or sum(sizes) - sizes[0] >= _WINDOW_BYTES):
+                while sizes and (not number or sum(sizes) - sizes[0] >= window):
                     sizes.popleft()
                     yield waiting.popleft().result()
             while waiting:
