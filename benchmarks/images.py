@@ -90,10 +90,14 @@ def image_folder(bench: Bench) -> None:
         contenders = (
             converter(table, store, "--dtype", "photo=image", "--root", folder),
             converter(folder, store, *_CLASSES),
-            Contender([script("image_epochs", "numpy", store, bench.outputs, 0, 0)]),
         )
-        return [each.run().peak_bytes for each in contenders]
+        found = [each.run().peak_bytes for each in contenders]
+        return [*found, int(Contender([script("image_memory", store)]).run().stdout)]
 
-    works = "Converting a column of their paths", "Converting their folders", "An epoch of them"
+    works = (
+        "Converting a column of their paths",
+        "Converting their folders",
+        "An epoch of them, less the page cache",
+    )
     for work, large, small in zip(works, peaks(many), peaks(few), strict=True):
         bench.cost(f"{work}, peak memory", large, small, "for a tenth of the rows", "bytes", at_most=1.5)

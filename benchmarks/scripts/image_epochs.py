@@ -5,7 +5,6 @@ reader cannot be used.
 """
 
 import io
-import itertools
 import json
 import os
 import random
@@ -40,13 +39,6 @@ def prepare(file, draft=False):
 
 def labelled(folder):
     return [(str(path), int(path.parent.name.removeprefix("class"))) for path in Path(folder).rglob("*.jpg")]
-
-
-def read_numpy(source, scratch, workers):
-    import h5pack
-
-    store, epochs = h5pack.open(source), itertools.count()
-    return lambda: store.batches(BATCH, epoch=next(epochs), **OPTIONS)
 
 
 def read_h5pack(source, scratch, workers):

@@ -24,6 +24,7 @@ from h5pack.schema import Array, Encoded, Media, Ragged
 _CLAIMED_BYTES = re.compile(r"(?m)^ *(?:data|SSND|Data Size|Riff size|riff) *: (\d+) \(should be (\d+)\)")
 # Programs that write to a pipe cannot know the size, and claim at least this.
 _UNKNOWN_BYTES = 0x7FFF0000
+_JPEG_END = b"\xff\xd9"
 
 
 def read_image(source: Source, stream: Stream, options: ReadOptions, rules: Rules | None) -> Iterator[Job]:
@@ -63,7 +64,11 @@ def _table(media: Media) -> Table:
 def as_target(files: Ragged, target: str) -> Media:
     """Files as one of the `MEDIA_TARGETS`. Those that have been checked are not decoded again."""
     kind, mask = "audio" if target == "audio" else "image", target == "mask"
-    media = files if isinstance(files, Media) else check_files(files, kind, mask=mask)
+    media = (
+        files
+        if isinstance(files, Media) and files.encoding.kind == kind
+        else check_files(files, kind, mask=mask)
+    )
     wanted = Encoded(kind, 3, mode="RGB") if target == "rgb" else Encoded(kind, mask=mask)
     return replace(media, encoding=wanted.joined(media.encoding))
 
@@ -112,6 +117,9 @@ def _check_image(data: Array) -> tuple[tuple[int, ...], Encoded]:
     image = open_image(data)
     if image.format in ("JPEG", "MPO"):  # an MPO is a photo with its previews
         sides, mode = (image.height, image.width), "L" if image.mode == "L" else "RGB"
+        # Pillow takes a download that ends in zeros and, if a program has told it to, any cut-off file.
+        if data[-2:].tobytes() != _JPEG_END and _JPEG_END not in data[image.fp.tell() :].tobytes():
+            raise DataError("this image file is cut off")
         image.draft("L", (1, 1))  # all of the file is still decoded, but few pixels are made
         image.load()
         return sides[:: -1 if turn_of(image)[0] else 1], Encoded("image", len(mode), "uint8", mode)

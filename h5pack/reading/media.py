@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from contextlib import suppress
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -81,12 +82,17 @@ def read_pixels(image: Any, data: Any, *, indices: bool) -> Array:
 
 
 def _read_without_pillow(image: Any, data: Any) -> Any:
-    """Colours of 16 bits, which Pillow would cut to 8, and JPEGs, which take a fifth less time this way."""
+    """Values that Pillow would scale or cut to 8 bits, and JPEGs, which take a sixth less time this way."""
     import imagecodecs
 
     if image.format == "JPEG" and image.mode in ("L", "RGB") and not image.decoderconfig:
         with suppress(imagecodecs.Jpeg8Error):
             return imagecodecs.jpeg8_decode(data)
+    elif image.format == "PPM" and data[1] in b"56":
+        decoder, _, start, settings = image.tile[0]
+        is_deep = image.mode == "I" or (decoder == "ppm" and settings[-1] > 255)
+        shape = image.height, image.width, len(image.getbands())
+        return np.frombuffer(data, ">u2" if is_deep else "u1", prod(shape), start).reshape(shape).copy()
     elif len(image.getbands()) > 1 and image.format == "PNG" and data[24] == 16:
         return imagecodecs.png_decode(data)
     elif len(image.getbands()) > 1 and image.format == "TIFF" and max(image.tag_v2[_BITS_PER_SAMPLE]) > 8:

@@ -140,6 +140,27 @@ def test_sixteen_bits_are_kept(channels):
     same(values("out.h5", "image"), [plain.astype(np.uint16), deep, deep][: 2 + (channels != 2)])
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("most", [20, 1023, 65535])
+def test_netpbm_values_are_not_scaled(channels, most):
+    array = (pixels(channels=channels, dtype=np.uint16) % most).astype(np.min_scalar_type(most))
+    header = f"P{5 + channels // 3}\n16 12\n{most}\n".encode()
+    folder(header + array.astype(array.dtype.newbyteorder(">")).tobytes(), ending="ppm")
+    convert()
+    same(values("out.h5", "image"), [array])
+
+
+def test_a_jpeg_may_have_previews_or_a_video_after_its_end():
+    photo = encode(pixels(), "JPEG")
+    folder(
+        photo + b"a video",
+        encode(pixels(), "MPO", save_all=True, append_images=[as_image(pixels(4))]),
+        ending="jpg",
+    )
+    convert()
+    same(values("out.h5", "image"), [by_pillow(photo)] * 2)
+
+
 def damaged_files():
     images = {
         ending: encode(pixels(64, 64), ending) for ending in ("jpeg", "png", "gif", "bmp", "tiff", "webp")
@@ -149,6 +170,7 @@ def damaged_files():
     for ending, data in (images | sounds).items():
         yield pytest.param(ending, data, data[: len(data) * 9 // 10], id=f"cut {ending}")
     yield pytest.param("jpg", images["jpg"], b"", id="empty")
+    yield pytest.param("jpg", images["jpg"], images["jpeg"][:1500] + bytes(9000), id="zeros")
     yield pytest.param("jpg", images["jpg"], b"Not found", id="text")
     yield pytest.param("png", images["png"], images["png"][:-14] + b"?" + images["png"][-13:], id="checksum")
     frames = encode(pixels(), "GIF", save_all=True, append_images=[as_image(pixels(seed=1))])
