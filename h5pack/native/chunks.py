@@ -133,6 +133,15 @@ def copy_boxes(source: Array, table: Array, out: Array, out_strides: Array) -> N
         np.ndarray(shape, np.uint8, out, target, out_strides.tolist())[...] = box
 
 
+def gather_into(source: memoryview, starts: Array, sizes: Array, out: Array, targets: Array) -> None:
+    """`gather`, whose bytes fill these rows of a contiguous array one after another."""
+    rows = out.reshape(len(out), -1).view(np.uint8)
+    if not (kernels := extension()):
+        rows[targets] = gather(source, starts, sizes).reshape(len(targets), -1)
+    elif not kernels.gather_unequal(source, starts, sizes, rows, targets, rows.shape[1]):
+        raise IndexError("a run of bytes lies outside its source")
+
+
 def write_chunks(descriptor: int, address: int, chunks: Array, checksums: Array | None) -> None:
     """Write the rows of a contiguous 2-D array of bytes at ``address``, each followed by its checksum.
 

@@ -163,28 +163,44 @@ PyObject* py_gather_equal(PyObject*, PyObject* arguments) {
     return gather_numbered(source, starts, out, threads, [](uint64_t start, uint64_t) { return start; });
 }
 
+// The runs fill `out` or, with `targets`, those of its rows of `row_bytes`.
 PyObject* py_gather_unequal(PyObject*, PyObject* arguments) {
-    Buffer source, starts, sizes, out;
-    if (!PyArg_ParseTuple(arguments, "y*y*y*w*", source.slot(), starts.slot(), sizes.slot(), out.slot())) {
+    Buffer source, starts, sizes, out, targets;
+    Py_ssize_t row_bytes = 0;
+    if (!PyArg_ParseTuple(arguments, "y*y*y*w*|y*n", source.slot(), starts.slot(), sizes.slot(), out.slot(),
+                          targets.slot(), &row_bytes)) {
         return nullptr;
     }
     if (!starts.holds<uint64_t>() || !sizes.holds<uint64_t>() || starts.len != sizes.len) {
         return refuse("starts and sizes must be as many int64");
     }
+    if (row_bytes && (row_bytes < 0 || !targets.holds<uint64_t>())) return refuse("targets must be int64");
+    const uint64_t* target = row_bytes ? targets.data<uint64_t>() : nullptr;
     const size_t count = starts.count<uint64_t>();
-    size_t n = 0, filled = 0;
+    size_t rows_left = row_bytes ? targets.count<uint64_t>() : 0, room = row_bytes ? 0 : out.count();
+    uint8_t* to = out.data();
+    const auto copy = [&](const uint8_t* from, size_t size) {
+        while (size > room) {
+            if (!rows_left || *target >= out.count() / row_bytes) return false;
+            std::memcpy(to, from, room);
+            from += room, size -= room;
+            to = out.data() + *target++ * row_bytes, room = row_bytes, --rows_left;
+        }
+        std::memcpy(to, from, size);
+        to += size, room -= size;
+        return true;
+    };
+    size_t n = 0;
     {
         WithoutGil released;
         for (; n < count; ++n) {
             const uint64_t start = starts.data<uint64_t>()[n], size = sizes.data<uint64_t>()[n];
             const uint64_t later = starts.data<uint64_t>()[std::min(n + RUNS_AHEAD, count - 1)];
             if (later < source.count()) __builtin_prefetch(source.data() + later);
-            if (!fits(start, size, source.count()) || !fits(filled, size, out.count())) break;
-            std::memcpy(out.data() + filled, source.data() + start, size);
-            filled += size;
+            if (!fits(start, size, source.count()) || !copy(source.data() + start, size)) break;
         }
     }
-    return PyBool_FromLong(n == count && filled == out.count());
+    return PyBool_FromLong(n == count && !room && !rows_left);
 }
 
 // Copies a box of `axes` axes, whose last is a run of bytes. False if some of it lies outside a buffer.

@@ -32,7 +32,7 @@ from h5pack.schema import Array, Coded, Encoded, Field, Media, Ragged, Text
 from h5pack.storage.read.boxes import Box
 from h5pack.storage.read.catalog import Member, Stored
 from h5pack.storage.read.conventions import MatlabArray
-from h5pack.storage.read.direct import likeness
+from h5pack.storage.read.direct import DirectReader, likeness
 from h5pack.storage.read.lazy import lazy
 from h5pack.storage.read.memory import Memory
 from h5pack.storage.read.planned import reading_ahead
@@ -210,6 +210,10 @@ class Files:
         if self.is_remote and isinstance(column, Joined) and not reading_ahead():
             _kept = remote.request([(column, starts, lengths)])  # so that its files are fetched side by side
         return column.read(starts, lengths, stream)
+
+    def read_into(self, out: Array, targets: Array, name: str, starts: Array, lengths: Array | None) -> bool:
+        column = self.columns[name]
+        return isinstance(column, DirectReader) and column.read_into(out, targets, starts, lengths)
 
     def requests(self, names: Sequence[str], starts: Array, lengths: Array | None) -> list[Request]:
         return [(self.columns[name], starts, lengths) for name in names]

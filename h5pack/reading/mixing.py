@@ -114,12 +114,12 @@ class _PartColumn:
             return values
         return values.reshape(-1, prod(self.view.frame(name)), *self._field.shape)
 
-    def read_into(self, out: Array, targets: Array, rows: Array) -> bool:
-        name, files = self._field.name, self.view.files
-        if self._convert or self.view.frame(name) or self._field != files.schema.get(name):
+    def read_into(self, out: Array, targets: Array, starts: Array, lengths: Array | None) -> bool:
+        if self._convert:
             return False
-        [(reader, _, stored, lengths, _)] = self.view.resolve([name], rows, None, False)
-        return reader is files and lengths is None and read_into(files.columns[name], out, targets, stored)
+        [(reader, _, starts, lengths, _)] = self.view.resolve([self._field.name], starts, lengths, False)
+        read_into(reader, out, targets, self._field.name, starts, lengths)
+        return True
 
     def reads(self, starts: Array, lengths: Array | None) -> Iterator[Request]:
         """As `Mapped.reads`."""

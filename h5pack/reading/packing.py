@@ -10,12 +10,13 @@ import numpy as np
 
 from h5pack.casting import as_ragged
 from h5pack.errors import UsageError, quote, quote_some
-from h5pack.native.chunks import gather
+from h5pack.native.chunks import gather, gather_into
 from h5pack.reading.padding import as_fill, read_lengths
 from h5pack.reading.readers import Column, Request
 from h5pack.reading.rowmaps import rows_of
 from h5pack.reading.view import AllRows, Derived, FieldReader, Read, View
 from h5pack.schema import Array, Field, Ragged, spans
+from h5pack.storage.read.direct import DirectReader
 from h5pack.storage.read.index import DamageError
 from h5pack.storage.read.runs import cut_at
 
@@ -110,6 +111,19 @@ class _Pieces(NamedTuple):
         padded[np.arange(view.length) < self.filled[:, None]] = values
         return padded
 
+    def read_into(self, out: Array, targets: Array, name: str, starts: Array, lengths: Array | None) -> bool:
+        """`read`, straight into these rows of ``out``. False if it cannot do that."""
+        if self.filled.min() < self.view.length:
+            return False
+        if name == self.view.position:
+            if runs := self._runs_of_table():
+                gather_into(*runs, out, targets)
+            return bool(runs)
+        if name not in self.view.tokens:
+            return False
+        column, firsts, sizes = self._runs(name, starts, lengths)
+        return isinstance(column, DirectReader) and column.read_into(out, targets, firsts, sizes)
+
     def requests(self, names: Sequence[str], starts: Array, lengths: Array | None) -> list[Request]:
         [name] = names
         if name in self.view.tokens:
@@ -133,11 +147,15 @@ class _Pieces(NamedTuple):
         return documents.values[spans(documents.offsets[:-1] + self.within, self.sizes)]
 
     def _positions(self) -> Array:
+        runs, dtype = self._runs_of_table(), self.view.counting.dtype
+        return gather(*runs).view(dtype) if runs else spans(self.within, self.sizes).astype(dtype)
+
+    def _runs_of_table(self) -> tuple[memoryview, Array, Array] | None:
+        """The positions as runs of bytes of `Packed.counting`, if it has them all."""
         table = self.view.counting
         if not len(self.sizes) or (self.within + self.sizes).max() > len(table):
-            return spans(self.within, self.sizes).astype(table.dtype)
-        size = table.itemsize
-        return gather(table.view(np.uint8).data, self.within * size, self.sizes * size).view(table.dtype)
+            return None
+        return table.view(np.uint8).data, self.within * table.itemsize, self.sizes * table.itemsize
 
 
 def _document_bounds(view: View, name: str) -> Array:

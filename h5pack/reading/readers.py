@@ -25,6 +25,9 @@ from h5pack.storage.read.remote import RemoteReader, open_reader
 from h5pack.storage.read.runs import cut_at, group_equal
 from h5pack.storage.tiles import from_tiles
 
+# Single rows are divided among this many pieces by comparing, which is faster than searching and sorting.
+_FEW_PIECES = 8
+
 
 class Column(Protocol):
     rows: int
@@ -47,9 +50,10 @@ def open_dataset(info: DatasetInfo, name: str, axis: int, memory: Memory, *, ver
     return open_reader([info], name, axis, memory, verify=verify)
 
 
-def read_into(column: Column, out: Array, targets: Array, rows: Array) -> bool:
-    """``out[targets] = column.read(rows)`` with one copy in place of two, or False if it cannot do that."""
-    return hasattr(column, "read_into") and bool(column.read_into(out, targets, rows))
+def read_into(reader: Any, out: Array, targets: Array, *rows: Any) -> None:
+    """``out[targets] = reader.read(*rows, False)``, with one copy in place of two if the reader can."""
+    if not (hasattr(reader, "read_into") and reader.read_into(out, targets, *rows)):
+        out[targets] = reader.read(*rows, False).reshape(len(targets), *out.shape[1:])
 
 
 def read_all(column: Column) -> Any:
@@ -234,53 +238,59 @@ class Joined:
 
     def reads(self, starts: Array, lengths: Array | None) -> Iterator[Request]:
         """As `Mapped.reads`."""
-        yield from self._divide(starts, lengths)[0]
+        yield from (request for _, request in self._divide(starts, lengths)[0])
 
     @lazy
     def _no_rows(self) -> Any:
         return self._columns[0].read(np.empty(0, np.int64), None, False)
 
-    def _divide(self, starts: Array, lengths: Array | None) -> tuple[list[Request], Array, Array | None]:
-        """What to read from each column, the order in which that gives the runs, and their lengths.
+    def _divide(
+        self, starts: Array, lengths: Array | None
+    ) -> tuple[list[tuple[Array, Request]], Array | None]:
+        """For each column, which of the runs it has and what to ask of it. Also the lengths of all runs.
 
         A run that crosses pieces counts as several.
         """
+        shares: list[tuple[Array, Request]] = []
         if lengths is not None:
             starts, lengths = starts[lengths > 0], lengths[lengths > 0]
         if not len(starts):
-            return [(self._columns[0], starts, None)], starts, None
+            return [(starts, (self._columns[0], starts, None))], None
+        if lengths is None and len(self._owners) <= _FEW_PIECES:
+            for piece, (low, high) in enumerate(pairwise(self._bounds.tolist())):
+                if len(own := np.flatnonzero((starts >= low) & (starts < high))):
+                    rows = starts.take(own) + (self._firsts[piece] - low)
+                    shares.append((own, (self._columns[self._owners[piece]], rows, None)))
+            return shares, None
         pieces, starts, lengths = cut_at(self._bounds, starts, lengths)
         starts += self._firsts[pieces]
         owners = self._owners[pieces]
         order, edges = group_equal(owners)
-        requests = [
-            (self._columns[owners[runs[0]]], starts[runs], None if lengths is None else lengths[runs])
-            for runs in (order[first:last] for first, last in pairwise(edges))
-        ]
-        return requests, order, lengths
+        for own in np.split(order, edges[1:-1]):
+            sizes = None if lengths is None else lengths[own]
+            shares.append((own, (self._columns[owners[own[0]]], starts[own], sizes)))
+        return shares, lengths
 
     def read(self, starts: Array, lengths: Array | None, stream: bool) -> Any:
-        requests, order, lengths = self._divide(starts, lengths)
-        if len(requests) > 1 and lengths is None and not stream and isinstance(self._no_rows, np.ndarray):
-            out = np.empty((len(order), *self._no_rows.shape[1:]), self._no_rows.dtype)
-            for column, rows, _ in requests:
-                targets, order = order[: len(rows)], order[len(rows) :]
-                if not read_into(column, out, targets, rows):
-                    out[targets] = column.read(rows, None, False)
-            return out
-        parts = [column.read(own_starts, own_lengths, stream) for column, own_starts, own_lengths in requests]
-        if len(parts) == 1:
-            return parts[0]
-        places = order if lengths is None else spans((np.cumsum(lengths) - lengths)[order], lengths[order])
-        if isinstance(parts[0], Ragged):
-            joined = join_values(parts)
-            width = len(joined) // len(places)  # other programs' rows can hold several strings
-            return joined[spans(places.argsort() * width, np.full(len(places), width))]
-        out = np.empty((len(places), *parts[0].shape[1:]), parts[0].dtype)
-        for part, (first, last) in zip(
-            parts, pairwise(np.cumsum([0, *map(len, parts)]).tolist()), strict=True
-        ):
-            out[places[first:last]] = part
+        shares, lengths = self._divide(starts, lengths)
+        if len(shares) == 1:
+            [(_, (column, starts, lengths))] = shares
+            return column.read(starts, lengths, stream)
+        places = [own for own, _ in shares]
+        if lengths is not None:
+            firsts = np.cumsum(lengths) - lengths
+            places = [spans(firsts[own], lengths[own]) for own in places]
+        rows = sum(map(len, places))
+        if isinstance(self._no_rows, Ragged):
+            joined = join_values([column.read(own, sizes, stream) for _, (column, own, sizes) in shares])
+            width = len(joined) // rows  # other programs' rows can hold several strings
+            return joined[spans(np.concatenate(places).argsort() * width, np.full(rows, width))]
+        out = np.empty((rows, *self._no_rows.shape[1:]), self._no_rows.dtype)
+        for targets, (_, (column, starts, lengths)) in zip(places, shares, strict=True):
+            if stream:
+                out[targets] = column.read(starts, lengths, True)
+            else:
+                read_into(column, out, targets, starts, lengths)
         return out
 
 

@@ -367,3 +367,14 @@ def test_kernels_refuse_buffers_that_do_not_fit():
     ]:
         with pytest.raises(ValueError):
             function(*arguments)
+
+
+def test_runs_are_gathered_into_chosen_rows():
+    source, out = np.arange(100, dtype=np.uint8), np.zeros((4, 3), np.uint16)
+    starts, sizes = np.array([90, 0, 20]), np.array([4, 9, 5])
+    chunks.gather_into(source.data, starts, sizes, out, np.array([3, 0, 1]))
+    assert out[[3, 0, 1]].tobytes() == chunks.gather(source.data, starts, sizes).tobytes()
+    assert not out[2].any()
+    for targets in ([3, 0], [3, 0, 1, 2], [3, 0, 4]):
+        with pytest.raises((IndexError, ValueError)):
+            chunks.gather_into(source.data, starts, sizes, out, np.array(targets))

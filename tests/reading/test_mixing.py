@@ -1,13 +1,16 @@
 """Mixes hold their shares, go through each store's rows before any repeats, and read what their stores do."""
 
+import os
 import pickle
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 from servers import serve, stay_on_this_machine
 
 import h5pack
 from h5pack import UsageError
+from h5pack.reading.shares import MixedOrder
 from h5pack.storage.read.direct import DirectReader
 
 
@@ -103,6 +106,67 @@ def test_rows_that_are_copied_straight_to_their_places(monkeypatch):
         for rows in np.random.default_rng(0).integers(len(x), size=(60, 50)):
             assert np.array_equal(store["x"][rows], expected[rows])
         assert set(placed) == {False, True}
+
+
+def test_packed_rows_and_windows_that_are_copied_straight_to_their_places(monkeypatch):
+    placed, read_into = [], DirectReader.read_into
+    monkeypatch.setattr(
+        DirectReader, "read_into", lambda *given: placed.append(read_into(*given)) or placed[-1]
+    )
+    stores = [make("a.h5", 0, 3000), make("b.h5", 5000, 2000)]
+    for views, names in (
+        ([each.pack("tokens", 7, pad=0) for each in stores], ["tokens", "tokens.position"]),
+        ([each.windows(3, stride=2) for each in stores], ["x"]),
+        ([each.windows(5, stride=2, take={"id": slice(0, 5, 2)}) for each in stores], ["id"]),
+    ):
+        mixed = h5pack.mix(views)
+        placed.clear()
+        for name in names:
+            expected = np.concatenate([each[name][:] for each in views])
+            for rows in np.random.default_rng(0).integers(len(mixed), size=(40, 50)):
+                assert np.array_equal(mixed[name][rows], expected[rows])
+            assert np.array_equal(mixed[name][[-1, 0]], expected[[-1, 0]])
+        assert True in placed
+
+
+@pytest.mark.parametrize("shares", [[0.7, 0.3], [1, 1], [np.pi, 1e-3, 1], [1e-12, 1, 2, 3, 4]])
+def test_a_run_of_positions_gives_what_scattered_ones_do(shares):
+    for epoch, seed in ((0, None), (1, 0), (10**12, 3)):
+        order = MixedOrder([90, 31, 7, 500, 2][: len(shares)], shares, epoch, seed)
+        positions, mixing = np.arange(13, 120), np.random.default_rng(0).permutation(107)
+        assert np.array_equal(order[positions][mixing], order[positions[mixing]])
+
+
+@pytest.mark.parametrize("kind", ["array", "ragged", "image"])
+def test_rows_are_resized_cropped_and_augmented_as_in_one_store(kind):
+    random, stores = np.random.default_rng(0), []
+    for number, dtype in enumerate([np.uint8, np.uint8 if kind == "image" else np.uint16]):
+        sides = [(12, 16) if kind == "array" else (12 + n, 16 + number) for n in range(5)]
+        rows = [random.integers(255, size=(*each, 3)).astype(dtype) for each in sides]
+        if kind == "image":
+            os.mkdir(folder := f"pictures{number}")
+            for n, row in enumerate(rows):
+                pytest.importorskip("PIL.Image").fromarray(row).save(f"{folder}/{n}.png")
+            h5pack.convert(folder, f"{number}.h5")
+        else:
+            with h5pack.Writer(f"{number}.h5", ragged=["image"] * (kind == "ragged")) as writer:
+                writer.extend({"image": rows})
+        stores.append(h5pack.open(f"{number}.h5", fields="image"))
+    mixed = h5pack.mix(stores, [1, 3])
+
+    def flip(row, rng):
+        return {"image": row["image"][::-1], "draw": rng.random()}
+
+    work = {"resize": {"image": (10, 10)}, "crop": {"image": (6, 8)}, "augment": flip}
+    alone = next(h5pack.open("?.h5", fields="image").batches(10, **work))["image"]
+    batch, rows = next(mixed.batches(10, epoch=0, with_index=True, **work))
+    assert batch["image"].shape == (10, 6, 8, 3) and np.array_equal(batch["image"], alone[rows])
+    whole, rows = next(mixed.batches(10, shuffle=True, epoch=1, with_index=True, crop={"image": (6, 8)}))
+    for crop, row in zip(whole["image"], mixed["image"][rows], strict=True):
+        assert (sliding_window_view(row, crop.shape) == crop).all(axis=(3, 4, 5)).any()
+    whole = next(mixed.batches(10, shuffle=True, epoch=1, **work))
+    ranks = [next(mixed.batches(5, shuffle=True, epoch=1, rank=n, world_size=2, **work)) for n in (0, 1)]
+    np.testing.assert_equal({name: np.concatenate([each[name] for each in ranks]) for name in whole}, whole)
 
 
 def test_windows_parts_of_one_store_and_mixes_are_mixed(stores):

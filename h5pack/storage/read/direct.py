@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from h5pack.files.disks import disk_reads
-from h5pack.native.chunks import PlainChunks, gather, take_chunk_rows
+from h5pack.native.chunks import PlainChunks, gather, gather_into, take_chunk_rows
 from h5pack.schema import Array
 from h5pack.storage.read.boxes import Box
 from h5pack.storage.read.chunks import Chunks, count_threads
@@ -81,18 +81,23 @@ class DirectReader:
         self._note_warmth(before, len(starts))
         return rows
 
-    def read_into(self, out: Array, targets: Array, rows: Array) -> bool:
-        """Copy single rows to their ``targets`` in ``out``. False unless all are ready in the map."""
+    def read_into(self, out: Array, targets: Array, starts: Array, lengths: Array | None) -> bool:
+        """`read`, straight into these rows of ``out``. False unless all is ready in the map."""
         self._file.check()
-        if self._cold_reads or self._file.is_remote or reading_ahead() or not self._geometry.simple:
+        geometry, before = self._geometry, disk_reads()
+        if self._cold_reads or self._file.is_remote or reading_ahead() or not geometry.simple:
             return False
-        ready, before = self._chunks.in_map(self._file.mapped()), disk_reads()
-        done = ready and take_chunk_rows(
-            ready, self._geometry.chunk_rows, rows, out, count_threads(), targets
-        )
+        if not (ready := self._chunks.in_map(self._file.mapped())):
+            return False
+        if lengths is None and len(starts) == len(targets):
+            done = take_chunk_rows(ready, geometry.chunk_rows, starts, out, count_threads(), targets)
+        else:
+            chunks, offsets, sizes = geometry.fragments(starts, lengths)
+            if done := bool((places := ready.places[chunks]).all()):
+                gather_into(ready.source, places + offsets, np.full_like(places, sizes), out, targets)
         if disk_reads() != before:
             self._cold_reads = _WARM_READS
-        return bool(done)
+        return done
 
     def read_box(self, box: Box, depth: int) -> Array:
         """The same box of ``depth`` rows from each of its rows on, as ``(boxes, depth, ...)``."""
