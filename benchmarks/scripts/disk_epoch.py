@@ -46,7 +46,7 @@ def read_h5pack(options, deadline):
 def take_batches(read, options, deadline, seed):
     """How many rows ``read`` gives in time, for random batches in ascending order."""
     rng, rows = np.random.default_rng(seed), 0
-    while time.perf_counter() < deadline:
+    while not rows or time.perf_counter() < deadline:
         numbers = np.unique(rng.integers(options.rows, size=options.batch_rows))
         assert len(read(numbers)) == len(numbers)
         rows += len(numbers)

@@ -57,15 +57,22 @@ class Plan:
         # The stored rows in one row of the view, and the size of each, even if only some columns are taken.
         self._width = max((prod(view.frame(name)) for name in view.fields), default=1)
         self._stored_row_bytes = sum(map(files.row_bytes, files.schema))
+        opened = {each.file for each in files.members}
+        # Whether each read is spread over many files, with few rows from each.
+        self._is_spread = scattered and len(opened) > _THREADS
         #: The datasets that are read round the page cache.
-        self.uncached = choose_uncached({each.file for each in files.members}, self._list_kinds)
+        self.uncached = choose_uncached(opened, self._list_kinds)
         self._lane: Lane | None = None
         if files.is_remote and view.rows and files.schema:
             self._plan_fetching(scattered, every_row)
         least = _CHUNK_BYTES if self._lane else _PAGE_BYTES if self.uncached else 0
         whole_bytes = sum(files.row_bytes(name) for name in files.schema if name not in view.cut)
-        #: What a row takes in memory, or from the disk or server if that is more.
-        self.row_cost_bytes = max(row_bytes(view), whole_bytes, least * scattered)
+        # What a row takes in memory, or from the disk or server if that is more.
+        self._row_cost_bytes = max(row_bytes(view), whole_bytes, least * scattered)
+
+    def rows_in(self, nbytes: int) -> int:
+        """How many rows make a read of about this size. One that is spread over many files takes more."""
+        return (3 if self.uncached and self._is_spread else 1) * nbytes // self._row_cost_bytes
 
     @property
     def places_rows(self) -> bool:
@@ -148,12 +155,11 @@ class Plan:
 
     def _count_threads(self) -> int:
         """One thread keeps a disk busy, unless its read is spread over many files. More only cost CPU."""
-        files = self._view.files
-        if files.is_remote or len({each.file for each in files.members}) > _THREADS:
+        if self._view.files.is_remote or self._is_spread:
             return _THREADS
         return min(count_threads() + 1, _THREADS)
 
     def _count_bytes(self, choice: Choice) -> int:
         """What a read costs. However small, it takes one thread's share of the window."""
         rows = len(choice.starts) if choice.lengths is None else int(choice.lengths.sum())
-        return max(rows * self.row_cost_bytes, _WINDOW_BYTES // _THREADS)
+        return max(rows * self._row_cost_bytes, _WINDOW_BYTES // _THREADS)

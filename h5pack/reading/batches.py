@@ -200,10 +200,10 @@ class Epoch:
             batches = map(dict, map(zip, repeat(list(entries)), zip(*values, strict=True)))
             yield from zip(batches, rows, strict=True) if with_index else batches
 
-    def _tasks(self, first: int, step: int, row_cost_bytes: int) -> Iterator[_Task]:
+    def _tasks(self, first: int, step: int, plan: Plan) -> Iterator[_Task]:
         """Batches to read together, which are of one size and from one pool."""
         edges = self.edges
-        most = max(min(_TASK_BYTES // row_cost_bytes, _TASK_ROWS) // edges.batch_size, 1)
+        most = max(min(plan.rows_in(_TASK_BYTES), _TASK_ROWS) // edges.batch_size, 1)
         if self._batching.augmentation.is_slow:  # they may grow a hundredfold
             most = min(most, -(-_SHARES * usable_cores() // edges.batch_size))
         count = 1  # the first batch should not wait for many others
@@ -260,13 +260,11 @@ class Epoch:
             return self._pooled(pool)[within:]
         return self._places(np.arange(start, self.edges.stop))
 
-    def _choices(
-        self, first: int, step: int, row_cost_bytes: int
-    ) -> Iterator[tuple[tuple[int, Array], Choice]]:
+    def _choices(self, first: int, step: int, plan: Plan) -> Iterator[tuple[tuple[int, Array], Choice]]:
         """For each task, the batch after it, its places, and its rows as (batches, batch size)."""
         held, pooled = -1, np.empty(0, np.int64)
         in_order = not self._batching.shuffle and self._left is None and not self._view.parts
-        for after, pool, starts, size in self._tasks(first, step, row_cost_bytes):
+        for after, pool, starts, size in self._tasks(first, step, plan):
             shape, lengths = (len(starts), size), np.full(len(starts), size)
             if self._is_pooled:
                 if pool != held:
@@ -337,7 +335,7 @@ class Epoch:
                 plan.uncached = frozenset()
             yield from self._read_buffers(plan, first, step)
         else:
-            for (after, places), choice, stored in plan.read(self._choices(first, step, plan.row_cost_bytes)):
+            for (after, places), choice, stored in plan.read(self._choices(first, step, plan)):
                 yield after, stored, choice.rows.reshape(choice.shape), places
         if self._task_batches in range(first, self.edges.batches, step):
             rank, place = self.edges.spare_row()
@@ -347,7 +345,7 @@ class Epoch:
 
     def _read_buffers(self, plan: Plan, first: int, step: int) -> Iterator[_Read]:
         """`_read_stored` for ``shuffle="blocks"``, which reads a pool at a time."""
-        pools = groupby(self._tasks(first, step, plan.row_cost_bytes), itemgetter(1))
+        pools = groupby(self._tasks(first, step, plan), itemgetter(1))
         choices = (((pool, list(tasks)), Choice(*self._runs(pool), (), True)) for pool, tasks in pools)
         for (pool, tasks), choice, stored in plan.read(choices):
             rows, order = choice.rows, self._mixing(pool)
@@ -364,7 +362,7 @@ class Epoch:
             places = [rows_of(starts, np.full(len(starts), size)) for _, _, starts, size in tasks]
             return tasks, Choice(self._pooled(pool)[np.concatenate(places)], None, ())
 
-        pools = groupby(self._tasks(first, step, plan.row_cost_bytes), itemgetter(1))
+        pools = groupby(self._tasks(first, step, plan), itemgetter(1))
         for tasks, choice, stored in plan.read(choose(pool, list(tasks)) for pool, tasks in pools):
             part = slice(0, 0)
             for after, _, starts, size in tasks:

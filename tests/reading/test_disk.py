@@ -45,6 +45,7 @@ def _no_room(monkeypatch):
     monkeypatch.setenv("H5PACK_PAGE_CACHE", "0")
     monkeypatch.setattr(disks, "is_in_memory", lambda descriptor: False)
     monkeypatch.setattr(pages, "_CHUNK_SUMS", 32)
+    monkeypatch.setattr(pages, "_LEAST_SUMS", 32)
     monkeypatch.setattr(batches, "BUFFER_BYTES", 3 << 20)
 
 
@@ -163,6 +164,13 @@ def test_views_and_several_stores(monkeypatch):
     )
 
 
+def test_many_small_parts():
+    for number, part in enumerate(np.array_split(X, 12)):
+        write(f"{number}.h5", {"x": part})
+    for shuffle in False, True, "blocks":
+        check_x(h5pack.open("*.h5"), shuffle=shuffle)
+
+
 def test_windows_of_one_column():
     np.savetxt("a.csv", X[:, :3], "%d", ",", header="a,b,c", comments="")
     h5pack.convert("a.csv", "a.h5")
@@ -264,6 +272,7 @@ def read_bytes():
 @pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="the system does not count reads")
 def test_a_row_costs_its_own_pages_at_the_default_size(monkeypatch):
     monkeypatch.setattr(pages, "_CHUNK_SUMS", 4096)
+    monkeypatch.setattr(pages, "_LEAST_SUMS", 1024)
     rows = np.tile(X, (2, 1))
     write(fields={"x": rows})
     with h5pack.open("a.h5") as store:

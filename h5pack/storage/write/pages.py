@@ -11,8 +11,8 @@ from h5pack.schema import Array
 from h5pack.storage import format as layout
 from h5pack.units import KIB
 
-# The sums in one chunk of the record. A dataset gets no record until it can fill one, at 16 MiB or more.
-_CHUNK_SUMS = 4 * KIB
+# The sums in one chunk of the record, and the pages that a dataset must have to be given one.
+_CHUNK_SUMS, _LEAST_SUMS = 4 * KIB, KIB
 
 
 class PageSumWriter:
@@ -44,7 +44,7 @@ class PageSumWriter:
             self.flush()
 
     def flush(self) -> None:
-        if not self._waiting or (self._record is None and self._stop < _CHUNK_SUMS):
+        if not self._waiting or (self._record is None and self._stop < _LEAST_SUMS):
             return
         if self._record is None:
             self._record = self._create()
