@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,10 @@ import numpy as np
 from h5pack.bfloat16 import unmarked
 from h5pack.errors import UsageError, quote, quote_some
 from h5pack.reading.readers import Request
-from h5pack.reading.rowmaps import Runs
+from h5pack.reading.rowmaps import Runs, as_run
 from h5pack.reading.view import Derived, FieldReader, Read, View
 from h5pack.schema import Array, Field
+from h5pack.storage.read.lazy import lazy
 from h5pack.units import MIB
 
 _BLOCK_BYTES = 8 * MIB
@@ -67,36 +69,46 @@ class NamedColumns(Derived):
             if owner := self._owners.get(name):
                 wanted.setdefault(owner.name, {})[name] = (owner.columns or ()).index(name)
         for name, places in wanted.items():
-            [(reader, _, *rows)] = self.parent.resolve([name], starts, lengths, stream)
-            yield _Picker(reader, self.parent.fields[name], places), list(places), *rows  # type: ignore[misc]
+            [(reader, _, *stored)] = self.parent.resolve([name], starts, lengths, stream)
+            picker = _Picker(self.parent, name, places, starts, lengths, stream, reader)
+            yield picker, list(places), *stored  # type: ignore[misc]
 
     def describe(self) -> str:
         return self.parent.describe()
 
 
+@dataclass
 class _Picker:
-    """Reads some rows of a field once for all the columns wanted, a block at a time, as it may be wide."""
+    """Reads some rows of a view's field once for all its columns at ``places``.
 
-    def __init__(self, reader: FieldReader, owner: Field, places: Mapping[str, int]) -> None:
-        self._reader = reader
-        self._owner = owner
-        self._places = places
-        self._columns: dict[str, Array] = {}
+    It goes a block at a time, as the field may be wide.
+    """
+
+    view: View
+    owner: str
+    places: Mapping[str, int]
+    starts: Array
+    lengths: Array | None
+    stream: bool
+    reader: FieldReader
 
     def read(self, name: str, starts: Array, lengths: Array | None, stream: bool) -> Any:
-        if not self._columns:
-            owner, runs = self._owner, None if lengths is None else Runs(starts, lengths)
-            rows, step = len(starts if runs is None else runs), max(_BLOCK_BYTES // owner.item_bytes, 1)
-            self._columns = {
-                each: np.empty((rows, *owner.shape[:-1]), unmarked(owner.dtype)) for each in self._places
-            }
-            for start in range(0, rows, step):
-                run = np.array([start]), np.array([min(step, rows - start)])
-                block = (starts[start : start + step], None) if runs is None else runs.map_runs(*run, stream)
-                values = self._reader.read(owner.name, *block, stream)
-                for each, place in self._places.items():
-                    self._columns[each][start : start + step] = values[..., place]
         return self._columns[name]
 
+    @lazy
+    def _columns(self) -> dict[str, Array]:
+        field, steps = self.view.fields[self.owner], prod(self.view.frame(self.owner))
+        runs = None if self.lengths is None else Runs(self.starts, self.lengths)
+        rows = len(self.starts if runs is None else runs)
+        shape, size = (rows * steps, *field.shape[:-1]), max(_BLOCK_BYTES // (field.item_bytes * steps), 1)
+        columns = {name: np.empty(shape, unmarked(field.dtype)) for name in self.places}
+        for start in range(0, rows, size):
+            part = slice(start, min(start + size, rows))
+            block = (self.starts[part], None) if runs is None else runs.map_runs(*as_run(part), self.stream)
+            values = self.view.read(self.owner, *block, self.stream)
+            for name, place in self.places.items():
+                columns[name][part.start * steps : part.stop * steps] = values[..., place]
+        return columns
+
     def requests(self, names: Sequence[str], starts: Array, lengths: Array | None) -> list[Request]:
-        return self._reader.requests([self._owner.name], starts, lengths)
+        return self.reader.requests([self.owner], starts, lengths)

@@ -45,7 +45,7 @@ class Packed(Derived):
                 self.fills[name] = as_fill(
                     name, pad.get(name) if isinstance(pad, Mapping) else pad, own.dtype
                 )
-            if column := self.files.values_of(name):
+            if own.varies and (column := self.files.values_of(name)):
                 is_all = isinstance(parent, AllRows)
                 stored = self._bounds if is_all else _document_bounds(AllRows(self.files), name)
                 if stored[-1] == column.rows:

@@ -100,6 +100,11 @@ def row_numbers(rows: slice) -> Array:
     return np.arange(rows.start, rows.stop)
 
 
+def as_run(rows: slice) -> tuple[Array, Array]:
+    """The rows of a slice from `row_slices`, as starts and lengths."""
+    return np.array([rows.start]), np.array([rows.stop - rows.start])
+
+
 def rows_of(starts: Array, lengths: Array | None) -> Array:
     """Every row of some runs. Without ``lengths`` they are single rows already."""
     if lengths is None:

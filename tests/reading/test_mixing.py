@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from servers import serve, stay_on_this_machine
 
 import h5pack
 from h5pack import UsageError
+from h5pack.reading import named_columns
 from h5pack.reading.shares import MixedOrder
 from h5pack.storage.read.direct import DirectReader
 
@@ -178,6 +180,17 @@ def test_windows_parts_of_one_store_and_mixes_are_mixed(stores):
     halves = h5pack.mix(stores[0].split(0.5, 0.5, by="order"), [3, 1])
     drawn = ids(h5pack.mix([halves, stores[1]], [4, 1]).batches(10, epoch=0))[:100]
     assert np.histogram(drawn, [0, 50, 100, 2000])[0].tolist() == [60, 20, 20]
+
+
+def test_named_columns_of_mixed_windows_and_of_patches(monkeypatch):
+    monkeypatch.setattr(named_columns, "_BLOCK_BYTES", 128)
+    Path("a.csv").write_text("a,b\n" + "".join(f"{n}.5,{-n}.5\n" for n in range(20)))
+    h5pack.convert("a.csv", "rows.h5")
+    h5pack.convert("a.csv", "whole.h5", ragged=True)
+    windows, patches = h5pack.open("rows.h5").windows(3, stride=1), h5pack.open("whole.h5").patches((4,))
+    for view in (h5pack.mix([windows, windows]), patches, h5pack.mix([patches, patches])):
+        for rows in (slice(None), slice(0), [4, 0, 3, 3]):
+            assert np.array_equal(view["b"][rows], view["data"][rows][..., 1])
 
 
 def test_ranks_workers_and_resuming_change_nothing(stores):

@@ -46,6 +46,12 @@ def test_rows_are_the_documents_end_to_end(length):
     check(h5pack.open(["a.h5", "b.h5"]), DOCUMENTS + DOCUMENTS[::-1], length)
 
 
+def test_patches_and_packed_rows_are_documents_too():
+    store = write("a.h5").select([5, 6, 10])
+    for view in (store.patches((4,), fields="tokens"), store.pack("tokens", 6, drop_last=True)):
+        check(view, list(view["tokens"][:]), 7)
+
+
 def test_documents_that_are_read_whole(monkeypatch):
     """Those of another program, those of one length, and those whose type must be widened."""
     monkeypatch.setattr(packing, "_TABLE_POSITIONS", 6)
