@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from h5pack.errors import DataError, quote, quote_some
-from h5pack.schema import Array, Attrs, Field, Ragged, Text
+from h5pack.schema import Array, Attrs, Field, Ragged, Text, differs
 from h5pack.times import TimeScale
 
 #: The attributes that only describe a field. Shards must agree on all others.
@@ -98,10 +98,9 @@ def _difference(before: Array, here: Array) -> str | None:
         narrow = min(before.dtype, here.dtype, key=lambda dtype: dtype.itemsize)
         with np.errstate(over="ignore"):
             before, here = before.astype(narrow, copy=False), here.astype(narrow, copy=False)
-    differs = np.asarray((before != here) & ((before == before) | (here == here)))
-    if not differs.any():
+    if not (changed := differs(before, here)).any():
         return None
-    place = np.unravel_index(differs.argmax(), differs.shape)
+    place = np.unravel_index(changed.argmax(), changed.shape)
     where = f" at {list(map(int, place))}" if place else ""
     return f"is {here[place]}{where} here, and {before[place]}"
 

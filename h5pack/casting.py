@@ -10,7 +10,7 @@ import numpy as np
 from h5pack.axes import join_attrs
 from h5pack.bfloat16 import BFLOAT16, concatenate, fits, is_bfloat16, nearest, type_name, unmarked
 from h5pack.errors import DataError, quote, quote_some
-from h5pack.schema import Array, Coded, DType, Field, Media, Ragged, Text, Values, join_values
+from h5pack.schema import Array, Coded, DType, Field, Media, Ragged, Text, Values, differs, join_values
 
 
 class CastError(DataError):
@@ -50,8 +50,7 @@ def cast(array: Array, dtype: DType, *, rounding: bool = False) -> tuple[Array, 
             if changed.any():
                 changed &= np.isfinite(array)
         else:
-            back = _convert(result, source)
-            changed = (back != array) & ((back == back) | (array == array))  # missing may stay missing
+            changed = differs(_convert(result, source), array)
             changed |= _out_of_range(array, dtype) | _out_of_range(result, source)
     return result, changed if changed.any() else None
 

@@ -435,22 +435,23 @@ def join_blocks(blocks: Sequence[Block]) -> Block:
     return {name: join_values([block[name] for block in blocks]) for name in blocks[0]}
 
 
+def differs(one: Array, other: Array) -> Array:
+    """``one != other``, except that missing equals missing."""
+    return np.asarray((one != other) & ((one == one) | (other == other)))
+
+
 def first_difference(ours: Values, theirs: Values) -> int | None:
     """The first row in which two equally long values differ, or None. Missing equals missing."""
     if isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray):
         if ours.shape != theirs.shape or (ours.dtype.kind in "Mm") != (theirs.dtype.kind in "Mm"):
             return 0
-        differs = (ours != theirs) & ((ours == ours) | (theirs == theirs))
-        differs = differs.any(axis=tuple(range(1, differs.ndim)))
-        return int(differs.argmax()) if differs.any() else None
+        rows = differs(ours, theirs).any(axis=tuple(range(1, ours.ndim)))
+        return int(rows.argmax()) if rows.any() else None
     if isinstance(ours, Ragged) and isinstance(theirs, Ragged):
         if not np.array_equal(ours.offsets, theirs.offsets):
             return int((ours.lengths != theirs.lengths).argmax())
-        shaped = ours.shapes is not None and theirs.shapes is not None
-        if (
-            shaped
-            and (row := first_difference(np.asarray(ours.shapes), np.asarray(theirs.shapes))) is not None
-        ):
+        is_shaped = ours.shapes is not None and theirs.shapes is not None
+        if is_shaped and (row := first_difference(ours.sides, theirs.sides)) is not None:
             return row
         element = first_difference(ours.values, theirs.values)
         return None if element is None else int(np.searchsorted(ours.offsets, element, "right")) - 1

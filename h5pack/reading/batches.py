@@ -157,7 +157,6 @@ class Epoch:
         self._batching = batching
         self._left = mark.runs_left()
         self._seeds = batching.seed, mark.epoch
-        self._row_bytes = row_bytes(view)
         self._of_rank = partial(Epoch, batching, mark, even=True)
         # A last batch that takes a spare row is read apart from the tasks.
         is_short = (edges.stop - edges.first) * edges.world_size < edges.rows and not edges.drop_last

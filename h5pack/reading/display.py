@@ -8,6 +8,7 @@ from html import escape
 
 from h5pack.errors import quote_some
 from h5pack.reading.view import View
+from h5pack.text_tables import table
 from h5pack.units import count
 
 _MAX_FIELDS = 30
@@ -37,10 +38,7 @@ def _lines(view: View, names: Sequence[str]) -> list[tuple[str, str, str]]:
 
 
 def store_text(view: View) -> str:
-    lines = _lines(view, list(view.fields))
-    widths = [max((len(line[n]) for line in lines), default=0) for n in (0, 1)]
-    body = (f"\n  {name:{widths[0]}}  {kind:{widths[1]}}  {detail}".rstrip() for name, kind, detail in lines)
-    return f"<h5pack.Store: {_heading(view)}{''.join(body)}>"
+    return "\n".join([f"<h5pack.Store: {_heading(view)}", *table(_lines(view, list(view.fields)))]) + ">"
 
 
 def field_text(view: View, name: str) -> str:

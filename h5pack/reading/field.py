@@ -21,7 +21,7 @@ from h5pack.reading.indexing import choose, fetch, whole_number
 from h5pack.reading.keys import Classes, Key
 from h5pack.reading.padding import read_lengths
 from h5pack.reading.scanning import scan_decoded, scan_view
-from h5pack.reading.stats import compute_class_stats, compute_stats
+from h5pack.reading.stats import compute_stats
 from h5pack.reading.times import as_datetimes
 from h5pack.reading.view import View
 from h5pack.schema import Array, DType
@@ -55,9 +55,7 @@ class FieldView:
     @property
     def shape(self) -> tuple[int | None, ...]:
         """None stands for each axis on which rows differ."""
-        field = self._field
-        own = field.row_shape
-        return (self._view.rows, *self._view.frame(self.name), *own)
+        return (self._view.rows, *self._view.frame(self.name), *self._field.row_shape)
 
     @property
     def ndim(self) -> int:
@@ -128,10 +126,8 @@ class FieldView:
         if function in (np.shape, np.ndim):
             return getattr(self, function.__name__)
         if function is np.isin:
-            given = (
-                dict(zip(("element", "test_elements", "assume_unique", "invert"), args, strict=False))
-                | kwargs
-            )
+            parameters = "element", "test_elements", "assume_unique", "invert"
+            given = dict(zip(parameters, args, strict=False)) | kwargs
             field, values = given["element"], given["test_elements"]
             if isinstance(field, FieldView):
                 return field.isin(values) != given.get("invert", False)
@@ -154,11 +150,7 @@ class FieldView:
 
     def _compare(self, compare: Callable[[Any, Any], Any], other: Any) -> Any:
         """A mask from ``compare(field, other)``. Against one value, the field is read in blocks."""
-        if (
-            not isinstance(other, FieldView | date)
-            and np.ndim(other) == 0
-            and np.asarray(other).dtype == object
-        ):
+        if not (isinstance(other, FieldView | date) or np.ndim(other)) and np.asarray(other).dtype == object:
             return NotImplemented
         if isinstance(other, FieldView) and other.categories is not None and self._field.kind not in _NAMED:
             other._holds_names(np.zeros(1))  # which refuses to take ids for codes
@@ -232,9 +224,8 @@ class FieldView:
         key ``by``, it gives a dict of such `Stats`, with an entry for each value of the key.
         """
         axes = None if axis is None else self._own_axes(axis)
-        if by is None:
-            return compute_stats(self._view, self.name, axes)
-        return compute_class_stats(self._view, self.name, axes, Classes.of(Key(self._view, by, "by=")))
+        classes = None if by is None else Classes.of(Key(self._view, by, "by="))
+        return compute_stats(self._view, self.name, axes, classes)
 
     def _own_axes(self, axis: Any) -> tuple[int, ...]:
         """Axes of `shape` as axes of a stored row."""

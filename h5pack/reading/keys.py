@@ -15,7 +15,7 @@ from h5pack.reading.named_columns import with_columns
 from h5pack.reading.rowmaps import row_numbers, row_slices, row_type
 from h5pack.reading.scanning import scan_view
 from h5pack.reading.view import View
-from h5pack.schema import Array, spans
+from h5pack.schema import Array, differs, spans
 from h5pack.units import MIB
 
 _BLOCK_BYTES = 2 * MIB
@@ -60,7 +60,7 @@ class Key:
         for rows in scan_view(self._view, _BLOCK_BYTES, [self._field]):
             values = fetch(self._view, self._field, Choice.run(rows.start, rows.stop))
             values = values.reshape(len(values), -1)
-            if values.shape[1] > 1 and not _same(values, values[:, :1]).all():
+            if values.shape[1] > 1 and differs(values, values[:, :1]).any():
                 raise UsageError(
                     f"{self.label} changes within a window; name it in last=, or make the windows afterwards"
                 )
@@ -148,11 +148,6 @@ def _find(view: View, name: str, label: str) -> View:
     return view
 
 
-def _same(one: Array, other: Array) -> Array:
-    """Equality, under which NaN equals NaN."""
-    return np.asarray((one == other) | ((one != one) & (other != other)))
-
-
 def _missing(values: Array) -> Array:
     return np.asarray(values == "" if values.dtype.kind in "OU" else values != values)
 
@@ -174,7 +169,7 @@ def _unique(values: Array) -> Array:
     if values.dtype.kind == "O":
         values = np.fromiter(set(values.tolist()), object)
     ordered = np.sort(values, kind="stable" if values.itemsize == 1 else None)  # that one is a radix sort
-    return np.concatenate([ordered[:1], ordered[1:][~_same(ordered[1:], ordered[:-1])]])
+    return np.concatenate([ordered[:1], ordered[1:][differs(ordered[1:], ordered[:-1])]])
 
 
 def _numbering(distinct: Array, rows: int) -> Callable[[Array], Array]:

@@ -76,11 +76,10 @@ class Mix(View):
         return read_by_piece(self._bounds, box.rows, read)
 
     def stored_rows(self, rows: Array) -> Array:
-        stored, owners = np.empty_like(rows), self._bounds.searchsorted(rows, side="right") - 1
-        for number, part in enumerate(self.parts):
-            own = owners == number
-            stored[own] = part.stored_rows(rows[own] - self._bounds[number]) + self._first_stored[number]
-        return stored
+        def stored(number: int, _: Array, own_rows: Array) -> Array:
+            return self.parts[number].stored_rows(own_rows) + self._first_stored[number]
+
+        return read_by_piece(self._bounds, rows, stored) if len(rows) else rows
 
     def segments(self, *, at_sources: bool = True, at_gaps: bool = True) -> Array:
         raise UsageError(MIX_HAS_NO_VIEWS)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from h5pack.storage.read.catalog import Member
 from h5pack.storage.read.datasets import DatasetInfo
 from h5pack.storage.read.lazy import lazy
 from h5pack.storage.read.memory import Memory
-from h5pack.storage.read.runs import cut_at, group_equal
+from h5pack.storage.read.runs import read_by_piece
 
 
 class Origins:
@@ -114,17 +113,14 @@ class Origins:
     def names(self, sources: Array) -> Array:
         """What `Store.locate` calls each of these sources."""
         distinct, inverse = np.unique(sources, return_inverse=True)
-        names = np.empty(len(distinct), object)
-        owners, within, _ = cut_at(self._source_bounds, distinct, None)
-        for first, last in pairwise(group_equal(owners)[1] if len(owners) else ()):
-            number = int(owners[first])
-            member = self._members[number]
-            if number in self._paths:
-                paths = self._paths[number].read(within[first:last], None, False).tolist()
-                names[first:last] = [path or self._name(member) for path in paths]
-            else:
-                names[first] = self._name(member)
-        return np.asarray(names[inverse])
+        if not len(distinct):
+            return np.empty(0, object)
+
+        def read(number: int, _: Array, within: Array) -> Array:
+            paths = self._paths[number].read(within, None, False).tolist() if number in self._paths else [""]
+            return np.array([path or self._name(self._members[number]) for path in paths], object)
+
+        return np.asarray(read_by_piece(self._source_bounds, distinct, read)[inverse])
 
     def lasting_names(self) -> list[str]:
         """For each source, a name that depends neither on how its file was opened nor on the other files."""

@@ -14,7 +14,7 @@ from h5pack.errors import UsageError, quote, quote_some
 from h5pack.native.chunks import gather
 from h5pack.reading.boxes import read_shapes
 from h5pack.reading.readers import open_dataset
-from h5pack.reading.rowmaps import row_slices, rows_of
+from h5pack.reading.rowmaps import as_run, row_slices, rows_of
 from h5pack.reading.scanning import scan_view
 from h5pack.reading.view import AllRows, View
 from h5pack.schema import Array, Ragged
@@ -113,8 +113,7 @@ def read_lengths(view: View, name: str, dtype: type[np.integer[Any]] = np.int64)
         return stored
     lengths = np.empty((view.rows, *view.frame(name)), dtype)
     for step in row_slices(view.rows, prod(view.frame(name))):
-        run = np.array([step.start]), np.array([step.stop - step.start])
-        [(_, _, starts, sizes, _)] = view.resolve([name], *run, False)
+        [(_, _, starts, sizes, _)] = view.resolve([name], *as_run(step), False)
         lengths[step] = stored[rows_of(starts, sizes)].reshape(-1, *view.frame(name))
     return lengths
 
@@ -128,12 +127,12 @@ def _stored_lengths(view: AllRows, name: str, dtype: type[np.integer[Any]]) -> A
         for first, (_, info) in zip(files.bounds.tolist(), stored, strict=False):
             offsets = open_dataset(info, name, 0, Memory(files.memory), verify=files.verify)
             for step in row_slices(offsets.rows - 1):
-                run = offsets.read(np.array([step.start]), np.array([step.stop - step.start + 1]), True)
+                run = offsets.read(*as_run(slice(step.start, step.stop + 1)), True)
                 lengths[first:][step] = np.diff(run.astype(np.int64, copy=False)).clip(-1, most)
         if lengths.min(initial=0) >= 0:
             return lengths
     # HDF5's own sequences have no offsets. Damaged offsets come here too, where reading reports them.
     for rows in scan_view(view, 8 * MIB, [name]):
-        values = files.read(name, np.array([rows.start]), np.array([rows.stop - rows.start]), True)
+        values = files.read(name, *as_run(rows), True)
         lengths[rows] = np.minimum(values.lengths, most).reshape(-1, *view.frame(name))
     return lengths

@@ -92,9 +92,8 @@ class Series(Selection):
         lows, highs = (pick.reduceat(times[rows], self._firsts) for pick in (np.minimum, np.maximum))
         if self._keys is None:  # a lost row may belong to any series
             lows, highs = np.sort(lows[lows < highs]), np.sort(highs[lows < highs])
-            return bool(
-                (lows.searchsorted(times[is_lost]) > highs.searchsorted(times[is_lost], "right")).any()
-            )
+            lost = times[is_lost]
+            return bool((lows.searchsorted(lost) > highs.searchsorted(lost, "right")).any())
         classes = _classify(base, self._keys)
         series = np.full(len(classes.counts), -1)
         series[classes.codes[rows[self._firsts]]] = np.arange(len(self._firsts))

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from h5pack.errors import UsageError
-from h5pack.reading.indexing import Choice
-from h5pack.reading.rowmaps import row_numbers, row_slices
+from h5pack.reading.rowmaps import as_run, row_numbers, row_slices
 from h5pack.reading.scanning import scan_view
 from h5pack.reading.view import View
 from h5pack.schema import Array, spans
@@ -46,22 +45,12 @@ def find_sources(view: View, rows: Array | None) -> Iterator[tuple[slice, Array]
 
 
 def _rows_under(view: View) -> Iterator[Array]:
-    """All stored rows that a view reads, in blocks. Where runs in a block overlap, a row comes once."""
+    """All stored rows that a view reads, in blocks. Runs of one read that overlap are joined."""
     for block in scan_view(view, 8 * MIB):
-        starts, lengths = _stored_runs(view, Choice.run(block.start, block.stop))
-        if lengths is not None:
-            order = starts.argsort()
-            stops = np.maximum.accumulate((starts + lengths)[order])
-            starts = np.maximum(starts[order], np.append(0, stops[:-1]))
-            starts = spans(starts, stops - starts)
-        yield starts
-
-
-def _stored_runs(view: View, choice: Choice) -> tuple[Array, Array | None]:
-    """The runs of rows of the files that any field of these rows is read from."""
-    reads = view.resolve(list(view.fields), choice.starts, choice.lengths, choice.stream)
-    runs = [(starts, lengths) for _, _, starts, lengths, _ in reads]
-    if len(runs) == 1:
-        return runs[0]
-    sizes = [np.ones_like(starts) if lengths is None else lengths for starts, lengths in runs]
-    return np.concatenate([starts for starts, _ in runs]), np.concatenate(sizes)
+        for _, _, starts, lengths, _ in view.resolve(list(view.fields), *as_run(block), True):
+            if lengths is not None:
+                order = starts.argsort()
+                stops = np.maximum.accumulate((starts + lengths)[order])
+                starts = np.maximum(starts[order], np.append(0, stops[:-1]))
+                starts = spans(starts, stops - starts)
+            yield starts

@@ -146,10 +146,9 @@ class _RandomSplit:
                 sources, rows = view.files.origins.find(view.stored_rows(row_numbers(step)))
                 labels[step] = self._by_hash(identities[sources] + rows.astype(np.uint64))
         else:
+            edges = np.rint(view.rows * self._cuts)
             for step in row_slices(view.rows):
-                labels[step] = np.rint(view.rows * self._cuts).searchsorted(
-                    order[row_numbers(step)], side="right"
-                )
+                labels[step] = edges.searchsorted(order[row_numbers(step)], side="right")
         return [RandomPart(view, rows_where(labels == part)) for part in range(self._parts)]
 
     def _sizes_in_each(self, classes: Classes, label: str) -> Array:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from h5pack.errors import UsageError, quote
-from h5pack.reading.indexing import Choice
 from h5pack.reading.keys import Classes
 from h5pack.reading.media import decode_flat
+from h5pack.reading.rowmaps import as_run
 from h5pack.reading.scanning import scan_decoded
 from h5pack.reading.view import View
 from h5pack.schema import Array, Media, Ragged, Text
@@ -92,25 +92,20 @@ class _Moments:
             wide[missing] = 0
         wide = np.abs(wide) if wide.dtype.kind == "c" else wide
         shift, weight = mean - self.mean[classes], count / np.maximum(before + count, 1)
-        self.squares[classes] += reduce(np.add, np.square(wide, out=wide)) + np.abs(shift) ** 2 * (
-            before * weight
-        )
+        within = reduce(np.add, np.square(wide, out=wide))
+        self.squares[classes] += within + np.abs(shift) ** 2 * (before * weight)
         self.mean[classes] += shift * weight
         self.count[classes] += count
         self.total[classes] += sizes[:, None]
 
 
-def compute_stats(view: View, name: str, axes: tuple[int, ...] | None = None) -> Stats:
-    """The `Stats` of one field over a view's rows. Of a stored row's axes it keeps ``axes``, or all."""
-    return Stats(*(each[0] for each in _compute(view, name, axes, None)))
+def compute_stats(view: View, name: str, axes: tuple[int, ...] | None, classes: Classes | None = None) -> Any:
+    """The `Stats` of one field or, in one pass, a dict of those of each class.
 
-
-def compute_class_stats(
-    view: View, name: str, axes: tuple[int, ...] | None, classes: Classes
-) -> dict[Any, Stats]:
-    """`compute_stats` over the rows of each class, in one pass."""
-    rows = zip(*_compute(view, name, axes, classes), strict=True)
-    return {value: Stats(*figures) for value, figures in zip(classes.values(), rows, strict=True)}
+    Of a stored row's axes they keep ``axes``, or all.
+    """
+    each = list(map(Stats, *_compute(view, name, axes, classes)))
+    return each[0] if classes is None else dict(zip(classes.values(), each, strict=True))
 
 
 def _compute(view: View, name: str, axes: tuple[int, ...] | None, classes: Classes | None) -> list[Array]:
@@ -127,8 +122,7 @@ def _compute(view: View, name: str, axes: tuple[int, ...] | None, classes: Class
     step = max(_STEP_VALUES // max(width, 1), 16)
     with np.errstate(all="ignore"):
         for rows in scan_decoded(view, _BLOCK_BYTES, [name]) if prod(stored) else ():
-            choice = Choice.run(rows.start, rows.stop)
-            block = view.read(name, choice.starts, choice.lengths, True)
+            block = view.read(name, *as_run(rows), True)
             block = decode_flat(block) if isinstance(block, Media) else block
             items: Any = prod(view.frame(name))  # how many lines of the block each row gives
             if isinstance(block, Text):

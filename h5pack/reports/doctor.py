@@ -12,10 +12,10 @@ from h5pack.bfloat16 import type_name
 from h5pack.errors import StoreError, UsageError, quote
 from h5pack.reports.diagnosis import Footprint, find_faults, fold, pattern_of, picture
 from h5pack.reports.remedies import Remedies
-from h5pack.reports.text import one_line, table
 from h5pack.storage import format as layout
 from h5pack.storage.chunking import plan_cache
 from h5pack.storage.read.survey import Dataset, list_datasets, surveyed, time_reads
+from h5pack.text_tables import one_line, table
 from h5pack.units import MIB, count, format_size
 
 Record = dict[str, Any]
@@ -46,11 +46,8 @@ def examine(path: str, group: str | None, axis: int) -> Record:
 
         def is_planned(dataset: Dataset) -> bool:
             store = remedies.store_of(dataset)
-            return (
-                bool(store)
-                and not axis
-                and planned_chunks(store).get(dataset.path) == [*(dataset.chunks or ())]
-            )
+            chunks = planned_chunks(store).get(dataset.path) if store and not axis else None
+            return chunks == list(dataset.chunks or ())
 
         families = fold(dataset for dataset in datasets if len(dataset.shape) > axis and dataset.nbytes)
         families.sort(key=lambda family: -sum(dataset.nbytes for dataset in family))

@@ -7,12 +7,12 @@ from dataclasses import asdict
 from typing import Any
 
 from h5pack.bfloat16 import type_name
-from h5pack.reports.text import one_line, some, table
 from h5pack.schema import Field
 from h5pack.storage import format as layout
 from h5pack.storage.ledger import Role
 from h5pack.storage.read.handle import OpenFile
 from h5pack.storage.read.survey import Inventory, find_stores, surveyed
+from h5pack.text_tables import one_line, some, table
 from h5pack.units import count, format_size
 
 Record = dict[str, Any]
@@ -80,14 +80,13 @@ def _record(file: OpenFile, group: str, store: Inventory, complete: bool) -> Rec
 def _field(field: Field, store: Inventory, listed: slice) -> Record:
     paths = [path for path, *_ in layout.datasets_of(field)]
     values, names = store.datasets[paths[0]], store.categories.get(field.name)
-    row_shape = field.row_shape
     return {
         "name": field.name,
         "original": field.original,
         "kind": field.kind,
         "type": field.describe(),
         "dtype": "str" if field.kind == "text" else type_name(field.decoded.dtype),
-        "shape": [store.manifest.rows, *row_shape],
+        "shape": [store.manifest.rows, *field.row_shape],
         "columns": field.columns,
         "attrs": field.attrs,
         **({"encoding": asdict(field.encoding)} if field.encoding else {}),

@@ -15,8 +15,8 @@ from h5pack.reading.scanning import scan_decoded
 from h5pack.reading.stats import Stats, compute_stats
 from h5pack.reading.store import Store
 from h5pack.reports.cat import names_of
-from h5pack.reports.text import one_line, some, table
 from h5pack.schema import Array, Coded, Field, Media, Ragged, Text, Values
+from h5pack.text_tables import one_line, some, table
 from h5pack.units import MIB
 
 Record = dict[str, Any]
@@ -47,11 +47,11 @@ def _categories(store: Store, field: Field) -> Record:
         assert isinstance(values, Coded)
         counts += np.bincount(values.codes + 1, minlength=len(counts))
     order = np.argsort(-counts[1:], kind="stable").tolist()
-    figures = {"count": int(counts[1:].sum()), "missing": int(counts[0])}
     return {
         "field": field.name,
         "column": field.name,
-        **figures,
+        "count": int(counts[1:].sum()),
+        "missing": int(counts[0]),
         "counts": {names[n]: int(counts[n + 1]) for n in order},
     }
 
@@ -129,11 +129,8 @@ def stats_lines(records: list[Record]) -> list[str]:
         for record in records
         if "counts" not in record
     ]
-    text = (
-        ["", *table([["column", "missing", *_FIGURES, "histogram"], *rows], right=range(1, 6))]
-        if rows
-        else []
-    )
+    titles = ["column", "missing", *_FIGURES, "histogram"]
+    text = ["", *table([titles, *rows], right=range(1, 6))] if rows else []
     for record in (record for record in records if "counts" in record):
         counts = list(record["counts"].items())
         top = some([f"{name} {number:,}" for name, number in counts[:_TOP_CATEGORIES]], len(counts))

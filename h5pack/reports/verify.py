@@ -8,11 +8,11 @@ from typing import Any
 
 from h5pack.errors import StoreError, quote
 from h5pack.files.urls import redact
-from h5pack.reports.text import one_line, some
 from h5pack.scheduler import Scheduler
 from h5pack.storage import format as layout
 from h5pack.storage.read.audit import Audit, Fault
 from h5pack.storage.read.survey import find_stores, surveyed
+from h5pack.text_tables import one_line, some
 from h5pack.units import count, format_size
 
 _RUNS_SHOWN = 8

@@ -20,7 +20,7 @@ from h5pack.scheduler import Scheduler
 from h5pack.schema import Array
 from h5pack.storage.chunking import chunks_per_row
 from h5pack.storage.codecs import load_plugins
-from h5pack.storage.write.encoding import Encoded, Encoding, Position, Stretch
+from h5pack.storage.write.encoding import Encoding, Position, StoredChunks, Stretch
 from h5pack.storage.write.pages import PageSumWriter
 from h5pack.storage.write.safefile import SafeFile
 from h5pack.units import KIB, MIB
@@ -52,7 +52,7 @@ class Slabs:
         """How much a dataset gathers before it makes a slab."""
         return min(_MIN_SLAB_BYTES, self._scheduler.memory_bytes // (8 * self.datasets))
 
-    def put(self, writer: ArrayWriter, encode: Callable[[], list[Encoded]], stop: int) -> None:
+    def put(self, writer: ArrayWriter, encode: Callable[[], list[StoredChunks]], stop: int) -> None:
         self._scheduler.defer(partial(self._write, self._count, writer, encode, stop))
         self._count += 1
 
@@ -62,9 +62,9 @@ class Slabs:
         self._file.check()
 
     def _write(
-        self, number: int, writer: ArrayWriter, encode: Callable[[], list[Encoded]], stop: int
+        self, number: int, writer: ArrayWriter, encode: Callable[[], list[StoredChunks]], stop: int
     ) -> None:
-        encoded: list[Encoded] = []
+        encoded: list[StoredChunks] = []
         try:
             encoded = encode()
         finally:
@@ -140,11 +140,8 @@ class ArrayWriter:
         self._pieces, self._copying = [], None
         if start < length:
             last = self.read(start, start + chunk_rows)
-            if (
-                blank_chunks is not None
-                and not any(last.tobytes())
-                and start not in {b[0] for b in blank_chunks}
-            ):
+            may_be_blank = blank_chunks is None or any(position[0] == start for position in blank_chunks)
+            if not (may_be_blank or any(last.tobytes())):
                 raise StoreError(
                     f"the last rows of {self.dataset.name} have been zeroed; run `h5pack verify`"
                 )
@@ -195,7 +192,7 @@ class ArrayWriter:
             rows = range(start, self.length)
             self._slabs.put(self, partial(self._encode, pieces, rows, self._copying), self.length)
 
-    def _encode(self, pieces: list[Array], rows: range, copying: _Copying | None) -> list[Encoded]:
+    def _encode(self, pieces: list[Array], rows: range, copying: _Copying | None) -> list[StoredChunks]:
         """The chunks of a slab. They are taken from an original that has them all."""
         if copying and copying.start <= rows.start and rows.stop % self.encoding.chunk_shape[0] == 0:
             there = range(rows.start + copying.shift, rows.stop + copying.shift)
@@ -203,7 +200,7 @@ class ArrayWriter:
                 return encoded
         return self.encoding.encode(pieces, rows.start)
 
-    def index(self, encoded: list[Encoded], length: int, file: SafeFile) -> list[Stretch]:
+    def index(self, encoded: list[StoredChunks], length: int, file: SafeFile) -> list[Stretch]:
         """Grow the dataset to ``length``, enter these chunks in its index, and give their places."""
         identifier = self.dataset.id
         identifier.set_extent((length, *self.encoding.row_shape))

@@ -24,7 +24,7 @@ Position = tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Encoded:
+class StoredChunks:
     """Chunks as the file stores them. Laid end to end, chunk ``i`` would begin at ``offsets[i]``."""
 
     positions: list[Position]
@@ -148,7 +148,7 @@ class Encoding:
         found = (dtype_in_file(dataset), dataset.maxshape, dataset.chunks, filters)
         return found == (self.dtype, (None, *self.row_shape), self.chunk_shape, self.filters)
 
-    def encode(self, pieces: list[Array], first_row: int) -> list[Encoded]:
+    def encode(self, pieces: list[Array], first_row: int) -> list[StoredChunks]:
         """The chunks of rows that begin at a chunk's edge, in the order of the rows."""
         chunk_rows, encoded = self.chunk_shape[0], []
         for rows in _regroup(pieces if chunk_rows > 1 else _without_gaps(pieces), chunk_rows):
@@ -163,7 +163,7 @@ class Encoding:
             first_row += len(rows)
         return encoded
 
-    def _pad_and_encode(self, values: Array, positions: list[Position]) -> Encoded:
+    def _pad_and_encode(self, values: Array, positions: list[Position]) -> StoredChunks:
         shape = (len(positions) * self.chunk_shape[0], *self.chunk_shape[1:])
         if values.size != prod(shape):
             # HDF5 accepts a short chunk, then shows garbage once the dataset grows.
@@ -173,23 +173,19 @@ class Encoding:
         raw = np.ascontiguousarray(values, self.dtype).reshape(len(positions), -1).view(np.uint8)
         if self.codec.compresses:
             stored, offsets = self.codec.encode_chunks(raw, self.dtype.itemsize, self.checksum)
-            return Encoded(positions, offsets, stored)
+            return StoredChunks(positions, offsets, stored)
         offsets = np.arange(len(raw) + 1) * (self.chunk_bytes + (4 if self.checksum else 0))
         if self.pages_per_chunk > 1:
             sums = fletcher32_pages(raw, page_bytes(self.chunk_shape, self.dtype.itemsize))
-            return Encoded(positions, offsets, raw, *sums)
-        return Encoded(positions, offsets, raw, fletcher32_rows(raw) if self.checksum else None)
+            return StoredChunks(positions, offsets, raw, *sums)
+        return StoredChunks(positions, offsets, raw, fletcher32_rows(raw) if self.checksum else None)
 
 
 def _without_gaps(pieces: list[Array]) -> Iterator[Array]:
     """Large rows with gaps between them, as from a bundle of files, come one by one and need no copy."""
     for piece in pieces:
-        if (
-            len(piece)
-            and piece[0].flags.c_contiguous
-            and piece[0].nbytes >= 256 * KIB
-            and not piece.flags.c_contiguous
-        ):
+        has_gaps = len(piece) and piece[0].flags.c_contiguous and not piece.flags.c_contiguous
+        if has_gaps and piece[0].nbytes >= 256 * KIB:
             yield from piece[:, None]
         else:
             yield piece

@@ -12,7 +12,7 @@ from h5pack.storage.codecs import Codec
 from h5pack.storage.read.datasets import DatasetInfo
 from h5pack.storage.read.index import ChunkIndex
 from h5pack.storage.read.memory import Memory
-from h5pack.storage.write.encoding import Encoded, Encoding
+from h5pack.storage.write.encoding import Encoding, StoredChunks
 
 
 class Original:
@@ -26,16 +26,10 @@ class Original:
     def has_chunks_of(self, encoding: Encoding) -> bool:
         """Whether its chunks are what that encoding makes of their rows."""
         info = self._info
-        own = self._codec, info.dtype, info.shape[1:], info.chunks, info.filters
-        return own == (
-            encoding.codec,
-            encoding.dtype,
-            encoding.row_shape,
-            encoding.chunk_shape,
-            encoding.filters,
-        )
+        wanted = encoding.codec, encoding.dtype, encoding.row_shape, encoding.chunk_shape, encoding.filters
+        return wanted == (self._codec, info.dtype, info.shape[1:], info.chunks, info.filters)
 
-    def read(self, rows: range, encoding: Encoding, first_row: int) -> list[Encoded] | None:
+    def read(self, rows: range, encoding: Encoding, first_row: int) -> list[StoredChunks] | None:
         """The whole chunks of these rows, placed from ``first_row`` on. None if one has skipped a filter."""
         chunk_rows, per_row = encoding.chunk_shape[0], prod(self._info.grid[1:])
         numbers = np.arange(rows.start // chunk_rows * per_row, rows.stop // chunk_rows * per_row)
@@ -44,7 +38,7 @@ class Original:
             return None
         data, offsets = self._info.file.read_ranges(addresses, sizes)
         self._info.file.check()
-        return [Encoded(encoding.positions(first_row, len(rows)), offsets, data)]
+        return [StoredChunks(encoding.positions(first_row, len(rows)), offsets, data)]
 
 
 class Copied(NamedTuple):

@@ -23,7 +23,7 @@ from h5pack.storage.journal import (
     write_all,
 )
 from h5pack.storage.write import tail
-from h5pack.storage.write.encoding import Encoded, Stretch
+from h5pack.storage.write.encoding import StoredChunks, Stretch
 from h5pack.units import MIB
 
 # This much goes through the page cache before direct writes begin, so a small store is there for its reader.
@@ -112,7 +112,7 @@ class SafeFile:
             ended.close()
             self._error = self._error or ended.error
 
-    def reserve(self, write_chunk: Callable[[Any, memoryview], None], chunks: Encoded) -> list[Stretch]:
+    def reserve(self, write_chunk: Callable[[Any, memoryview], None], chunks: StoredChunks) -> list[Stretch]:
         """The chunks with their addresses, once ``write_chunk`` has given HDF5 a stand-in for each."""
         sizes = (chunks.offsets[1:] - chunks.offsets[:-1]).tolist()
         if max(sizes) > len(self._stand_in):
@@ -196,7 +196,7 @@ class SafeFile:
         pending = self._tail.pending(start, size) if self._tail else []  # before they can reach the disk
         with self._lock:
             view[:] = self._read_disk(start, size)
-            for base, inside, outside in tail.spans(start, size, PAGE_BYTES):
+            for base, inside, outside in tail.aligned_parts(start, size, PAGE_BYTES):
                 if page := self._pages.get(base // PAGE_BYTES):
                     view[outside] = page[inside]
         for address, data in pending:
@@ -236,7 +236,7 @@ class SafeFile:
 
     def _hold(self, data: memoryview, start: int) -> None:
         with self._lock:
-            for base, inside, outside in tail.spans(start, len(data), PAGE_BYTES):
+            for base, inside, outside in tail.aligned_parts(start, len(data), PAGE_BYTES):
                 if (number := base // PAGE_BYTES) not in self._pages:
                     self._pages[number] = bytearray(self._read_disk(base, PAGE_BYTES))
                 self._pages[number][inside] = data[outside]

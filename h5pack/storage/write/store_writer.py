@@ -256,10 +256,7 @@ class StoreWriter:
             values = Text.of(whole.flat) if whole.dtype.hasobject else np.ascontiguousarray(whole)
             field = constant.describe(name)
             record = layout.constant_record(field)
-            if (
-                record.name in self._group
-            ):  # an append by h5pack 1 keeps it, but not its entry in the manifest
-                del self._group[record.name]
+            self._group.pop(record.name, None)  # an append by h5pack 1 keeps it, but not its manifest entry
             writer = open_record(self._group, record, self._slabs)
             writer.write(values)
             writer.flush()

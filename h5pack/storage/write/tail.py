@@ -62,7 +62,7 @@ class Tail:
 
     def fill(self, chunks: Stretch) -> None:
         """Copy chunks to the place reserved for them. This waits if the disk is behind."""
-        for base, inside, outside in spans(chunks.address, chunks.nbytes, WINDOW_BYTES):
+        for base, inside, outside in aligned_parts(chunks.address, chunks.nbytes, WINDOW_BYTES):
             with self._changed:
                 late = base < self._sent  # HDF5 is using space again that it has freed
                 room = np.empty(outside.stop - outside.start, np.uint8) if late else self._room(base, inside)
@@ -115,7 +115,7 @@ class Tail:
         """Move what `write` has taken to its windows."""
         pieces = self._unplaced.copy()
         for address, data in pieces:
-            for base, inside, outside in spans(address, len(data), WINDOW_BYTES):
+            for base, inside, outside in aligned_parts(address, len(data), WINDOW_BYTES):
                 if base < self._sent:
                     self._add_late(base + inside.start, data[outside])
                 else:
@@ -184,7 +184,7 @@ class Tail:
             self._late, self._late_bytes = [], 0
 
 
-def spans(address: int, size: int, unit: int) -> Iterator[tuple[int, slice, slice]]:
+def aligned_parts(address: int, size: int, unit: int) -> Iterator[tuple[int, slice, slice]]:
     """Each aligned unit that a range touches: its address, and the bytes they share within each of them."""
     for base in range(address - address % unit, address + size, unit) if size else ():
         low, high = max(address, base), min(address + size, base + unit)

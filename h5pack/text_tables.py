@@ -1,4 +1,4 @@
-"""Laying reports out as text."""
+"""Laying out tables and lists as lines of text."""
 
 from __future__ import annotations
 
