@@ -213,7 +213,10 @@ def conform(values: Values, field: Field, *, remedy: str) -> Values:
         richer = widen(field, own).encoding
         assert isinstance(values, Media) and field.encoding and richer
         if not field.encoding.holds(richer):
-            raise _mismatch(field, own, "; the field can no longer change, so convert all the files together")
+            remedy = "; the field can no longer change, so convert all the files together"
+            if (richer.mode, richer.dtype) == ("RGB", field.encoding.dtype):
+                remedy += ", or give it the dtype rgb when the store is made"
+            raise _mismatch(field, own, remedy)
         return replace(values, encoding=field.encoding)
     is_alike = (own.kind, own.row_shape, own.coded) == (field.kind, field.row_shape, field.coded)
     if is_alike and (own.dtype, own.bfloat16) == (field.dtype, field.bfloat16):

@@ -53,6 +53,8 @@ def _file_table(data: bytes, kind: str, options: ReadOptions) -> Table:
         return _table(check_file(data, kind, mask=options.attached))
     except DataError as error:
         if not options.skip_bad_rows:
+            if not options.attached:
+                error.problem += "; --on-error skip-row leaves such files out"
             raise
         return Table((kind,), 0, skipped=[DataError(error.problem, row=0)])
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -53,19 +53,34 @@ def read_webdataset(
     if options.stacks:
         raise DataError(f"its samples are rows already, of any lengths; leave --{options.layout} out")
 
-    table = partial(_table, samples.endings, options, rules)
+    # A field is named for the commonest ending in the first archive, which need not be the commonest here.
+    endings = tuple(_renamed(samples.endings, rules.names if rules else ()))
+    table = partial(_table, endings, options, rules)
     left_out = dict.fromkeys(samples.others, "they are part of no sample")
     block: list[_Sample] = []
     nbytes = 0
     for number, (key, parts) in enumerate(samples.members.items(), 1):
         held = {
-            ending: _held(contents.home.source(root + name, *members[name])) for ending, name in parts.items()
+            ending: _held(contents.home.source(root + name, *members[name]))
+            for ending, name in zip(_renamed(parts, endings), parts.values(), strict=True)
         }
         block.append((key, held))
         nbytes += sum(part.size + _MEMBER_BYTES for part in held.values())
         if (is_last := number == len(samples.members)) or nbytes >= BLOCK_BYTES:
             yield Job(partial(table, block, left_out, is_last), 3 * nbytes)
             block, nbytes, left_out = [], 0, {}
+
+
+def _renamed(endings: Collection[str], usual: Collection[str]) -> list[str]:
+    """The endings, with a ``png`` standing in for a usual ``jpg`` that is absent, and likewise for sound."""
+    absent = {_role(ending): ending for ending in usual if ending not in endings}
+    return [ending if ending in usual else absent.pop(_role(ending), ending) for ending in endings]
+
+
+def _role(ending: str) -> tuple[str, str]:
+    """``("left", "image")`` for ``left.png`` and ``left.JPG`` alike."""
+    name, _, last = ending.rpartition(".")
+    return name, MEDIA_SUFFIXES.get(f".{last.lower()}", f".{last}")
 
 
 def _held(member: Source) -> Source:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from h5pack.errors import StoreError, UsageError, quote, quote_some
+from h5pack.errors import DataError, StoreError, UsageError, quote, quote_some
 from h5pack.files.urls import redact
 from h5pack.ingest.destination import Destination, group_path
 from h5pack.ingest.new_field import NewField, plan_addition, rows_of_files
@@ -95,7 +95,12 @@ def run_attach(
                     own = replace(own, source=os.fspath(source))
                     plan = plan_addition(name, own, options, store, list(files))
                     observer.note(*plan.notes)
-                    field.read_files(plan, os.fspath(source), files.values(), observer)
+                    try:
+                        field.read_files(plan, os.fspath(source), files.values(), observer)
+                    except DataError as error:
+                        if "--ragged" in error.problem:
+                            error.problem += ", so convert the files that way first, and attach that store"
+                        raise
                 else:
                     field.read_python(source, recipe)
             manifest = commit.finish()

@@ -112,7 +112,10 @@ class Options:
         if self.seed is not None and not (self.shuffle or self.recipe.sample_files):
             raise UsageError("--seed has no effect without --shuffle (or convert's --sample-files)")
         if self.recipe.attach and self.on_error == "skip-file":
-            raise UsageError("--attach needs the rows of every file, so it excludes --on-error skip-file")
+            raise UsageError(
+                "--attach needs the rows of every file, so it excludes --on-error skip-file; "
+                "leave a bad pair out with --exclude"
+            )
         for flag, needs in {"on": ["labels"], "pair": ["attach"], "unmatched": ["labels", "attach"]}.items():
             if given[flag] is not None and not any(map(given.get, needs)):
                 raise UsageError(f"--{flag} has no effect without --{' or --'.join(needs)}")

@@ -180,7 +180,7 @@ def damaged_files():
 @pytest.mark.parametrize("ending, good, bad", list(damaged_files()))
 def test_a_bad_file_is_named_when_it_is_converted(ending, good, bad):
     folder(good, good, bad, good, ending=ending)
-    with pytest.raises(h5pack.DataError, match=rf"^in/2\.{ending}: "):
+    with pytest.raises(h5pack.DataError, match=rf"^in/2\.{ending}: .*--on-error skip-row"):
         convert()
     for on_error in ("skip-file", "skip-row"):
         summary = convert(on_error=on_error, overwrite=True)
@@ -269,6 +269,21 @@ def test_webdataset_samples_are_checked_and_decoded():
     assert values("out.h5", "wav")[0].shape == (4000, 1)
     convert("a.tar", dtype={"jpg": "uint8"}, overwrite=True)
     assert values("out.h5", "jpg")[0].tobytes() == files[0]
+
+
+@pytest.mark.parametrize("part", ["", "left."])
+def test_webdataset_pictures_in_several_formats_share_a_field(part):
+    files = []
+    for name, endings in {"a.tar": ["png", "jpeg", "jpeg", "JPEG"], "b.tar": ["png", "webp", "png"]}.items():
+        with tarfile.open(name, "w") as archive:
+            for ending in endings:
+                key = f"s{len(files)}"
+                files.append(put(f"{key}.{part}{ending}", encode(pixels(seed=len(files)), ending)))
+                archive.add(f"{key}.{part}{ending}")
+                write(f"{key}.cls", "1")
+                archive.add(f"{key}.cls")
+    convert(["a.tar", "b.tar"])
+    same(values("out.h5", part[:-1] or "jpeg"), list(map(by_pillow, files)))
 
 
 @pytest.mark.parametrize("later", [False, True])
@@ -374,8 +389,20 @@ def test_python_gives_bytes_or_paths():
     with h5pack.Writer("out.h5", dtype={"a": "image"}) as writer:
         for array in arrays:
             writer.append({"a": encode(array)})
-    h5pack.attach("out.h5", {"b": ["photos/cat/0.png", "photos/dog/1.png"]}, dtype="image")
+    h5pack.attach("out.h5", {"b": ["photos/cat/0.png", Path("photos/dog/1.png")]}, dtype="image")
     same(values("out.h5", "a") + values("out.h5", "b"), arrays * 2)
+
+
+def test_a_writer_that_began_with_grey_says_how_to_take_colours():
+    def write_both(dtype):
+        with h5pack.Writer("out.h5", dtype={"a": dtype}) as writer:
+            writer.append({"a": encode(pixels(channels=1))})
+            writer.append({"a": encode(pixels())})
+
+    with pytest.raises(h5pack.DataError, match="give it the dtype rgb"):
+        write_both("image")
+    write_both("rgb")
+    same(values("out.h5", "a"), [pixels(channels=1).repeat(3, axis=2), pixels()])
 
 
 def test_a_transform_gets_pixels():

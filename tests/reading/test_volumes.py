@@ -190,6 +190,19 @@ def test_shapes_that_do_not_fit_the_values_are_damage(cli):
     assert "shapes" in cli("verify", "s.h5", code=1).stdout
 
 
+def test_attach_says_how_to_add_files_that_are_each_a_row(cli):
+    rows = volumes(SMALL)
+    with h5pack.Writer("s.h5") as writer:
+        writer.extend({"y": np.arange(len(rows))})
+    Path("in").mkdir()
+    for number, row in enumerate(rows):
+        np.save(f"in/{number}.npy", row)
+    assert "first, and attach that store" in cli("attach", "s.h5", "volume=in", code=1).stderr
+    h5pack.convert("in", "in.h5", ragged=True)
+    h5pack.attach("s.h5", {"volume": "in.h5"})
+    assert_rows(h5pack.open("s.h5")["volume"][:], rows)
+
+
 def test_the_kept_store_in_format_2(cli):
     data = Path(__file__).parent.parent / "data"
     rows = runpy.run_path(data / "make_format2.py")["ROWS"]
@@ -201,6 +214,23 @@ def test_the_kept_store_in_format_2(cli):
         with h5pack.open("s.h5", group=group) as store:
             for name, own in rows.items():
                 assert_rows(store[name][:], own * 2)
+
+
+def test_the_kept_store_of_images_sound_and_bfloat16(cli):
+    pytest.importorskip("PIL")
+    pytest.importorskip("soundfile")
+    data = Path(__file__).parent.parent / "data"
+    made = runpy.run_path(data / "make_format2_media.py")
+    shutil.copy(data / "format2-media.h5", "s.h5")
+    cli("verify", "s.h5")
+    with h5pack.Writer("s.h5", append=True, dtype=made["TYPES"]) as writer:
+        writer.extend(made["given"]())
+    with h5pack.open("s.h5") as store:
+        assert (store["image"].mode, store["audio"].rate) == ("RGB", 8000)
+        for name, own in made["ROWS"].items():
+            assert_rows(list(store[name][:]), own * 2)
+    with h5py.File("s.h5") as file:
+        assert file["vector"].id.get_type().get_size() == 2
 
 
 # Batches

@@ -6,6 +6,7 @@ import datetime
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -191,6 +192,8 @@ def _from_cells(cells: Sequence[Any], name: str, depth: int) -> Values:
         return _from_numbers(filled(np.nan), name)
     if all_are((str, bytes, bytearray)):
         return _from_strings(filled(""), name)
+    if all_are((str, PurePath)):
+        return _from_strings(list(map(str, filled(""))), name)
     if all_are((Decimal, int)):
         return _from_decimals(filled(None))
     if all_are(_LISTS) or all(isinstance(cell, _LISTS) or is_array(cell) for cell in present):

@@ -177,7 +177,11 @@ def as_media(values: Values, name: str, target: str) -> Media:
         values = as_ragged(values)
     if not isinstance(values, Ragged) or (len(values.values) and values.values[0].nbytes != 1):
         held = Field.of(name, values).describe()
-        raise DataError(f"--dtype {target} takes the bytes or the paths of files, not {held}", column=name)
+        raise DataError(
+            f"--dtype {target} takes the bytes or the paths of files, not {held}; "
+            "arrays are stored without it",
+            column=name,
+        )
     try:
         return as_target(values, target)
     except DataError as error:
