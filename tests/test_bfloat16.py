@@ -37,6 +37,15 @@ def stored(path, name="data"):
     return values
 
 
+@pytest.mark.parametrize("given", [np.asarray, list])
+def test_arrays_of_ml_dtypes_stay_bfloat16(given):
+    array = ROUNDED.astype(pytest.importorskip("ml_dtypes").bfloat16)
+    with h5pack.Writer("out.h5") as writer:
+        writer.extend({"data": given(array[:-1])})
+        writer.append({"data": array[-1]})
+    np.testing.assert_array_equal(stored("out.h5"), ROUNDED)
+
+
 @pytest.mark.parametrize("compression", ["none", "gzip", "blosc"])
 def test_every_value_is_kept(compression):
     import hdf5plugin  # noqa: F401

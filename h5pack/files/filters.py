@@ -54,6 +54,8 @@ class Filters:
         self.filtered = 0
         self.unknown: list[str] = []
         self.hidden: list[str] = []
+        #: Pictures and sounds beside other data, by the format that would take them.
+        self.media: dict[str, list[str]] = {}
 
     def includes(self, path: str, start: int | None) -> bool:
         return not self.include or self.include.match(path, start)
@@ -79,6 +81,10 @@ class Filters:
         )
         reasons = [
             (self.unknown, "of no known format", by_content or "a file is read if it is named"),
+            *(
+                (paths, f"of the format {kind}", f"--format {kind} reads them in place of the other data")
+                for kind, paths in self.media.items()
+            ),
             (self.hidden, "with a hidden name", "a hidden file or folder is read if it is named"),
         ]
         return [

@@ -419,7 +419,9 @@ class _Finder:
             else:
                 self._left_out.append(path)
         self._searches.append((slice(before[0], len(self.found)), self._left_out))
-        self.filters.unknown += self._left_out
+        for path in self._left_out:
+            kind = self._search.media_suffixes.get(format_suffix(path))
+            (self.filters.media.setdefault(kind, []) if kind else self.filters.unknown).append(path)
         self._left_out = []
         if self._counts() == before:
             problem = "there are no files to read in it" if is_folder else "no file matches"

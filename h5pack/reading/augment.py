@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping
-from itertools import combinations, zip_longest
+from itertools import combinations, product, zip_longest
 from math import prod
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from h5pack.errors import UsageError, quote, quote_some
+from h5pack.errors import DataError, UsageError, quote, quote_some
 from h5pack.hashing import hash_rows
 from h5pack.native.resize import Axis, resize_bilinear, resize_nearest
 from h5pack.reading.boxes import read_boxes, read_shapes, shapes_of
@@ -151,6 +151,7 @@ class Augmentation:
                 sides[name] = self.sides(name, shapes_of(values))
             else:
                 items[name] = to_public(values, (len(rows), *frame))
+        self._refuse_turned(stored, rows)
         firsts = {name: own[:: prod(view.frame(name))] for name, own in sides.items()}
         for name in filter(lambda name: name not in padded, self.crop):
             self._refuse_small(name, firsts[name], rows)
@@ -239,6 +240,20 @@ class Augmentation:
             target[tuple(map(slice, row.shape))] = row
         lengths = shapes[:, : field.varying].reshape(-1, *frame, min(field.varying, shapes.shape[1]))
         return out.reshape(-1, *frame, *largest), lengths[..., 0] if field.varying == 1 else lengths
+
+    def _refuse_turned(self, stored: Mapping[str, Any], rows: Array) -> None:
+        """Raise if a mask lies across its picture, which resizing both to one shape would hide."""
+        shapes = {name: stored[name].shapes for name in self.resize if isinstance(stored[name], Media)}
+        for mask, picture in product(shapes.keys() & self._nearest, shapes.keys() - self._nearest):
+            ours, theirs = shapes[mask], shapes[picture]
+            if ours.shape != theirs.shape:
+                continue
+            for row in np.flatnonzero(((ours == theirs[:, ::-1]) & (ours != theirs)).all(axis=1))[:1]:
+                raise DataError(
+                    f"{quote(mask)} is a quarter turn from {quote(picture)} in row "
+                    f"{rows.item(row * len(rows) // len(ours))}; pictures are upright by their EXIF tag, "
+                    "so turn the mask's file to match"
+                )
 
     def _refuse_small(self, name: str, shapes: Array, rows: Array) -> None:
         """Raise if one of these rows is smaller than its crop. A missing image is not."""

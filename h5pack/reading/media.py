@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 from contextlib import suppress
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 import numpy as np
@@ -116,6 +116,9 @@ def decode(data: Array, sides: list[int], encoding: Encoded, *, shrink: int = 1)
         else:
             image = open_image(data)
             if shrink > 1 and image.format in ("JPEG", "MPO"):
+                # A smaller JPEG's last pixels stand for fewer than the others, so a flip would shift it.
+                for side, step in zip(sides, turn_of(image)[1:], strict=True):
+                    shrink = shrink if step > 0 else min(shrink, gcd(side, 8))
                 width = image.width
                 factor = round(width / image.draft(None, (width // shrink, image.height // shrink))[1][2])
             array = read_pixels(image, data, indices=encoding.mode == "P" and image.mode == "P")

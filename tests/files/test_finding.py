@@ -100,8 +100,9 @@ def test_what_a_folder_passes_over():
     os.mkfifo("d/fifo")
     listing = find("d", ignore=[os.path.realpath(path) for path in ("d/out.h5", "d/labels.csv", "absent")])
     assert list(listing.paths()) == ["d/1.csv", "d/part-0", "d/shard.001"]
-    unknown, hidden = (note.text for note in listing.notes)
-    assert "passed over 6 files of no known format" in unknown
+    unknown, image, hidden = (note.text for note in listing.notes)
+    assert "passed over 5 files of no known format" in unknown
+    assert "passed over 1 file of the format image, such as d/logo.png" in image
     assert "passed over 1 file with a hidden name, such as d/.2.csv" in hidden
     assert not find("d/*.csv").notes
     assert paths("d/.2.csv", "d/notes.md", "d/README.txt") == ["d/.2.csv", "d/notes.md", "d/README.txt"]

@@ -204,7 +204,8 @@ def test_pictures_count_only_in_a_folder_without_other_data():
     put("in/jingle.wav", sound(tone()))
     assert convert()["rows"] == convert("in/*", overwrite=True)["rows"] == 2
     write("in/table.csv", "a,b\n1,2\n")
-    convert(overwrite=True)
+    with pytest.warns(h5pack.H5packWarning, match=r"2 files of the format image, .*\(--format image reads"):
+        convert(overwrite=True)
     assert values("out.h5").tolist() == [[1, 2]]
     assert convert(format="image", overwrite=True)["rows"] == 2
 

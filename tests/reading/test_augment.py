@@ -81,6 +81,30 @@ def test_a_large_jpeg_is_decoded_smaller_and_stays_close(orientation):
     assert sorted(found.shape[:2]) == [64, 85] and abs(found - expected.astype(int)).mean() < 3
 
 
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_turned_jpeg_does_not_shift_when_it_is_decoded_smaller(orientation):
+    (exif := Image.Exif())[274] = orientation
+    waves = 127 + 60 * np.sin(np.mgrid[:402, :610] / 30).sum(axis=0)
+    put("a.jpg", encode(waves.astype(np.uint8), "JPEG", exif=exif, quality=95))
+    h5pack.convert("a.jpg", "out.h5")
+    store = h5pack.open("out.h5")
+    [found] = next(store.batches(1, resize={"image": (45, 45)}))["image"]
+    assert abs(found[..., 0] - resized(store["image"][0], 45, 45).astype(int)).max() <= 6
+
+
+def test_a_mask_that_lacks_its_pictures_turn_is_not_stretched_over_it():
+    (exif := Image.Exif())[274] = 6
+    put("in/a.jpg", encode(pixels(), "JPEG", exif=exif))
+    mask, sizes = pixels(channels=1), {"image": (8, 8), "mask": (8, 8)}
+    put("masks/a.png", encode(mask))
+    h5pack.convert("in", "out.h5", attach={"mask": "masks"})
+    with pytest.raises(h5pack.DataError, match="'mask' is a quarter turn from 'image' in row 0"):
+        next(h5pack.open("out.h5").batches(1, resize=sizes))
+    put("masks/a.png", encode(np.rot90(mask, -1)))
+    h5pack.convert("in", "turned.h5", attach={"mask": "masks"})
+    assert next(h5pack.open("turned.h5").batches(1, resize=sizes))["mask"].shape == (1, 8, 8, 1)
+
+
 def test_rows_of_differing_shapes_come_as_a_list_or_padded(store, arrays):
     same(next(store.batches(4))["image"], arrays[:4])
     batch = next(store.batches(4, pad=7))

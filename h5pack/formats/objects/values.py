@@ -122,6 +122,8 @@ def as_values(rows: Any, name: str, depth: int = 0) -> Values:
     array = np.asarray(array)
     if array.dtype.kind in "biufc":
         return array
+    if array.dtype.name == "bfloat16":  # of ml_dtypes, which JAX uses
+        return array.astype(np.float32).view(BFLOAT16)
     if array.dtype.kind in "Mm":
         return _in_known_unit(array, name)
     if array.dtype.kind in "OUST":
