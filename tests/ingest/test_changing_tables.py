@@ -313,8 +313,8 @@ def test_parts(case):
 def test_resuming(case, monkeypatch):
     frames, format, flags = case
     monkeypatch.setattr(commit, "CHECKPOINT_SECONDS", 0)
-    Path(f"in/3.{format}").write_bytes(b"\x89PNG")
-    with pytest.raises(DataError, match="an image"):
+    Path(f"in/3.{format}").write_bytes(b"%PDF-1.7")
+    with pytest.raises(DataError, match="a PDF"):
         h5pack.convert("in", "out.h5", **flags)
     assert Path("out.h5.partial").exists()
     save(frames[:1], format, 3)

@@ -62,9 +62,19 @@ def test_statuses_match_stat(folder):
     os.symlink("nothing", folder + "broken")
     names = ["file", "folder", "fifo", "link"]
     found = map(os.stat, (folder + name for name in names))
-    expected = [(stat.S_IFMT(s.st_mode), s.st_size, s.st_mtime_ns, s.st_dev, s.st_ino) for s in found]
-    assert stat_files(folder, [*names, "broken", "x" * 5000]).tolist() == [*expected, (0,) * 5, (0,) * 5]
-    assert stat_files(folder, [*names, "broken"] * 400).tolist() == [*expected, (0,) * 5] * 400  # by threads
+    expected = [
+        (
+            stat.S_IFMT(s.st_mode),
+            s.st_size,
+            s.st_mtime_ns,
+            (s.st_ctime_ns ^ s.st_ino << 24) % 2**63,
+            s.st_dev,
+            s.st_ino,
+        )
+        for s in found
+    ]
+    assert stat_files(folder, [*names, "broken", "x" * 5000]).tolist() == [*expected, (0,) * 6, (0,) * 6]
+    assert stat_files(folder, [*names, "broken"] * 400).tolist() == [*expected, (0,) * 6] * 400  # by threads
     with pytest.raises(ValueError, match=r"NUL|null"):
         stat_files(folder, ["a\0b"])
 

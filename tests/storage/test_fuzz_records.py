@@ -15,10 +15,11 @@ import pytest
 
 from h5pack.schema import Field
 from h5pack.storage.format import Manifest
+from h5pack.storage.history import Run
 from h5pack.storage.journal import PAGE_BYTES, Journal
 
 JOURNAL = Journal(100, 9000, bytes(range(128)), {0: b"a" * PAGE_BYTES, 2: b"b" * PAGE_BYTES})
-MANIFEST = Manifest(rows=5, runs=[{}]).with_schema(
+MANIFEST = Manifest(rows=5, runs=[Run()]).with_schema(
     (
         Field("x", "array", np.dtype("f4"), (2,), ("a", "b")),
         Field("when", "datetime", np.dtype("M8[s]")),
