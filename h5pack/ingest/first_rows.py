@@ -29,6 +29,8 @@ def with_rules(plan: Plan, *, frozen: bool = False) -> Plan:
 
     rules, notes = learn_rules(plan.listing, plan.reading, plan.model_rules)
     rules = None if rules is None else plan.adopt(replace(rules, frozen=frozen))
+    if plan.model_rules:  # the store decides the columns' types, whatever these rows suggest
+        notes = [note for note in notes if not note.topic.startswith("column ")]
     return replace(plan, rules=rules).with_notes(*notes)
 
 

@@ -75,3 +75,11 @@ def test_like_needs_the_transform_of_its_store():
     h5pack.convert("a.csv", "out.h5", transform=lambda fields, path: fields, workers=1)
     with pytest.raises(h5pack.UsageError, match="give it again"):
         h5pack.convert("a.csv", "valid.h5", like="out.h5")
+
+
+def test_an_append_does_not_say_that_a_number_column_is_kept_as_text():
+    write("a.csv", "a,b\n1,2\n")
+    h5pack.convert("a.csv", "out.h5")
+    write("b.csv", "a,b\n3,4\nfive,6\n")
+    with pytest.raises(h5pack.DataError, match="'five' is not a number"):
+        h5pack.convert("b.csv", "out.h5", append=True)
