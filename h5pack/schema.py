@@ -408,7 +408,10 @@ def join_values(parts: Sequence[Any]) -> Values:
         return first
     if isinstance(first, Ragged):
         values = concatenate([part.values for part in parts])
-        offsets = _offsets(np.concatenate([part.lengths for part in parts]))
+        offsets, row = np.zeros(1 + sum(map(len, parts)), np.int64), 0
+        for part in parts:
+            offsets[row + 1 : row + 1 + len(part)] = part.offsets[1:] + offsets[row]
+            row += len(part)
         shapes = None if first.shapes is None else np.concatenate([part.shapes for part in parts])
         if isinstance(first, Media):
             first = replace(first, encoding=reduce(Encoded.joined, (part.encoding for part in parts)))

@@ -33,44 +33,79 @@ public:
     bool missing(size_t row) const {
         return offsets.len ? (*this)[row].empty() : values.data<int64_t>()[row] == INT64_MIN;
     }
-    void prefetch(size_t row) const { __builtin_prefetch((offsets.len ? offsets : values).data<int64_t>() + row); }
+    void prefetch_edges(size_t row) const {
+        if (offsets.len) __builtin_prefetch(offsets.data<int64_t>() + row);
+    }
 };
 
 uint64_t hash(std::string_view key) {
     uint64_t state = key.size();
-    for (size_t at = 0; at < key.size(); at += 8) {
-        uint64_t word = 0;
-        std::memcpy(&word, key.data() + at, std::min<size_t>(8, key.size() - at));
+    const auto mix = [&](uint64_t word) {
         state = (state ^ word) * 0x9E3779B97F4A7C15;
         state = (state ^ state >> 32) * 0xBF58476D1CE4E5B9;
         state ^= state >> 29;
+    };
+    uint64_t word = 0;
+    if (key.size() < 8) {
+        for (const char byte : key) word = word << 8 | static_cast<uint8_t>(byte);
+        mix(word);
+    }
+    for (size_t at = 0; key.size() >= 8 && at < key.size(); at += 8) {
+        std::memcpy(&word, key.data() + std::min(at, key.size() - 8), 8);  // the last word overlaps
+        mix(word);
     }
     return state;
 }
 
-// Calls found(row, slot) for each of the `wanted` keys that is not missing. The slot holds the row of the
-// equal one among `keys`, or else is the empty one where that would go.
-template <typename Found>
-void search(const Buffer& table, const Keys& keys, const Keys& wanted, Found found) {
-    uint32_t* slots = table.data<uint32_t>();
-    const size_t mask = table.count<uint32_t>() - 1;
-    for (size_t first = 0; first < wanted.size(); first += GROUP) {
-        const size_t count = std::min(GROUP, wanted.size() - first);
-        size_t starts[GROUP];
-        for (size_t i = 0; i < count; ++i) __builtin_prefetch(slots + (starts[i] = hash(wanted[first + i]) & mask));
-        for (size_t i = 0; i < count; ++i) {
-            if (slots[starts[i]] < keys.size()) keys.prefetch(slots[starts[i]]);
-        }
-        for (size_t i = 0; i < count; ++i) {
-            if (wanted.missing(first + i)) continue;
-            size_t at = starts[i];
-            for (size_t left = mask; left && slots[at] < keys.size() && keys[slots[at]] != wanted[first + i]; --left) {
-                at = (at + 1) & mask;
+// Open addressing. A slot has a row number in its low bits, and in the rest more bits of that key's hash,
+// which spare nearly all looks at other keys.
+class Table {
+public:
+    explicit Table(const Buffer& slots) : slots_(slots.data<uint32_t>()), mask_(slots.count<uint32_t>() - 1) {}
+
+    size_t row(uint32_t slot) const { return slot & mask_; }
+
+    // Calls found(row, slot, entry) for each of the `wanted` keys that is not missing. The slot is that of the
+    // equal one among `keys`, or else the empty one that `entry` would fill.
+    template <typename Found>
+    void search(const Keys& keys, const Keys& wanted, Found found) const {
+        for (size_t first = 0; first < wanted.size(); first += GROUP) {
+            const size_t count = std::min(GROUP, wanted.size() - first);
+            size_t places[GROUP];
+            uint32_t tags[GROUP];
+            for (size_t i = 0; i < count; ++i) {
+                const uint64_t own = hash(wanted[first + i]);
+                tags[i] = (own >> 32) & ~mask_;
+                __builtin_prefetch(slots_ + (places[i] = own & mask_));
             }
-            found(first + i, slots[at]);
+            for (size_t i = 0; i < count; ++i) {
+                places[i] = next_alike(places[i], tags[i]);
+                if (slots_[places[i]] != EMPTY) keys.prefetch_edges(row(slots_[places[i]]));
+            }
+            for (size_t i = 0; i < count; ++i) {
+                if (slots_[places[i]] != EMPTY) __builtin_prefetch(keys[row(slots_[places[i]])].data());
+            }
+            for (size_t i = 0; i < count; ++i) {
+                if (wanted.missing(first + i)) continue;
+                size_t at = places[i];
+                while (slots_[at] != EMPTY && keys[row(slots_[at])] != wanted[first + i]) {
+                    at = next_alike((at + 1) & mask_, tags[i]);
+                }
+                found(first + i, slots_[at], tags[i] | static_cast<uint32_t>(first + i));
+            }
         }
     }
-}
+
+private:
+    // From `at` on, the first slot that is empty or has this tag.
+    size_t next_alike(size_t at, uint32_t tag) const {
+        while (slots_[at] != EMPTY && (slots_[at] & ~mask_) != tag) at = (at + 1) & mask_;
+        return at;
+    }
+
+    uint32_t* const slots_;
+    const size_t mask_;
+};
 
 bool fits(const Buffer& table, const Keys& keys) {
     const size_t slots = table.count<uint32_t>();
@@ -86,8 +121,8 @@ PyObject* py_index_keys(PyObject*, PyObject* arguments) {
     {
         const WithoutGil released;
         std::fill_n(table.data<uint32_t>(), table.count<uint32_t>(), EMPTY);
-        search(table, keys, keys, [&](size_t row, uint32_t& slot) {
-            if (slot == EMPTY) slot = static_cast<uint32_t>(row);
+        Table(table).search(keys, keys, [&](size_t row, uint32_t& slot, uint32_t entry) {
+            if (slot == EMPTY) slot = entry;
             else if (repeated < 0) repeated = static_cast<long long>(row);
         });
     }
@@ -108,8 +143,9 @@ PyObject* py_find_keys(PyObject*, PyObject* arguments) {
     {
         const WithoutGil released;
         std::fill_n(rows.data<int64_t>(), wanted.size(), -1);
-        search(table, keys, wanted, [&](size_t row, uint32_t slot) {
-            if (slot != EMPTY) rows.data<int64_t>()[row] = slot;
+        const Table slots(table);
+        slots.search(keys, wanted, [&](size_t row, uint32_t slot, uint32_t) {
+            if (slot != EMPTY) rows.data<int64_t>()[row] = slots.row(slot);
         });
     }
     Py_RETURN_NONE;

@@ -56,7 +56,8 @@ def export(
     with (
         _whole_file(output, inputs, overwrite) as file,
         _parquet_writer(rows, file) if suffix in _PARQUET else pa.ipc.new_file(file, rows.schema) as writer,
-        Scheduler(memory=max(4 * part_bytes, 64 * MIB)) as scheduler,
+        # A quarter of this is read ahead: the part that is being written, and the next.
+        Scheduler(memory=max(8 * part_bytes, 64 * MIB)) as scheduler,
         closing(scheduler.in_order((partial(read, part), part_bytes) for part in parts)) as tables,
     ):
         for table in tables:
