@@ -20,6 +20,7 @@ lint: .venv/.test ## Check style, types, and that imports point down the layers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --follow-imports silent --cache-dir .mypy_cache/windows h5pack/system
 	$(BIN)/python .ci/layers.py
 
 sanitize: .venv/.test ## Test the C++ kernels under the address and undefined-behaviour sanitizers

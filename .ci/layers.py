@@ -18,6 +18,7 @@ LAYERS = [
     "__init__",
 ]
 WRAPPED = {"h5py": "storage", "hdf5plugin": "storage", "click": "cli", "tqdm": "cli"}
+WRAPPED |= dict.fromkeys(["fcntl", "msvcrt", "resource"], "system")
 
 
 def height(name):

@@ -12,12 +12,13 @@ import random
 import subprocess
 import sys
 import threading
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Pipe
 from typing import Any
 
+from h5pack import system
 from h5pack.errors import H5packError
 
-_START = "import sys; sys.path[:] = sys.argv[2:]; from h5pack.processes import serve; serve(int(sys.argv[1]))"
+_START = "import sys; sys.path[:] = sys.argv[3:]; from h5pack.processes import serve; serve(*sys.argv[1:3])"
 
 
 class Unsendable(Exception):
@@ -34,13 +35,12 @@ class Process:
     def __init__(self, pickled_function: bytes, folder: str | None = None) -> None:
         self._connection, theirs = Pipe()
         with theirs:
-            # In a session of its own, Ctrl-C reaches it only by way of this process.
+            handle = theirs.fileno()
             self._child = subprocess.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), *map(os.fspath, sys.path)],
+                [sys.executable, "-c", _START, str(handle), str(os.getpid()), *map(os.fspath, sys.path)],
                 stdin=subprocess.PIPE,
                 cwd=folder,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
+                **system.child_options(handle),
             )
         self._pickled_function: bytes | None = pickled_function
 
@@ -96,10 +96,10 @@ class Processes:
             process.close()
 
 
-def serve(descriptor: int) -> None:
+def serve(handle: str, parent: str) -> None:
     """The child's side: take the function, and then answer calls."""
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    connection = Connection(descriptor)
+    threading.Thread(target=_exit_with_parent, args=[int(parent)], daemon=True).start()
+    connection = system.child_connection(int(handle))
     try:
         function = _load(connection.recv_bytes())
         while True:
@@ -108,7 +108,7 @@ def serve(descriptor: int) -> None:
                 answer = None, function(*arguments)
             except Exception as error:
                 answer = error, None  # type: ignore[assignment]
-            sys.stdout.flush()  # this process ends by SIGKILL, which would lose what a transform printed
+            sys.stdout.flush()  # this process ends by being killed, which would lose what a transform printed
             connection.send_bytes(pickle.dumps(answer, pickle.HIGHEST_PROTOCOL))
     except (EOFError, OSError):
         os._exit(1)
@@ -132,6 +132,6 @@ def _load(pickled_function: bytes) -> Any:
     return function
 
 
-def _exit_with_parent() -> None:
-    os.read(0, 1)  # returns when the parent's end of the pipe closes
+def _exit_with_parent(parent: int) -> None:
+    system.wait_for_parent(parent)
     os._exit(1)

@@ -18,6 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeAlias, TypeVar
 
+from h5pack import system
 from h5pack.errors import UsageError
 from h5pack.signals import uninterrupted
 from h5pack.units import MIB, parse_size
@@ -208,7 +209,7 @@ class Scheduler:
                 while not (slot := queue.take()) and not (work := queue.claim() if helps else None):
                     if queue.finished:
                         return None
-                    self._work_ended.wait()
+                    self._work_ended.wait(system.LONGEST_WAIT_SECONDS)
             if slot:
                 return slot
             assert work is not None

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-#: The signals that ask a program to stop.
-STOPPING = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+from h5pack import system
 
 
 class _Relay(threading.local):
@@ -39,7 +38,7 @@ def relaying_signals() -> Iterator[None]:
     if _relay.handlers is not None or threading.current_thread() is not threading.main_thread():
         yield
         return
-    found = {number: signal.getsignal(number) for number in STOPPING}
+    found = {number: signal.getsignal(number) for number in system.STOPPING}
     handlers = _relay.handlers = {number: handler for number, handler in found.items() if callable(handler)}
     try:
         for number in handlers:
@@ -53,7 +52,7 @@ def relaying_signals() -> Iterator[None]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Delay SIGHUP, SIGINT and SIGTERM until the block ends. It has no effect outside the main thread."""
+    """Delay the signals that stop a program until the block ends. Only the main thread gets them."""
     with relaying_signals():
         _relay.depth += 1
         try:

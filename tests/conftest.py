@@ -14,7 +14,8 @@ ROOT = Path(__file__).parent.parent
 
 # A background job inherits these as ignored, and would pass that on to the processes that tests stop.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-signal.signal(signal.SIGHUP, signal.SIG_DFL)
+if os.name == "posix":
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 settings.register_profile(
     "seeded",
@@ -25,6 +26,16 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "posix(reason): the test cannot apply on Windows")
+    config.addinivalue_line("markers", "windows(reason): the test applies only on Windows")
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("windows" if os.name == "posix" else "posix"):
+        pytest.skip(mark.args[0])
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ import click
 from h5pack.cli.terminal import say
 from h5pack.errors import H5packError, UsageError
 from h5pack.files.urls import redact_all
-from h5pack.signals import STOPPING
+from h5pack.system import STOPPING
 
 
 class Stopped(BaseException):

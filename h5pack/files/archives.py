@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 from isal import isal_zlib
 
+from h5pack import system
 from h5pack.errors import DataError, Note, quote, quote_some
 from h5pack.files.listing import Home
 from h5pack.files.names import natural_order
@@ -369,7 +370,7 @@ class _Pages:
 
 
 _PAGES = _Pages()
-os.register_at_fork(after_in_child=_PAGES.clear)  # another thread may have held a lock
+system.after_fork(_PAGES.clear)  # another thread may have held a lock
 
 
 # Members

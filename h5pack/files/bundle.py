@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from isal import isal_zlib
 
+from h5pack import system
 from h5pack.errors import DataError
 from h5pack.files import cold
 from h5pack.files.disks import is_cached
@@ -79,7 +80,7 @@ def _ask_for(paths: list[str]) -> None:
     """Have the system fetch all these small files at once."""
     for path in paths:
         with io.FileIO(path) as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
+            system.request(file.fileno(), 0, os.fstat(file.fileno()).st_size)
 
 
 def _read_direct(listing: Listing, offsets: Array) -> Bundle:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from h5pack import system
 from h5pack.files.disks import ALIGNMENT, Lanes, aligned_buffer, is_cached, may_seek, open_direct
 from h5pack.schema import Array
 from h5pack.units import MIB
@@ -31,8 +32,7 @@ _PROBE_BYTES = 64 * MIB
 _disks: dict[int, Lanes] = {}
 _spare: deque[Array] = deque(maxlen=_MAX_BLOCKS)
 _held: set[int] = set()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disks.clear)
+system.after_fork(_disks.clear)
 
 
 class _Block(NamedTuple):
@@ -123,7 +123,7 @@ class ColdReader:
         return self._lanes
 
     def _fill(self, buffer: Array, start: int) -> int:
-        return os.preadv(self._direct, [buffer.data[:BLOCK_BYTES]], start)
+        return system.read_into(self._direct, buffer.data[:BLOCK_BYTES], start)
 
     def _is_worth_it(self, position: int) -> bool:
         if len(self._run) < MIN_RUN_BYTES:

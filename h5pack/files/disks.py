@@ -5,7 +5,6 @@ from __future__ import annotations
 import mmap
 import os
 import random
-import resource
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from h5pack import system
 from h5pack.schema import Array
 from h5pack.signals import uninterrupted
 from h5pack.units import MIB
@@ -30,7 +30,6 @@ _MOUNTS = "/proc/self/mountinfo"
 # These accept direct I/O, but have no disk to go to.
 _IN_MEMORY = {"tmpfs", "ramfs"}
 _HUGE_PAGE_BYTES = 2 * MIB
-_THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 _IDLE_SECONDS = 0.05
 _RANDOM = random.SystemRandom()
 
@@ -44,7 +43,7 @@ class Mount(NamedTuple):
 
 def find_mount(descriptor: int) -> Mount:
     """The file system that an open file is on."""
-    return _read_mount(_device(descriptor), _MOUNTS)
+    return _read_mount(system.device(descriptor), _MOUNTS)
 
 
 @cache
@@ -65,13 +64,9 @@ def may_seek(descriptor: int) -> bool:
     """Whether the file's disk says that it has heads to move. Many virtual disks say so too."""
     for disk in (".", ".."):  # a partition has no queue of its own
         with suppress(OSError):
-            return Path("/sys/dev/block", _device(descriptor), disk, "queue/rotational").read_text() == "1\n"
+            queue = Path("/sys/dev/block", system.device(descriptor), disk, "queue")
+            return (queue / "rotational").read_text() == "1\n"
     return False
-
-
-def _device(descriptor: int) -> str:
-    device = os.fstat(descriptor).st_dev
-    return f"{os.major(device)}:{os.minor(device)}"
 
 
 def open_direct(descriptor: int, flags: int = os.O_RDONLY) -> int | None:
@@ -79,27 +74,16 @@ def open_direct(descriptor: int, flags: int = os.O_RDONLY) -> int | None:
 
     Some file systems refuse only the reads and writes themselves, with ``EINVAL``.
     """
-    if not hasattr(os, "O_DIRECT") or is_in_memory(descriptor):
-        return None
-    try:
-        return os.open(f"/proc/self/fd/{descriptor}", flags | os.O_DIRECT)
-    except OSError:
-        return None
+    return None if is_in_memory(descriptor) else system.reopen_direct(descriptor, flags)
 
 
 def aligned_buffer(nbytes: int) -> Array:
     """Zeroed bytes for direct I/O. They are in huge pages if possible, which a disk takes in one piece."""
-    memory = mmap.mmap(-1, nbytes + _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
+    memory = mmap.mmap(-1, nbytes + _HUGE_PAGE_BYTES, access=mmap.ACCESS_COPY)
     with suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     whole = np.frombuffer(memory, np.uint8)
     return whole[-whole.ctypes.data % _HUGE_PAGE_BYTES :][:nbytes]
-
-
-def disk_reads() -> int:
-    """A number that grows whenever this thread makes the system read from disk."""
-    usage = resource.getrusage(_THIS_THREAD)
-    return usage.ru_inblock + usage.ru_majflt
 
 
 def is_cached(descriptor: int, addresses: range) -> bool:
@@ -107,12 +91,7 @@ def is_cached(descriptor: int, addresses: range) -> bool:
 
     One page stands for all. Asking makes the system fetch it, so it is another one each time.
     """
-    before = disk_reads()
-    try:
-        os.preadv(descriptor, [bytearray(1)], _RANDOM.choice(addresses), os.RWF_NOWAIT)
-    except (AttributeError, NotImplementedError, OSError) as error:
-        return not isinstance(error, BlockingIOError)
-    return disk_reads() == before  # a quick disk may deliver the page in time
+    return system.is_page_cached(descriptor, _RANDOM.choice(addresses))
 
 
 class Lanes:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+from h5pack import system
 from h5pack.files.disks import ALIGNMENT, open_direct
 from h5pack.native.disk import Disk
 from h5pack.units import KIB, parse_size
@@ -35,7 +36,7 @@ def room_bytes() -> int:
         return parse_size(chosen, "H5PACK_PAGE_CACHE")
     room = KIB * _total(_read("proc/meminfo"), "MemAvailable:")
     if not room:  # not Linux
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
+        return system.memory_bytes() // 2
     return max(min([room, *_cgroup_rooms()]), 0)
 
 
@@ -76,6 +77,6 @@ class DirectFile:
             room = memoryview(mmap.mmap(-1, 2 * ALIGNMENT))
             for alignment in (512, ALIGNMENT):
                 with suppress(OSError):  # the disk's sectors are larger
-                    os.preadv(direct, [room[alignment : 2 * alignment]], 0)
+                    system.read_into(direct, room[alignment : 2 * alignment], 0)
                     self.disk = Disk(direct, alignment, queued=True)
                     break

@@ -5,10 +5,10 @@ from __future__ import annotations
 import io
 import os
 import sys
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from h5pack import system
 from h5pack.errors import DataError
 from h5pack.files.cold import ColdReader
 from h5pack.files.names import format_suffix
@@ -134,7 +134,7 @@ class Source:
             raise ChangedError.of(self.path)
 
     def _read_local(self) -> bytes:
-        descriptor = os.open(self.path, os.O_RDONLY)
+        descriptor = system.open_descriptor(self.path)
         try:
             data = os.read(descriptor, self.size + 1)
             self.check_unchanged(descriptor)
@@ -155,7 +155,7 @@ class LocalFile(PieceReader):
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._descriptor = os.open(source.path, os.O_RDONLY)
+        self._descriptor = system.open_descriptor(source.path)
         super().__init__(source.size if source.size >= 0 else os.fstat(self._descriptor).st_size)
         self._cold = ColdReader(self._descriptor, self.size)
 
@@ -169,13 +169,13 @@ class LocalFile(PieceReader):
 
     def read_piece(self, limit: int) -> bytes:
         ready = self._cold.read(self.position, limit) if self._cold and limit <= _JOINED_BYTES else None
-        piece = os.pread(self._descriptor, limit, self.position) if ready is None else ready.tobytes()
+        piece = system.read_at(self._descriptor, limit, self.position) if ready is None else ready.tobytes()
         self._source.check_unchanged(self._descriptor)
         return piece
 
     def readinto(self, buffer: Any, /) -> int:
         count = self._cold and self._cold.read_into(self.position, buffer)
-        count = count or os.preadv(self._descriptor, [buffer], self.position)
+        count = count or system.read_into(self._descriptor, buffer, self.position)
         self._source.check_unchanged(self._descriptor)
         self.position += count
         return count
@@ -228,13 +228,9 @@ class Pipe(Origin):
         try:
             self._file = io.FileIO(sys.stdin.fileno(), closefd=False) if path == STDIN else io.FileIO(path)
             self._owned = True
+            system.prepare_pipe(self._file.fileno())
         except io.UnsupportedOperation:  # the caller has put a buffer in the place of stdin
             self._file = sys.stdin.buffer
-        with suppress(ImportError, AttributeError, OSError):
-            import fcntl
-
-            os.set_blocking(self._file.fileno(), True)  # or "nothing yet" would pass for the end
-            fcntl.fcntl(self._file, fcntl.F_SETPIPE_SZ, 1 << 20)  # sixteen times fewer reads
 
     def read_at(self, position: int, limit: int, *, keep: bool) -> bytes:
         if position < len(self._kept):

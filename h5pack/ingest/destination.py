@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from h5pack import system
 from h5pack.errors import DataError, StoreError, UsageError, quote_some
 from h5pack.files.archives import ARCHIVE_SUFFIXES
 from h5pack.files.listing import Listing
@@ -68,6 +69,9 @@ class Destination:
         self.group = group_path(group)
         self._overwrite = overwrite
         self._append = append
+        #: What this run has opened of the file that it will replace. It is closed just before that.
+        self.readers = ExitStack()
+        self._is_replaceable = False
         if os.path.exists(self.path) and not os.path.isfile(self.path):
             raise StoreError(f"{path} is not a regular file; give the name of a file, such as train.h5")
         try:
@@ -162,7 +166,19 @@ class Destination:
         """With ``in_place`` a store that is there grows, and otherwise it is replaced."""
         if self.existing is not None and (in_place or not self.existing.occupied):
             return Output(self.path, self.group, work=None)
-        return Output(self.path, self.group, work=f"{self.path}.partial", keep=self._kept)
+        self.check_replaceable()
+        return Output(
+            self.path, self.group, work=f"{self.path}.partial", keep=self._kept, readers=self.readers
+        )
+
+    def check_replaceable(self) -> None:
+        """Refuse now what Windows would refuse at the end. It must be called before `readers` are opened."""
+        if not self._is_replaceable:
+            try:
+                system.check_replaceable(self.path)
+            except OSError as error:
+                raise StoreError(f"{self.name} cannot be written: {error.strerror}") from error
+            self._is_replaceable = True
 
     @property
     def _kept(self) -> Keep:
@@ -194,6 +210,7 @@ class Destination:
             remove_journal(work)
 
     def close(self) -> None:
+        self.readers.close()
         self._lock.release()
 
     def __enter__(self) -> Destination:

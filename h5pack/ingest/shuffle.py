@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from h5pack import system
 from h5pack.errors import StoreError
 from h5pack.hashing import hash_rows
 from h5pack.ingest.summary import Observer
@@ -74,7 +75,7 @@ class _RowsFile:
     def read(self, out: Array, address: int) -> Array:
         missing = _as_bytes(out)
         while len(missing):
-            if not (done := os.preadv(self.descriptor, [missing], address)):
+            if not (done := system.read_into(self.descriptor, missing, address)):
                 raise StoreError(f"{self.path} has been cut short; run again without --resume")
             missing, address = missing[done:], address + done
         return out

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from typing import NamedTuple
 
 import numpy as np
 
+from h5pack import system
 from h5pack.native import Array, extension
 
 # The most buffers that one system call takes (IOV_MAX on Linux and macOS).
@@ -145,7 +145,7 @@ def gather_into(source: memoryview, starts: Array, sizes: Array, out: Array, tar
 def write_chunks(descriptor: int, address: int, chunks: Array, checksums: Array | None) -> None:
     """Write the rows of a contiguous 2-D array of bytes at ``address``, each followed by its checksum.
 
-    Nothing is copied on the way, and the file's position stays as it is. Failure raises `OSError`.
+    Failure raises `OSError`.
     """
     buffers = [chunks.reshape(-1).data]
     if checksums is not None:
@@ -153,7 +153,7 @@ def write_chunks(descriptor: int, address: int, chunks: Array, checksums: Array 
         buffers = [part.data for pair in zip(chunks, tails, strict=True) for part in pair]
     first = 0
     while first < len(buffers):
-        written = os.pwritev(descriptor, buffers[first : first + _MAX_BUFFERS], address)
+        written = system.write_pieces(descriptor, buffers[first : first + _MAX_BUFFERS], address)
         address += written
         while first < len(buffers) and written >= len(buffers[first]):
             written -= len(buffers[first])

@@ -10,6 +10,7 @@ from contextlib import suppress
 import numpy as np
 from isal import isal_zlib
 
+from h5pack import system
 from h5pack.native import Array, extension
 from h5pack.native.libraries import find_functions
 
@@ -29,8 +30,9 @@ def stat_files(folder: str, names: list[str]) -> Array:
     for number, name in enumerate(names):
         with suppress(OSError):
             found = os.stat(folder + name)
-            kind, stamp = stat.S_IFMT(found.st_mode), (found.st_ctime_ns ^ found.st_ino << 24) % 2**63
-            statuses[number] = kind, found.st_size, found.st_mtime_ns, stamp, found.st_dev, found.st_ino
+            kind, inode = stat.S_IFMT(found.st_mode), found.st_ino % 2**64
+            stamp = (system.changed_ns(folder + name, found) ^ inode << 24) % 2**63
+            statuses[number] = kind, found.st_size, found.st_mtime_ns, stamp, found.st_dev, inode
     return statuses
 
 

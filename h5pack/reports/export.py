@@ -12,12 +12,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from h5pack import system
 from h5pack.errors import StoreError, UsageError
 from h5pack.files.urls import is_url, redact
 from h5pack.reading.arrow import ArrowRows
 from h5pack.reading.store import Store
 from h5pack.scheduler import Scheduler
-from h5pack.storage.journal import sync_folder
 from h5pack.storage.locks import OutputLock, open_side_file
 from h5pack.units import KIB, MIB
 
@@ -102,6 +102,7 @@ def _whole_file(output: str, inputs: list[str], overwrite: bool) -> Iterator[Any
     try:
         if not overwrite and (remote.exists(output) if is_remote else _has_bytes(path)):
             raise StoreError(f"{name} exists; --overwrite replaces it")
+        system.check_replaceable(path)
         os.close(open_side_file(work))
         with pa.OSFile(work, "wb") as file:  # Python's files would need the GIL for each write
             yield file
@@ -111,12 +112,11 @@ def _whole_file(output: str, inputs: list[str], overwrite: bool) -> Iterator[Any
         else:
             with suppress(FileNotFoundError):
                 shutil.copymode(path, work)
-            os.replace(work, path)
-            sync_folder(path)
+            system.replace(work, path)
     except OSError as error:
-        raise StoreError(
-            f"{name} cannot be written: {os.strerror(error.errno) if error.errno else error}"
-        ) from error
+        # pyarrow's errors have a number and a long text of its own.
+        reason = error.strerror if error.filename else os.strerror(error.errno) if error.errno else error
+        raise StoreError(f"{name} cannot be written: {reason}") from error
     finally:
         with suppress(FileNotFoundError):
             os.unlink(work)

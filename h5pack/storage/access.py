@@ -7,6 +7,7 @@ from typing import Any
 
 import h5py
 
+from h5pack import system
 from h5pack.errors import StoreError
 from h5pack.storage.chunking import Cache
 from h5pack.storage.journal import is_sealed, load_journal, read_superblock, remove_journal
@@ -16,7 +17,7 @@ from h5pack.storage.locks import try_lock
 def open_shared(path: str) -> int:
     """A descriptor that keeps appends away while it is open. An interrupted commit is completed first."""
     try:
-        descriptor = os.open(path, os.O_RDONLY)
+        descriptor = system.open_descriptor(path)
     except OSError as error:
         raise _cannot_open(path, error) from error
     try:
@@ -87,7 +88,7 @@ def _awaits_recovery(path: str, descriptor: int) -> bool:
 
 def _recover(path: str) -> None:
     try:
-        descriptor = os.open(path, os.O_RDWR)
+        descriptor = system.open_descriptor(path, os.O_RDWR)
     except OSError as error:
         raise StoreError(
             f"{path}: an append was interrupted as it finished, and completing it needs write access "

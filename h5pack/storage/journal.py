@@ -16,6 +16,7 @@ from itertools import groupby
 
 from isal import isal_zlib
 
+from h5pack import system
 from h5pack.storage.locks import open_side_file
 
 PAGE_BYTES = 4096
@@ -90,7 +91,7 @@ class Journal:
             start, stop = max(base, self.floor), min(base + len(data), self.end)
             if start < stop:
                 write_all(descriptor, memoryview(data)[start - base : stop - base], start)
-        os.ftruncate(descriptor, self.end)
+        system.resize(descriptor, self.end)
         os.fsync(descriptor)
         if seals:
             _write_durably(descriptor, self._new_superblock(superblock)[_VERSION_AT:][:1], seal_at)
@@ -111,12 +112,11 @@ def save_journal(path: str, journal: Journal) -> None:
     target = journal_path(path)
     descriptor = open_side_file(f"{target}.new")
     try:
-        os.ftruncate(descriptor, 0)
+        system.resize(descriptor, 0)
         _write_durably(descriptor, journal.to_bytes(), 0)
     finally:
         os.close(descriptor)
-    os.replace(f"{target}.new", target)
-    sync_folder(target)
+    system.replace(f"{target}.new", target)
 
 
 def load_journal(path: str, descriptor: int) -> Journal | None:
@@ -133,13 +133,13 @@ def remove_journal(path: str) -> None:
     for name in (f"{journal_path(path)}.new", journal_path(path)):
         with suppress(FileNotFoundError):
             os.unlink(name)
-            sync_folder(name)
+            system.sync_folder(name)
 
 
 def read_superblock(descriptor: int) -> tuple[int, bytes]:
     """Where the HDF5 superblock starts (after a user block, if any), and its first 128 bytes."""
     start = 0
-    while head := os.pread(descriptor, 128, start):
+    while head := system.read_at(descriptor, 128, start):
         if head.startswith(_HDF5_SIGNATURE):
             return start, head.ljust(128, b"\0")
         start = max(512, 2 * start)
@@ -162,20 +162,10 @@ def published_end(descriptor: int) -> int:
 
 def write_all(descriptor: int, data: memoryview, offset: int) -> None:
     while data:
-        written = os.pwrite(descriptor, data, offset)
+        written = system.write_at(descriptor, data, offset)
         data, offset = data[written:], offset + written
 
 
 def _write_durably(descriptor: int, data: bytes, offset: int) -> None:
     write_all(descriptor, memoryview(data), offset)
     os.fsync(descriptor)
-
-
-def sync_folder(path: str) -> None:
-    """Make a rename or removal durable, where the file system can."""
-    with suppress(OSError):
-        descriptor = os.open(os.path.dirname(path) or ".", os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import errno
-import fcntl
 import os
 import socket
 from contextlib import suppress
 
+from h5pack import system
 from h5pack.errors import StoreError
 from h5pack.files.disks import find_mount
 
@@ -18,16 +17,13 @@ _LOCAL_LOCKS = {"nolock", "local_lock=all", "local_lock=flock", "localflock"}
 def try_lock(descriptor: int, *, exclusive: bool) -> bool | None:
     """True if the lock was taken, False if another holds it, None if the file system has no locks."""
     try:
-        fcntl.flock(descriptor, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-    except OSError as error:
-        return False if error.errno in (errno.EAGAIN, errno.EACCES) else None
-    return True
+        return system.lock(descriptor, exclusive=exclusive)
+    except OSError:
+        return None
 
 
 def unlock_and_close(descriptor: int) -> None:
-    """Closing alone would leave the lock with any child that was forked meanwhile."""
-    with suppress(OSError):
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    system.unlock(descriptor)
     os.close(descriptor)
 
 
@@ -36,7 +32,7 @@ def open_side_file(path: str, flags: int = os.O_CREAT) -> int:
     with suppress(FileNotFoundError):
         if os.path.islink(path) or os.stat(path).st_nlink > 1:
             os.unlink(path)
-    return os.open(path, os.O_RDWR | os.O_NOFOLLOW | flags, 0o666)
+    return system.open_descriptor(path, os.O_RDWR | flags)
 
 
 class OutputLock:
@@ -59,7 +55,7 @@ class OutputLock:
             if problem := self._take(new):
                 os.close(self._descriptor)
                 raise StoreError(f"{output} {problem}")
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError, PermissionError):  # the latter on Windows, until all close it
                 if os.path.samestat(os.fstat(self._descriptor), os.stat(self._path)):
                     break
             os.close(self._descriptor)  # the last holder removed the file while this one waited
@@ -71,14 +67,15 @@ class OutputLock:
             return "is being written by another process; wait for it to finish"
         if locked and _LOCAL_LOCKS.isdisjoint(find_mount(self._descriptor).options):
             return None
-        host, _, process = os.pread(self._descriptor, 512, 0).decode(errors="replace").rpartition(" ")
-        if not new and (host != socket.gethostname() or (not locked and _is_running(process))):
+        host, _, process = system.read_at(self._descriptor, 512, 0).decode(errors="replace").rpartition(" ")
+        is_alive = not locked and (not process.isdigit() or system.is_running(int(process)))
+        if not new and (host != socket.gethostname() or is_alive):
             return (
                 f"is being written by another process, on {host or 'an unknown machine'}; wait for it to "
                 f"finish or, if it has been killed, delete {self._path}"
             )
-        os.ftruncate(self._descriptor, 0)
-        os.pwrite(self._descriptor, f"{socket.gethostname()} {os.getpid()}".encode(), 0)
+        system.resize(self._descriptor, 0)
+        system.write_at(self._descriptor, f"{socket.gethostname()} {os.getpid()}".encode(), 0)
         os.fsync(self._descriptor)
         return None
 
@@ -86,11 +83,3 @@ class OutputLock:
         with suppress(FileNotFoundError):
             os.unlink(self._path)
         unlock_and_close(self._descriptor)
-
-
-def _is_running(process: str) -> bool:
-    try:
-        os.kill(int(process), 0)
-    except (OSError, ValueError) as error:
-        return not isinstance(error, ProcessLookupError)
-    return True

@@ -9,9 +9,7 @@ a reader would see zeros.
 from __future__ import annotations
 
 import errno
-import fcntl
 import hashlib
-import mmap
 import os
 import shutil
 import time
@@ -22,6 +20,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from h5pack import system
 from h5pack.errors import StoreError, UsageError
 from h5pack.files.remote.clients import File
 from h5pack.files.urls import unsigned_parameters
@@ -56,7 +55,7 @@ class DiskCache:
             named = os.fspath(cache)
         else:
             raise UsageError(f"cache= takes a folder or False, not {cache!r}")
-        folder = named or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "h5pack")
+        folder = named or os.path.join(system.cache_folder(), "h5pack")
         return cls(os.path.abspath(os.path.expanduser(folder)), limit_bytes, bool(named))
 
     def open(self, file: File, query: str) -> Entry | None:
@@ -78,18 +77,14 @@ class DiskCache:
     @contextmanager
     def _own_folder(self) -> Iterator[str]:
         """This user's part of the cache, with the sole right to add and remove entries."""
-        folder = os.path.join(self.folder, f"user-{os.getuid()}")
-        for each in (self.folder, folder):
-            os.makedirs(each, 0o700, exist_ok=True)
-        if os.lstat(folder).st_uid != os.getuid():
-            raise PermissionError(errno.EPERM, f"{folder} belongs to another user")
+        os.makedirs(self.folder, 0o700, exist_ok=True)
+        folder = system.private_folder(self.folder)
         descriptor = _open_private(os.path.join(folder, "lock"))
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            system.lock(descriptor, exclusive=True, wait=True)
             yield folder
         finally:
-            with suppress(OSError):  # a child that was forked meanwhile would keep the lock
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
+            system.unlock(descriptor)
             os.close(descriptor)
 
     def _open(self, path: str, size: int) -> Entry | None:
@@ -104,14 +99,15 @@ class DiskCache:
         with ExitStack() as on_error:
             descriptor = _open_private(path)
             on_error.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_SH)
+            system.lock(descriptor, exclusive=False, wait=True)
             if is_idle:
+                system.allow_holes(descriptor)
                 # Zeros are written out, as storing to a hole through the map is fatal on a full disk.
                 with open(descriptor, "r+b", closefd=False) as file:
                     start = entry_bytes - pages if os.path.getsize(path) else pages * PAGE_BYTES
                     file.seek(start)
                     file.write(bytes(entry_bytes - start))
-            os.utime(descriptor)
+            os.utime(path)
             entry = Entry(descriptor, path, size)
             on_error.pop_all()
         return entry
@@ -120,7 +116,8 @@ class DiskCache:
         """Remove the oldest idle entries until this one can be filled. If it cannot, remove none."""
         folder = os.path.dirname(path)
         found = {each.path: each.stat() for each in os.scandir(folder) if each.name.endswith(_SUFFIX)}
-        disk_bytes = shutil.disk_usage(folder).free + sum(512 * each.st_blocks for each in found.values())
+        used = {each: system.allocated_bytes(each) for each in found}
+        disk_bytes = shutil.disk_usage(folder).free + sum(used.values())
         room = disk_bytes // 2 if self.limit_bytes is None else min(self.limit_bytes, disk_bytes)
         found.pop(path, None)
         if entry_bytes + sum(each.st_size for each in found.values()) <= room:
@@ -131,9 +128,10 @@ class DiskCache:
         if room < 0:
             return False
         for each in idle:
-            room -= 512 * found[each].st_blocks
+            room -= used[each]
             if room < 0:
-                os.unlink(each)
+                with suppress(PermissionError):  # Windows keeps a file that is still mapped
+                    os.unlink(each)
         return True
 
 
@@ -142,8 +140,7 @@ class Entry:
 
     def __init__(self, descriptor: int, path: str, size: int) -> None:
         pages = -(-size // PAGE_BYTES)
-        self._map = mmap.mmap(descriptor, pages * (PAGE_BYTES + 9))
-        self._map.madvise(mmap.MADV_RANDOM)
+        self._map = system.map_file(descriptor, pages * (PAGE_BYTES + 9))
         #: The whole object, of which only trusted pages may be touched.
         self.view = memoryview(self._map)[:size].toreadonly()
         # One more than the checksum, so that 0 is a page that is not there.
@@ -161,8 +158,7 @@ class Entry:
     def release(self) -> None:
         """Let it be evicted now. Threads and forked children that still use it come to no harm by that."""
         if self._owner == os.getpid():
-            with suppress(OSError):
-                fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+            system.unlock(self.descriptor)
 
     def is_whole(self) -> bool:
         """False if someone has cut the file short: touching its map would then kill the process."""
@@ -183,7 +179,7 @@ class Entry:
         if sums[trusted == 0].any():
             expected = sums.copy()  # before the pages are read, as another process may be writing both
             data = buffer[: len(sums) * PAGE_BYTES]
-            os.preadv(self.descriptor, [data], span.start)
+            system.read_into(self.descriptor, data, span.start)
             trusted[_checksums(data) == expected] = 1
         return span.start + PAGE_BYTES * np.flatnonzero(trusted == 0)
 
@@ -191,7 +187,7 @@ class Entry:
         """Store a range from the start of a buffer, which has room for whole pages."""
         data = buffer[: len(span) + -len(span) % PAGE_BYTES]
         data[len(span) :] = bytes(len(data) - len(span))
-        if not self.is_whole() or os.pwrite(self.descriptor, data, span.start) < len(data):
+        if not self.is_whole() or system.write_at(self.descriptor, data, span.start) < len(data):
             raise OSError("the cache entry cannot be written")
         self._sums[_pages_of(span)] = _checksums(data)
         self._trusted[_pages_of(span)] = 1
@@ -213,15 +209,14 @@ class Entry:
     def claim(self, span: range, give_up: Callable[[], bool]) -> Iterator[None]:
         """Wait until no other process claims these pages. It saves fetching twice, and nothing needs it."""
         pages = _pages_of(span)
-        place = pages.stop - pages.start, self._claims_start + pages.start
+        place = range(self._claims_start + pages.start, self._claims_start + pages.stop)
         with suppress(OSError):  # a file system without locks
-            while not _try_claim(self._claims, *place) and not give_up():
+            while not system.lock_range(self._claims, place) and not give_up():
                 time.sleep(_POLL_SECONDS)
         try:
             yield
         finally:
-            with suppress(OSError):
-                fcntl.lockf(self._claims, fcntl.LOCK_UN, *place)
+            system.unlock_range(self._claims, place)
 
 
 def _pages_of(span: range) -> slice:
@@ -239,25 +234,13 @@ def _checksums(pages: memoryview) -> Array:
 
 
 def _open_private(path: str) -> int:
-    return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    return system.open_descriptor(path, os.O_RDWR | os.O_CREAT, 0o600)
 
 
 def _is_idle(path: str) -> bool:
     """Whether no process has this entry open."""
-    try:
-        with open(path, "r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            fcntl.flock(file, fcntl.LOCK_UN)
-    except BlockingIOError:
-        return False
-    except FileNotFoundError:
-        pass
-    return True
-
-
-def _try_claim(descriptor: int, length: int, start: int) -> bool:
-    try:
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, length, start)
-    except (BlockingIOError, PermissionError):
-        return False
+    with suppress(FileNotFoundError), open(path, "r+b") as file:
+        if not system.lock(file.fileno(), exclusive=True):
+            return False
+        system.unlock(file.fileno())
     return True

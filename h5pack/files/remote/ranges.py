@@ -16,6 +16,7 @@ from typing import Literal
 
 import numpy as np
 
+from h5pack import system
 from h5pack.errors import H5packError, StoreError
 from h5pack.files.remote.cache import PAGE_BYTES, Entry
 from h5pack.files.remote.clients import Client, File
@@ -145,7 +146,7 @@ class Ranges:
             if not entry.trusts(span):
                 for page in entry.untrusted(np.array([span.start]), np.array([span.stop])).tolist():
                     self._await(page)
-            return entry.trusts(span) and os.preadv(entry.descriptor, [out], address) == len(out)
+            return entry.trusts(span) and system.read_into(entry.descriptor, out, address) == len(out)
         while len(out):
             if (fetch := self._await(address)) is None or fetch.data is None:
                 return False

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from h5pack.files.disks import disk_reads
 from h5pack.native.chunks import PlainChunks, gather, gather_into, take_chunk_rows
 from h5pack.schema import Array
 from h5pack.storage.read.boxes import Box
@@ -18,6 +17,7 @@ from h5pack.storage.read.lazy import lazy
 from h5pack.storage.read.memory import Memory
 from h5pack.storage.read.pages import PageTable
 from h5pack.storage.read.planned import new_array, reading_ahead
+from h5pack.system import disk_reads
 from h5pack.units import MIB
 
 # After this many reads in a row that never waited for the disk, the file is taken to be in the page cache.

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import fcntl
 import io
 import mmap
 import os
-import resource
 import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import h5py
 import numpy as np
 
+from h5pack import system
 from h5pack.errors import DataError, StoreError, UsageError
 from h5pack.files.pagecache import DirectFile
 from h5pack.files.urls import is_url, split_url
@@ -27,9 +26,6 @@ from h5pack.units import KIB, MIB
 
 if TYPE_CHECKING:
     from h5pack.files.remote.ranges import Fetch, Ranges
-
-# Linux cuts one piece of advice down to the device's readahead window, which is at least this.
-_ADVICE_BYTES = 128 * KIB
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # HDF5 reads its own structures a few bytes at a time, and most are at the two ends of a file.
@@ -75,7 +71,7 @@ class OpenFile:
         self._close_descriptor = weakref.finalize(self, os.close, descriptor)
         self._owner = os.getpid()
         self._descriptor = descriptor
-        _make_room(descriptor)
+        system.allow_more_files(descriptor)
         return descriptor
 
     def __getstate__(self) -> dict[str, Any]:
@@ -125,9 +121,7 @@ class OpenFile:
         """The whole file, or None where it cannot be mapped. Touching it reads no more than the page."""
         if self._mapped is None and self._mappable:
             try:
-                mapping = mmap.mmap(self.descriptor, self.size, access=mmap.ACCESS_READ)
-                mapping.madvise(mmap.MADV_RANDOM)
-                self._mapped = memoryview(mapping)
+                self._mapped = memoryview(system.map_file(self.descriptor, self.size, mmap.ACCESS_READ))
             except (OSError, ValueError):
                 self._mappable = False
         return self._mapped
@@ -151,7 +145,7 @@ class OpenFile:
     def read_into(self, address: int, out: memoryview) -> None:
         while len(out):
             try:
-                done = os.preadv(self.descriptor, [out], address)
+                done = system.read_into(self.descriptor, out, address)
             except OSError as error:
                 raise StoreError(f"{self.path}: {error.strerror}") from error
             if not done:
@@ -211,9 +205,8 @@ class OpenFile:
         if kept is not None and kept[0] == os.getpid():
             kept[1].close()
         if descriptor is not None:
-            if self._owner == os.getpid():  # a map that a traceback still holds would keep the lock
-                with suppress(OSError):
-                    fcntl.flock(descriptor, fcntl.LOCK_UN)
+            if self._owner == os.getpid():
+                system.unlock(descriptor)
             self._close_descriptor()
 
 
@@ -281,7 +274,7 @@ class RemoteFile(OpenFile):
         if ranges is None and self._disk_cache is not None and self.size:
             entry = self._disk_cache.open(self._object, self._access.query)
         if entry is not None:
-            _make_room(entry.descriptor)
+            system.allow_more_files(entry.descriptor)
         fresh = Ranges(connect(self.path, self._access), self._object, entry)
         if self._ranges is ranges:  # unless another thread was quicker
             self._ranges = fresh
@@ -392,23 +385,9 @@ class _FileObject(io.RawIOBase):
 
 
 def _advise(descriptor: int, addresses: Array, sizes: Array) -> None:
-    if not hasattr(os, "posix_fadvise"):
-        return
-    with suppress(OSError):  # it is only advice
-        for address, size in zip(addresses.tolist(), sizes.tolist(), strict=True):
-            for start in range(0, size, _ADVICE_BYTES):
-                length = min(_ADVICE_BYTES, size - start)
-                os.posix_fadvise(descriptor, address + start, length, os.POSIX_FADV_WILLNEED)
+    for address, size in zip(addresses.tolist(), sizes.tolist(), strict=True):
+        system.request(descriptor, address, size)
 
 
 def _identify(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def _make_room(descriptor: int) -> None:
-    """Raise the soft limit on open files in good time: each file may come to need three descriptors."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft != resource.RLIM_INFINITY and 4 * descriptor > soft:
-        wanted = 8 * descriptor if hard == resource.RLIM_INFINITY else min(8 * descriptor, hard)
-        with suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

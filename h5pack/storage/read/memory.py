@@ -8,11 +8,12 @@ import tempfile
 import weakref
 from collections import OrderedDict
 from contextlib import suppress
-from multiprocessing import context, reduction
+from multiprocessing import context
 from typing import Any
 
 import numpy as np
 
+from h5pack import system
 from h5pack.schema import Array
 from h5pack.units import MIB
 
@@ -87,7 +88,7 @@ class Memory:
     def _attach(self, descriptor: int) -> None:
         self._release = weakref.finalize(self, os.close, descriptor)
         size = 8 * max(self._words, 1)
-        os.ftruncate(descriptor, size)
+        system.resize(descriptor, size)
         self._table = np.frombuffer(mmap.mmap(descriptor, size), np.int64)
         self._descriptor = descriptor
 
@@ -111,7 +112,7 @@ class Memory:
         handed = self._descriptor is not None and context.get_spawning_popen() is not None
         return {
             "words": self._words,
-            "descriptor": reduction.DupFd(self._descriptor or 0) if handed else None,
+            "descriptor": system.hand_over(self._descriptor or 0) if handed else None,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -120,4 +121,4 @@ class Memory:
         if state["descriptor"] is None:
             self.share()
         else:
-            self._attach(state["descriptor"].detach())
+            self._attach(system.take_over(state["descriptor"]))

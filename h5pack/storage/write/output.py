@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import shutil
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Literal, TypeAlias
 
 import h5py
 
+from h5pack import system
 from h5pack.errors import StoreError
 from h5pack.storage import format as layout
 from h5pack.storage.access import open_shared
@@ -18,7 +19,6 @@ from h5pack.storage.journal import (
     load_journal,
     published_end,
     remove_journal,
-    sync_folder,
 )
 from h5pack.storage.locks import open_side_file, try_lock, unlock_and_close
 from h5pack.storage.write.safefile import SafeFile
@@ -31,20 +31,30 @@ class Output:
 
     Either the file at ``path`` grows in place, or a ``work`` file is built beside it and then renamed.
     The work file starts empty, or as a copy of what it is to ``keep`` of ``path``.
-    The caller holds the `OutputLock`.
+    The caller holds the `OutputLock`. Its ``readers`` of ``path`` are closed before the renaming, which
+    Windows would refuse.
     """
 
-    def __init__(self, path: str, group: str, *, work: str | None, keep: Keep = "nothing") -> None:
+    def __init__(
+        self,
+        path: str,
+        group: str,
+        *,
+        work: str | None,
+        keep: Keep = "nothing",
+        readers: ExitStack | None = None,
+    ) -> None:
         self.path = path
         self._group = group
         self._work = work or path
         self._in_place = work is None
         self._keep = keep
+        self._readers = readers or ExitStack()
         self._copy = keep != "nothing"
         self._h5: h5py.File | None = None
         self._file: SafeFile | None = None
         try:
-            self._descriptor = os.open(path, os.O_RDWR) if work is None else open_side_file(work)
+            self._descriptor = open_side_file(work) if work else system.open_descriptor(path, os.O_RDWR)
         except OSError as error:
             raise StoreError(f"{path} cannot be written: {error.strerror}") from error
         if self._in_place and try_lock(self._descriptor, exclusive=True) is False:
@@ -102,7 +112,7 @@ class Output:
         state = load_journal(self._work, self._descriptor)
         if state is None or self._in_place != bool(state.floor):
             return False
-        if self._copy and os.stat(self.path).st_ctime_ns > os.fstat(self._descriptor).st_mtime_ns:
+        if self._copy and self._original_changed_ns() > os.fstat(self._descriptor).st_mtime_ns:
             return False  # publishing the copy would undo what has been done to the file since
         state.apply(self._descriptor)
         self._file = SafeFile(self._work, self._descriptor, state)
@@ -111,6 +121,9 @@ class Output:
         except (OSError, RuntimeError, KeyError, ValueError):
             return False
         return True
+
+    def _original_changed_ns(self) -> int:
+        return system.changed_ns(self.path, os.stat(self.path))
 
     def checkpoint(self, *, publish: bool = False) -> None:
         self._close_hdf5()
@@ -122,8 +135,9 @@ class Output:
         if not self._in_place:
             with suppress(FileNotFoundError):
                 shutil.copymode(self.path, self._work)
-            os.replace(self._work, self.path)
-            sync_folder(self.path)
+            self._readers.close()
+            self._release_original()
+            system.replace(self._work, self.path)
             remove_journal(self.path)
             remove_journal(self._work)
         self.close()
@@ -144,8 +158,12 @@ class Output:
         if self._descriptor >= 0:
             unlock_and_close(self._descriptor)
             self._descriptor = -1
-            if self._copy:
-                unlock_and_close(self._original)
+        self._release_original()
+
+    def _release_original(self) -> None:
+        if self._original >= 0:
+            unlock_and_close(self._original)
+            self._original = -1
 
     def _roll_back(self) -> int:
         """Cut the file back to what is published, and return its size."""
@@ -155,7 +173,7 @@ class Output:
         remove_journal(self._work)
         end = published_end(self._descriptor) if self._in_place else 0
         if os.fstat(self._descriptor).st_size > end:
-            os.ftruncate(self._descriptor, end)
+            system.resize(self._descriptor, end)
         return end
 
     def _close_hdf5(self) -> None:

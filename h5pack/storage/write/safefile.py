@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from h5pack import system
 from h5pack.files.disks import open_direct
 from h5pack.native.chunks import write_chunks
 from h5pack.storage.journal import (
@@ -88,7 +89,7 @@ class SafeFile:
         self.stop()
         self.check()
         if os.fstat(self._descriptor).st_size < self._size:
-            os.ftruncate(self._descriptor, self._size)
+            system.resize(self._descriptor, self._size)
         os.fsync(self._descriptor)
         floor = 0 if publish else self._floor
         pages = {number: bytes(page) for number, page in self._pages.items()}
@@ -245,7 +246,7 @@ class SafeFile:
         data = b""
         try:
             while len(data) < size and (
-                more := os.pread(self._descriptor, size - len(data), start + len(data))
+                more := system.read_at(self._descriptor, size - len(data), start + len(data))
             ):
                 data += more
         except OSError as error:

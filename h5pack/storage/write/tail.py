@@ -14,6 +14,7 @@ from functools import partial
 
 import numpy as np
 
+from h5pack import system
 from h5pack.files.disks import ALIGNMENT, Lanes, aligned_buffer
 from h5pack.schema import Array
 from h5pack.storage.journal import write_all
@@ -174,7 +175,7 @@ class Tail:
         try:
             for address, data in self._late:  # a write to part of a page reads it first: ask for all at once
                 for edge in (address, address + len(data) - 1):
-                    os.posix_fadvise(self._plain, edge, 1, os.POSIX_FADV_WILLNEED)
+                    system.request(self._plain, edge, 1)
             for address, data in self._late:
                 write_all(self._plain, data.data, address)
             os.fsync(self._plain)
