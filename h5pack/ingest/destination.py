@@ -188,6 +188,7 @@ class Destination:
 
     def open_scratch(self) -> Output:
         """A file beside the output that is never published."""
+        self.check_replaceable()
         return Output(self.path, "/", work=f"{self.path}.runs")
 
     def is_free(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -81,23 +81,26 @@ class Sync:
         if options.dry_run:
             return self._manifest
 
-        with ExitStack() as stack:
-            place = self._destination.path, self._destination.group
-            open_old = cache(lambda: stack.enter_context(open_whole(*place)))
-            plan = afresh = self._afresh(plan, old_rules, open_old)
-            if self._reason is None and kept.any():
-                plan = replace(afresh, rules=rules, update=replace(afresh.update, afresh=afresh))
-                if appends and known is not None:
-                    plan = self._appending(plan, known, attached)
-                else:
-                    plan = self._copying(plan, kept, open_old())
-            manifest = (storing := Storing(plan, self._work)).write()
+        open_old = cache(self._open_old)
+        plan = afresh = self._afresh(plan, old_rules, open_old)
+        if self._reason is None and kept.any():
+            plan = replace(afresh, rules=rules, update=replace(afresh.update, afresh=afresh))
+            if appends and known is not None:
+                plan = self._appending(plan, known, attached)
+            else:
+                plan = self._copying(plan, kept, open_old())
+        manifest = (storing := Storing(plan, self._work)).write()
         if storing.plan.update.afresh is None:  # no rows were kept, or a restart gave them up
             self._rows_kept = 0
             self._reason = self._reason or (None if plan is afresh else _OTHER_COLUMNS)
         if self._reason is not None:
             observer.note(Note("afresh", f"all sources were read again: {self._reason}", warning=False))
         return manifest
+
+    def _open_old(self) -> Store:
+        destination = self._destination
+        destination.check_replaceable()
+        return destination.readers.enter_context(open_whole(destination.path, destination.group))
 
     def _afresh(self, plan: Plan, old_rules: Rules | None, open_old: Callable[[], Store]) -> Plan:
         """The plan that reads every source, and keeps the store's types, codes and added fields."""
