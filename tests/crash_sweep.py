@@ -1,20 +1,20 @@
 """Kill conversions at their write steps, and check what is left: `python crash_sweep.py SCENARIO KILLS`.
 
 With `commit` in place of a number, it kills a change in place at every step of its commit.
-It works in the current folder. Each run is a fork of this process, which has done the imports already.
+It works in the current folder. Each run is a fork of this process, except on Windows.
 The last line of output counts the kills by phase and by system call.
 """
 
-import fcntl
 import json
+import multiprocessing
 import os
 import random
 import shutil
 import signal
 import sys
-import traceback
 import warnings
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import h5py
@@ -22,12 +22,15 @@ import hdf5plugin  # noqa: F401
 import numpy as np
 
 import h5pack
+from h5pack import system
 from h5pack.formats import table
 from h5pack.reports.verify import verify
 from h5pack.storage.journal import Journal, write_all
 from h5pack.storage.write import safefile, tail
 
-CALLS = ["pwrite", "fsync", "ftruncate", "replace", "unlink"]
+CALLS = {"write_at": system, "resize": system, "replace": system, "fsync": os, "unlink": os}
+PROCESSES = multiprocessing.get_context("fork" if os.name == "posix" else "spawn")
+KILL = signal.SIGKILL if os.name == "posix" else 9  # on Windows, the exit code
 OUT = "out/s.h5"
 FIRST, ALL = ["in/0.csv"], ["in/0.csv", "in/1.csv", "in/2.csv", "in/3.csv"]
 
@@ -76,47 +79,62 @@ def convert(sources, **options):
         h5pack.convert(sources, OUT, dtype={"kind": "category"}, **options)
 
 
-def run_forked(action, stop=None):
+def shrink():
+    """Have checkpoints fall inside a file and, if the scenario says so, direct writes begin at once."""
+    warnings.simplefilter("ignore", h5pack.H5packWarning)
+    table.BLOCK_BYTES = 40_000  # before the readers import it
+    from h5pack.ingest import commit
+
+    commit.CHECKPOINT_SECONDS = 0
+    if sys.argv[1].endswith("-direct"):
+        safefile.CACHED_BYTES, tail.WINDOW_BYTES = 0, 16384
+
+
+def run_apart(action, stop=None):
     """The write steps that the action took. With ``stop`` = (step, torn), None if it was killed there."""
-    reader, writer = os.pipe()
-    if process := os.fork():
-        os.close(writer)
-        with open(reader) as pipe:
-            steps = pipe.read()
-        code = os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])
-        assert code == 0 or (stop and code == -signal.SIGKILL), f"the run ended with {code}"
-        return None if code else json.loads(steps)
-    try:
-        signal.alarm(60)
-        steps = []
-        for name in CALLS:
-            setattr(os, name, watched(name, steps, stop))
-        safefile.write_chunks = plain_write_chunks
-        action()
-        os.write(writer, json.dumps(steps).encode())
-        os._exit(0)
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
+    process = PROCESSES.Process(target=run_watched, args=(action, stop), daemon=True)
+    process.start()
+    process.join(60)
+    code = process.exitcode
+    assert code == 0 or (stop and code in (KILL, -KILL)), f"the run ended with {code}"
+    return None if code else json.loads(Path("steps.json").read_text())
+
+
+def run_watched(action, stop):
+    shrink()
+    steps = []
+    for name, module in CALLS.items():
+        setattr(module, name, watched(name, steps, stop))
+    safefile.write_chunks = plain_write_chunks
+    action()
+    Path("steps.json").write_text(json.dumps(steps))
 
 
 def plain_write_chunks(descriptor, address, data, checksums):
-    """The bytes that the kernel would write, through `os.pwrite`, where a kill can tear them."""
+    """The bytes that the kernel would write, through `system.write_at`, where a kill can tear them."""
     if checksums is not None:
         data = np.hstack([data, checksums.view(np.uint8).reshape(-1, 4)])
     write_all(descriptor, data.reshape(-1).data, address)
 
 
+def is_direct(descriptor):
+    if not hasattr(os, "O_DIRECT"):
+        return False
+    import fcntl
+
+    return bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT)
+
+
 def watched(name, steps, stop):
-    real = getattr(os, name)
+    real = getattr(CALLS[name], name)
 
     def call(*arguments, **keywords):
         if stop and len(steps) >= stop[0]:
-            if name == "pwrite" and stop[1]:
+            if name == "write_at" and stop[1]:
                 descriptor, data, offset = arguments
-                unit = 4096 if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT else 1
+                unit = 4096 if is_direct(descriptor) else 1
                 real(descriptor, data[: int(len(data) * stop[1]) // unit * unit], offset)
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), KILL)
         steps.append(name)
         return real(*arguments, **keywords)
 
@@ -166,6 +184,8 @@ def recover():
 class Sweep:
     def __init__(self, scenario):
         before, self.options = SCENARIOS[scenario]
+        self.run = partial(convert, ALL, **self.options)
+        self.resume = partial(self.run, resume=True)
         self.random = random.Random(scenario)
         self.kills = Counter()
         self.refusals = 0
@@ -177,21 +197,21 @@ class Sweep:
             convert(**{"sources": FIRST, **before})
         shutil.copytree("out", "before")
         self.old = contents()
-        convert(ALL, **self.options)
+        self.run()
         self.new = contents()
         restore("before")
-        self.steps = run_forked(lambda: convert(ALL, **self.options))
+        self.steps = run_apart(self.run)
 
     def kill(self, phase, action, steps):
         """Most steps write data, so the others, and the commit at the end, get equal shares of the kills."""
         pools = [
             range(len(steps)),
-            [n for n, name in enumerate(steps) if name != "pwrite"],
+            [n for n, name in enumerate(steps) if name != "write_at"],
             range(len(steps))[-30:],
         ]
         stop = self.random.choice(self.random.choice(pools)), self.random.choice([0, self.random.random()])
         print(phase, steps[stop[0]], stop, flush=True)
-        if run_forked(action, stop) is None:
+        if run_apart(action, stop) is None:
             self.kills[f"{phase} {steps[stop[0]]}"] += 1
         self.check_plain_readers()
 
@@ -207,19 +227,16 @@ class Sweep:
         first = max(n for n, name in enumerate(self.steps) if name == "replace")
         for step, name in list(enumerate(self.steps))[first:]:
             restore("before")
-            assert run_forked(lambda: convert(ALL, **self.options), (step, self.random.random())) is None
+            assert run_apart(self.run, (step, self.random.random())) is None
             self.kills[f"commit {name}"] += 1
             self.check_plain_readers()
             recover()
             assert contents() == (self.old if step == first else self.new)
         assert self.refusals
 
-    def resume(self):
-        convert(ALL, resume=True, **self.options)
-
     def is_finished(self):
         if commit_is_pending():
-            self.kill("recovery", recover, ["pwrite", "fsync"] + ["pwrite"] * 3 + ["ftruncate", "fsync"])
+            self.kill("recovery", recover, ["write_at", "fsync"] + ["write_at"] * 3 + ["resize", "fsync"])
             recover()
             assert differences(contents(), self.new) == []
         elif os.path.exists(OUT):
@@ -228,25 +245,19 @@ class Sweep:
 
     def round(self):
         restore("before")
-        self.kill("run", lambda: convert(ALL, **self.options), self.steps)
+        self.kill("run", self.run, self.steps)
         if not self.is_finished():
             self.kill("resume", self.resume, self.steps[: self.random.randrange(10, len(self.steps) + 1)])
         repeatable = self.options.keys() & {"append", "overwrite", "sync"} and "fields" not in self.options
         if not self.is_finished() or repeatable:
-            run_forked(self.random.choice([self.resume] * 4 + [lambda: convert(ALL, **self.options)]))
+            run_apart(self.random.choice([self.resume] * 4 + [self.run]))
             assert os.listdir("out") == ["s.h5"], os.listdir("out")
         recover()
         assert differences(contents(), self.new) == []
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore", h5pack.H5packWarning)
-    table.BLOCK_BYTES = 40_000  # before the readers import it, so that checkpoints fall inside a file
-    from h5pack.ingest import commit
-
-    commit.CHECKPOINT_SECONDS = 0
-    if sys.argv[1].endswith("-direct"):
-        safefile.CACHED_BYTES, tail.WINDOW_BYTES = 0, 16384
+    shrink()
     make_sources()
     sweep = Sweep(sys.argv[1])
     if sys.argv[2] == "commit":

@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+from h5pack import system
 from h5pack.files.remote import retries
 
 
@@ -83,7 +84,7 @@ class Handler(SimpleHTTPRequestHandler):
                 span = span[int(asked[1]) + (fault == "shifted") : int(asked[2]) + 1 + (fault == "shifted")]
                 status, place = (206, f"{span.start}-{span.stop - 1}") if span else (416, "*")
                 headers["Content-Range"] = f"bytes {place}/{about.st_size}"
-            data = os.pread(file.fileno(), len(span), span.start)
+            data = system.read_at(file.fileno(), len(span), span.start)
         server.sent.append(len(data))
         if fault == "stall":
             server.closing.wait()

@@ -5,12 +5,10 @@ H5PACK_KILLS sets the length of the sweep of kills.
 
 import json
 import os
-import resource
 import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import crash_sweep
@@ -22,7 +20,7 @@ import h5pack
 from h5pack.storage.ledger import Role
 from h5pack.storage.write.store_writer import StoreWriter
 
-KILLS = int(os.environ.get("H5PACK_KILLS", "60"))
+KILLS = int(os.environ.get("H5PACK_KILLS", "60" if os.name == "posix" else "34"))
 FILES, ROWS = 8, 100
 DATA = np.random.default_rng(0).random((FILES * ROWS, 400))
 
@@ -37,6 +35,28 @@ main()
 DIRECT = """
 from h5pack.storage.write import safefile, tail
 safefile.CACHED_BYTES, tail.WINDOW_BYTES = 0, 65536
+"""
+# What makes the disk full once a file has so many bytes.
+FULL_DISK = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({0}, {0}))\n"
+if os.name == "nt":
+    FULL_DISK = """
+import errno, h5pack.system.windows as windows
+def write_at(descriptor, data, address, real=windows.write_at):
+    if address >= {0}:
+        raise OSError(errno.EFBIG, "File too large")
+    return real(descriptor, data[: {0} - address], address)
+from h5pack import system
+system.write_at = windows.write_at = write_at
+"""
+# What presses Ctrl-C in the process's own console once the file `press` appears.
+KEYBOARD = """
+import ctypes, os, signal, threading, time
+ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)
+def press():
+    while not os.path.exists("press"):
+        time.sleep(0.01)
+    os.kill(0, signal.CTRL_C_EVENT)
+threading.Thread(target=press, daemon=True).start()
 """
 # A transform that changes nothing, and does at the sixth file what the file `trouble` says.
 PREP = """
@@ -66,7 +86,7 @@ def test_a_kill_at_any_write_step(scenario):
 
 @pytest.mark.parametrize("scenario", ["append", "new-group", "attach-over"])
 def test_a_kill_at_each_step_of_a_commit_never_shows_plain_h5py_wrong_rows(scenario):
-    assert sweep(scenario, "commit", 300)["commit pwrite"] >= 3
+    assert sweep(scenario, "commit", 300)["commit write_at"] >= 3
 
 
 @pytest.fixture
@@ -79,17 +99,19 @@ def start():
     Path("prep.py").write_text(PREP)
     processes = []
 
-    def launch(*arguments, max_file_bytes=resource.RLIM_INFINITY, direct=False):
-        limit = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({max_file_bytes},) * 2)"
-        command = [sys.executable, "-c", limit + DIRECT * direct + MAIN, *arguments]
-        processes.append(subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True))
+    def launch(*arguments, max_file_bytes=None, direct=False, keyboard=False):
+        script = (
+            FULL_DISK.format(max_file_bytes) * bool(max_file_bytes) + DIRECT * direct + KEYBOARD * keyboard
+        )
+        apart = {"creationflags": subprocess.CREATE_NO_WINDOW} if keyboard else {"start_new_session": True}
+        command = [sys.executable, "-c", script + MAIN, *arguments]
+        processes.append(subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **apart))
         return processes[-1]
 
     yield launch
     for process in processes:
         if process.returncode is None:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            process.kill()  # its workers follow
             process.communicate()
 
 
@@ -140,9 +162,10 @@ def test_a_disk_that_is_full_from_the_start(start, options):
 
 
 def test_a_full_disk_under_the_python_writer():
-    script = """
-import resource, numpy, h5pack
-resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))
+    script = (
+        FULL_DISK.format(10**6)
+        + """
+import numpy, h5pack
 try:
     with h5pack.Writer("s.h5") as writer:
         for n in range(10**6):
@@ -150,11 +173,13 @@ try:
 except h5pack.StoreError as error:
     print(n < 10**4, error)
 """
+    )
     said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert said.startswith("True s.h5 could not be written")
     assert os.listdir() == []
 
 
+@pytest.mark.posix("signals from other processes")
 @pytest.mark.parametrize(
     ("number", "whole_group", "workers", "code"),
     [
@@ -162,7 +187,7 @@ except h5pack.StoreError as error:
         (signal.SIGTERM, False, 2, 143),
         (signal.SIGTERM, True, 2, 143),
         (signal.SIGINT, True, 2, 130),
-        (signal.SIGKILL, False, 2, -9),
+        (crash_sweep.KILL, False, 2, -9),
     ],
 )
 def test_a_signal_in_the_middle_of_a_slow_transform(start, number, whole_group, workers, code):
@@ -173,6 +198,23 @@ def test_a_signal_in_the_middle_of_a_slow_transform(start, number, whole_group, 
     (os.killpg if whole_group else os.kill)(process.pid, number)
     said = finish(process, code)
     assert number == signal.SIGKILL or f"stopped by {number.name}" in said
+    assert not os.path.exists("out/s.h5")
+    assert_resumes(start, TRANSFORMED)
+
+
+@pytest.mark.windows("POSIX has the signals above")
+@pytest.mark.parametrize(("killed", "workers"), [(False, 1), (False, 2), (True, 2)])
+def test_ctrl_c_or_a_kill_in_the_middle_of_a_slow_transform(start, killed, workers):
+    Path("trouble").write_text("open('waiting', 'w').close(); time.sleep(600)")
+    process = start(*TRANSFORMED, "--workers", str(workers), keyboard=True)
+    wait_for("waiting", "out/s.h5.partial.journal")
+    assert "being written by another process" in finish(start(*CONVERT), 1)
+    if killed:
+        process.kill()
+        finish(process, 1)
+    else:
+        Path("press").touch()
+        assert "stopped by SIGINT" in finish(process, 130)
     assert not os.path.exists("out/s.h5")
     assert_resumes(start, TRANSFORMED)
 
@@ -202,8 +244,7 @@ def test_a_signal_while_attached_files_are_recorded_loses_no_slab(monkeypatch, w
 
 def test_a_worker_that_dies(start):
     Path("trouble").write_text(
-        "while not os.path.exists('out/s.h5.partial.journal'): time.sleep(0.01)\n"
-        "os.kill(os.getpid(), signal.SIGKILL)"
+        "while not os.path.exists('out/s.h5.partial.journal'): time.sleep(0.01)\nos.kill(os.getpid(), 9)"
     )
     assert "worker" in finish(start(*TRANSFORMED, "--workers", "2"), 1)
     assert not os.path.exists("out/s.h5")

@@ -7,10 +7,13 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from shell import (
     H5PACK,
     run,
 )
+
+pytestmark = pytest.mark.posix("the peak is measured with getrusage")
 
 MIB = 1 << 20
 

@@ -9,7 +9,6 @@ import os
 import pickle
 import random
 import re
-import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -46,7 +45,7 @@ def checkpoint(self, real=commit.Commit.checkpoint_if_due):
     global left
     real(self)
     if not (left := left - 1):
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), 9)
 commit.CHECKPOINT_SECONDS, commit.Commit.checkpoint_if_due = 0, checkpoint
 h5pack.convert("in", "out.h5", **flags)
 """
@@ -148,7 +147,7 @@ def convert(chance, flags, *, kill):
         done = subprocess.run([sys.executable, "-c", KILLED], input=job, capture_output=True, timeout=120)
         if done.returncode == 0:
             return
-        assert done.returncode == -signal.SIGKILL, done.stderr.decode()
+        assert abs(done.returncode) == 9, done.stderr.decode()
     h5pack.convert("in", "out.h5", **flags, resume=kill)
 
 

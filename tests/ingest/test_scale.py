@@ -157,7 +157,7 @@ def prep(fields, path):
         calls.write(path + "\\n")
     if path.endswith("4.csv") and not os.path.exists("killed"):
         open("killed", "w").close()
-        os.kill(os.getppid(), signal.SIGKILL)
+        os.kill(os.getppid(), 9)
         time.sleep(60)
     return fields
 """

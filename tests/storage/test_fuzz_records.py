@@ -2,7 +2,6 @@
 
 import json
 import random
-import resource
 import struct
 import subprocess
 import sys
@@ -104,6 +103,9 @@ def test_damage_is_refused_within_the_caps(fuzzer):
 
 if __name__ == "__main__":
     warnings.simplefilter("error")
-    resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
-    resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
+        resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
     globals()[sys.argv[1]]()

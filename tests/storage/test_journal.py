@@ -12,6 +12,7 @@ import plain
 import pytest
 
 import h5pack
+from h5pack import system
 from h5pack.storage.journal import Journal, read_superblock
 
 DATA = Path(__file__).parent.parent / "data"
@@ -24,7 +25,7 @@ def stopped(request, monkeypatch):
         h5py.File("s.h5", "w", libver=request.param, userblock_size=512).close()
     with h5pack.Writer("s.h5", group="g") as writer:
         writer.extend(np.arange(3))
-    real = os.ftruncate
+    real = system.resize
 
     def copy_and_truncate(descriptor, size):
         if os.path.exists("s.h5.journal"):
@@ -33,7 +34,7 @@ def stopped(request, monkeypatch):
         real(descriptor, size)
 
     with monkeypatch.context() as patch, h5pack.Writer("s.h5", group="g", append=True) as writer:
-        patch.setattr(os, "ftruncate", copy_and_truncate)
+        patch.setattr(system, "resize", copy_and_truncate)
         writer.extend(np.arange(3, 9))
     return "stopped.h5"
 
@@ -67,7 +68,7 @@ def test_a_superblock_that_was_written_in_part_is_completed(stopped):
     with open(stopped, "r+b") as file:
         start, new = read_superblock(file.fileno())
         last_change = max(n for n in range(9, len(old)) if old[n] != new[n])
-        os.pwrite(file.fileno(), old[last_change:], start + last_change)
+        system.write_at(file.fileno(), old[last_change:], start + last_change)
     h5pack.open(stopped, group="g").close()
     assert Path(stopped).read_bytes() == Path("s.h5").read_bytes()
 

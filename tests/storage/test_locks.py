@@ -26,6 +26,7 @@ def no_garbage_collection():
     gc.enable()
 
 
+@pytest.mark.posix("a fork inherits locks")
 def test_a_closed_writer_holds_no_lock_through_a_pool_started_meanwhile():
     make_store("out.h5")
     run_script(
@@ -75,6 +76,7 @@ def test_a_closed_store_holds_no_descriptors(no_garbage_collection):
     assert len(os.listdir("/proc/self/fd")) == before
 
 
+@pytest.mark.posix("Windows refuses to cut a mapped file short")
 def test_a_store_that_is_copied_over_while_open_gives_its_old_rows_or_an_error():
     make_store("out.h5", 1.0, rows=10_000)
     make_store("new.h5", 2.0, rows=10_000)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import h5pack
+from h5pack import system
 from h5pack.ingest import stores
 from h5pack.storage.write import arrays
 from h5pack.storage.write.originals import Original
@@ -114,7 +115,7 @@ def test_a_damaged_chunk_is_not_copied():
     with h5py.File("a.h5") as file:
         address = file["data"].id.get_chunk_info(30).byte_offset
     with open("a.h5", "r+b") as file:
-        os.pwrite(file.fileno(), b"damage", address + 100)
+        system.write_at(file.fileno(), b"damage", address + 100)
     with pytest.raises(h5pack.StoreError, match="rows 30 to 30"):
         h5pack.merge(["a.h5"], "out.h5")
     assert not Path("out.h5").exists()

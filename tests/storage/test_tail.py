@@ -1,7 +1,6 @@
 """Direct writes, against buffered ones and a plain bytearray."""
 
 import errno
-import fcntl
 import os
 import random
 import tempfile
@@ -10,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import plain
 import pytest
+from crash_sweep import is_direct
 
 import h5pack
 from h5pack.files import disks
@@ -29,7 +29,7 @@ def direct_bytes(monkeypatch):
     sizes, real = Sizes(), os.pwrite
 
     def pwrite(descriptor, data, address):
-        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT:
+        if is_direct(descriptor):
             if sizes.error:
                 raise OSError(sizes.error, os.strerror(sizes.error))
             sizes.append(real(descriptor, data, address))

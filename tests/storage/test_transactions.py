@@ -1,7 +1,6 @@
 """Checkpoints, rewinds and locks, below `convert`."""
 
 import errno
-import fcntl
 import os
 import random
 import subprocess
@@ -15,7 +14,7 @@ import plain
 import pytest
 from plain import CODECS, exact
 
-from h5pack import DataError, StoreError, Writer, attach
+from h5pack import DataError, StoreError, Writer, attach, system
 from h5pack.files import disks
 from h5pack.ingest.destination import Destination
 from h5pack.scheduler import Scheduler
@@ -208,11 +207,11 @@ def test_column_names_of_any_number_and_spelling():
 
 @pytest.fixture(params=[None, errno.ENOLCK, errno.ENOSYS, 524], ids=["flock", "nfs", "none", "cray"])
 def any_file_system(request, monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise OSError(request.param, "no locks here")
 
     if request.param:
-        monkeypatch.setattr(fcntl, "flock", refuse)
+        monkeypatch.setattr(system, "lock", refuse)
     return request.param
 
 
@@ -231,9 +230,9 @@ def test_a_second_writer_is_refused_and_disturbs_nothing(options):
 @pytest.mark.usefixtures("any_file_system")
 def test_the_lock_of_a_dead_writer_is_taken_over():
     script = """
-import fcntl, os, h5pack
-def refuse(*_): raise OSError(37, "")
-fcntl.flock = refuse
+import os, h5pack.system
+def refuse(*_, **__): raise OSError(37, "")
+h5pack.system.lock = refuse
 writer = h5pack.Writer("s.h5")
 os._exit(0)"""
     subprocess.run([sys.executable, "-c", script], check=True)
@@ -242,6 +241,7 @@ os._exit(0)"""
     assert os.listdir() == ["s.h5"]
 
 
+@pytest.mark.posix("the options of a mount")
 @pytest.mark.parametrize("holder", ["node7 1", ""], ids=["another machine", "just created"])
 @pytest.mark.parametrize("mount", ["rw,local_lock=none", "rw,nolock,vers=3", "rw,localflock"])
 def test_a_lock_file_counts_where_locks_do_not_reach(any_file_system, monkeypatch, mount, holder):
@@ -257,6 +257,7 @@ def test_a_lock_file_counts_where_locks_do_not_reach(any_file_system, monkeypatc
     assert sorted(os.listdir()) == ["mounts", "s.h5"]
 
 
+@pytest.mark.posix("Windows cannot replace an open file")
 def test_an_open_reader_stops_an_append_and_outlives_an_overwrite():
     make()
     with h5py.File("s.h5") as file:
@@ -276,14 +277,14 @@ def test_a_reader_is_told_of_an_append_under_way():
 
 def test_a_read_only_store_is_read_and_not_written(monkeypatch):
     make()
-    real_open = os.open
+    real_open = system.open_descriptor
 
-    def read_only(path, flags, *rest):  # permissions do not bind root
+    def read_only(path, flags=0, *rest):  # permissions do not bind root
         if flags & (os.O_RDWR | os.O_WRONLY) and str(path).endswith(".h5"):
             raise OSError(errno.EACCES, os.strerror(errno.EACCES))
         return real_open(path, flags, *rest)
 
-    monkeypatch.setattr(os, "open", read_only)
+    monkeypatch.setattr(system, "open_descriptor", read_only)
     assert inspect("s.h5", "/").manifest.rows == 3
     with pytest.raises(StoreError, match="cannot be written: Permission denied"):
         Writer("s.h5", append=True)
