@@ -5,7 +5,6 @@ A field's `Field.attrs` may name the last axes of a row under ``dimensions``, an
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ import numpy as np
 
 from h5pack.errors import DataError, quote, quote_some
 from h5pack.schema import Array, Attrs, Field, Ragged, Text, differs
+from h5pack.system import shell_word
 from h5pack.times import TimeScale
 
 #: The attributes that only describe a field. Shards must agree on all others.
@@ -48,7 +48,7 @@ def join_attrs(name: str, before: Attrs, here: Attrs) -> Attrs:
             other = "--axis names the dimension of the rows, and " if own == "dimensions" else ""
             raise DataError(
                 f"{quote(name)} has the {own} {quote(value)} here, but {quote(before[key])} before; "
-                f"{other}if they mean the same, --drop {shlex.quote(f'{name}@{own}')} joins them"
+                f"{other}if they mean the same, --drop {shell_word(f'{name}@{own}')} joins them"
             )
     return {**here, **before}
 
@@ -83,7 +83,7 @@ def new_constants(before: Mapping[str, Constant], here: Mapping[str, Constant]) 
         if difference := _difference(known.values, values):
             raise DataError(
                 f"{quote(name)} is stored once for all rows, but it {difference} before; convert this source "
-                f"apart, {constant.remedy}or join them all the same with --drop {shlex.quote(name)}"
+                f"apart, {constant.remedy}or join them all the same with --drop {shell_word(name)}"
             )
     return {name: constant for name, constant in here.items() if name not in before}
 

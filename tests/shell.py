@@ -1,6 +1,8 @@
 """Making small files, and running h5pack as a process that a test can watch and stop."""
 
+import ctypes
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -14,11 +16,21 @@ import numpy as np
 import h5pack
 
 H5PACK = [sys.executable, "-m", "h5pack"]
+WINDOWS = os.name == "nt"
+
+
+def words(line):
+    """The arguments that a program gets from this line in the system's shell."""
+    if not WINDOWS:
+        return shlex.split(line)
+    split, count = ctypes.windll.shell32.CommandLineToArgvW, ctypes.c_int()
+    split.restype = ctypes.POINTER(ctypes.c_wchar_p)
+    return split(f"program {line}", ctypes.byref(count))[1 : count.value]
 
 
 def write(path, text):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_text(dedent(text))
+    Path(path).write_text(dedent(text), encoding="utf-8", newline="\n")
 
 
 def values(path, field="data"):
@@ -41,13 +53,17 @@ def make_store(path, value=1.0, rows=3):
 @contextmanager
 def started(*command, **options):
     """A process in a group of its own, all of which is gone afterwards. Its messages go to log.txt."""
+    apart = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP} if WINDOWS else {"start_new_session": True}
     with open("log.txt", "w") as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True, **options)
+        process = subprocess.Popen(command, stdout=log, stderr=log, **apart, **options)
     try:
         yield process
     finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+        if WINDOWS:
+            process.kill()  # h5pack's workers end with their parent
+        else:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
 
@@ -57,7 +73,7 @@ def run(*command, timeout=60, **options):
         with suppress(subprocess.TimeoutExpired):
             process.wait(timeout)
         code = process.returncode
-    log = Path("log.txt").read_text()
+    log = Path("log.txt").read_text("utf-8", "replace")
     assert code is not None, f"still running after {timeout} s\n{log}"
     return code, log
 
@@ -72,7 +88,9 @@ def run_script(text, timeout=60):
 def wait_until(condition, process):
     deadline = time.monotonic() + 60
     while not condition():
-        assert process.poll() is None and time.monotonic() < deadline, Path("log.txt").read_text()
+        assert process.poll() is None and time.monotonic() < deadline, Path("log.txt").read_text(
+            "utf-8", "replace"
+        )
         time.sleep(0.002)
 
 

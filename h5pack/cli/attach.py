@@ -44,7 +44,7 @@ def attach(
     if len(sources) < len(fields):
         raise click.UsageError(
             "after the store, give each new field once, as NAME=SOURCE, such as emb=emb.npy; "
-            "quote a glob, as in 'emb=emb/*.npy'"
+            'quote a glob, as in "emb=emb/*.npy"'
         )
     with Progress(quiet=quiet) as progress:
         summary = run_attach(store, sources, as_keywords(flags), progress, overwrite=bool(overwrite))

@@ -131,7 +131,7 @@ def convert(sources: tuple[str, ...], output: str, as_json: bool, quiet: bool, *
 
     \b
       h5pack convert shards/ -o train.h5
-      h5pack convert 'data/*.csv' -o train.h5 --field y=label --dtype float32
+      h5pack convert "data/*.csv" -o train.h5 --field y=label --dtype float32
       h5pack convert X.npy --attach y=y.npy -o train.h5 --compression blosc
 
     A SOURCE is a file, a folder, a quoted glob, @list.txt, a URL or - (stdin).

@@ -2,11 +2,12 @@
 
 import click
 
+from h5pack.cli.flags import FILE
 from h5pack.cli.terminal import show
 
 
 @click.command(short_help="Explain why an HDF5 file is slow to read.")
-@click.argument("file", type=click.Path(readable=False))
+@FILE
 @click.option("--group", metavar="GLOB", help="Look only at these groups or datasets.")
 @click.option("--axis", type=int, default=0, metavar="N", help="The axis along which rows lie. Default: 0.")
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")

@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 import click
 
+from h5pack.system import spell
+
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
@@ -42,6 +44,7 @@ def section(title: str, *flags: tuple[list[str], dict[str, Any]]) -> Callable[[C
     return decorate
 
 
+FILE = click.argument("file", type=click.Path(readable=False), callback=lambda _, __, path: spell(path))
 OUTPUT = flag(
     "-o --output", "OUT.h5", "The store to write: a file or a URL.", required=True, type=click.Path()
 )

@@ -2,11 +2,12 @@
 
 import click
 
+from h5pack.cli.flags import FILE
 from h5pack.cli.terminal import show
 
 
 @click.command(short_help="Show what a store holds.")
-@click.argument("file", type=click.Path(readable=False))
+@FILE
 @click.option("--group", metavar="GLOB", help="The store to show, in a file with several.")
 @click.option("--stats", is_flag=True, help="Read all rows, and add figures and a histogram for each column.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every source, column and category.")

@@ -11,7 +11,7 @@ import click
 from h5pack.cli.terminal import say
 from h5pack.errors import H5packError, UsageError
 from h5pack.files.urls import redact_all
-from h5pack.system import STOPPING
+from h5pack.system import STOPPING, prepare_output
 
 
 class Stopped(BaseException):
@@ -32,17 +32,21 @@ def _open_closed_streams() -> None:
             os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
             os.set_inheritable(descriptor, True)
             if descriptor:
-                setattr(sys, name, open(descriptor, "w", closefd=False))  # noqa: SIM115
+                setattr(sys, name, open(descriptor, "w", encoding="utf-8", closefd=False))  # noqa: SIM115
 
 
 def run(command: click.Command) -> int:
     """Run the command, print any error or signal as one message, and return the exit code."""
     _open_closed_streams()
+    prepare_output()
+    if os.name == "nt" and any(word.startswith("'") and word != "'" for word in sys.argv[1:]):
+        say("h5pack: warning: an argument starts with ', which quotes nothing in cmd.exe; use \" there")
     for number in STOPPING:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _stop)
     try:
-        code = command.main(prog_name="h5pack", standalone_mode=False)
+        # On Windows click would expand every argument as a glob, even a regular expression or a column.
+        code = command.main(prog_name="h5pack", standalone_mode=False, windows_expand_args=False)
         sys.stdout.flush()
         return code if isinstance(code, int) else 0
     except click.ClickException as error:

@@ -5,11 +5,12 @@ import sys
 
 import click
 
+from h5pack.cli.flags import FILE
 from h5pack.cli.terminal import show
 
 
 @click.command(short_help="Check that a store is whole.")
-@click.argument("file", type=click.Path(readable=False))
+@FILE
 @click.option("--group", metavar="GLOB", help="The store to check. Default: every store in the file.")
 @click.option("--sources", is_flag=True, help="Also read the sources again, and compare every value.")
 @click.option(

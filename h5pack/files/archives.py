@@ -161,7 +161,9 @@ def _list_zip(archive: _Archive) -> Contents | None:
         )
         if stat.S_ISLNK(info.external_attr >> 16):
             with home.source(f"{path}/{name}", *member).open(decompress=False) as link:
-                entries[name] = _link_target(name, os.fsdecode(link.read(_LONGEST_LINK_BYTES)))
+                entries[name] = _link_target(
+                    name, link.read(_LONGEST_LINK_BYTES).decode(errors="surrogateescape")
+                )
     return Contents(home, _follow_links(entries))
 
 
@@ -441,7 +443,7 @@ class _ZipMember(Origin):
     def open(self, source: Source, *, peek_only: bool) -> RawFile:
         if self.is_repeated:
             problem = "the zip has a later file of the same name, which may be a newer version of this one"
-            remedy = "--exclude '*~[0-9]*' keeps only the last; to keep all, unpack it with `unzip -B`"
+            remedy = '--exclude "*~[0-9]*" keeps only the last; to keep all, unpack it with `unzip -B`'
             raise DataError(f"{problem}; {remedy}", path=source.path)
         if self.flags & 1:
             raise DataError("the member is encrypted; unpack the zip first", path=source.path)

@@ -7,10 +7,11 @@ from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
-from h5pack.errors import DataError, quote
+from h5pack.errors import DataError
 from h5pack.files.listing import Listing
 from h5pack.files.names import format_suffix, stem, without_query
 from h5pack.schema import Array
+from h5pack.system import shell_word
 
 _TABLES = (".csv", ".tsv", ".jsonl", ".parquet")
 _ENDINGS = re.compile(r"(?:\.[A-Za-z]\w*)+$")
@@ -73,4 +74,4 @@ def _copy(path: str, copy: str) -> DataError:
 
 
 def _exclude(path: str) -> str:
-    return f"--exclude {quote(path.rpartition('/')[2], 300)} or a glob"
+    return f"--exclude {shell_word(path.rpartition('/')[2])} or a glob"

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from h5pack.errors import Note, quote
+from h5pack.errors import Note
 from h5pack.files.names import format_suffix, glob_matcher, without_query
+from h5pack.system import shell_word
 from h5pack.units import count
 
 # Hidden names that tools leave behind, and that nobody needs to hear about.
@@ -20,7 +22,7 @@ class PathGlobs:
     """Globs that each match the last parts of a path."""
 
     def __init__(self, patterns: Iterable[str]) -> None:
-        self._patterns = [pattern.removeprefix("./").rstrip("/") for pattern in patterns]
+        self._patterns = [pattern.replace(os.sep, "/").removeprefix("./").rstrip("/") for pattern in patterns]
         self._tests = list(map(glob_matcher, self._patterns))
 
     def __bool__(self) -> bool:
@@ -77,7 +79,7 @@ class Filters:
     def notes(self) -> list[Note]:
         commonest = Counter(filter(None, map(format_suffix, self.unknown))).most_common(1)
         by_content = (
-            f"--include {quote('*' + commonest[0][0])} reads files by their content" if commonest else ""
+            f"--include {shell_word('*' + commonest[0][0])} reads files by their content" if commonest else ""
         )
         reasons = [
             (self.unknown, "of no known format", by_content or "a file is read if it is named"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import stat
+import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -34,6 +35,7 @@ from h5pack.files.source import STDIN, Held, Pipe, Source
 from h5pack.files.urls import is_url, redact
 from h5pack.native.files import stat_files
 from h5pack.schema import Array
+from h5pack.system import spell
 
 _HEAD_BYTES = 4096
 _LONGEST_LINE_BYTES = 1 << 16
@@ -101,7 +103,7 @@ def _expand_lists(arguments: Sequence[str]) -> Iterator[str]:
     """The arguments, with the lines of each ``@list`` in its place."""
     for argument in arguments:
         if argument.startswith("@") and (os.path.exists(argument[1:]) or not os.path.lexists(argument)):
-            yield from _read_list(argument[1:])
+            yield from map(spell, _read_list(spell(argument[1:])))
         else:
             yield argument
 
@@ -111,6 +113,9 @@ def _read_list(path: str) -> Iterator[str]:
         raise DataError("no such list of files", path=redact(path))
     is_pipe = path == STDIN or not os.path.isfile(path)
     with Source(path, -1, -1, origin=Pipe() if is_pipe else None).open() as stream:
+        if stream.peek(2) == b"\xff\xfe":  # as Windows PowerShell writes
+            yield from filter(str.strip, re.split("\r?\n", stream.read().decode("utf-16", "replace")))
+            return
         if stream.peek(3) == b"\xef\xbb\xbf":
             stream.read(3)
         # A list from `find -print0` has NULs, and then its names may hold newlines.
@@ -120,7 +125,8 @@ def _read_list(path: str) -> Iterator[str]:
             *lines, rest = (rest + block).split(separator)
             if len(rest) > _LONGEST_LINE_BYTES or (separator == b"\n" and b"\0" in block):
                 raise DataError("this is not a list of paths, one a line", path=path)
-            yield from (os.fsdecode(line.removesuffix(b"\r")) for line in lines if line.strip())
+            names = (line.removesuffix(b"\r") for line in lines if line.strip())
+            yield from (name.decode(sys.getfilesystemencoding(), "surrogateescape") for name in names)
 
 
 def _spells_extension(pattern: str) -> bool:
@@ -143,7 +149,8 @@ class _Finder:
             *(suffix + packed for packed in COMPRESSION_SUFFIXES for suffix in plain),
         )
         ignored = stat_files("", list(ignore))
-        self._ignored = set(ignored[ignored["type"] != 0][["device", "inode"]].tolist())
+        # Some of Windows' network drives give every file the inode 0.
+        self._ignored = set(ignored[ignored["inode"] != 0][["device", "inode"]].tolist())
         self._ignored_urls = set(filter(is_url, ignore))
         #: The files of unknown endings, which wait until their argument is known to give nothing else.
         self._waiting: list[_File] = []
@@ -234,7 +241,7 @@ class _Finder:
         """Add what matches in a folder, in natural order. Links are followed, except in a circle."""
         try:
             status = os.stat(folder or ".")
-            if (identity := (status.st_dev, status.st_ino)) in above:
+            if (identity := (status.st_dev, status.st_ino)) in above and status.st_ino:
                 return
             with os.scandir(folder or ".") as entries:
                 names = natural_order(map(_name_of, entries))

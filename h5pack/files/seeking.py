@@ -14,13 +14,13 @@ import numpy as np
 from h5pack.errors import DataError
 from h5pack.files.source import Source, Stream
 from h5pack.schema import Array, DType
+from h5pack.system import MEMORY_FOLDER
 from h5pack.units import MIB
 
 #: More than this of a stream that cannot seek goes to an unnamed scratch file, and not to memory.
 SPOOL_BYTES = 32 * MIB
 
 _PIECE_BYTES = 4 * MIB
-_IN_MEMORY_FOLDER = "/dev/shm"
 
 
 def read_into(file: Any, array: Array) -> Array:
@@ -40,7 +40,7 @@ def read_array(file: Any, shape: tuple[int, ...], dtype: DType, *, fortran: bool
 
 
 def is_member(source: Source) -> bool:
-    """Whether a source lies in an archive. Such a one is never written to disk."""
+    """Whether a source lies in an archive. Such a one is kept off the disk."""
     return source.origin is not None and source.origin.is_member
 
 
@@ -85,15 +85,14 @@ def local_file(source: Source, stream: Stream) -> Iterator[str]:
         return
     import tempfile
 
-    folder = _IN_MEMORY_FOLDER if is_member(source) else tempfile.gettempdir()
-    if not os.path.isdir(folder):
-        raise DataError("such a file cannot be read inside an archive on this system; unpack it first")
+    folder = (is_member(source) and MEMORY_FOLDER) or tempfile.gettempdir()
     with ExitStack() as stack:
         try:
-            scratch = stack.enter_context(tempfile.NamedTemporaryFile(prefix="h5pack-", dir=folder))
-            shutil.copyfileobj(stream, scratch, _PIECE_BYTES)
-            scratch.flush()
+            descriptor, path = tempfile.mkstemp(prefix="h5pack-", dir=folder)
+            stack.callback(os.unlink, path)
+            with open(descriptor, "wb") as scratch:  # Windows lets a library open it only once it is closed
+                shutil.copyfileobj(stream, scratch, _PIECE_BYTES)
         except OSError as error:
             problem = f"it could not be copied to {folder} ({error.strerror}); convert a plain local file"
             raise DataError(problem) from None
-        yield scratch.name
+        yield path

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from h5pack.errors import DataError, Note, quote, quote_some
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.table import Table
+from h5pack.system import shell_word
 
 
 class Steps(NamedTuple):
@@ -53,6 +53,6 @@ def advise(lengths: Mapping[str, int], largest: str) -> str:
     """The flag that lines up arrays of these lengths. Actions are one fewer than the ``largest``, if any."""
     like = next((name for name, length in lengths.items() if length == lengths[largest] - 1), largest)
     return (
-        f"--rows-like {shlex.quote(like)} gives {lengths[like]:,} rows, cuts the last step off what is one "
+        f"--rows-like {shell_word(like)} gives {lengths[like]:,} rows, cuts the last step off what is one "
         "longer and repeats the rest"
     )

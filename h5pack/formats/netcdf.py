@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import re
-import shlex
 import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator
@@ -40,6 +40,7 @@ from h5pack.reading.readers import text_names, to_ragged
 from h5pack.schema import Array, DType, Text, Values
 from h5pack.storage.read.conventions import ATTRIBUTES, SCALING, interpret
 from h5pack.storage.read.geometry import without_axis
+from h5pack.system import shell_word
 
 # The netCDF library is not thread-safe. Only reading takes this lock: jobs decode side by side.
 _LIBRARY = threading.RLock()
@@ -75,8 +76,7 @@ def _opened(path: str, options: ReadOptions) -> Iterator[tuple[Any, list[str]]]:
         usual = library.get_chunk_cache()
         library.set_chunk_cache(_CACHE_BYTES)
         try:
-            # A relative path could be taken for a URL. Latin-1 hands over the bytes of any path as they are.
-            file = library.Dataset(os.fsencode(os.path.abspath(path)).decode("latin-1"), encoding="latin-1")
+            file = _open(library, os.path.abspath(path))  # a relative path could be taken for a URL
         finally:
             library.set_chunk_cache(*usual)
     try:
@@ -91,6 +91,13 @@ def _opened(path: str, options: ReadOptions) -> Iterator[tuple[Any, list[str]]]:
     finally:
         with _LIBRARY:
             file.close()
+
+
+def _open(library: Any, path: str) -> Any:
+    if os.name == "nt" and not path.isascii():  # the library takes only paths in the machine's code page
+        with open(path, "rb") as file:
+            return library.Dataset("mapped", memory=mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    return library.Dataset(os.fsencode(path).decode("latin-1"), encoding="latin-1")  # the bytes as they are
 
 
 def _least_size(file: Any) -> int:
@@ -148,7 +155,7 @@ def _refuse_sources(group: Any) -> None:
     """Sub-groups that hold the same variables, such as stations, are more rows, and not more fields."""
     kinds = [frozenset(inner.variables) for inner in group.groups.values() if inner.variables]
     if not group.variables and len(set(kinds)) < len(kinds):
-        remedy = f"name them, as in --from-group {shlex.quote(f'{group.path}/*'.lstrip('/'))}"
+        remedy = f"name them, as in --from-group {shell_word(f'{group.path}/*'.lstrip('/'))}"
         raise DataError(f"its groups {quote_some(group.groups)} are alike; {remedy}")
 
 

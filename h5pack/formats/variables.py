@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,6 +18,7 @@ from h5pack.formats.options import ReadOptions
 from h5pack.formats.table import BLOCK_BYTES, Job, Table
 from h5pack.reading.readers import plain_parts
 from h5pack.schema import Array, Attrs, Coded, DType, Ragged, Text, Values, field_names, unique_names
+from h5pack.system import shell_word
 from h5pack.units import MIB, format_size
 
 #: The most that is read at once so as to decode tall chunks only once. Taller ones are decoded again.
@@ -104,7 +104,7 @@ def cut_rows(rows: int, row_bytes: int, chunk_rows: int, block_bytes: int = BLOC
 
 
 def unreadable(name: str, what: object) -> DataError:
-    return DataError(f"{quote(name)} holds {what}; leave it out with --drop {shlex.quote(name)}")
+    return DataError(f"{quote(name)} holds {what}; leave it out with --drop {shell_word(name)}")
 
 
 def plain_columns(
@@ -280,7 +280,7 @@ class Group:
         largest = max((name for name in lengths if name not in others), key=sizes.__getitem__)
         problem = (
             f"the datasets differ in their number of rows: {', '.join(listed)}; "
-            f"{episodes.advise(lengths, largest)}; --drop {shlex.quote(','.join(others))} keeps those with "
+            f"{episodes.advise(lengths, largest)}; --drop {shell_word(','.join(others))} keeps those with "
             f"{kept:,}; --ragged keeps all as one row"
         )
         shapes = [self.shapes.get(name, ()) for name in lengths]
@@ -294,7 +294,7 @@ def _advise_repeating(fields: Mapping[str, Variable]) -> str:
     largest = max(
         fields, key=lambda name: (fields[name].role == "rows", fields[name].row_bytes()), default=""
     )
-    like = shlex.quote(largest)
+    like = shell_word(largest)
     return f"repeat it on each row with --rows-like {like}, make each source one row with --stack, "
 
 
@@ -305,7 +305,7 @@ def _check_size(constants: Mapping[str, Variable]) -> None:
         raise DataError(
             f"what does not lie along its rows is stored once, and takes {format_size(total)}, where the "
             f"limit is {format_size(MAX_CONSTANT_BYTES)}; leave out the largest with "
-            f"--drop {shlex.quote(largest)}, or convert it by itself with --from-group"
+            f"--drop {shell_word(largest)}, or convert it by itself with --from-group"
         )
 
 

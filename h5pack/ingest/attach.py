@@ -25,6 +25,7 @@ from h5pack.scheduler import DEFAULT_MEMORY
 from h5pack.schema import Array, field_names
 from h5pack.storage.existing import Existing, inspect
 from h5pack.storage.history import Addition
+from h5pack.system import spell
 
 
 def attach(
@@ -80,7 +81,7 @@ def run_attach(
                 "--pair puts files in the order of the sources, so it excludes rows= and --order stored"
             )
         recipe = replace(options.recipe, pair="position" if by_position else pair)
-        addition = Addition(None, os.getcwd(), recipe.to_json(), store.manifest.rows)
+        addition = Addition(None, spell(os.getcwd()), recipe.to_json(), store.manifest.rows)
         addition = replace(addition, in_source_order=order == "sources", optional=rows is not None)
         files = (
             {} if by_position else rows_of_files(store, destination.path, destination.group, addition.rows)
@@ -92,11 +93,11 @@ def run_attach(
                 own = replace(addition, new=before.new if before else name not in store.contents)
                 field = NewField(name, own, places, commit, work.scheduler)
                 if _is_path(source):
-                    own = replace(own, source=os.fspath(source))
+                    own = replace(own, source=as_path(source, name))
                     plan = plan_addition(name, own, options, store, list(files))
                     observer.note(*plan.notes)
                     try:
-                        field.read_files(plan, os.fspath(source), files.values(), observer)
+                        field.read_files(plan, str(own.source), files.values(), observer)
                     except DataError as error:
                         if "--ragged" in error.problem:
                             error.problem += ", so convert the files that way first, and attach that store"

@@ -26,6 +26,7 @@ from h5pack.storage.existing import Existing
 from h5pack.storage.format import Manifest
 from h5pack.storage.ledger import Role
 from h5pack.storage.moves import follow_moves
+from h5pack.system import spell
 
 # These choose the files, or give fields that are joined anew. They do not change the rows of a source.
 _APART_FROM_ROWS = {"include", "exclude", "labels", "attach"}
@@ -263,7 +264,7 @@ class Changes:
             for file, source in enumerate(listing[: len(numbers)]):
                 entries[files.firsts[file] : numbers[file] + 1] = files.entries_of(file, source)
         recipe = plan.recipe.to_json()
-        runs = [replace(run, folder=os.getcwd(), recipe=recipe) for run in self.manifest.runs]
+        runs = [replace(run, folder=spell(os.getcwd()), recipe=recipe) for run in self.manifest.runs]
         manifest = replace(self.manifest, runs=runs, moves=self.moves())
         return replace(self.old, entries=entries, manifest=manifest)
 

@@ -37,6 +37,7 @@ from h5pack.schema import Array, first_difference
 from h5pack.storage.existing import Existing, inspect
 from h5pack.storage.history import Run
 from h5pack.storage.ledger import Entry, Role
+from h5pack.system import spell
 
 _MAX_DIFFERENCES = 20
 
@@ -88,8 +89,9 @@ def _with_transform(recipe: Recipe, transform: str | None) -> Recipe:
     if transform is None:
         raise UsageError(f"the store was made with --transform {recipe.transform}; give it again")
     file, _, function = transform.rpartition(":")
+    file = spell(file)
     return replace(
-        recipe, transform=f"{os.path.abspath(file)}:{function}" if os.path.isfile(file) else transform
+        recipe, transform=f"{spell(os.path.abspath(file))}:{function}" if os.path.isfile(file) else transform
     )
 
 
@@ -144,7 +146,7 @@ def _find_again(entries: list[Entry], options: ReadOptions) -> Listing:
             )
         holder = entry.path
         while holder and not os.path.exists(holder):
-            holder = os.path.dirname(holder)
+            holder = holder.rpartition("/")[0]
         arguments[holder if os.path.isfile(holder) else entry.path] = None
         if entry.path not in arguments:
             archives.add(holder)

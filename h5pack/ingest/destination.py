@@ -22,6 +22,7 @@ from h5pack.storage.existing import Existing, inspect, is_hdf5
 from h5pack.storage.journal import remove_journal
 from h5pack.storage.locks import OutputLock, try_lock
 from h5pack.storage.write.output import Keep, Output
+from h5pack.system import NOT_IN_NAMES, spell
 from h5pack.units import parse_size
 
 _SAME_SCHEMES = {"s3a": "s3://", "gcs": "gs://", "abfs": "az://", "file": "", "local": ""}
@@ -58,12 +59,14 @@ class Destination:
         sync: bool = False,
         url: str | None = None,
     ) -> None:
-        if path.endswith(os.sep):
+        if path.endswith("/"):
             raise _names_folder(path)
+        if odd := set(os.path.basename(path)).intersection(NOT_IN_NAMES):
+            raise StoreError(f"{path}: a file's name cannot hold {min(odd)} here; --to-group names a group")
         if overwrite and append:
             raise UsageError("--overwrite and --append exclude each other")
         self.name = path
-        self.path = os.path.realpath(path)  # a link keeps pointing at the store
+        self.path = spell(os.path.realpath(path))  # a link keeps pointing at the store
         #: Where the store ends up: there, or at the URL that it is uploaded to.
         self._target = _place(url) if url else self.path
         self.group = group_path(group)
@@ -235,7 +238,7 @@ def _place(path: str) -> str:
     if not is_url(path):
         return path
     scheme, _, rest = url_name(path).partition("://")
-    return _SAME_SCHEMES.get(scheme, f"{scheme}://") + rest
+    return spell(_SAME_SCHEMES.get(scheme, f"{scheme}://") + rest)
 
 
 def _would_find(source: str, place: str) -> bool:

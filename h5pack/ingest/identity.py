@@ -29,6 +29,9 @@ from h5pack.ingest.recipe import Recipe
 from h5pack.schema import Array
 from h5pack.storage.existing import Existing
 from h5pack.storage.ledger import UNKNOWN, Entry, Role
+from h5pack.system import spell
+
+_TICK_NS = 100
 
 
 class Recorded(NamedTuple):
@@ -62,11 +65,17 @@ def is_unchanged(source: Source, entry: Entry, *, doubt: bool = False) -> bool:
     """
     if source.is_pipe or source.size != entry.size:
         return False
-    same_time = source.mtime_ns == entry.mtime_ns != UNKNOWN
+    same_time = _same_time(source, entry)
     if entry.crc32 == UNKNOWN:
         return same_time and (not doubt or entry.stamp in (source.stamp, UNKNOWN))
     trusted = entry.stamp == source.stamp or (entry.stamp == UNKNOWN and not doubt)
     return (same_time and trusted) or crc32_of(source) == entry.crc32
+
+
+def _same_time(source: Source, entry: Entry) -> bool:
+    """Windows sees a time that Linux gave to a file without its last digits."""
+    early, late = sorted((source.mtime_ns, entry.mtime_ns))
+    return entry.mtime_ns != UNKNOWN and early in (late, late - late % _TICK_NS)
 
 
 def crc32_of(source: Source, nbytes: int = 1 << 62) -> int:
@@ -112,7 +121,7 @@ def find_known(
         for each in recorded_files(store)
         if (each.entry.role == Role.ATTACHED) == (attached is not None) and each.number not in others
     ]
-    here, entries = os.getcwd(), store.entries
+    here, entries = spell(os.getcwd()), store.entries
     by_path = {entry.path: number for number, folder, entry in recorded if folder == here}
     numbers = np.array([by_path.get(path, -1) for path in listing.paths()], np.int64)
     facts = np.array([*(entry[1:] for entry in entries), (UNKNOWN,) * 5], np.int64)
@@ -178,7 +187,7 @@ class _Search:
     def _place(self, file: Recorded, *, may_be_link: bool = True) -> str:
         if is_url(file.entry.path):
             return unquote(file.entry.path)
-        head, name = os.path.split(file.path)
+        head, name = os.path.split(spell(file.path) if may_be_link else file.path)
         place = os.path.join(self._real_folder(head), name)
         return os.path.realpath(place) if may_be_link and os.path.islink(place) else place
 
@@ -203,7 +212,7 @@ class _Search:
         """
         moves: dict[Path, Path] = {}
         for (old, new), twins in self._find_twins(lost).items():
-            if len(twins) > 1 or lost[twins[0][0]].mtime_ns == twins[0][1].entry.mtime_ns:
+            if len(twins) > 1 or _same_time(lost[twins[0][0]], twins[0][1].entry):
                 for file, each in twins:
                     self._numbers[file] = each.number
                 if not old.exists():
@@ -224,14 +233,15 @@ class _Search:
                 entry = each.entry
                 # Beside its original, a copy gives rows of its own if its path gives other values.
                 said = values_of_path(entry.path, self._recipe) if os.path.exists(each.path) else None
-                content = entry.mtime_ns if entry.crc32 == UNKNOWN else entry.crc32
+                content = entry.mtime_ns // _TICK_NS if entry.crc32 == UNKNOWN else entry.crc32
                 alike[os.path.basename(entry.path), entry.size][content, said].append(each)
         twins: dict[tuple[Path, Path], list[tuple[int, Recorded]]] = defaultdict(list)
         for file, source in lost.items():
             by_content = alike.get((os.path.basename(source.path), source.size))
             if not (source.is_local and by_content):
                 continue
-            contents, said = (crc32_of(source), source.mtime_ns), values_of_path(source.path, self._recipe)
+            contents = crc32_of(source), source.mtime_ns // _TICK_NS
+            said = values_of_path(source.path, self._recipe)
             waiting = next(filter(None, map(by_content.get, product(contents, (said, None)))), None)
             if waiting and (waiting[0].entry.crc32 != UNKNOWN or _same_content(source, waiting[0])):
                 each = waiting.popleft()

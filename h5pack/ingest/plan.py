@@ -34,6 +34,7 @@ from h5pack.schema import Array, Schema
 from h5pack.storage.existing import Existing
 from h5pack.storage.format import Manifest
 from h5pack.storage.history import LabelFile, Run
+from h5pack.system import spell
 
 if TYPE_CHECKING:
     from h5pack.ingest.stages.moved import MovedRows
@@ -228,7 +229,7 @@ class Plan:
         return Run(
             first_source,
             first_row,
-            os.getcwd(),
+            spell(os.getcwd()),
             self.recipe.to_json(),
             self.digest(),
             READER_VERSIONS,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -116,14 +117,14 @@ def _repeats(listing: Listing, options: Options) -> list[Note]:
     """A file that is named twice is read twice. One that comes twice in any other way is refused."""
     if len(options.sources) < 2 or listing.has_pipe:
         return []
-    recipe, named = options.recipe, Counter(map(os.path.normpath, options.sources))
-    counts = Counter(map(os.path.normpath, listing.paths()))
+    recipe, named = options.recipe, Counter(map(posixpath.normpath, options.sources))
+    counts = Counter(map(posixpath.normpath, listing.paths()))
     repeated = {path: times for path, times in counts.items() if times > 1}
     for path, times in repeated.items():
         if named[path] != times or recipe.include or recipe.exclude or recipe.attach:
             raise UsageError(
                 f"the sources give {path} {times} times, which would repeat its rows; give it once, "
-                "and quote the globs of flags, as in --exclude '*.tmp'"
+                'and quote the globs of flags, as in --exclude "*.tmp"'
             )
     return [Note("repeats", f"{path} is named {n} times, and read each time") for path, n in repeated.items()]
 
@@ -134,7 +135,7 @@ def _read_model(like: str) -> Existing:
     if is_url(like):  # a colon in its login, port or query starts no group
         found = re.fullmatch(r"(.+?://[^/]*/[^?]*\.\w+):([^?:@]*)(\?.*)?", like)
         path, group = (found[1] + (found[3] or ""), found[2]) if found else (like, "")
-    elif os.path.exists(like) or not path:
+    elif os.path.exists(like) or ":" not in os.path.splitdrive(like)[1][1:]:
         path, group = like, ""
     model = inspect(path, group_path(group))
     if not model.schema:

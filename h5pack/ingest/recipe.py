@@ -19,6 +19,7 @@ from h5pack.formats.options import MEDIA_TARGETS, Layout, Target
 from h5pack.formats.registry import FORMATS
 from h5pack.schema import DType, Field, field_names
 from h5pack.storage.existing import Existing
+from h5pack.system import spell
 
 Pairs: TypeAlias = tuple[tuple[str, str], ...]
 Function: TypeAlias = Callable[[dict[str, Any], str], Mapping[str, Any]]
@@ -221,6 +222,9 @@ def _parsed(name: str, value: Any) -> Any:
             return _groups(value)
         case "drop" | "na" | "include" | "exclude":
             return tuple(map(str, _several(value)))
+        case "transform" if isinstance(value, str):
+            where, colon, function = value.rpartition(":")
+            return spell(where) + colon + function if "/" in spell(where) else value
         case "names":
             return tuple(
                 str(each).strip() for each in (value.split(",") if isinstance(value, str) else value)
@@ -242,7 +246,7 @@ def flag_of(name: str) -> str:
 def as_path(value: Any, what: str) -> str:
     if not isinstance(value, str | os.PathLike):
         raise UsageError(f"{what} must be a path, not {type(value).__name__}")
-    return str(os.fspath(value))
+    return spell(str(os.fspath(value)))
 
 
 def parse_target(name: Any) -> Target:
@@ -271,7 +275,7 @@ def _categories(value: Any) -> tuple[tuple[str, tuple[str, ...]], ...]:
         field, given = item if isinstance(item, list | tuple) else parse_pairs(item, "categories")[0]
         if isinstance(given, str) and given.startswith("@"):
             try:
-                with open(given[1:], encoding="utf-8-sig") as file:
+                with open(spell(given[1:]), encoding="utf-8-sig") as file:
                     given = [line for line in file.read().splitlines() if line]
             except (OSError, UnicodeError) as error:
                 reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8"

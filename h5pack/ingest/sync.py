@@ -29,6 +29,7 @@ from h5pack.reading.store import Store
 from h5pack.schema import Array
 from h5pack.storage.format import Manifest
 from h5pack.storage.moves import first_path
+from h5pack.system import spell
 
 # The traits that give a column's type, and not its spelling. A sync keeps them, so types never narrow.
 _KINDS = Trait.GAP | Trait.BOOL | Trait.INT | Trait.FLOAT | Trait.BIG | Trait.TEXT
@@ -165,7 +166,7 @@ class Sync:
         """No rows change. Record the files that were moved or touched, so that they are known next time."""
         renewed = self._changes.renewed(len(self.plan.listing))
         assert renewed.manifest is not None
-        moved = any(run.folder != os.getcwd() for run in self._manifest.runs)
+        moved = any(run.folder != spell(os.getcwd()) for run in self._manifest.runs)
         if (moved or renewed.entries != self._old.entries) and self._destination.is_free():
             with closing(
                 Commit(self._destination, self._work.scheduler, self._work.observer, in_place=True)

@@ -28,7 +28,7 @@ from h5pack.ingest.fields.align import Aligner
 from h5pack.ingest.fields.cast import retype
 from h5pack.ingest.fields.fit import lists_to_arrays
 from h5pack.ingest.options import choose_tuning
-from h5pack.ingest.recipe import Recipe, parse_target
+from h5pack.ingest.recipe import Recipe, as_path, parse_target
 from h5pack.ingest.rowbuffer import RowBuffer
 from h5pack.ingest.rows import Heading, Result, Rows
 from h5pack.ingest.summary import Observer
@@ -80,7 +80,9 @@ class Writer:
         self._fields: dict[str, Field] = {}
         with ExitStack() as stack:
             self._scheduler = stack.enter_context(Scheduler(workers, memory))
-            self._destination = Destination(os.fspath(path), group, overwrite=overwrite, append=append)
+            self._destination = Destination(
+                as_path(path, "the store"), group, overwrite=overwrite, append=append
+            )
             stack.enter_context(self._destination)
             appended = self._destination.appended
             old = appended.manifest if appended else None
@@ -127,7 +129,8 @@ class Writer:
         if not self._release.alive:
             raise UsageError("the writer is closed")
         self._drain()
-        source = self._source if source is None else os.fspath(source)
+        source = as_path(source, "source=") if isinstance(source, os.PathLike) else source
+        source = self._source if source is None else source
         try:
             block = self._prepare(rows)
         except DataError as error:

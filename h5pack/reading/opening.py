@@ -23,6 +23,7 @@ from h5pack.storage.format import Manifest
 from h5pack.storage.read.catalog import Member, chosen_fields, find_members
 from h5pack.storage.read.handle import CacheChoice, OpenFile, open_file
 from h5pack.storage.read.memory import Memory
+from h5pack.system import spell
 
 Path = str | os.PathLike[str]
 
@@ -100,7 +101,7 @@ def expand(paths: Path | Iterable[Path]) -> list[str]:
     """The files that paths, URLs and globs of either stand for. URLs keep their secrets."""
     found = []
     for path in map(os.fsdecode, [paths] if isinstance(paths, str | bytes | os.PathLike) else paths):
-        matches = _expand_url(path) if is_url(path) else _expand_path(path)
+        matches = _expand_url(path) if is_url(path) else _expand_path(spell(path))
         if not matches:
             raise StoreError(f"no file matches {redact(path)}")
         found += matches
@@ -112,7 +113,7 @@ def expand(paths: Path | Iterable[Path]) -> list[str]:
 def _expand_path(path: str) -> list[str]:
     if os.path.exists(path) or not is_glob(path):
         return [path]
-    return sorted(glob.glob(path, recursive=True), key=natural_key)
+    return sorted(map(spell, glob.glob(path, recursive=True)), key=natural_key)
 
 
 def _expand_url(url: str) -> list[str]:

@@ -38,7 +38,7 @@ def export(
     """
     if not isinstance(store, Store):
         raise UsageError(f"export takes what h5pack.open gives, or a view of it, not {type(store).__name__}")
-    output = os.fspath(output)
+    output = system.spell(os.fspath(output))
     suffix = os.path.splitext(redact(output))[1].lower()
     if suffix not in _PARQUET + _ARROW:
         raise UsageError(f"{redact(output)} must end in .parquet or .arrow; `h5pack cat` prints CSV")

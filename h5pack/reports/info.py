@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from dataclasses import asdict
 from typing import Any
 
@@ -12,6 +11,7 @@ from h5pack.storage import format as layout
 from h5pack.storage.ledger import Role
 from h5pack.storage.read.handle import OpenFile
 from h5pack.storage.read.survey import Inventory, find_stores, surveyed
+from h5pack.system import shell_word
 from h5pack.text_tables import one_line, some, table
 from h5pack.units import count, format_size
 
@@ -113,7 +113,7 @@ def lines(records: list[Record]) -> list[str]:
         ]
         for record in records
     ]
-    command = shlex.join(["h5pack", "info", path, "--group", records[-1]["group"]])
+    command = " ".join(map(shell_word, ["h5pack", "info", path, "--group", records[-1]["group"]]))
     return [
         f"{one_line(path)}: {len(records)} stores, {format_size(records[0]['file_bytes'])}",
         *table(rows, right=(1, 2)),

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-import shlex
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from itertools import count
+from itertools import count, filterfalse, islice
 
 from h5pack.files.urls import is_url
 from h5pack.reports.diagnosis import pattern_of, without
 from h5pack.storage.read.survey import Dataset, within
+from h5pack.system import shell_word
 
 
 class Remedies:
@@ -110,13 +110,12 @@ class Remedies:
             if names := {each.name for each in dataset.filters} - {"shuffle", "fletcher32"}:
                 words += ["--compression", "gzip" if "gzip" in names else "blosc"]
             stem = os.path.splitext(os.path.basename(path) if is_url(path) else path)[0]
-            self._outputs[pattern] = shlex.join([*words, "-o", self._free_name(stem)])
+            self._outputs[pattern] = " ".join(map(shell_word, [*words, "-o", self._free_name(stem)]))
         return self._outputs[pattern]
 
     def _free_name(self, stem: str) -> str:
         names = (f"{stem}-packed{n if n > 1 else ''}.h5" for n in count(1))
-        taken = {shlex.split(line)[-1] for line in self._outputs.values()}
-        return next(name for name in names if name not in taken and not os.path.lexists(name))
+        return next(islice(filterfalse(os.path.lexists, names), len(self._outputs), None))
 
 
 def _parent(path: str) -> str:

@@ -7,6 +7,7 @@ import fcntl
 import mmap
 import os
 import resource
+import shlex
 import signal
 import sys
 from collections.abc import Callable
@@ -249,3 +250,25 @@ def hand_over(descriptor: int) -> Any:
 
 def take_over(handed: Any) -> int:
     return int(handed.detach())
+
+
+# Paths and the shell.
+
+#: A folder whose files stay in memory, if the system has one.
+MEMORY_FOLDER = "/dev/shm" if sys.platform == "linux" else None
+#: The characters that no file's name can hold, apart from the slash.
+NOT_IN_NAMES = ""
+
+
+def spell(path: str) -> str:
+    """A path as h5pack shows, matches and records it, with slashes. Every path from outside comes by here."""
+    return path
+
+
+def shell_word(text: str) -> str:
+    """Text as one word of a command that the user may paste into this system's shell."""
+    return shlex.quote(text)
+
+
+def prepare_output() -> None:
+    """Make stdout and stderr write the same bytes on every system, and raise `BrokenPipeError` alike."""

@@ -5,16 +5,19 @@ from __future__ import annotations
 import ctypes
 import errno
 import getpass
+import io
 import mmap
 import msvcrt
 import os
+import re
 import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from ctypes import byref, c_int64, c_size_t, c_uint64, c_void_p
-from ctypes.wintypes import BOOL, DWORD, HANDLE, LPCWSTR
+from ctypes.wintypes import BOOL, DWORD, HANDLE, LPCWSTR, WIN32_FIND_DATAW
+from functools import lru_cache
 from typing import Any
 
 assert sys.platform == "win32"
@@ -328,3 +331,80 @@ def hand_over(descriptor: int) -> Any:
 
 def take_over(handed: Any) -> int:
     return msvcrt.open_osfhandle(handed.detach(), os.O_NOINHERIT)
+
+
+# Paths and the shell.
+
+MEMORY_FOLDER: str | None = None
+NOT_IN_NAMES = '<>:"|?*'
+
+_find_first = _function("FindFirstFileW", LPCWSTR, c_void_p, result=HANDLE)
+_find_close = _function("FindClose", HANDLE)
+
+
+def _allow_long_paths() -> None:
+    """Lift the limit of 260 characters for this process, with HDF5 and every other library in it.
+
+    This is the bit that Windows sets in a process if the machine has ``LongPathsEnabled``. Microsoft does not
+    document it, but Go's runtime sets it in every program.
+    """
+    find_process_block = ctypes.WinDLL("ntdll").RtlGetCurrentPeb
+    find_process_block.restype = c_void_p
+    ctypes.c_ubyte.from_address(find_process_block() + 3).value |= 0x80
+
+
+_allow_long_paths()
+
+
+def spell(path: str) -> str:
+    """Also expands ``~`` and variables, which shells here leave, and gives each name its case on disk."""
+    if re.match(r"[^/\\]{2,}://", path):  # a URL
+        return path
+    if re.search(r"^~($|[/\\])|[%$]", path) and not os.path.lexists(path):
+        path = os.path.expandvars(os.path.expanduser(path) if path[:2] in ("~", "~/", "~\\") else path)
+    path = re.sub(r"(?i)^//\?/UNC/", "//", path.replace("\\", "/"))
+    path = re.sub(r"^(//[?.])?/(?=[A-Za-z]:)", "", path)  # as in \\?\C:\x, and in file:///C:/x
+    drive, rest = os.path.splitdrive(re.sub(r"^//\?/", "//./", path))
+    if drive.endswith(":") and not rest.startswith("/"):  # from that drive's working folder
+        return spell(os.path.join(os.path.abspath(drive), rest))
+    spelled = drive.upper() if drive.endswith(":") else drive
+    for name in re.split("(/)", rest):
+        spelled += name if name in ("", "/", ".", "..") else _name_on_disk(os.path.abspath(spelled), name)
+    return spelled
+
+
+@lru_cache(64)  # the lines of a list share their folders
+def _name_on_disk(folder: str, name: str) -> str:
+    found = WIN32_FIND_DATAW()
+    if set(name).isdisjoint(NOT_IN_NAMES):
+        with suppress(OSError):
+            _find_close(_find_first(os.path.join(folder, name), byref(found)))
+    return str(found.cFileName) if found.cFileName.lower() == name.lower() else name
+
+
+def shell_word(text: str) -> str:
+    """Double quotes serve in both cmd and PowerShell. Backslashes are doubled only before one."""
+    if re.fullmatch(r"[\w+=:./-]+", text):
+        return text
+    return '"' + re.sub(r'(\\+)(?="|\Z)', r"\1\1", text).replace('"', r"\"") + '"'
+
+
+class _Output(io.FileIO):
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if error.errno == errno.EINVAL:  # as the C library reports a pipe that nobody reads
+                raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE)) from None
+            raise
+
+
+def prepare_output() -> None:
+    """Python speaks Unicode to a console, but gives a file or pipe the code page, and CRLF."""
+    for name in ("stdout", "stderr"):
+        old = getattr(sys, name)
+        if old.isatty():
+            old.reconfigure(encoding="utf-8", errors=old.errors)  # NUL passes for a console
+        else:
+            raw = io.BufferedWriter(_Output(old.fileno(), "w", closefd=False))
+            setattr(sys, name, io.TextIOWrapper(raw, "utf-8", old.errors, "\n", name == "stderr"))

@@ -17,6 +17,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from shell import words
 
 from h5pack.errors import DataError, UsageError
 from h5pack.files import archives
@@ -110,7 +111,7 @@ def test_what_a_folder_passes_over():
 
 def test_unknown_extensions_are_read_when_asked_for():
     make("d/1.log")
-    with pytest.raises(DataError, match=r"no files to read.*1 file of no known format.*--include '\*\.log'"):
+    with pytest.raises(DataError, match=r"no files to read.*1 file of no known format.*--include .\*\.log."):
         find("d")
     assert paths("d", include=("*.log",)) == paths("d", format="csv") == paths("d/*") == ["d/1.log"]
     make("d/a.csv")
@@ -133,7 +134,7 @@ def test_spare_endings_are_read_only_where_there_is_nothing_else(root):
 def exclude_as_advised(root, problem):
     with pytest.raises(DataError, match=problem) as caught:
         find(root)
-    return paths(root, exclude=(re.search(r"--exclude '(.*?)'", str(caught.value))[1],))
+    return paths(root, exclude=(*words(re.search(r"--exclude (.*?) or a glob", str(caught.value))[1]),))
 
 
 @pytest.mark.parametrize("root", ["d", "d.zip"])

@@ -5,7 +5,6 @@ import gzip
 import os
 import pickle
 import re
-import shlex
 import warnings
 from pathlib import Path
 
@@ -15,11 +14,13 @@ import pandas as pd
 import plain
 import pytest
 from objects import columns, dump, pack, refusal, same, tables
+from shell import words
 
 import h5pack
 from h5pack.files.source import Source
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.registry import read_jobs
+from h5pack.system import shell_word
 
 # PyTables warns whenever pandas has it pickle an attribute.
 pytestmark = pytest.mark.filterwarnings("ignore:serializing objects with pickle")
@@ -92,7 +93,7 @@ def test_a_sub_group_that_only_some_groups_have_is_refused():
 def test_groups_that_are_alike_are_never_taken_for_fields():
     write({f"data/demo_{n}/x": GRID + n for n in range(3)})
     for flags in ({}, {"from_group": "data"}):
-        glob = shlex.split(refusal("in.h5", **flags).rpartition("--from-group")[2])[0]
+        glob = words(refusal("in.h5", **flags).rpartition("--from-group")[2])[0]
         same(pack("in.h5", from_group=glob), x=np.concatenate([GRID + n for n in range(3)]))
 
 
@@ -100,7 +101,7 @@ def test_groups_that_differ_are_not_offered_as_a_glob():
     write({"columns/a": GRID, "detector/b": GRID[:5]})
     assert refusal("in.h5", from_group="other").endswith("--from-group columns")
     write({"data/demo_0/a": GRID, "data/demo_1/a": GRID, "mask/train": ["demo_0"]})
-    assert refusal("in.h5").endswith("--from-group 'data/demo_*'")
+    assert refusal("in.h5").endswith(f"--from-group {shell_word('data/demo_*')}")
 
 
 def test_an_axis_is_offered_only_if_the_datasets_line_up_along_it():
@@ -372,7 +373,7 @@ def test_several_frames_must_be_named():
     for key in ("part1", "part2"):
         FRAME[["u", "v"]].to_hdf("in.h5", key=key)
     FRAME[["u", "v"]].iloc[:0].to_hdf("in.h5", key="part3")
-    assert "--from-group 'part*'" in refusal("in.h5")
+    assert f"--from-group {shell_word('part*')}" in refusal("in.h5")
     same(pack("in.h5", from_group="part*"), data=np.tile(FRAME[["u", "v"]], (2, 1)))
 
 

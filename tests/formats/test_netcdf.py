@@ -4,7 +4,6 @@ import gzip
 import json
 import os
 import re
-import shlex
 import sys
 import warnings
 from pathlib import Path
@@ -14,6 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from objects import pack, refusal, same
+from shell import words
 
 import h5pack
 
@@ -75,7 +75,7 @@ def check_months(path, *months):
 
 
 def advice(message, flag):
-    return shlex.split(re.search(rf"{flag} (\S+?),?( |$)", message)[1])[0]
+    return words(re.search(rf"{flag} (\S+?),?( |$)", message)[1])[0]
 
 
 # Values

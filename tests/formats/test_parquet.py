@@ -198,5 +198,5 @@ def test_a_column_must_agree_with_the_partition_folder_of_its_name(word, value, 
     pq.write_table(pa.table({"u": np.float32([1, 2]), "k": [value, value]}), f"t/k={word}/0.parquet")
     assert len(pack("t")["data"]) == 2
     pq.write_table(pa.table({"u": np.float32([1, 2]), "k": [value, other]}), f"t/k={word}/0.parquet")
-    assert "--field 'file_k=k' keeps both" in refusal("t")
+    assert "--field file_k=k keeps both" in refusal("t")
     assert set(pack("t", field={"file_k": "k"})) == {"data", "file_k", "k"}

@@ -183,7 +183,7 @@ def test_whole_floats_and_integers_that_fit_are_cast():
 
 def test_integers_in_arrays_lists_stacks_and_transforms_are_kept_too():
     save(LISTS, "jsonl")
-    with pytest.raises(DataError, match=r"row 0, column 'hist'.*20000001; --dtype 'hist=int64' keeps it"):
+    with pytest.raises(DataError, match=r"row 0, column 'hist'.*20000001; --dtype hist=int64 keeps it"):
         convert(dtype="float32")
     np.save("a.npy", np.array([[1, 2049]], np.int16))
     IDS[1].to_csv("a.csv", index=False)

@@ -1,13 +1,13 @@
 """`h5pack doctor`: what it finds, and that what it suggests works."""
 
 import json
-import shlex
 from pathlib import Path
 
 import h5py
 import hdf5plugin
 import numpy as np
 import pytest
+from shell import words
 
 import h5pack
 from h5pack.reports import doctor
@@ -89,7 +89,7 @@ def test_the_suggested_lines_run_and_leave_nothing_to_find(cli, make, code):
     record = report["datasets"][0]
     with eval(record["open"]) as store:
         np.testing.assert_array_equal(store[field][:], DATA)
-    command = shlex.split(record["convert"])
+    command = words(record["convert"])
     cli(*command[1:])
     with h5pack.open(command[-1]) as store:
         np.testing.assert_array_equal(store[field][:], DATA)

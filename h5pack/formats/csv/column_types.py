@@ -32,6 +32,7 @@ from h5pack.formats.csv.cells import (
 from h5pack.formats.options import ReadOptions, Target
 from h5pack.formats.rules import Trait
 from h5pack.schema import Array, DType, Ragged
+from h5pack.system import shell_word
 
 #: With this share of its cells of one type, a column has that type, and its other cells are faults.
 TYPED_SHARE = 0.99
@@ -140,7 +141,7 @@ class Column:
             if sum(present[cell] * (1 if fits(cell) else -1) for cell in early) > 0:
                 return self._demote(advice)
         if all(map(_VECTOR.fullmatch, early)):
-            flag = quote(f"{self.name}=float32")
+            flag = shell_word(f"{self.name}=float32")
             hint = f"column {quote(self.name)} holds vectors, as text; --dtype {flag} stores them as arrays"
             return ColumnValues(None, Trait.TEXT, hint=hint)
         return ColumnValues(None, Trait.TEXT)
@@ -167,8 +168,8 @@ class Column:
     def _stray(self, cell: str, noun: str, flag: str = "") -> str:
         """The message for a cell that is not of its column's type."""
         advice = (
-            f"{flag}--na {quote(cell, 30)} reads it as missing, "
-            f"--dtype {quote(self.name + '=text')} keeps the column as text"
+            f"{flag}--na {shell_word(cell) if len(cell) <= 60 else 'VALUE'} reads it as missing, "
+            f"--dtype {shell_word(self.name + '=text')} keeps the column as text"
         )
         if not self.options.skip_bad_rows:
             advice += ", and --on-error skip-row leaves the row out"
@@ -234,7 +235,7 @@ class Column:
                 problem = f"{quote(cells[position])} is too large for a float"
                 if not self.kind:
                     return self._demote(problem)
-                faults[position] = f"{problem}; --dtype {quote(self.name + '=text')} keeps it as text"
+                faults[position] = f"{problem}; --dtype {shell_word(self.name + '=text')} keeps it as text"
         if decimal_unsure(traits):
             advice = "could have a decimal comma or a thousands comma; say which with --decimal"
             doubts = {
@@ -311,7 +312,7 @@ class Column:
         mixed = both & Mark.DAY_FIRST and both & Mark.MONTH_FIRST
         if mixed or order_unsure(both):
             example = suggest_format(next(iter(moments), ""))
-            advice = f"say which comes first with --date-format, such as {quote(example)}"
+            advice = f"say which comes first with --date-format, such as {shell_word(example)}"
             doubts = {
                 position: f"{quote(cell)} could have day and month swapped; {advice}"
                 for position, cell in enumerate(cells)
@@ -339,7 +340,7 @@ class Column:
         warning, zones = None, Mark.ZONED | Mark.UNZONED
         if both & zones == zones:
             if not self.kind and self.known & zones != zones:
-                flag = quote(f"{self.name}=datetime")
+                flag = shell_word(f"{self.name}=datetime")
                 return self._demote(f"only some times have an offset; --dtype {flag} takes the rest for UTC")
             warning = f"in column {quote(self.name)}, times without an offset count as UTC"
         return ColumnValues(values.view(f"datetime64[{unit}]"), traits | Trait.TIME, faults, warning)

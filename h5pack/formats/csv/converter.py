@@ -16,6 +16,7 @@ from h5pack.formats.csv.split import Cells, Split
 from h5pack.formats.rules import Trait
 from h5pack.formats.table import Table
 from h5pack.schema import Array, Ragged, Text, Values
+from h5pack.system import shell_word
 
 
 class Converter:
@@ -157,7 +158,7 @@ def _blame(column: Column, cells: list[str], fixed: int, reading: ColumnValues) 
         needed = "text"
     else:
         needed = "datetime" if fixed & Trait.TIME else str(reading.values.dtype)
-    advice = f"give the column's type from the start, as in --dtype {quote(f'{column.name}={needed}')}"
+    advice = f"give the column's type from the start, as in --dtype {shell_word(f'{column.name}={needed}')}"
     if fixed & Mark.DECIMAL_MARK:
         advice = "give the decimal mark with --decimal, or the column's type with --dtype"
     elif fixed & (Mark.DAY_FIRST | Mark.MONTH_FIRST | Mark.SWAPPABLE):

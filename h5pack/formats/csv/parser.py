@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from h5pack.errors import DataError, Note, quote
+from h5pack.errors import DataError, Note
 from h5pack.formats.csv.cells import read_number
 from h5pack.formats.csv.converter import Converter
 from h5pack.formats.csv.detection import count_swallowed
@@ -20,6 +20,7 @@ from h5pack.formats.csv.preamble import is_rule
 from h5pack.formats.csv.split import Cells, Split
 from h5pack.formats.table import Table
 from h5pack.schema import Array
+from h5pack.system import shell_word
 
 #: After so many columns that agree with the header, a row is left to the plain path to judge.
 _COMPARED_COLUMNS = 32
@@ -213,9 +214,8 @@ class Parser:
         if not swallowed or self.plan.options.quote is not None:
             return None
         problem = f"a quote opens here and takes in {swallowed} lines that look like rows"
-        advice = (
-            f"--quote none reads each line as a row, and --quote {quote(dialect.quote)} keeps them as one"
-        )
+        mark = shell_word(dialect.quote)
+        advice = f"--quote none reads each line as a row, and --quote {mark} keeps them as one"
         return DataError(f"{problem}; {advice}", line=line)
 
     def _with_lines(self, table: Table, line_ends: int, lines: Array, passed: dict[str, str]) -> Table:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shlex
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -31,6 +30,7 @@ from h5pack.schema import unique_names
 from h5pack.storage.read.catalog import describe_store
 from h5pack.storage.read.memory import Memory
 from h5pack.storage.read.nodes import Node
+from h5pack.system import shell_word
 
 # The parts of an AnnData object that do not have a row for each observation, whatever their length.
 _ANNDATA_OTHERS = ("var.", "varm.", "varp.", "obsp.", "uns.", "raw.var.", "raw.varm.")
@@ -97,7 +97,7 @@ def _survey(node: Node, reading: Reading, matches: Collection[str]) -> Group:
         group.add_attributes(reading.options.attr, partial(_owners, node))
         left = [name for name in node.attr_names() if not _OWN_ATTRIBUTES.fullmatch(name)]
         if left and node.is_group and not reading.options.attr:
-            remedy = f"--attr {shlex.quote(left[0])} puts one on every row"
+            remedy = f"--attr {shell_word(left[0])} puts one on every row"
             text = f"attributes are not stored: {quote_some(left, 12)}; {remedy}"
             group.notes.append(Note("attributes", text, warning=False))
     return group

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,6 +23,7 @@ from h5pack.formats.variables import Plan
 from h5pack.storage.read.catalog import fit_cache
 from h5pack.storage.read.handle import OpenFile
 from h5pack.storage.read.nodes import Node, browse, is_hdf5, split_steps
+from h5pack.system import shell_word
 
 
 def read_hdf5(source: Source, stream: Stream, options: ReadOptions, rules: Rules | None) -> Iterator[Job]:
@@ -129,4 +129,4 @@ def _plan(root: Node, reading: Reading) -> list[Plan]:
 
 
 def _spell_group(pattern: str) -> str:
-    return f"--from-group {shlex.quote(pattern)}"
+    return f"--from-group {shell_word(pattern)}"

@@ -16,6 +16,7 @@ from h5pack.errors import DataError, quote, quote_some
 from h5pack.formats.objects.records import FEW_KEYS, MANY_KEYS, is_records
 from h5pack.formats.objects.values import first_length, is_scalar
 from h5pack.formats.options import ReadOptions
+from h5pack.system import shell_word
 
 _MOST_LONE_FIELDS = 30
 _NUMBERED_COLUMN = re.compile(r"(?i)(?:[cf]|col|column|feat|feature|field|pixel|var)[ _]?\d+")
@@ -109,7 +110,7 @@ def _advice(leaves: Mapping[str, Any], lengths: dict[str, int], parts: dict[str,
         inside = [name for name in leaves if name.startswith(f"{top}.")]
         if all(name in misfits or name not in lengths for name in inside):
             misfits = [f"{top}.*" if name in inside else name for name in misfits]
-    drop = f" --drop {quote(','.join(dict.fromkeys(misfits)), 1000)}" if misfits else ""
+    drop = f" --drop {shell_word(','.join(dict.fromkeys(misfits)))}" if misfits else ""
     return f"--concat{drop} gives {lengths[largest]:,} rows, and --stack makes one row of everything"
 
 

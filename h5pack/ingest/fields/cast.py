@@ -24,6 +24,7 @@ from h5pack.ingest.fields.selector import Selector
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.rows import UNSTORED, Heading, Rows
 from h5pack.schema import Coded, DType, Field, Media, Ragged, Text, Values
+from h5pack.system import shell_word
 
 
 def cast_fields(
@@ -71,10 +72,14 @@ def _check_integers(rows: Rows, field: Field, dtype: DType) -> None:
         return
     place = np.unravel_index(changed.argmax(), changed.shape)
     name = field.columns[place[-1]] if field.columns else field.name
-    keep = f"--field {quote(f'{name}={name}')}" if field.columns else f"--dtype {quote(f'{name}=int64')}"
+    keep = (
+        f"--field {shell_word(f'{name}={name}')}"
+        if field.columns
+        else f"--dtype {shell_word(f'{name}=int64')}"
+    )
     raise DataError(
         f"{type_name(dtype)} would change the integer {int(array[place])}; {keep} keeps it exact, "
-        f"--drop leaves it out, and adding --dtype {quote(f'{name}={type_name(dtype)}')} lets it round",
+        f"--drop leaves it out, and adding --dtype {shell_word(f'{name}={type_name(dtype)}')} lets it round",
         row=int(
             np.searchsorted(values.offsets, place[0], "right") - 1 if isinstance(values, Ragged) else place[0]
         ),

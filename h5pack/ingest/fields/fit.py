@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -13,6 +12,7 @@ from h5pack.errors import DataError, describe_difference, quote
 from h5pack.ingest.fields.cast import change_field
 from h5pack.ingest.rows import Rows
 from h5pack.schema import Field, Ragged, Schema
+from h5pack.system import shell_word
 
 _FROZEN_REMEDY = (
     "the type was fixed before this value came (by a pipe's first rows, or by the store); "
@@ -115,7 +115,7 @@ def _check_repeated(field: Field, other: Field) -> None:
         name = field.original or field.name
         raise DataError(
             f"field {quote(field.name)} has rows of {other.describe()} here, but {field.describe()} before; "
-            f"if it holds for a whole episode, and is as long by chance, give --repeat {shlex.quote(name)}"
+            f"if it holds for a whole episode, and is as long by chance, give --repeat {shell_word(name)}"
         )
 
 

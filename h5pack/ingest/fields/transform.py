@@ -24,6 +24,7 @@ from h5pack.ingest.recipe import Function
 from h5pack.ingest.rows import Rows
 from h5pack.reading.media import decode_rows
 from h5pack.schema import Array, Block, Coded, Media, Ragged, Text, Values, field_names
+from h5pack.system import spell
 
 # The values of a field that are looked at to see whether its columns have been reordered.
 _SAMPLE_VALUES = 4096
@@ -80,9 +81,9 @@ class Transform:
             return None
         spec = self._given
         where, _, name = spec.rpartition(":")
-        if not where or not name:
+        if not where or not name or "/" in spell(name):
             raise UsageError(f"--transform takes MODULE_OR_FILE:FUNC, such as prep.py:scale; not {spec!r}")
-        is_file = where.endswith(".py") or os.sep in where
+        is_file = where.endswith(".py") or "/" in where
         if is_file and not os.path.isfile(where):
             raise UsageError(f"--transform: there is no file {where}")
         self._folder = os.path.dirname(os.path.abspath(where)) if is_file else os.getcwd()

@@ -58,7 +58,7 @@ def _refuse_crossed_names(sources: Sequence[str], attached: Sequence[str]) -> No
         if own != other:
             raise DataError(
                 f"by position it would get the rows of {file}, but the names suggest otherwise; --pair REGEX "
-                "gives the name to pair by, such as '(\\d+)_', and --pair position pairs row for row",
+                'gives the name to pair by, such as "(\\d+)_", and --pair position pairs row for row',
                 path=source,
             )
 
@@ -95,6 +95,6 @@ def label_key(path: str, keys: Container[str], sample_key: str | None) -> str | 
 
 
 def _ends_of(path: str) -> Iterator[str]:
-    *folders, name = (path if is_url(path) else os.path.abspath(path)).split("/")
+    *folders, name = (path if is_url(path) else os.path.abspath(path).replace(os.sep, "/")).split("/")
     for start in range(len(folders) + 1):
         yield from ("/".join([*folders[start:], last]) for last in (name, stem(name)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import re
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,6 +25,7 @@ from h5pack.ingest.joins.join import for_each_row, for_each_segment, join
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.rows import Rows
 from h5pack.schema import Array, Block, Coded, Ragged, Text, Values, field_names
+from h5pack.system import shell_word
 from h5pack.units import count
 
 #: In place of the type of a partition key that ``--drop`` names.
@@ -85,7 +87,7 @@ def _check_partition(rows: Rows, files: list[str], name: str, na: tuple[str, ...
             if not _spells(str(word), cell, na):
                 raise DataError(
                     f"its column {quote(name)} holds {quote(str(cell))}, but its folder says {quote(word)}; "
-                    f"--field {quote(f'file_{name}={name}')} keeps both",
+                    f"--field {shell_word(f'file_{name}={name}')} keeps both",
                     path=path,
                 )
 
@@ -110,12 +112,12 @@ def find_partitions(paths: Iterable[str], arguments: Sequence[str], recipe: Reci
 
     A folder that every argument names is where the data lies, and says nothing of its rows.
     """
-    steps = zip(*(os.path.normpath(redact(each)).split("/") for each in arguments), strict=False)
+    steps = zip(*(posixpath.normpath(redact(each)).split("/") for each in arguments), strict=False)
     named = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, steps)]
     found: dict[str, list[str]] = {}
     folders = {os.path.dirname(path) for path in paths if "=" in path}
     for folder in sorted(folders):
-        parts = os.path.normpath(folder).split("/")
+        parts = posixpath.normpath(folder).split("/")
         below = parts[len(named) :] if parts[: len(named)] == named else parts
         for name, value in _partitions_of("/".join(below)).items():
             found.setdefault(name, []).append(value)

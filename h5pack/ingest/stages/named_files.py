@@ -21,6 +21,7 @@ from h5pack.ingest.rows import Position, Result, Rows
 from h5pack.scheduler import Scheduler
 
 _MAX_ROWS = 256
+_OUTSIDE = "it lies outside the table's folder; name a folder that holds it with --root"
 
 
 def with_named_files(
@@ -87,8 +88,13 @@ def _folders(rows: Rows, plan: Plan) -> list[str]:
 
 
 def _seek(folders: list[str], path: str) -> str:
-    """The path from the first folder that has such a file."""
-    places = [os.path.join(folder, path) for folder in folders] or [path]
+    """The path from the first folder that has such a file. A table made on Windows may have backslashes."""
+    spellings = dict.fromkeys([path, path.replace("\\", "/")])
+    places = [os.path.join(folder, each) for each in spellings for folder in folders] or [path]
+    server = os.path.splitdrive(places[0])[0].replace("/", "\\").lower()
+    # Windows would log in to a server just to see whether the file is there.
+    if server.startswith("\\") and all(server != os.path.splitdrive(each)[0].lower() for each in folders):
+        raise DataError(_OUTSIDE)
     return next(filter(os.path.exists, places), places[0])
 
 
@@ -96,7 +102,7 @@ def _find(folders: list[str], path: str) -> str:
     """The file that a cell names. A table from elsewhere must not draw private files into the store."""
     found = os.path.realpath(_seek(folders, path))
     if not any(map(Path(found).is_relative_to, folders)):
-        raise DataError("it lies outside the table's folder; name a folder that holds it with --root")
+        raise DataError(_OUTSIDE)
     if not os.path.isfile(found):
         raise DataError(f"there is no such file in {' or '.join(folders)}")
     return found

@@ -141,7 +141,7 @@ def test_vectors_in_cells(small_blocks, cli):
     assert vectors([f"[{2**60 + 1}, 2.0]"], "int64")[1] == [[2**60 + 1, 2]]
     assert vectors(["[1, 2]"] * LATE + ["[3]", "[]", ""], "int32")[1][-4:] == [[1, 2], [3], [], []]
     assert values(*cells[:2]) == cells[:2]
-    assert "--dtype 'x=float32'" in cli("convert", "0.csv", "-o", "new.h5").stderr
+    assert "--dtype x=float32" in cli("convert", "0.csv", "-o", "new.h5").stderr
     for bad, dtype in [
         ("[1 2 ... 9]", "float32"),
         ("[1e999]", "float32"),
@@ -218,7 +218,7 @@ def test_dates_in_doubt():
     assert values("13/02/2024", date_format="%m/%d/%Y", warns="--date-format") == ["13/02/2024"]
     assert values("20240131", date_format="%Y%m%d") == ["2024-01-31"]
     mixed = ["2024-01-31 11:00+01", "2024-01-31 10:00"]
-    assert values(*mixed, warns="--dtype 'x=datetime'") == mixed
+    assert values(*mixed, warns="--dtype x=datetime") == mixed
     assert values(*mixed, dtype={"x": "datetime"}, warns="count as UTC") == ["2024-01-31T10:00:00"] * 2
 
 
@@ -267,7 +267,7 @@ def test_a_late_value_in_a_pipe_names_the_flag_that_helps(cli, usual, odd, dtype
     data = ("n;x\n" + f"{'w' * 200};{usual}\n" * 11_000 + f"w;{odd}\n").encode()
     said = cli("convert", "-", "-o", "out.h5", stdin=data, code=1).stderr
     assert "line 11002, row 11000, column 'x'" in said
-    assert f"--dtype 'x={dtype}'" in said
+    assert f"--dtype x={dtype}" in said
     cli("convert", "-", "-o", "out.h5", "--dtype", f"x={dtype}", stdin=data)
     assert str(columns_of("out.h5")["x"][-1]).startswith(odd)
 

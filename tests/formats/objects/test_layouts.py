@@ -3,7 +3,6 @@
 import json
 import pickle
 import re
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,7 @@ import pandas as pd
 import plain
 import pytest
 from objects import columns, dump, pack, refusal, same
+from shell import words
 
 import h5pack
 
@@ -36,8 +36,8 @@ def shards(save, values):
 
 def follow(sources):
     """Convert with the first flags that the refusal advises."""
-    drop = re.search(r"--concat(?: --drop ('.*?'))? gives", refusal(sources))[1]
-    return pack(sources, concat=True, **({"drop": shlex.split(drop)[0]} if drop else {}))
+    drop = re.search(r"--concat(?: --drop (.*?))? gives", refusal(sources))[1]
+    return pack(sources, concat=True, **({"drop": words(drop)[0]} if drop else {}))
 
 
 both = pytest.mark.parametrize("save", [as_json, dump])
@@ -247,7 +247,7 @@ def test_training_and_test_arrays_are_converted_one_at_a_time(save, test_rows, s
 @both
 def test_parts_in_nested_dicts(save):
     path = save({"train": {"x": GRID, "y": GRID[:, 0]}, "dev": {"x": GRID[:2], "y": GRID[:2, 0]}})
-    assert "--drop 'dev.*'" in refusal(path)
+    assert "--drop dev.* " in " ".join(words(refusal(path).partition("--concat")[2]))
     same(follow(path), **{"train.x": GRID, "train.y": GRID[:, 0]})
 
 
