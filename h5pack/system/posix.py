@@ -14,8 +14,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from h5pack import system
-
 assert sys.platform != "win32"
 
 #: The signals that ask a program to stop.
@@ -37,24 +35,24 @@ def open_descriptor(path: str, flags: int = os.O_RDONLY, mode: int = 0o666) -> i
 
 
 def read_at(descriptor: int, size: int, address: int) -> bytes:
-    return system.read_at(descriptor, size, address)
+    return os.pread(descriptor, size, address)
 
 
 def read_into(descriptor: int, buffer: Any, address: int) -> int:
-    return system.read_into(descriptor, buffer, address)
+    return os.preadv(descriptor, [buffer], address)
 
 
 def write_at(descriptor: int, data: bytes | memoryview, address: int) -> int:
-    return system.write_at(descriptor, data, address)
+    return os.pwrite(descriptor, data, address)
 
 
 def write_pieces(descriptor: int, pieces: list[memoryview], address: int) -> int:
     """Write buffers end to end, and count the bytes. As with the others, these may be fewer than given."""
-    return system.write_pieces(descriptor, pieces, address)
+    return os.pwritev(descriptor, pieces, address)
 
 
 def resize(descriptor: int, size: int) -> None:
-    system.resize(descriptor, size)
+    os.ftruncate(descriptor, size)
 
 
 def map_file(descriptor: int, size: int, access: int = mmap.ACCESS_WRITE) -> mmap.mmap:
@@ -172,7 +170,7 @@ def is_page_cached(descriptor: int, address: int) -> bool:
     """Whether a page is in memory, which asking brings about. True also where that cannot be found out."""
     before = disk_reads()
     try:
-        system.read_into(descriptor, bytearray(1), address, os.RWF_NOWAIT)
+        os.preadv(descriptor, [bytearray(1)], address, os.RWF_NOWAIT)
     except (AttributeError, NotImplementedError, OSError) as error:
         return not isinstance(error, BlockingIOError)
     return disk_reads() == before  # a quick disk may deliver the page in time
