@@ -37,7 +37,7 @@ reference: .venv/.core ## Write docs/commands.md from --help
 	$(BIN)/python docs/make_commands.py > docs/commands.md
 
 clean:
-	rm -rf .venv build demo dist h5pack.egg-info h5pack/native/*.so
+	rm -rf .venv build demo dist h5pack.egg-info h5pack/native/*.so h5pack/native/*.pyd
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
