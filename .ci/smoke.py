@@ -6,6 +6,7 @@ The argument says whether the C++ kernels must be there, which is the default, o
 import pickle
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import h5pack
 from h5pack.native import BUILT
 
 ROWS, SHARDS = 3000, 3
+COMMAND = Path(sysconfig.get_path("scripts"), "h5pack")
 
 
 def write_shards(folder, x, y, site):
@@ -35,7 +37,7 @@ def write_shards(folder, x, y, site):
 
 
 def run(*arguments):
-    subprocess.run([Path(sys.executable).with_name("h5pack"), *arguments], check=True, stdout=subprocess.PIPE)
+    subprocess.run([COMMAND, *arguments], check=True, stdout=subprocess.PIPE)
 
 
 def main(kernels="native"):

@@ -14,11 +14,6 @@ constexpr uint64_t MODULUS = 65535;
 // After this many vectors, the second sum in a 32-bit lane could overflow.
 constexpr size_t MAX_STEPS = 360;
 
-template <size_t width>
-struct Vector {
-    typedef uint32_t Lanes __attribute__((vector_size(width)));
-};
-
 // Fletcher's two sums over 16-bit words. Neither is ever reduced to 0, so 0 means that all words were 0.
 struct Sums {
     uint64_t first = 0, second = 0;
@@ -30,7 +25,7 @@ struct Sums {
     // Each 32-bit lane keeps sums of its own, for its low word and for its high word.
     template <size_t width>
     void add_vectors(const uint8_t* data, size_t steps, uint8_t* copy) {
-        using Lanes = typename Vector<width>::Lanes;
+        using Lanes = Vector<uint32_t, width>;
         Lanes low1{}, low2{}, high1{}, high2{};
         for (size_t step = 0; step < steps; ++step) {
             Lanes lanes;
@@ -57,7 +52,7 @@ template <size_t width>
 uint32_t checksum(const uint8_t* data, size_t size, uint8_t* copy) {
     Sums sums;
     size_t at = 0;
-    while (__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && size - at >= width) {
+    while (size - at >= width) {
         const size_t steps = std::min((size - at) / width, MAX_STEPS);
         sums.add_vectors<width>(data + at, steps, copy ? copy + at : nullptr);
         at += steps * width;
@@ -70,14 +65,10 @@ uint32_t checksum(const uint8_t* data, size_t size, uint8_t* copy) {
 
 // With the item size known, the compiler makes vector code of this loop.
 template <bool undo, size_t itemsize>
-void transpose_fixed(const uint8_t* __restrict from, size_t stride, size_t count, uint8_t* __restrict to) {
-#if defined(__clang__)
-#pragma clang loop vectorize(assume_safety)
-#else
-#pragma GCC ivdep
-#endif
+void transpose_fixed(const uint8_t* RESTRICT from, size_t stride, size_t count, uint8_t* RESTRICT to) {
+    INDEPENDENT
     for (size_t item = 0; item < count; ++item) {
-#pragma GCC unroll 8
+        UNROLL(8)
         for (size_t byte = 0; byte < itemsize; ++byte) {
             const size_t in_item = item * itemsize + byte, in_plane = byte * stride + item;
             to[undo ? in_item : in_plane] = from[undo ? in_plane : in_item];
@@ -182,7 +173,7 @@ void h5pack::copy_long_run(uint8_t* to, const uint8_t* from, size_t size) {
         size_t at = 0;
         for (; at + CACHE_LINE <= size; at += CACHE_LINE) {
             std::memcpy(to + at, from + at, CACHE_LINE);
-            asm("");  // or the compiler makes a call to memcpy of this loop
+            KEEP_LOOP();  // or the compiler makes a call to memcpy of this loop
         }
         std::memcpy(to + at, from + at, size - at);
     });

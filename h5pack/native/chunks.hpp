@@ -55,8 +55,8 @@ inline bool fits(uint64_t start, uint64_t size, uint64_t limit) { return size <=
 // A file's map has small pages, and finding each stalls the CPU. This has it find them side by side beforehand.
 inline void fetch_pages(const uint8_t* data, size_t size) {
     constexpr size_t PAGE_BYTES = 4096, MAX_BYTES = 1 << 20;
-    for (size_t at = 0; at < size && at < MAX_BYTES; at += PAGE_BYTES) __builtin_prefetch(data + at);
-    if (size) __builtin_prefetch(data + size - 1);
+    for (size_t at = 0; at < size && at < MAX_BYTES; at += PAGE_BYTES) prefetch(data + at);
+    if (size) prefetch(data + size - 1);
 }
 
 // Memory that is not cleared, and that grows on demand.

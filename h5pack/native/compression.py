@@ -1,7 +1,7 @@
 """Compressing and decoding many chunks in one call outside the GIL.
 
 The kernels call the very libraries that imagecodecs and python-isal load, so they give the same bytes.
-Where those do not export their C functions, as in a static build, callers go chunk by chunk instead.
+Where those do not export their C functions, as on Windows, callers go chunk by chunk instead.
 """
 
 from __future__ import annotations

@@ -3,6 +3,8 @@
 // Whatever fails, is damaged or is unusual is left undone, for h5pack/storage/read/chunks.py to deal with or report.
 
 #include "decoding.hpp"
+
+#if defined(POSIX_FILES)
 #include "inflight.hpp"
 
 #include <tuple>
@@ -189,3 +191,5 @@ PyMethodDef methods[] = {
 Exported exported(methods);
 
 }  // namespace
+
+#endif

@@ -35,13 +35,13 @@ class PageSums(NamedTuple):
 def read_fragments(
     disk: Disk, copies: Array, pages: PageSums, pipeline: Pipeline, out: Array, *, verify: bool
 ) -> Array | None:
-    """Make an array of `COPY` from a file, and give what became of each. None without the kernel.
+    """Make an array of `COPY` from a file, and give their outcomes. None without the kernel, as on Windows.
 
     A copy costs its own pages if their sums are known, its own bytes if its chunk has been checked, and else
     its chunk. Those that cannot be read or fail a check are left to the caller.
     """
-    if not (kernels := extension()):
+    if not (kernel := getattr(extension(), "read_fragments", None)):
         return None
     outcomes = np.zeros(len(copies), np.uint8)
-    kernels.read_fragments(disk, copies.view(np.int64), pages, pipeline.for_kernel(), verify, out, outcomes)
+    kernel(disk, copies.view(np.int64), pages, pipeline.for_kernel(), verify, out, outcomes)
     return outcomes

@@ -3,14 +3,12 @@
 #include "chunks.hpp"
 #include "threads.hpp"
 
-#include <fcntl.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <vector>
+
+#if defined(POSIX_FILES)
 
 namespace {
 
@@ -48,11 +46,6 @@ public:
 private:
     int number_;
 };
-
-#ifdef __APPLE__
-#define st_mtim st_mtimespec
-#define st_ctim st_ctimespec
-#endif
 
 uint64_t nanoseconds(const timespec& time) { return static_cast<uint64_t>(time.tv_sec) * 1'000'000'000 + time.tv_nsec; }
 
@@ -154,3 +147,5 @@ PyMethodDef methods[] = {
 Exported exported(methods);
 
 }  // namespace
+
+#endif

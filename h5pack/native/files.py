@@ -1,4 +1,4 @@
-"""Kernels that look at or read many local files in one call, outside the GIL."""
+"""Kernels that look at or read many local files in one call, outside the GIL. Windows has only the twins."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ STATUS = np.dtype({"names": ["type", "size", "mtime_ns", "stamp", "device", "ino
 def stat_files(folder: str, names: list[str]) -> Array:
     """The `STATUS` of each ``folder + name``, through links. It is all zeros where the system refuses."""
     statuses = np.zeros(len(names), STATUS)
-    if kernels := extension():
-        kernels.stat_files(os.fsencode(folder), _join(names), statuses)
+    if kernel := getattr(extension(), "stat_files", None):
+        kernel(os.fsencode(folder), _join(names), statuses)
         return statuses
     for number, name in enumerate(names):
         with suppress(OSError):
@@ -42,9 +42,9 @@ def read_files(paths: list[str], offsets: Array, mtimes: Array) -> tuple[Array, 
     A file is `CHANGED` if, once it is read, its size or its time in nanoseconds is not the one given.
     """
     data, outcomes = np.empty(offsets[-1], np.uint8), np.empty(len(paths), np.int64)
-    if (kernels := extension()) and (crc32 := find_functions("crc32")):
+    if (kernel := getattr(extension(), "read_files", None)) and (crc32 := find_functions("crc32")):
         offsets, mtimes = np.ascontiguousarray(offsets, np.int64), np.ascontiguousarray(mtimes, np.int64)
-        kernels.read_files(_join(paths), offsets, mtimes, data, outcomes, *crc32)
+        kernel(_join(paths), offsets, mtimes, data, outcomes, *crc32)
         return data, outcomes
     for number, path in enumerate(paths):
         outcomes[number] = _read_file(path, data.data[offsets[number] : offsets[number + 1]], mtimes[number])

@@ -41,7 +41,7 @@ bool gather(const Buffer& source, const Start& start, size_t count, size_t size,
                 if (n < runs) {
                     const uint8_t* const run = data + starts[n];
                     fetch_pages(run, size);
-                    for (size_t at = CACHE_LINE; at < fetched; at += CACHE_LINE) __builtin_prefetch(run + at);
+                    for (size_t at = CACHE_LINE; at < fetched; at += CACHE_LINE) prefetch(run + at);
                 }
                 if (n < RUNS_AHEAD) continue;
                 const size_t run = first + n - RUNS_AHEAD;
@@ -85,16 +85,16 @@ struct PlainChunks {
 
     uint64_t place(uint64_t chunk) const {
         if (chunk >= places.count<uint64_t>()) return 0;
-        return __atomic_load_n(places.data<uint64_t>() + chunk, __ATOMIC_ACQUIRE);
+        return load_acquire(places.data<uint64_t>() + chunk);
     }
 
     // The place of a chunk of this size, or 0 if it cannot be made ready. `copy` is as for fletcher32.
     uint64_t check(uint64_t chunk, uint64_t size, uint8_t* copy = nullptr) const {
         if (chunk >= unchecked.count<uint64_t>()) return 0;
-        const uint64_t address = __atomic_load_n(unchecked.data<uint64_t>() + chunk, __ATOMIC_RELAXED);
+        const uint64_t address = load_relaxed(unchecked.data<uint64_t>() + chunk);
         if (!address || size > source.count() || !fits(address, size + CHECKSUM_BYTES, source.count())) return 0;
         if (!passes_checksum(source.data() + address, size, copy)) return 0;
-        __atomic_store_n(places.data<uint64_t>() + chunk, address, __ATOMIC_RELEASE);
+        store_release(places.data<uint64_t>() + chunk, address);
         return address;
     }
 };
@@ -196,7 +196,7 @@ PyObject* py_gather_unequal(PyObject*, PyObject* arguments) {
         for (; n < count; ++n) {
             const uint64_t start = starts.data<uint64_t>()[n], size = sizes.data<uint64_t>()[n];
             const uint64_t later = starts.data<uint64_t>()[std::min(n + RUNS_AHEAD, count - 1)];
-            if (later < source.count()) __builtin_prefetch(source.data() + later);
+            if (later < source.count()) prefetch(source.data() + later);
             if (!fits(start, size, source.count()) || !copy(source.data() + start, size)) break;
         }
     }

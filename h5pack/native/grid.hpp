@@ -1,13 +1,13 @@
 // Lines of nothing but numbers, eight cells at a time, on x86-64 CPUs with AVX2.
 #pragma once
-#ifdef __x86_64__
-
-#include <immintrin.h>
 
 #include "number.hpp"
 #include "simd.hpp"
 
-#define WITH_AVX2 [[gnu::target("avx2,bmi,popcnt")]]
+#if defined(X86_64)
+#include <immintrin.h>
+
+#define WITH_AVX2 TARGET("avx2,bmi,popcnt")
 
 namespace h5pack {
 
@@ -18,7 +18,7 @@ class GridReader {
     GridReader(std::string_view data, char delimiter, const NumberReader& reader, size_t width, uint32_t* traits)
         : data_(data), delimiter_(delimiter), reader_(reader), width_(width), traits_(traits) {}
 
-    static bool is_supported() { return instruction_set() >= InstructionSet::AVX2 && __builtin_cpu_supports("bmi"); }
+    static bool is_supported() { return instruction_set() >= InstructionSet::AVX2; }
 
     // The number of rows from `start` to `stop`, or 0 if they are not plain or more than `capacity`.
     WITH_AVX2 [[gnu::flatten]] size_t read(int32_t start, int32_t stop, double* values, size_t capacity) {
@@ -55,7 +55,7 @@ class GridReader {
         unsigned left = (1u << count) - 1;
         if (ends_[cell + 1] >= 16) left &= ~read_short(cell, left, values);
         for (; left; left &= left - 1) {
-            const size_t own = cell + __builtin_ctz(left);
+            const size_t own = cell + trailing_zeros(left);
             const char *const from = data_.data() + (ends_[own] + 1), *to = data_.data() + ends_[own + 1];
             if (from < to && to[-1] == '\r' && (ends_[own + 1] == stop || *to == '\n')) --to;
             seen_[own] = reader_.read(data_.data(), from, to, values[own - cell]);
@@ -77,14 +77,14 @@ class GridReader {
         }
         const uint64_t lines = find(bytes, '\n');
         uint64_t found = lines | (find(bytes, delimiter_) & inside) | (inside + 1);
-        feeds += __builtin_popcountll(lines);
-        const size_t count = __builtin_popcountll(found);
+        feeds += count_ones(lines);
+        const size_t count = count_ones(found);
         // Writing eight whether they are there or not costs less than a branch that cannot be foreseen.
         for (size_t done = 0; done < count; done += 8) {
-#pragma GCC unroll 8
+            UNROLL(8)
             for (size_t i = 0; i < 8; ++i, found &= found - 1) {
                 ends[done + i] = at + static_cast<uint32_t>(_tzcnt_u64(found));
-                asm("" ::: "memory");  // or the compiler packs them into a vector first, which is slower
+                KEEP_ORDER();  // or the compiler packs them into a vector first, which is slower
             }
         }
         return count;
@@ -106,7 +106,7 @@ class GridReader {
         Bytes digits[4];
         __m256i sums[4];
         Lanes head{};
-#pragma GCC unroll 4
+        UNROLL(4)
         for (int i = 0; i < 4; ++i) {
             const Bytes bytes = load_pair(ends_ + cell + 1 + i), outside = distance > spread(length, i);
             const Bytes numbers = Bytes(Unsigned(bytes) - '0') & ~outside, is_digit = Unsigned(numbers) <= 9;
@@ -126,7 +126,7 @@ class GridReader {
 
         // The whole part moves up by one byte, over the mark.
         __m256i fours[4];
-#pragma GCC unroll 4
+        UNROLL(4)
         for (int i = 0; i < 4; ++i) {
             const Bytes moves = distance > spread(places | (~marked & 16), i);
             const __m256i joined = __m256i(shuffle(digits[i], 16 - distance + moves));
@@ -149,7 +149,7 @@ class GridReader {
             _mm256_storeu_pd(values + 4, results[1]);
         } else {
             for (unsigned left = wanted; left; left &= left - 1) {
-                const int i = __builtin_ctz(left);
+                const int i = trailing_zeros(left);
                 values[i] = results[i / 4][i % 4];
             }
         }
@@ -163,14 +163,14 @@ class GridReader {
 
     // Adds what was seen in a run of cells to the traits of their columns.
     WITH_AVX2 void add_traits(size_t cell, size_t column, size_t count) {
-        uint32_t* __restrict const traits = traits_ + column;
+        uint32_t* RESTRICT const traits = traits_ + column;
         for (size_t i = 0; i < count; ++i) traits[i] |= seen_[cell + i];
     }
 
     // A comparison of these gives -1 where it holds, and 0 elsewhere.
-    typedef int32_t Lanes __attribute__((vector_size(32)));
-    typedef int8_t Bytes __attribute__((vector_size(32)));
-    typedef uint8_t Unsigned __attribute__((vector_size(32)));
+    using Lanes = Vector<int32_t, 32>;
+    using Bytes = Vector<int8_t, 32>;
+    using Unsigned = Vector<uint8_t, 32>;
 
     static constexpr size_t BATCH = 1024;
     static constexpr int8_t OTHER = 32;

@@ -4,13 +4,6 @@
 #include "chunks.hpp"
 #include "threads.hpp"
 
-#include <sys/mman.h>
-#include <unistd.h>
-#if defined(__linux__)
-#include <linux/aio_abi.h>
-#include <sys/syscall.h>
-#endif
-
 #include <cerrno>
 #include <vector>
 
@@ -45,7 +38,7 @@ void read_on_threads(int descriptor, const std::vector<Read>& reads, const MakeU
     });
 }
 
-#if defined(__linux__)
+#if defined(QUEUED_READS)
 
 // Linux's io_submit, which containers allow where they forbid io_uring. It waits unless the file has O_DIRECT.
 class Queue {
@@ -124,7 +117,7 @@ private:
     aio_context_t context_ = 0;
 
     static inline std::atomic<Queue*> idle_[KEPT];
-    static inline const int forgotten_on_fork_ = pthread_atfork(nullptr, nullptr, [] {
+    static inline const int forgotten_on_fork_ = after_fork([] {
         for (auto& place : idle_) place = nullptr;
     });
 };

@@ -34,7 +34,7 @@ public:
         return offsets.len ? (*this)[row].empty() : values.data<int64_t>()[row] == INT64_MIN;
     }
     void prefetch_edges(size_t row) const {
-        if (offsets.len) __builtin_prefetch(offsets.data<int64_t>() + row);
+        if (offsets.len) prefetch(offsets.data<int64_t>() + row);
     }
 };
 
@@ -76,14 +76,14 @@ public:
             for (size_t i = 0; i < count; ++i) {
                 const uint64_t own = hash(wanted[first + i]);
                 tags[i] = (own >> 32) & ~mask_;
-                __builtin_prefetch(slots_ + (places[i] = own & mask_));
+                prefetch(slots_ + (places[i] = own & mask_));
             }
             for (size_t i = 0; i < count; ++i) {
                 places[i] = next_alike(places[i], tags[i]);
                 if (slots_[places[i]] != EMPTY) keys.prefetch_edges(row(slots_[places[i]]));
             }
             for (size_t i = 0; i < count; ++i) {
-                if (slots_[places[i]] != EMPTY) __builtin_prefetch(keys[row(slots_[places[i]])].data());
+                if (slots_[places[i]] != EMPTY) prefetch(keys[row(slots_[places[i]])].data());
             }
             for (size_t i = 0; i < count; ++i) {
                 if (wanted.missing(first + i)) continue;

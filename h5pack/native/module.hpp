@@ -4,7 +4,8 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include <cstdint>
+#include "system.hpp"
+
 #include <string_view>
 
 namespace h5pack {

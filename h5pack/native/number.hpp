@@ -1,25 +1,18 @@
 // One cell to one double, equal bit for bit to Python's float(). formats/csv/cells.py is the definition.
 #pragma once
 
+#include "system.hpp"
+
 #include <algorithm>
 #include <cfloat>
-#include <cstdint>
 #include <cstdio>
-#include <cstdlib>
 #include <cstring>
 #include <limits>
 #include <string_view>
 
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
-
-static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "digits are read eight at a time, first byte lowest");
 static_assert(FLT_EVAL_METHOD == 0, "a division must round once, to double");
 
 namespace h5pack {
-
-using uint128 = unsigned __int128;
 
 // Trait and Mark bits. A cell that is not plain has none. EMPTY never leaves the extension.
 constexpr uint32_t DECLINED = 0, GAP = 1 << 0, INT = 1 << 2, FLOAT = 1 << 3, POINT = 1 << 9, EMPTY = 1u << 31;
@@ -82,7 +75,7 @@ inline bool scale_exactly(uint64_t digits, int64_t exponent, double& value) {
     value = 0;
     if (!digits) return true;
     if (exponent < -Tens::LIMIT || exponent > Tens::LIMIT) return false;
-    const int zeros = __builtin_clzll(digits);
+    const int zeros = leading_zeros(digits);
     // Both the power and the product are cut short, so this is too small by less than 3.
     const uint64_t product = uint128{digits << zeros} * TENS.bits[Tens::LIMIT + exponent] >> 64;
     const int carry = product >> 63, spare = 10 + carry;
@@ -105,11 +98,11 @@ class NumberReader {
           longest_word_(words.size() - (words.rfind('\n') + 1)) {}
 
     // Reads the cell from `at` to `stop` and returns its traits. Bytes from `begin` on may be looked at.
-    [[gnu::always_inline]] uint32_t read([[maybe_unused]] const char* begin, const char* at, const char* stop,
-                                         double& value) const {
-#ifdef __SSE2__
-        if (__builtin_expect(stop - begin >= 36 && stop > at && numbers_.empty(), true)) {
-            if (const uint32_t traits = read_short(at, stop, value); __builtin_expect(traits, INT)) return traits;
+    ALWAYS_INLINE uint32_t read([[maybe_unused]] const char* begin, const char* at, const char* stop,
+                                double& value) const {
+#if defined(X86_64)
+        if (EXPECT(stop - begin >= 36 && stop > at && numbers_.empty(), true)) {
+            if (const uint32_t traits = read_short(at, stop, value); EXPECT(traits, INT)) return traits;
             if (const uint32_t traits = read_fraction(at, stop, value)) return traits;
         }
 #endif
@@ -135,7 +128,7 @@ class NumberReader {
   private:
     static constexpr double NOT_A_NUMBER = std::numeric_limits<double>::quiet_NaN();
 
-#ifdef __SSE2__
+#if defined(X86_64)
     // All ones in the last `count` of 16 bytes.
     static __m128i last_bytes(int64_t count) {
         static constexpr uint64_t halves[] = {0, 0, ~uint64_t{0}, ~uint64_t{0}};
@@ -161,7 +154,7 @@ class NumberReader {
     }
 
     // Up to 15 digits and marks after any minus, which is most cells: all at once, from the cell's end.
-    [[gnu::always_inline]] uint32_t read_short(const char* at, const char* stop, double& value) const {
+    ALWAYS_INLINE uint32_t read_short(const char* at, const char* stop, double& value) const {
         const bool negative = *at == '-';
         at += negative;
         const int64_t length = stop - at;
@@ -172,7 +165,7 @@ class NumberReader {
             value = with_sign(static_cast<double>(value_of_sixteen(digits)), negative);
             return ((length > 1) & (*at == '0')) ? DECLINED : INT;
         }
-        const int64_t places = 15 - __builtin_ctz(others), whole = length - places - 1;
+        const int64_t places = 15 - trailing_zeros(others), whole = length - places - 1;
         if ((others & (others - 1)) || stop[-places - 1] != mark_) return DECLINED;
         if (whole != 1 && (whole == 0 || *at == '0')) return DECLINED;
         // The whole part moves up by one byte, over the mark.
@@ -183,7 +176,7 @@ class NumberReader {
     }
 
     // What repr and %e write: up to 19 significant digits around a mark, and perhaps an exponent like e-05.
-    [[gnu::noinline]] uint32_t read_fraction(const char* at, const char* stop, double& value) const {
+    NEVER_INLINE uint32_t read_fraction(const char* at, const char* stop, double& value) const {
         const bool negative = *at == '-', scaled = stop - at > 5 && stop[-4] == 'e';
         at += negative;
         int64_t exponent = 0;
@@ -211,7 +204,7 @@ class NumberReader {
     }
 #endif
 
-    [[gnu::noinline]] uint32_t read_unless_missing(const char* at, const char* stop, double& value) const {
+    NEVER_INLINE uint32_t read_unless_missing(const char* at, const char* stop, double& value) const {
         const uint32_t traits = read_any(at, stop, value);
         if (traits == DECLINED || !is_missing(value)) return traits;
         value = NOT_A_NUMBER;
@@ -283,7 +276,7 @@ class NumberReader {
         char text[MAX_DIGITS + EXPONENT_BYTES];
         char* end = std::remove_copy(start, stop, text, mark_);
         std::snprintf(end, EXPONENT_BYTES, "e%d", static_cast<int16_t>(exponent));
-        value = std::strtod(text, nullptr);
+        value = nearest_double(text);
         return value > 0 && value <= DBL_MAX;
     }
 

@@ -106,13 +106,13 @@ bool find_pieces(Span<uint64_t> pieces, Span<const uint64_t> values, Span<const 
                  Span<const uint32_t> guide, unsigned shift) {
     for (size_t index = 0; index < values.size; ++index) {
         if (index + AHEAD < values.size && values[index + AHEAD] >> shift < guide.size) {
-            __builtin_prefetch(&guide[values[index + AHEAD] >> shift]);
+            prefetch(&guide[values[index + AHEAD] >> shift]);
         }
         if (values[index] >= ends[ends.size - 1] || values[index] >> shift >= guide.size) return false;
         pieces[index] = std::min<uint64_t>(guide[values[index] >> shift], ends.size - 1);
     }
     for (size_t index = 0; index < values.size; ++index) {
-        if (index + AHEAD < values.size) __builtin_prefetch(&ends[pieces[index + AHEAD]]);
+        if (index + AHEAD < values.size) prefetch(&ends[pieces[index + AHEAD]]);
         uint64_t piece = pieces[index];
         // These steps have no branch to mispredict, and nearly always arrive.
         for (int step = 0; step < 3; ++step) piece += ends[piece] <= values[index];

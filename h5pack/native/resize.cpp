@@ -13,7 +13,7 @@ namespace h5pack {
 namespace {
 
 constexpr int BITS = 22, HALF = 1 << (BITS - 1), LANES = 4;
-using Pixel = int32_t __attribute__((vector_size(4 * LANES)));
+using Pixel = h5pack::Vector<int32_t, 4 * LANES>;
 
 // One axis: `extent` of the source's `length` pixels become `size`, of which `count` from `start` are wanted.
 struct Axis {

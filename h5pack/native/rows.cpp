@@ -26,13 +26,13 @@ class Finder {
     Finder(const char* at, const char* end, char a, char b, char c, char d)
         : at_(at), end_(end), wanted_{a, b, c, d}, found_(find()) {}
 
-    [[gnu::always_inline]] const char* next() {
+    ALWAYS_INLINE const char* next() {
         while (!found_) {
             if (end_ - at_ <= 64) return end_;
             at_ += 64;
             found_ = find();
         }
-        const char* const place = at_ + __builtin_ctzll(found_);
+        const char* const place = at_ + trailing_zeros(found_);
         found_ &= found_ - 1;
         return place;
     }
@@ -40,7 +40,7 @@ class Finder {
   private:
     uint64_t find() const {
         uint64_t found = 0;
-#ifdef __SSE2__
+#if defined(X86_64)
         if (end_ - at_ >= 64) {
             for (int part = 0; part < 64; part += 16) {
                 const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(at_ + part));
@@ -137,8 +137,8 @@ class RowReader {
 
     bool at_end() const { return at_ == end_; }
 
-    [[gnu::always_inline]] bool read_row(std::string_view ways, bool trailing, const NumberReader* readers,
-                                         double*& number, Output& out) {
+    ALWAYS_INLINE bool read_row(std::string_view ways, bool trailing, const NumberReader* readers,
+                                double*& number, Output& out) {
         const char* const start = at_;
         if (end_ - start >= 3 && std::string_view(start, 3) == BOM) return false;
         quoted_lines_ = quoted_delimiters_ = 0;
@@ -181,7 +181,7 @@ class RowReader {
 
   private:
     // The next line end or delimiter that does not overlap the delimiter before.
-    [[gnu::always_inline]] const char* next_stop(const char* from) {
+    ALWAYS_INLINE const char* next_stop(const char* from) {
         for (;;) {
             const char* const stop = stops_.next();
             if (SIMPLE || stop == end_) return stop;
@@ -192,8 +192,8 @@ class RowReader {
     }
 
     // A short cut through a run of bare numbers that does not end the row. Its state stays in registers.
-    [[gnu::always_inline]] void read_numbers(std::string_view ways, size_t& column, const NumberReader& reader,
-                                             double*& number, uint32_t* traits, uint32_t& empty) {
+    ALWAYS_INLINE void read_numbers(std::string_view ways, size_t& column, const NumberReader& reader,
+                                    double*& number, uint32_t* traits, uint32_t& empty) {
         Finder stops = stops_;
         const char *at = at_, *stop = stop_;
         for (; column + 1 < ways.size() && ways[column] == POINT_NUMBER && stop != end_ && *stop == delimiter_; ++column) {
@@ -211,13 +211,13 @@ class RowReader {
     }
 
     // Finds the cell at `at_`, whose first stop is `stop_`, and moves past it. `more` says if the row goes on.
-    [[gnu::always_inline]] bool find_cell(Cell& cell, bool& more) {
+    ALWAYS_INLINE bool find_cell(Cell& cell, bool& more) {
         if (!SIMPLE) {
             while (runs_ && stop_ == at_ && at_ != end_ && is_blank(*at_)) stop_ = next_stop(++at_);
             while (at_ < stop_ && grammar_.pads(*at_)) ++at_;
         }
         cell = {at_, stop_, false};
-        if (at_ < stop_ && __builtin_expect(*at_ == quote_, false)) {
+        if (at_ < stop_ && EXPECT(*at_ == quote_, false)) {
             if (!find_quoted(cell)) return false;
         } else if (!SIMPLE) {
             while (cell.from < cell.to && grammar_.pads(cell.to[-1])) --cell.to;
@@ -231,7 +231,7 @@ class RowReader {
         return true;
     }
 
-    [[gnu::always_inline]] bool find_quoted(Cell& cell) {
+    ALWAYS_INLINE bool find_quoted(Cell& cell) {
         const char* const close = grammar_.find_close(at_, end_, cell.escaped);
         if (close == end_) return false;
         for (; stop_ < close; stop_ = next_stop(stop_ + 1)) {
@@ -289,7 +289,7 @@ bool read_rows(const Request& request, Output& out) {
 
 // Rows of nothing but numbers, eight cells at a time. On false, `read_rows` may yet take them.
 bool read_grids([[maybe_unused]] const Request& request, [[maybe_unused]] Output& out) {
-#ifdef __x86_64__
+#if defined(X86_64)
     const uint8_t way = request.ways[0];
     if (!GridReader::is_supported() || (way != POINT_NUMBER && way != COMMA_NUMBER)) return false;
     if (request.ways.find_first_not_of(way) != request.ways.npos || request.trailing) return false;
@@ -456,7 +456,7 @@ bool is_utf8(const uint8_t* at, const uint8_t* end) {
         if (uint64_t word; end - at >= 8) {
             std::memcpy(&word, at, 8);
             word &= EACH_BYTE * 0x80;
-            at += word ? __builtin_ctzll(word) / 8 : 8;
+            at += word ? trailing_zeros(word) / 8 : 8;
             if (!word) continue;
         }
         const uint8_t lead = *at++;

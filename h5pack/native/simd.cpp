@@ -1,4 +1,4 @@
-// Finding out which instruction sets the CPU has.
+// Choosing among the instruction sets that the CPU has.
 
 #include "module.hpp"
 #include "simd.hpp"
@@ -9,23 +9,15 @@ namespace {
 
 using namespace h5pack;
 
-InstructionSet widest() {
-#if defined(__x86_64__)
-    __builtin_cpu_init();
-    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) return InstructionSet::AVX512;
-    if (__builtin_cpu_supports("avx2")) return InstructionSet::AVX2;
-#endif
-    return InstructionSet::BASELINE;
-}
+const int widest = static_cast<int>(widest_instruction_set());
+std::atomic<InstructionSet> chosen{widest_instruction_set()};
 
-std::atomic<InstructionSet> chosen{widest()};
-
-PyObject* py_count_instruction_sets(PyObject*, PyObject*) { return PyLong_FromLong(static_cast<long>(widest()) + 1); }
+PyObject* py_count_instruction_sets(PyObject*, PyObject*) { return PyLong_FromLong(widest + 1); }
 
 PyObject* py_use_instruction_set(PyObject*, PyObject* arguments) {
     int number;
     if (!PyArg_ParseTuple(arguments, "i", &number)) return nullptr;
-    if (number < 0 || number > static_cast<int>(widest())) return refuse("this CPU lacks that instruction set");
+    if (number < 0 || number > widest) return refuse("this CPU lacks that instruction set");
     chosen = static_cast<InstructionSet>(number);
     Py_RETURN_NONE;
 }

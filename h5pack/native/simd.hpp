@@ -1,13 +1,11 @@
 // Running one piece of code with the widest vectors that this CPU has.
 #pragma once
 
-#include <cstddef>
+#include "system.hpp"
+
 #include <type_traits>
 
 namespace h5pack {
-
-// The baseline is what every CPU of the architecture has: SSE2 on x86-64, NEON on aarch64.
-enum class InstructionSet { BASELINE, AVX2, AVX512 };
 
 // The widest that the CPU has, unless a test has chosen another.
 InstructionSet instruction_set();
@@ -15,14 +13,14 @@ InstructionSet instruction_set();
 template <size_t bytes>
 using Width = std::integral_constant<size_t, bytes>;
 
-#if defined(__x86_64__)
+#if defined(X86_64)
 template <typename Code>
-__attribute__((target("avx2"), flatten)) auto with_avx2(Code code) {
+TARGET("avx2") INLINE_CALLEES auto with_avx2(Code code) {
     return code(Width<32>());
 }
 
 template <typename Code>
-__attribute__((target("avx512f,avx512bw,avx512vl"), flatten)) auto with_avx512(Code code) {
+TARGET("avx512f,avx512bw,avx512vl") INLINE_CALLEES auto with_avx512(Code code) {
     return code(Width<64>());
 }
 #endif
@@ -31,7 +29,7 @@ __attribute__((target("avx512f,avx512bw,avx512vl"), flatten)) auto with_avx512(C
 // once for each instruction set.
 template <typename Code>
 auto vectorised(Code code) {
-#if defined(__x86_64__)
+#if defined(X86_64)
     if (instruction_set() == InstructionSet::AVX512) return with_avx512(code);
     if (instruction_set() == InstructionSet::AVX2) return with_avx2(code);
 #endif

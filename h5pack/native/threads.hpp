@@ -1,7 +1,7 @@
 // Sharing the items of one call between short-lived threads.
 #pragma once
 
-#include <pthread.h>
+#include "system.hpp"
 
 #include <algorithm>
 #include <atomic>
@@ -14,7 +14,7 @@ namespace h5pack {
 
 // Helpers in the whole process that have not ended yet. They do not survive a fork.
 inline std::atomic<size_t> live_helpers{0};
-inline const int forgotten_on_fork = pthread_atfork(nullptr, nullptr, [] { live_helpers = 0; });
+inline const int forgotten_on_fork = after_fork([] { live_helpers = 0; });
 
 // Hands out each number below a limit once.
 class Items {

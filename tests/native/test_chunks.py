@@ -1,8 +1,6 @@
 """The chunk kernels against their plain twins, for each instruction set that this CPU has."""
 
 import errno
-import os
-import resource
 from functools import partial
 
 import imagecodecs
@@ -16,6 +14,7 @@ from h5pack.storage.codecs import Codec
 from h5pack.storage.read import decoding, memory
 
 pytestmark = pytest.mark.skipif(native.BUILT is None, reason="the kernels were not built")
+hidden_on_windows = pytest.mark.posix("the compression libraries hide their C functions on Windows")
 
 
 @pytest.fixture(autouse=True)
@@ -121,15 +120,22 @@ def test_rows_are_taken_as_numpy_takes_them():
             chunks.take_rows(array, np.array([*range(30), 50]))
 
 
-def test_chunks_are_written_with_their_checksums_until_the_file_is_full(tmp_path):
+def test_chunks_are_written_with_their_checksums(tmp_path):
+    rows = noise((1500, 37))
+    with open(tmp_path / "out", "w+b", buffering=0) as file:
+        for given, expected in (None, rows), (chunks.fletcher32_rows(rows), encode(Codec(), rows, 1)[0]):
+            chunks.write_chunks(file.fileno(), 5, rows, given)
+            assert (tmp_path / "out").read_bytes() == bytes(5) + expected.tobytes()
+
+
+@pytest.mark.posix("Windows cannot limit the size of a process's files")
+def test_chunks_are_written_until_the_file_is_full(tmp_path):
+    import resource
+
     rows = noise((1500, 37))
     checksums = chunks.fletcher32_rows(rows)
     stored = encode(Codec(), rows, 1)[0].tobytes()
     with open(tmp_path / "out", "w+b", buffering=0) as file:
-        for given, expected in (None, rows.tobytes()), (checksums, stored):
-            chunks.write_chunks(file.fileno(), 5, rows, given)
-            assert os.pread(file.fileno(), 1 << 20, 0) == bytes(5) + expected
-        file.truncate(0)
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         resource.setrlimit(resource.RLIMIT_FSIZE, (30_011, limits[1]))
         try:
@@ -242,7 +248,12 @@ def copy_out(stored, copies, codec, itemsize, checksum, threads=1):
     return out, compression.copy_fragments(placed(stored, 1).data, copies, pipeline, out, threads)
 
 
-@pytest.mark.parametrize("spec", ["none", "gzip", "blosc", "blosc:lz4hc:3", "blosc:zstd:1"])
+COMPRESSED = ["gzip", "blosc", "blosc:lz4hc:3", "blosc:zstd:1"]
+
+
+@pytest.mark.parametrize(
+    "spec", ["none", *(pytest.param(each, marks=hidden_on_windows) for each in COMPRESSED)]
+)
 def test_fragments_of_chunks_are_the_bytes_that_were_encoded(instruction_set, spec):
     codec, rng = Codec.parse(spec), np.random.default_rng(4)
     for itemsize, count in (
@@ -287,6 +298,7 @@ def test_damaged_chunks_are_left_undone_or_decoded_as_the_library_does(spec):
 
 
 @pytest.mark.parametrize("spec", ["gzip", "blosc", "blosc:zstd:1"])
+@hidden_on_windows
 def test_garbled_chunks_never_crash_a_decoder(spec):
     codec, rng, outcomes = Codec.parse(spec), np.random.default_rng(7), set()
     for itemsize, size in (1, 700), (4, 16_384), (8, 300_000), (20, 6000):
@@ -303,6 +315,7 @@ def test_garbled_chunks_never_crash_a_decoder(spec):
     assert outcomes == {True, False}
 
 
+@pytest.mark.posix("the kernel that reads files is not built for Windows")
 def test_copies_from_a_file_that_do_not_fit_are_left_undone(tmp_path):
     rows = noise((2, 64))
     stored, offsets = encode(Codec(), rows, 1)

@@ -12,7 +12,7 @@ import pytest
 from h5pack.native import BUILT
 from h5pack.native.files import CHANGED, UNREADABLE, read_files, stat_files
 
-needs_extension = pytest.mark.skipif(BUILT is None, reason="the extension is not built")
+needs_extension = pytest.mark.skipif(not hasattr(BUILT, "read_files"), reason="these kernels are not built")
 
 
 @pytest.fixture(autouse=True, params=[pytest.param("native", marks=needs_extension), "python"])
@@ -52,6 +52,18 @@ def test_each_fault_is_told_apart():
     assert read_files(*arguments)[1].tolist() == [zlib.crc32(b"12345"), *[UNREADABLE] * 2, *[CHANGED] * 3]
 
 
+def test_a_file_that_replaces_one_of_the_same_size_and_time_has_another_stamp():
+    for name in "a", "b":
+        Path(name).write_text(name)
+        os.utime(name, (1e9, 1e9))
+    (old,) = stat_files("", ["a"]).tolist()
+    os.replace("b", "a")
+    new, gone = stat_files("", ["a", "b"]).tolist()
+    assert old[:3] == new[:3] == (stat.S_IFREG, 1, 10**18)
+    assert old[3] != new[3] and not any(gone)
+
+
+@pytest.mark.posix("it makes a named pipe and links")
 @pytest.mark.parametrize("folder", ["", "d/"])
 def test_statuses_match_stat(folder):
     os.makedirs(folder + "folder")
