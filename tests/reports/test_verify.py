@@ -9,10 +9,12 @@ from pathlib import Path
 import h5py
 import numpy as np
 import plain
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from plain import CODECS, KINDS, exact, make_rows
 
-from h5pack import Writer
+from h5pack import Writer, convert
 from h5pack.reports.verify import verify
 
 ROWS = make_rows(9000)
@@ -101,6 +103,16 @@ def test_edits_that_leave_valid_checksums(edit, fault):
     with h5py.File("s.h5", "r+") as file:
         edit(file)
     assert faults() == [fault]
+
+
+def test_lists_of_categories():
+    tags = pa.array([["a", "b"], [], ["c", "a"], ["b"]], pa.list_(pa.dictionary(pa.int32(), pa.string())))
+    pq.write_table(pa.table({"tags": tags, "x": [1, 2, 3, 4]}), "tags.parquet")
+    convert("tags.parquet", "s.h5")
+    assert faults() == []
+    with h5py.File("s.h5", "r+") as file:
+        file["tags/values"][2] = 3
+    assert faults() == [("tags", "codes without a name", [(2, 3)])]
 
 
 def test_a_chunk_that_was_never_written():

@@ -15,12 +15,11 @@ import numpy as np
 
 from h5pack.bfloat16 import type_name
 from h5pack.files.names import batched
-from h5pack.native.chunks import fletcher32
 from h5pack.scheduler import Scheduler
 from h5pack.schema import Array, Field
 from h5pack.storage import format as layout
 from h5pack.storage.codecs import FLETCHER32
-from h5pack.storage.read.decoding import ChunkError, can_decode, decoded
+from h5pack.storage.read.decoding import ChunkError, can_decode, check, decoded
 from h5pack.storage.read.handle import OpenFile
 from h5pack.storage.read.survey import HDF5_ERRORS, Dataset, remote_reader
 from h5pack.storage.write.fields import table_record, text_record
@@ -72,7 +71,8 @@ class Audit:
             if self._check(origins) is not None:
                 self._check_segments(sources)
         elif self._check(table_record(layout.ORIGINS, layout.ORIGIN_COLUMNS), manifest.rows) and sources:
-            self._check_values(layout.ORIGINS, "unknown sources", lambda o: _outside(o[:, 0], 0, sources))
+            for rows in self._find(layout.ORIGINS, lambda origins: _outside(origins[:, 0], 0, sources)):
+                self._report(layout.ORIGINS, "unknown sources", *rows)
         for each in manifest.constants:
             self._check(layout.constant_record(each))
         for each in manifest.schema:
@@ -80,9 +80,7 @@ class Audit:
             if each.has_categories:
                 names = self._check(text_record(layout.CATEGORIES.format(each.name)))
                 if whole and names is not None:
-                    self._check_values(
-                        each.name, "codes without a name", partial(_outside, low=-1, high=names)
-                    )
+                    self._check_codes(each, names)
         return list(self._faults.values())
 
     def _report(self, name: str, problem: str, start: int | None = None, stop: int = 0) -> None:
@@ -134,31 +132,36 @@ class Audit:
         for problem, start, stop in self._bad_chunks(offsets):
             self._report(each.name, problem, max(0, start - 1), min(stop, rows))
         if len(self._faults) == faults:
-            self._check_offsets(each.name, self._group[offsets], len(self._group[values]))
+            self._check_offsets(each.name)
         located = len(self._faults) == faults
         for problem, start, stop in self._bad_chunks(f"{each.name}/shapes") if each.shape_axes else ():
             self._report(each.name, problem, start, stop)
         if each.varying > 1 and len(self._faults) == faults:
-            self._check_shapes(each.name, self._group[offsets], self._group[f"{each.name}/shapes"])
+            for wrong in self._find(offsets, _shapes_differ, f"{each.name}/shapes", overlap=1):
+                self._report(each.name, "shapes that do not fit their values", *wrong)
         for problem, start, stop in self._bad_chunks(values):
             if located:
-                first = bisect_left(self._group[offsets], start + 1) - 1
-                self._report(each.name, problem, first, bisect_left(self._group[offsets], stop))
+                self._report(each.name, problem, *self._rows_holding(each.name, start, stop))
             else:
                 self._report(each.name, f"{problem} (in rows that cannot be told)")
 
-    def _check_offsets(self, name: str, offsets: h5py.Dataset, values: int) -> None:
+    def _rows_holding(self, name: str, start: int, stop: int) -> tuple[int, int]:
+        """The run of a ragged field's rows that holds this run of its values."""
+        offsets = self._group[f"{name}/offsets"]
+        return bisect_left(offsets, start + 1) - 1, bisect_left(offsets, stop)
+
+    def _check_offsets(self, name: str) -> None:
+        offsets, values = self._group[f"{name}/offsets"], len(self._group[f"{name}/values"])
         if (offsets[0], offsets[-1]) != (0, values):
             self._report(name, f"its offsets do not span its {values:,} values")
-        for start in range(0, len(offsets) - 1, _SLAB_ROWS):
-            lengths = np.diff(self._read(offsets, start, start + _SLAB_ROWS + 1))
-            self._report_marked(name, "offsets out of order", start, lengths < 0)
+        for rows in self._find(f"{name}/offsets", lambda some: np.diff(some) < 0, overlap=1):
+            self._report(name, "offsets out of order", *rows)
 
-    def _check_shapes(self, name: str, offsets: h5py.Dataset, shapes: h5py.Dataset) -> None:
-        for start in range(0, len(shapes), _SLAB_ROWS):
-            sizes = self._read(shapes, start, start + _SLAB_ROWS).prod(axis=1)
-            wrong = sizes != np.diff(self._read(offsets, start, start + _SLAB_ROWS + 1))
-            self._report_marked(name, "shapes that do not fit their values", start, wrong)
+    def _check_codes(self, each: Field, names: int) -> None:
+        path = f"{each.name}/values" if each.varies else each.name
+        for run in self._find(path, partial(_outside, low=-1, high=names)):
+            rows = self._rows_holding(each.name, *run) if each.varies else run
+            self._report(each.name, "codes without a name", *rows)
 
     def _check_segments(self, sources: int | None) -> None:
         first, source, _ = self._group[layout.SEGMENTS][:].T
@@ -168,20 +171,24 @@ class Audit:
         if sources is not None and _outside(source, 0, sources).any():
             self._report(layout.SEGMENTS, "unknown sources")
 
-    def _check_values(self, path: str, problem: str, is_bad: Callable[[Array], Array]) -> None:
-        dataset = self._group[path]
-        for start in range(0, len(dataset), _SLAB_ROWS):
-            self._report_marked(path, problem, start, is_bad(self._read(dataset, start, start + _SLAB_ROWS)))
+    def _find(
+        self, path: str, is_bad: Callable[..., Array], *others: str, overlap: int = 0
+    ) -> Iterator[tuple[int, int]]:
+        """The runs of a dataset's rows that ``is_bad`` marks, given a slab of it and of each of ``others``.
+
+        A slab of the first dataset also has ``overlap`` rows of the next, as offsets need.
+        """
+        for start in range(0, len(self._group[path]) - overlap, _SLAB_ROWS):
+            stop = start + _SLAB_ROWS
+            slabs = [self._read(self._group[other], start, stop) for other in others]
+            marked = is_bad(self._read(self._group[path], start, stop + overlap), *slabs)
+            edges = start + np.flatnonzero(np.diff(marked, prepend=False, append=False))
+            yield from map(tuple, edges.reshape(-1, 2).tolist())
 
     def _read(self, dataset: h5py.Dataset, start: int, stop: int) -> Array:
         reader = remote_reader(self._file, dataset)
         _kept = reader and reader.request_run(start, stop)
         return np.asarray(dataset[start:stop])
-
-    def _report_marked(self, name: str, problem: str, first_row: int, marked: Array) -> None:
-        edges = first_row + np.flatnonzero(np.diff(marked, prepend=False, append=False))
-        for start, stop in edges.reshape(-1, 2).tolist():
-            self._report(name, problem, start, stop)
 
     def _bad_chunks(self, path: str) -> Iterator[tuple[str, int, int]]:
         """Each problem, with the stretch of the dataset's first axis that it spoils."""
@@ -249,11 +256,10 @@ class _ChunkChecker:
         return self._dataset.id.read_direct_chunk(position) if self._about.chunks else (0, b"")
 
     def _judge(self, position: Position, mask: int, data: bytes) -> str | None:
+        """What is wrong with a chunk, if anything. Damage may also raise `ChunkError`, or h5py's errors."""
         checksummed = self._numbers[-1:] == (FLETCHER32,)
         if checksummed:
-            checksum = int.from_bytes(data[-4:], "little")
-            if fletcher32(memoryview(data)[:-4]) != checksum:
-                return "damaged chunks"
+            checksum = check(memoryview(data))
             # Only zeros have the checksum 0, and no compressor writes those.
             plain = len(self._numbers) == 1
             if not checksum and not (plain and (self._blanks is None or position in self._blanks)):
@@ -261,10 +267,14 @@ class _ChunkChecker:
         if not mask and self._about.chunks and can_decode(self._numbers):
             if not checksummed:
                 decoded(memoryview(data), self._numbers, self._about.dtype.itemsize, self._about.chunk_bytes)
-        else:  # not as h5pack writes chunks, so HDF5 is the judge
+        else:  # h5pack does not write such chunks, so HDF5 must be able to read it
             box = tuple(slice(at, at + side) for at, side in zip(position, self._sides, strict=True))
             self._dataset[box]
         return None
+
+
+def _shapes_differ(offsets: Array, shapes: Array) -> Array:
+    return np.asarray(shapes.prod(axis=1) != np.diff(offsets))
 
 
 def _outside(values: Array, low: int, high: int) -> Array:
