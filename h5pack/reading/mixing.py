@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from math import isfinite, prod
 from numbers import Real
 from typing import Any
@@ -39,7 +39,7 @@ class Mix(View):
         self._bounds = np.cumsum([0, *(part.rows for part in self.parts)])
         self.rows = int(self._bounds[-1])
         every = list(dict.fromkeys(part.files for part in self.parts))
-        stored = [name for name in self.fields if all(name in files.schema for files in every)]
+        stored = [name for name, field in self.fields.items() if field.varies or _is_joinable(name, every)]
         members = [member for files in every for member in files.members]
         self.files = Files(members, stored, verify=every[0].verify, memory=Memory(every[0].memory))
         self._first_stored = [sum(each.rows for each in every[: every.index(p.files)]) for p in self.parts]
@@ -124,6 +124,15 @@ class _PartColumn:
         """As `Mapped.reads`."""
         for reader, names, *runs, _ in self.view.resolve([self._field.name], starts, lengths, False):
             yield from reader.requests(names, *runs)  # type: ignore[arg-type]
+
+
+def _is_joinable(name: str, every: Sequence[Files]) -> bool:
+    """Whether all have this field with like rows. Like patches and packed rows can come from unlike rows."""
+    try:
+        reduce(widen, (files.schema[name] for files in every))
+    except (KeyError, DataError):
+        return False
+    return True
 
 
 def _check_shares(parts: Sequence[View], given: Any) -> list[float]:

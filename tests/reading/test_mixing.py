@@ -193,6 +193,18 @@ def test_named_columns_of_mixed_windows_and_of_patches(monkeypatch):
             assert np.array_equal(view["b"][rows], view["data"][rows][..., 1])
 
 
+def test_patches_and_packed_rows_of_stores_whose_own_rows_differ_in_shape():
+    for side in (8, 12):
+        with h5pack.Writer(f"{side}.h5") as writer:
+            writer.extend({"x": np.arange(3 * side).reshape(3, side) * side, "y": np.full(3, side)})
+    stores = h5pack.open("8.h5"), h5pack.open("12.h5")
+    for views in ([each.patches((4,)) for each in stores], [each.pack("x", 4) for each in stores]):
+        mixed, expected = h5pack.mix(views), np.concatenate([each["x"][:] for each in views])
+        batch, rows = next(mixed.batches(15, shuffle=True, epoch=0, with_index=True))
+        assert np.array_equal(batch["x"], expected[rows])
+        assert list(mixed.locate([0, 14]).source) == ["8.h5", "12.h5"]
+
+
 def test_ranks_workers_and_resuming_change_nothing(stores):
     pytest.importorskip("torch")
     mixed = h5pack.mix(stores, [1, 2, 1])
