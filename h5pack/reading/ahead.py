@@ -43,6 +43,22 @@ _PAGE_BYTES = 4 * KIB
 _SAMPLE_ROWS = 1024
 
 
+class Threads(ThreadPoolExecutor):
+    """A pool for the ``with`` block of a generator, which may be closed at exit or in a forked child."""
+
+    def __init__(self, *arguments: Any, wait: bool = True) -> None:
+        super().__init__(*arguments)
+        self._wait = wait
+        #: The process that has the threads. A fork leaves them behind.
+        self.process = os.getpid()
+        self._is_exiting = sys.is_finalizing  # by then the threads have ended, and `sys` may be gone
+
+    def __exit__(self, *error: object) -> None:
+        if not self._is_exiting() and self.process == os.getpid():
+            with suppress(RuntimeError):  # the garbage collector may run this in one of the threads
+                self.shutdown(self._wait, cancel_futures=True)
+
+
 class Plan:
     """How one pass over a view is read. Fetching in the background lasts as long as this object does.
 
@@ -132,13 +148,11 @@ class Plan:
         def read(label: T, choice: Choice) -> tuple[T, Choice, dict[str, Any]]:
             return label, choice, read_fields(self._view, choice, self._lane or "now", self._but)
 
-        process, is_exiting = os.getpid(), sys.is_finalizing
-        threads = ThreadPoolExecutor(self._count_threads(), "h5pack-ahead", Ahead(self.uncached).begin)
         waiting: deque[Future[tuple[T, Choice, dict[str, Any]]]] = deque()
         sizes: deque[int] = deque()
         # Patches that are in memory wait for nothing, so a read for each core is enough.
         window = _WINDOW_BYTES if self.uncached or self._lane else count_threads() * _WINDOW_BYTES // _THREADS
-        try:
+        with Threads(self._count_threads(), "h5pack-ahead", Ahead(self.uncached).begin) as threads:
             for number, (label, choice) in enumerate(choices):
                 waiting.append(threads.submit(read, label, choice))
                 sizes.append(self._count_bytes(choice))
@@ -148,10 +162,6 @@ class Plan:
                     yield waiting.popleft().result()
             while waiting:
                 yield waiting.popleft().result()
-        finally:
-            if not is_exiting() and process == os.getpid():
-                with suppress(RuntimeError):  # the garbage collector may run this in one of the threads
-                    threads.shutdown(cancel_futures=True)
 
     def _count_threads(self) -> int:
         """One thread keeps a disk busy, unless its read is spread over many files. More only cost CPU."""

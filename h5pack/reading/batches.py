@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, groupby, islice, pairwise, repeat, starmap
@@ -19,7 +17,7 @@ import numpy as np
 
 from h5pack.errors import UsageError, quote, quote_some
 from h5pack.native.chunks import take_rows
-from h5pack.reading.ahead import Plan
+from h5pack.reading.ahead import Plan, Threads
 from h5pack.reading.augment import Augmentation
 from h5pack.reading.indexing import Choice, read_fields, to_public, whole_number
 from h5pack.reading.order import BatchEdges, Permutation, RunOrder, bucket_order
@@ -314,13 +312,9 @@ class Epoch:
             entries = self._collate(rest, rows.shape) | {n: [each[n] for each in batches] for n in batches[0]}
             return after, ({n: entries[n] for n in self._view.fields if n in entries} | entries, rows)
 
-        pool, process = ThreadPoolExecutor(threads, "h5pack-augment"), os.getpid()
-        try:
+        with Threads(threads, "h5pack-augment", wait=False) as pool:
             for begun, _ in pairwise(chain(starmap(begin, tasks), [None])):
                 yield end(*begun)  # type: ignore[misc]
-        finally:
-            if process == os.getpid():  # after a fork, its lock may be held for ever
-                pool.shutdown(wait=False, cancel_futures=True)
 
     def _read_stored(self, first: int, step: int) -> Iterator[_Read]:
         batching = self._batching
@@ -395,22 +389,16 @@ class Epoch:
 
 def _read_ahead(read: Callable[[int], Iterator[tuple[int, Any]]], first: int) -> Iterator[Any]:
     """Runs ``read(first)`` on a thread. Each of its items comes with the ``first`` that goes on after it."""
-    is_exiting = sys.is_finalizing  # by then the thread has ended, and this module's names may be gone
-    while True:
-        process, pool, items = os.getpid(), ThreadPoolExecutor(1, "h5pack-prefetch"), read(first)
-        ahead: deque[Future[tuple[int, Any] | None]] = deque()
-        try:
-            while process == os.getpid():  # after a fork, the thread has stayed behind in the parent
+    while True:  # a forked child goes round again, with a thread of its own
+        items, ahead = read(first), deque[Future[tuple[int, Any] | None]]()
+        with Threads(1, "h5pack-prefetch") as pool:
+            while pool.process == os.getpid():
                 while len(ahead) <= _TASKS_AHEAD:
                     ahead.append(pool.submit(next, items, None))
                 if (item := ahead.popleft().result()) is None:
                     return
                 first = item[0]
                 yield item[1]
-        finally:
-            if not is_exiting() and process == os.getpid():
-                with suppress(RuntimeError):  # the garbage collector may run this in the pool's own thread
-                    pool.shutdown(cancel_futures=True)
 
 
 class Batches(Iterator[Any]):

@@ -174,11 +174,12 @@ def test_an_epoch_goes_on_after_a_fork(store):
         assert begun + pickle.load(file) == order(store)
 
 
-def test_an_unfinished_epoch_is_silent_as_python_exits(store):
+@pytest.mark.parametrize("options", ["", "augment=lambda row, rng: row"])
+def test_an_unfinished_epoch_is_silent_as_python_exits(store, options):
     """What `os` holds is freed after the names of h5pack's modules have been cleared."""
     script = (
-        f"import h5pack, os; batches = h5pack.open({store._view.describe()!r}).batches(2); next(batches);"
-        "os.kept = batches, h5pack.reading.batches"
+        f"import h5pack, os; batches = h5pack.open({store._view.describe()!r}).batches(2, {options});"
+        "next(batches); os.kept = batches, h5pack.reading.batches, h5pack.reading.ahead"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stderr == b""
 
