@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5pack.errors import UsageError, quote, quote_some
+from h5pack.errors import UsageError, quote
 from h5pack.reading.augment import Augment, Augmentation, Sizes
 from h5pack.reading.batches import BatchOptions, Bookmark, Epoch, Shuffle
-from h5pack.reading.indexing import whole_number
+from h5pack.reading.indexing import check_names, whole_number
 from h5pack.reading.progress import Progress
 from h5pack.reading.scanning import scan_view
 from h5pack.reading.store import Store
@@ -431,10 +431,7 @@ def _choose_casts(store: Store, dtype: _Types) -> dict[str, _Cast]:
     if not isinstance(types, Mapping) or not all(isinstance(each, torch.dtype) for each in types.values()):
         raise UsageError(f"dtype= takes a torch type such as torch.float32, or a dict of them, not {dtype!r}")
     numbers = [name for name, field in fields.items() if field.kind != "text"]
-    if unknown := [name for name in types if name not in numbers]:
-        raise UsageError(
-            f"dtype= names {quote_some(unknown)}; the number fields are {quote_some(numbers, 20)}"
-        )
+    check_names("dtype", types, numbers, "number fields")
     return own | {name: _Cast(each) for name, each in types.items()}
 
 

@@ -9,13 +9,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from h5pack.errors import DataError, UsageError, quote, quote_some
+from h5pack.errors import DataError, UsageError, quote
 from h5pack.hashing import hash_rows
 from h5pack.native.resize import Axis, resize_bilinear, resize_nearest
 from h5pack.reading.boxes import read_boxes, read_shapes, shapes_of
-from h5pack.reading.indexing import to_public, whole_number
+from h5pack.reading.indexing import check_names, to_public, whole_number
 from h5pack.reading.media import decode
-from h5pack.reading.padding import length_name
+from h5pack.reading.padding import length_name, pad_rows
 from h5pack.reading.scanning import row_bytes
 from h5pack.reading.view import View
 from h5pack.schema import Array, Field, Media, Ragged
@@ -53,10 +53,7 @@ class Augmentation:
         if not (augment is None or callable(augment)):
             raise UsageError(f"augment= takes a function of (row, rng), not {quote(augment)}")
         given = {nearest} if isinstance(nearest, str) else set(nearest or ())
-        if unknown := given - view.fields.keys():
-            raise UsageError(
-                f"nearest= names {quote_some(unknown)}; the fields are {quote_some(view.fields)}"
-            )
+        check_names("nearest", given, view.fields)
         self._nearest = given | {
             name for name, field in view.fields.items() if _holds_labels(field, guess=nearest is None)
         }
@@ -153,7 +150,7 @@ class Augmentation:
                 items[name] = to_public(values, (len(rows), *frame))
         self._refuse_turned(stored, rows)
         firsts = {name: own[:: prod(view.frame(name))] for name, own in sides.items()}
-        for name in filter(lambda name: name not in padded, self.crop):
+        for name in [name for name in self.crop if name not in padded]:
             self._refuse_small(name, firsts[name], rows)
         corners = self.corners(firsts, places, seeds if random else None)
 
@@ -228,18 +225,13 @@ class Augmentation:
 
     def _padded(self, field: Field, rows: list[Any], fill: Array) -> tuple[Array, Array]:
         """Rows in one array, as large as their crop if they have one, and the lengths of their axes."""
-        frame, crop = self._view.frame(field.name), self.crop.get(field.name, ()) * (self._augment is None)
+        frame, shape = self._view.frame(field.name), (len(rows), *self._view.frame(field.name))
+        crop = () if self._augment else self.crop.get(field.name, ())
         for _ in frame:
             rows = [step for row in rows for step in row]
         rows = list(map(np.asarray, rows))
-        shapes = np.array([row.shape for row in rows], np.int64)
-        largest = shapes.max(axis=0)
-        largest[: len(crop)] = [size or found for size, found in zip(crop, largest.tolist(), strict=False)]
-        out = np.full((len(rows), *largest), fill, np.result_type(*{row.dtype for row in rows}))
-        for target, row in zip(out, rows, strict=True):
-            target[tuple(map(slice, row.shape))] = row
-        lengths = shapes[:, : field.varying].reshape(-1, *frame, min(field.varying, shapes.shape[1]))
-        return out.reshape(-1, *frame, *largest), lengths[..., 0] if field.varying == 1 else lengths
+        lengths = np.array([row.shape[: field.varying] for row in rows], np.int64).reshape(*shape, -1)
+        return pad_rows(rows, fill, shape, crop), lengths[..., 0] if field.varying == 1 else lengths
 
     def _refuse_turned(self, stored: Mapping[str, Any], rows: Array) -> None:
         """Raise if a mask lies across its picture, which resizing both to one shape would hide."""
@@ -259,10 +251,9 @@ class Augmentation:
         """Raise if one of these rows is smaller than its crop. A missing image is not."""
         size = [side or 0 for side in self.crop[name]]
         is_small = (shapes[:, : len(size)] < size).any(axis=1)
-        for row in np.flatnonzero(is_small & (shapes.all(axis=1) | (not self._view.fields[name].encoding)))[
-            :1
-        ]:
-            remedy = "; pad= fills what is lacking" * self._view.fields[name].varies
+        field = self._view.fields[name]
+        for row in np.flatnonzero(is_small & (shapes.all(axis=1) | (not field.encoding)))[:1]:
+            remedy = "; pad= fills what is lacking" * field.varies
             raise UsageError(
                 f"crop= takes {self.crop[name]} of {quote(name)}, but row {rows.item(row)} has only "
                 f"{tuple(shapes[row].tolist())}{remedy}"
@@ -275,8 +266,7 @@ def _sizes(view: View, given: Sizes, keyword: str) -> dict[str, Any]:
         raise UsageError(f'{keyword}= takes a dict, such as {{"image": (224, 224)}}, not {quote(given)}')
     sizes = {}
     for name, size in (given or {}).items():
-        if name not in view.fields:
-            raise UsageError(f"{keyword}= names {quote(name)}; the fields are {quote_some(view.fields, 20)}")
+        check_names(keyword, [name], view.fields)
         field, crops = view.fields[name], keyword == "crop"
         sides = size if isinstance(size, tuple | list) else [size] * (field.decoded.varying if crops else 1)
         own = tuple(

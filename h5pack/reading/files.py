@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -36,8 +36,7 @@ from h5pack.storage.read.direct import DirectReader, likeness
 from h5pack.storage.read.lazy import lazy
 from h5pack.storage.read.memory import Memory
 from h5pack.storage.read.planned import reading_ahead
-from h5pack.storage.read.remote import open_reader
-from h5pack.storage.read.runs import read_by_piece
+from h5pack.storage.read.runs import cut_at, read_by_piece
 from h5pack.units import count
 
 # HDF5 does not say how long its own strings and sequences are without reading them.
@@ -146,11 +145,9 @@ class Files:
         elif len(stored.datasets) > 1:
             kind = Text if own.kind == "text" else Ragged
             reader = Varying(stored.datasets, name, kind, self.memory, verify=self.verify)
-        elif len(numbers) > 1:
-            datasets = [self._filled[number].fields[name].datasets[0] for number in numbers]
-            reader = open_reader(datasets, name, stored.axis, self.memory, verify=self.verify)
         else:
-            dataset = open_dataset(info, name, stored.axis, self.memory, verify=self.verify)
+            more = [self._filled[number].fields[name].datasets[0] for number in numbers[1:]]
+            dataset = open_dataset(info, name, stored.axis, self.memory, verify=self.verify, more=more)
             reader = Stacked(dataset) if stored.stacked else dataset
         firsts = accumulate((self._filled[number].rows for number in numbers), initial=0)
         self._readers |= {
@@ -290,16 +287,13 @@ class Files:
         if not field.varies or start >= stop:
             return max(stop - start, 0) * field.item_bytes
         total = 8 * (stop - start)
-        first, last = self.bounds.searchsorted([start, stop - 1], side="right").tolist()
-        for number, (begin, end) in enumerate(
-            pairwise(self.bounds[first - 1 : last + 1].tolist()), first - 1
-        ):
-            low, high = max(start, begin) - begin, min(stop, end) - begin
+        pieces: Any = cut_at(self.bounds, np.array([start]), np.array([stop - start]))
+        for number, low, length in np.transpose(pieces).tolist():
             if isinstance(column := self._readers[name, number][0], Varying):
-                total += column.count_values(low, high) * field.item_bytes
+                total += column.count_values(low, low + length) * field.item_bytes
             else:
                 own = self._filled[number].fields[name]
-                total += (high - low) * max(
+                total += length * max(
                     _GUESSED_ROW_BYTES, own.field.item_bytes, own.datasets[0].dtype.itemsize
                 )
         return total
@@ -344,6 +338,7 @@ def _spell(names: list[str], codes: Array) -> Text:
 
 
 def widen_values(field: Field, place: str, values: Any) -> Any:
+    """Values from ``place`` in the type of a field that joins several stores."""
     if isinstance(values, Text) and field.kind == "ragged":
         values = Ragged(values.values, values.offsets)
     try:

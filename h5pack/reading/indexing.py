@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Container
+from collections.abc import Collection, Container, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from h5pack.errors import UsageError
+from h5pack.errors import UsageError, quote_some
 from h5pack.reading import remote
 from h5pack.reading.media import decode_rows
 from h5pack.reading.rowmaps import rows_of
@@ -112,6 +112,13 @@ def read_fields(view: View, choice: Choice, lane: Lane = "now", but: Container[s
         for name in names:
             stored[name] = reader.read(name, starts, lengths, stream)
     return stored
+
+
+def check_names(keyword: str, given: Iterable[str], known: Collection[str], noun: str = "fields") -> None:
+    """Refuse an argument that names any but the ``known`` fields."""
+    if unknown := [name for name in given if name not in known]:
+        there = quote_some(known, 20) or "none"
+        raise UsageError(f"{keyword}= names {quote_some(unknown)}; the {noun} are {there}")
 
 
 def whole_number(value: Any, name: str, least: int | None = None) -> int:

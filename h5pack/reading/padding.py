@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from itertools import chain, pairwise
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, pairwise, repeat
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from h5pack.bfloat16 import unmarked
-from h5pack.errors import UsageError, quote, quote_some
+from h5pack.errors import UsageError, quote
 from h5pack.native.chunks import gather
 from h5pack.reading.boxes import read_shapes
+from h5pack.reading.indexing import check_names
 from h5pack.reading.readers import open_dataset
 from h5pack.reading.rowmaps import as_run, row_slices, rows_of
 from h5pack.reading.scanning import scan_view
@@ -34,10 +35,7 @@ def choose_fills(view: View, pad: Any) -> dict[str, Array]:
         return {}
     fills = {}
     for name, value in (pad if isinstance(pad, Mapping) else dict.fromkeys(ragged, pad)).items():
-        if name not in ragged:
-            raise UsageError(
-                f"pad= names {quote(name)}; the ragged fields are {quote_some(ragged) or 'none'}"
-            )
+        check_names("pad", [name], ragged, "ragged fields")
         if length_name(name) in view.fields:
             raise UsageError(
                 f"pad= would hide the field {quote(length_name(name))}; leave it out with fields="
@@ -70,9 +68,8 @@ def pad_batches(rows: Ragged, fill: Array, shape: tuple[int, ...]) -> tuple[Iter
     """
     if rows.shapes is not None:
         size = prod(shape[1:])
-        padded = (
-            _pad_axes(rows[start : start + size], fill, shape[1:]) for start in range(0, len(rows), size)
-        )
+        each = (rows[start : start + size].tolist() for start in range(0, len(rows), size))
+        padded = (pad_rows(batch, fill, shape[1:]) for batch in each)
         return chain([next(padded)], padded), rows.shapes.reshape(*shape, -1)
     lengths, inner = rows.lengths.reshape(shape[0], -1), rows.values.shape[1:]
     longest = lengths.max(axis=1)
@@ -91,12 +88,14 @@ def pad_batches(rows: Ragged, fill: Array, shape: tuple[int, ...]) -> tuple[Iter
     return chain([next(batches)], batches), lengths.reshape(shape)
 
 
-def _pad_axes(rows: Ragged, fill: Array, shape: tuple[int, ...]) -> Array:
-    """One batch of rows that differ on several axes."""
-    out = np.full((len(rows), *rows.sides.max(axis=0), *rows.values.shape[1:]), fill)
-    for target, row in zip(out, rows.tolist(), strict=True):
+def pad_rows(rows: list[Array], fill: Array, shape: tuple[int, ...], sizes: Sequence[Any] = ()) -> Array:
+    """Rows as one array of ``shape`` rows. Each axis is as long as ``sizes`` says, or else as the longest."""
+    largest = map(max, zip(*(row.shape for row in rows), strict=True))
+    sides = [size or side for side, size in zip(largest, chain(sizes, repeat(None)), strict=False)]
+    out = np.full((len(rows), *sides), fill, np.result_type(*{row.dtype for row in rows}))
+    for target, row in zip(out, rows, strict=True):
         target[tuple(map(slice, row.shape))] = row
-    return out.reshape(*shape, *out.shape[1:])
+    return out.reshape(*shape, *sides)
 
 
 def read_lengths(view: View, name: str, dtype: type[np.integer[Any]] = np.int64) -> Array:

@@ -21,7 +21,7 @@ from h5pack.storage.read.index import DamageError
 from h5pack.storage.read.lazy import lazy
 from h5pack.storage.read.memory import Memory
 from h5pack.storage.read.planned import new_array
-from h5pack.storage.read.remote import RemoteReader, open_reader
+from h5pack.storage.read.remote import RemoteReader
 from h5pack.storage.read.runs import cut_at, group_equal
 from h5pack.storage.tiles import from_tiles
 
@@ -44,10 +44,14 @@ Request: TypeAlias = "tuple[Column, Array, Array | None]"
 Dataset: TypeAlias = "DirectReader | H5pyReader"
 
 
-def open_dataset(info: DatasetInfo, name: str, axis: int, memory: Memory, *, verify: bool) -> Dataset:
+def open_dataset(
+    info: DatasetInfo, name: str, axis: int, memory: Memory, *, verify: bool, more: Sequence[DatasetInfo] = ()
+) -> Dataset:
+    """The reader of a dataset. ``more`` datasets of the same `likeness` continue its rows."""
     if info.placement is None:
         return H5pyReader(info, name, axis)
-    return open_reader([info], name, axis, memory, verify=verify)
+    kind = RemoteReader if info.file.is_remote else DirectReader
+    return kind([info, *more], name, axis, memory, verify=verify)
 
 
 def read_into(reader: Any, out: Array, targets: Array, *rows: Any) -> None:

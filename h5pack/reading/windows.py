@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from h5pack.errors import UsageError, quote, quote_some
+from h5pack.reading.indexing import check_names
 from h5pack.reading.named_columns import with_columns
 from h5pack.reading.readers import Request
 from h5pack.reading.rowmaps import Runs, rows_of
@@ -143,11 +144,8 @@ def _choose_steps(
     names: list[str], length: int, last: Sequence[str], take: Mapping[str, slice | int]
 ) -> dict[str, range | int]:
     """For each field, the steps that it gives: all, unless ``last=`` or ``take=`` names it."""
-    for keyword, given in (("last", last), ("take", take)):
-        if unknown := [name for name in given if name not in names]:
-            raise UsageError(
-                f"{keyword}= names {quote_some(unknown)}; the fields are {quote_some(names, 20)}"
-            )
+    check_names("last", last, names)
+    check_names("take", take, names)
     if both := [name for name in last if name in take]:
         raise UsageError(f"last= and take= both name {quote_some(both)}; keep one of them")
     steps: dict[str, range | int] = dict.fromkeys(names, range(length))

@@ -132,14 +132,6 @@ class DirectReader:
             return out
         return self._read_chunks(fragments, self._file.mapped())
 
-    def extents(self, starts: Array, lengths: Array | None) -> tuple[Array, Array]:
-        """The addresses and sizes of all the stored bytes that reading these rows needs."""
-        if lengths is not None:
-            starts, lengths = starts[lengths > 0], lengths[lengths > 0]
-        if not len(starts):
-            return np.zeros(0, np.int64), np.zeros(0, np.int64)
-        return self._chunks.extents(self._chunks.plan(self._geometry.fragments(starts, lengths)))
-
     def _read(self, starts: Array, lengths: Array | None, stream: bool) -> Array:
         geometry, mapped = self._geometry, None if stream else self._file.mapped()
         keeps = self._keeps_decoded and not stream

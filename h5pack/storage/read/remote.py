@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,14 +26,6 @@ if TYPE_CHECKING:
 _AHEAD_BYTES = 32 * MIB
 # How much is looked up at a time, to learn whether all of a reader's rows are in the cache.
 _SURVEY_BYTES = 4 * MIB, 1024 * MIB
-
-
-def open_reader(
-    datasets: Sequence[DatasetInfo], name: str, axis: int, memory: Memory, *, verify: bool
-) -> DirectReader:
-    """The reader for datasets of a local or a remote file."""
-    kind = RemoteReader if datasets[0].file.is_remote else DirectReader
-    return kind(datasets, name, axis, memory, verify=verify)
 
 
 class RemoteReader(DirectReader):
@@ -61,7 +54,14 @@ class RemoteReader(DirectReader):
 
     def locate(self, starts: Array, lengths: Array | None) -> tuple[Array, Array]:
         """Where the bytes of these rows start and stop in the file."""
-        addresses, sizes = self.extents(starts, lengths)
+        if lengths is not None:
+            starts, lengths = starts[lengths > 0], lengths[lengths > 0]
+        if not len(starts):
+            return np.zeros(0, np.int64), np.zeros(0, np.int64)
+        return self._locate(self._geometry.fragments(starts, lengths))
+
+    def _locate(self, fragments: Fragments) -> tuple[Array, Array]:
+        addresses, sizes = self._chunks.extents(self._chunks.plan(fragments))
         return addresses, addresses + sizes
 
     def locate_run(self, start: int, stop: int) -> tuple[Array, Array]:
@@ -77,41 +77,36 @@ class RemoteReader(DirectReader):
     def read(self, starts: Array, lengths: Array | None, stream: bool) -> Array:
         # Many runs come from the cache's map. A call for each would queue for the GIL behind the fetching.
         stream = stream and (len(starts) == 1 or self.file.ranges.entry is None)
+        return self._read_or_refetch(partial(self._fetch_and_read, starts, lengths, stream), starts, lengths)
+
+    def read_box(self, box: Box, depth: int) -> Array:
+        read = partial(super().read_box, box, depth)
+        return self._read_or_refetch(read, box.rows, np.full(len(box.rows), depth))
+
+    def _read_or_refetch(self, read: Callable[[], Array], starts: Array, lengths: Array | None) -> Array:
+        """``read()`` of these rows. If the cache has them damaged, they are fetched and read once more."""
         try:
             with self.file.doubting_cache():
-                if self.is_cached:
-                    return super().read(starts, lengths, stream)
-                return self._fetch_and_read(starts, lengths, stream)
+                return read()
         except DamageError:
             if (entry := self.file.ranges.entry) is None:
                 raise
         self._cached_rows = 0
         with self.file.doubting_cache():
             entry.discard(*self.locate(starts, lengths))
-            return self._fetch_and_read(starts, lengths, stream)
-
-    def read_box(self, box: Box, depth: int) -> Array:
-        try:
-            with self.file.doubting_cache():
-                return super().read_box(box, depth)
-        except DamageError:
-            if (entry := self.file.ranges.entry) is None:
-                raise
-        self._cached_rows = 0
-        with self.file.doubting_cache():
-            entry.discard(*self.locate(box.rows, np.full(len(box.rows), depth)))
-            return super().read_box(box, depth)
+            return read()
 
     def _expect(self, fragments: Fragments) -> list[Fetch]:
         if self.is_cached:
             return []
         self.file.ranges.await_sweep()
-        addresses, sizes = self._chunks.extents(self._chunks.plan(fragments))
-        fetches = self.file.ranges.request(addresses, addresses + sizes, "now")
+        fetches = self.file.ranges.request(*self._locate(fragments), "now")
         self.file.ranges.wait(fetches)
         return fetches
 
     def _fetch_and_read(self, starts: Array, lengths: Array | None, stream: bool) -> Array:
+        if self.is_cached:
+            return super().read(starts, lengths, stream)
         fetches = self.request(starts, lengths, "now")
         if lengths is not None and len(starts) == 1 and not reading_ahead():
             self._ahead.note(int(starts[0]), int(starts[0] + lengths[0]), self.request_run)
