@@ -150,7 +150,7 @@ def _follow_accelerate(progress: _Sampler) -> bool:
         )
     edges, this_pass = mark.edges(progress.batching), progress.begin()
     this_pass.consumed = len(progress) - len(prepared)  # by skip_first_batches
-    if progress.mark.batches >= edges.batches:  # it does not count an empty pass
+    if progress.mark.batches >= edges.batches:  # accelerate does not count an empty pass
         progress.choose_epoch(mark.epoch + 1)
     inner = prepared.base_dataloader
 
@@ -256,7 +256,7 @@ class Loader(torch.utils.data.DataLoader[Any]):
             batches: Iterator[Any] = super().__iter__()
         finally:
             vars(self)["batch_sampler"] = for_others
-        if not self.num_workers and not self.pin_memory:  # its own steps cost more than a small batch
+        if not self.num_workers and not self.pin_memory:  # DataLoader's iterator costs more than a batch
             batches = self._source.read(_BatchKey(progress.mark, progress.rank))
             if self._source.with_index or self._source.transform is not None:
                 batches = map(self._source.finish, batches)

@@ -31,14 +31,14 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# How much is read beyond the read that is waited for. One more is always under way, whatever its size.
+# The bytes being read behind the read that the caller waits for. At least one such read is under way.
 _WINDOW_BYTES = 48 * MIB
 _THREADS = 8
 # Smaller rows, taken at random, come from a server sooner if everything is fetched in file order.
 _SWEPT_ROW_BYTES = 128 * KIB
-# A row on its own brings about this much with it, from a server or into the page cache.
+# Reading one small row fetches about this much from a server, or brings it into the page cache.
 _CHUNK_BYTES = 64 * KIB
-# And this much round the cache.
+# Reading one small row with direct I/O takes this much.
 _PAGE_BYTES = 4 * KIB
 _SAMPLE_ROWS = 1024
 
@@ -63,7 +63,7 @@ class Plan:
     """How one pass over a view is read. Fetching in the background lasts as long as this object does.
 
     ``scattered`` says that its rows come one by one from all over the view, and ``every_row`` that this
-    process reads them all. It reads all fields ``but`` some.
+    process reads them all. The fields in ``but`` are not read.
     """
 
     def __init__(self, view: View, *, scattered: bool, every_row: bool, but: Container[str] = ()) -> None:
@@ -120,6 +120,7 @@ class Plan:
         return kinds
 
     def _plan_fetching(self, scattered: bool, every_row: bool) -> None:
+        """Choose between fetching whole columns in the background and fetching each read's ranges."""
         view, files = self._view, self._view.files
         firsts, sizes = np.unique(files.bounds)[:-1], Counter[RemoteFile]()
         if remote.is_cached(files.columns.values(), firsts):
@@ -156,7 +157,7 @@ class Plan:
             for number, (label, choice) in enumerate(choices):
                 waiting.append(threads.submit(read, label, choice))
                 sizes.append(self._count_bytes(choice))
-                # The first read goes alone: its batch is awaited, and all would open the same indexes.
+                # The first read runs alone, as the caller waits for it and all would load the same indexes.
                 while sizes and (not number or sum(sizes) - sizes[0] >= window):
                     sizes.popleft()
                     yield waiting.popleft().result()
@@ -164,12 +165,12 @@ class Plan:
                 yield waiting.popleft().result()
 
     def _count_threads(self) -> int:
-        """One thread keeps a disk busy, unless its read is spread over many files. More only cost CPU."""
+        """All threads for servers and many files. One disk needs few, and more would only cost CPU."""
         if self._view.files.is_remote or self._is_spread:
             return _THREADS
         return min(count_threads() + 1, _THREADS)
 
     def _count_bytes(self, choice: Choice) -> int:
-        """What a read costs. However small, it takes one thread's share of the window."""
+        """The bytes that a read counts against the window, which is at least one thread's share."""
         rows = len(choice.starts) if choice.lengths is None else int(choice.lengths.sum())
         return max(rows * self._row_cost_bytes, _WINDOW_BYTES // _THREADS)

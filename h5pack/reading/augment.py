@@ -113,7 +113,7 @@ class Augmentation:
         return starts
 
     def _check_alike(self, one: str, other: str, shapes: Mapping[str, Array], alike: Array) -> None:
-        """Two photos may differ in size. A mask that does would no longer lie on its picture."""
+        """Raise if two fields with the same crop differ in size, unless both are photos and no masks."""
         if all(self._view.fields[name].encoding and name not in self._nearest for name in (one, other)):
             return
         for row in np.flatnonzero(~alike & shapes[one].all(axis=1) & shapes[other].all(axis=1))[:1]:
@@ -300,7 +300,7 @@ def _plain(value: Any) -> Any:
 
 
 def _stacked(values: list[Any], shape: tuple[int, ...]) -> Any:
-    """Values of one shape as an array with these first axes. Any others as a list."""
+    """The values as one array with these first axes, or as nested lists if their shapes differ."""
     if all(isinstance(each, str) for each in values):
         return np.array(values, object).reshape(shape)
     try:

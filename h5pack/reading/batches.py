@@ -34,9 +34,9 @@ from h5pack.units import KIB, MIB
 Shuffle = bool | Literal["blocks"]
 #: For each entry of some batches, its value in each of them.
 Entries = dict[str, Iterable[Any]]
-#: The batch to go on with after some batches, their pool, where each starts in it, and their size.
+#: Batches read together: the number of the next batch, their pool, their starts in it, and their size.
 _Task = tuple[int, int, Array, int]
-#: The batch to go on with after a task, its stored values, and its rows and their places, by batch.
+#: A task once read: the number of the next batch, its stored values, its rows by batch, and their places.
 _Read = tuple[int, dict[str, Any], Array, Array]
 
 # With shuffle="blocks": how much is read in one piece, and how much is mixed at a time.
@@ -115,7 +115,7 @@ class BatchOptions:
 
 
 class Bookmark(NamedTuple):
-    """A number of batches into an epoch, on every rank alike."""
+    """A position in training: an epoch, and the batches that each rank has had of it."""
 
     epoch: int
     batch_size: int
@@ -201,7 +201,7 @@ class Epoch:
         """Batches to read together, which are of one size and from one pool."""
         edges = self.edges
         most = max(min(plan.rows_in(_TASK_BYTES), _TASK_ROWS) // edges.batch_size, 1)
-        if self._batching.augmentation.is_slow:  # they may grow a hundredfold
+        if self._batching.augmentation.is_slow:  # decoding can make rows a hundred times as large
             most = min(most, -(-_SHARES * usable_cores() // edges.batch_size))
         count = 1  # the first batch should not wait for many others
         while first < self._task_batches:
@@ -287,7 +287,7 @@ class Epoch:
             yield after, (self._collate(stored, rows.shape), rows)
 
     def _augmented(self, tasks: Iterator[_Read], threads: int) -> Iterator[tuple[int, tuple[Entries, Array]]]:
-        """`_read` for rows that need work of their own. The threads have the next task before one ends."""
+        """`_read` for rows that are decoded or augmented. Threads get the next task before one ends."""
         batching, augmentation = self._batching, self._batching.augmentation
         threads = threads if augmentation.is_slow else 1
 
@@ -317,6 +317,7 @@ class Epoch:
                 yield end(*begun)  # type: ignore[misc]
 
     def _read_stored(self, first: int, step: int) -> Iterator[_Read]:
+        """Reads the stored values of a task at each step."""
         batching = self._batching
         scattered = not self._is_buffered and bool(batching.shuffle or batching.bucket)
         boxed = batching.augmentation.boxed
@@ -349,7 +350,7 @@ class Epoch:
             stored.clear()  # before the next buffer is filled
 
     def _read_mixed(self, plan: Plan, first: int, step: int) -> Iterator[_Read]:
-        """The same, but a pool's rows are asked for in their mixed order, so batches are slices of it."""
+        """As `_read_buffers`, but a pool's rows are read in their mixed order, so batches are slices."""
 
         def choose(pool: int, tasks: list[_Task]) -> tuple[list[_Task], Choice]:
             places = [rows_of(starts, np.full(len(starts), size)) for _, _, starts, size in tasks]
@@ -388,7 +389,7 @@ class Epoch:
 
 
 def _read_ahead(read: Callable[[int], Iterator[tuple[int, Any]]], first: int) -> Iterator[Any]:
-    """Runs ``read(first)`` on a thread. Each of its items comes with the ``first`` that goes on after it."""
+    """The items of ``read(first)``, read on a thread. ``read`` pairs each with the ``first`` after it."""
     while True:  # a forked child goes round again, with a thread of its own
         items, ahead = read(first), deque[Future[tuple[int, Any] | None]]()
         with Threads(1, "h5pack-prefetch") as pool:

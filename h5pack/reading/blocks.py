@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 
 
 def schema_of(store: Store) -> Schema:
-    """The fields. Records give one for each member, and windows of what is no array one for each step."""
+    """The fields as a writer would store them.
+
+    A compound type gives one for each member. Windows of text, categories or ragged rows give one a step.
+    """
     view = store._view
     return tuple(part for name in view.fields for part, _ in _parts(view, name))
 
@@ -53,7 +56,7 @@ def read_block(store: Store, rows: slice | Array, fields: Iterable[str] | None =
 def find_breaks(store: Store) -> Callable[[slice], Array]:
     """A function that gives the rows of a slice, counted from its start, at which a segment begins.
 
-    Where the rows are in no sequence, each is a segment, so that a copy of them gives no windows either.
+    Shuffled rows each count as a segment, so that a copy of them refuses windows as they do.
     """
     try:
         firsts = store._view.segments() if len(store) else np.empty(0, np.int64)
@@ -82,7 +85,9 @@ def _parts(view: View, name: str) -> Iterator[tuple[Field, Callable[[Any], Value
     def take_framed(take: Callable[[Any], Values], values: Any) -> Values:
         return take(values.reshape(-1, *shape))
 
-    if frame and (field.varies or field.kind == "category"):  # a stored row holds only one of these
+    if frame and (
+        field.varies or field.kind == "category"
+    ):  # such fields cannot be stored with a further axis
         for position, own in enumerate(text_names(name, frame)):
             step = replace(field, name=own, original=None, shape=() if field.kind == "text" else field.shape)
             yield step, partial(take, rows=slice(position, None, prod(frame)))

@@ -61,7 +61,7 @@ def read_boxes(view: View, name: str, box: Box) -> Array:
 
 
 def _is_large(view: View, name: str) -> bool:
-    """Whether parts of rows are read alone. Codes, files and the windows of a mix never are."""
+    """Whether to read boxes without the rest of their rows. Not for categories, media or mixed windows."""
     if view.fields[name].has_categories or view.fields[name].encoding or (view.parts and view.frame(name)):
         return False
     return row_bytes(view, [name]) >= _MIN_ROW_BYTES * prod(view.frame(name))

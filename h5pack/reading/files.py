@@ -44,7 +44,11 @@ _GUESSED_ROW_BYTES = 1024
 
 
 class Files:
-    """Types are widened to hold every member's values exactly, and categories are renumbered."""
+    """The members of open files as one table, with a column for each field.
+
+    A member is a group or dataset that gives rows. Types are widened to hold every member's values exactly,
+    and categories are renumbered.
+    """
 
     def __init__(
         self, members: Sequence[Member], names: Sequence[str] | None, *, verify: bool, memory: Memory
@@ -92,6 +96,7 @@ class Files:
         return "choose fields that every match has with fields= (--fields), or narrow group= (--group)"
 
     def _unite(self, name: str) -> Field:
+        """The field that holds every member's values of this name."""
         united = self._filled[0].fields[name].field
         for member in self._filled[1:]:
             own = member.fields[name].field
@@ -136,6 +141,7 @@ class Files:
         return pieces[0][0] if len(families) == 1 else Joined([pieces[number] for number in sorted(pieces)])
 
     def _open(self, field: Field, numbers: list[int], codes: dict[str, int]) -> Column:
+        """The column of these like members, in the type of ``field``. New category names join ``codes``."""
         member = self._filled[numbers[0]]
         stored, name = member.fields[field.name], field.name
         own, info = stored.field, stored.datasets[0]

@@ -102,7 +102,7 @@ def fetch_all(view: View, choice: Choice) -> dict[str, Any]:
 
 
 def read_fields(view: View, choice: Choice, lane: Lane = "now", but: Container[str] = ()) -> dict[str, Any]:
-    """`View.read` of all fields ``but`` some, mapping the rows once. A server is asked for all at once."""
+    """`View.read` of the fields that are not in ``but``. A server is asked for all of them at once."""
     stored = dict.fromkeys(name for name in view.fields if name not in but)
     reads = list(view.resolve(list(stored), choice.starts, choice.lengths, choice.stream))
     if view.files.is_remote:

@@ -13,11 +13,11 @@ from h5pack.errors import DataError, StoreError
 from h5pack.extras import need
 from h5pack.schema import Array, Encoded, Media, Ragged
 
-#: Either takes at most about 1 GB when it is decoded.
+#: An image or a sound within these limits takes at most about 1 GB when it is decoded.
 MAX_PIXELS = 80_000_000
 MAX_SAMPLES = 250_000_000
 
-# Pillow knows others, of which some run a program.
+# Pillow reads more formats, but runs an outside program for some of them.
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "PPM", "TIFF", "AVIF")
 _ORIENTATION, _BITS_PER_SAMPLE, _PLANAR = 274, 258, 284
 # For each EXIF orientation: whether the axes swap, and then the steps down and across.
@@ -30,7 +30,7 @@ _TURNS = {
     7: (1, -1, -1),
     8: (1, -1, 1),
 }
-#: The mode of pixels that are no palette's, by their channels.
+#: The mode of an image without a palette, by its number of channels.
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
 
@@ -82,7 +82,7 @@ def read_pixels(image: Any, data: Any, *, indices: bool) -> Array:
 
 
 def _read_without_pillow(image: Any, data: Any) -> Any:
-    """Values that Pillow would scale or cut to 8 bits, and JPEGs, which take a sixth less time this way."""
+    """The pixels if Pillow would scale or cut them to 8 bits, or is slower (JPEG). Otherwise None."""
     import imagecodecs
 
     if image.format == "JPEG" and image.mode in ("L", "RGB") and not image.decoderconfig:
@@ -116,7 +116,7 @@ def decode(data: Array, sides: list[int], encoding: Encoded, *, shrink: int = 1)
         else:
             image = open_image(data)
             if shrink > 1 and image.format in ("JPEG", "MPO"):
-                # A smaller JPEG's last pixels stand for fewer than the others, so a flip would shift it.
+                # A side that is flipped must shrink evenly, or its partial last pixel would shift the rest.
                 for side, step in zip(sides, turn_of(image)[1:], strict=True):
                     shrink = shrink if step > 0 else min(shrink, gcd(side, 8))
                 width = image.width

@@ -70,7 +70,7 @@ def open(
             if not members and names is not None and (stored := _owners(found[0], names)) != names:
                 found = find_members(file, group, stored, axis, stack)
             members += found
-        if len(members) > 1:  # one share can be looked at alone
+        if len(members) > 1:  # one part of a conversion may be opened without the others
             plain = Manifest()
             members = [
                 members[n] for n in order_parts([(each.place, each.manifest or plain) for each in members])

@@ -53,7 +53,7 @@ class Origins:
 
     @lazy
     def _segments(self) -> Segments:
-        """A shuffled store counts as one segment here."""
+        """The segments of all members. A shuffled store, or another program's group, is one segment."""
         table = np.column_stack(
             [self._bounds[:-1], self._source_bounds[:-1], np.zeros(len(self._members), int)]
         )
@@ -74,7 +74,7 @@ class Origins:
         return Segments(table[table[:, 0].argsort(kind="stable")])
 
     def segments(self, *, at_gaps: bool) -> Array:
-        """The first row of each segment. A source that goes on in the next share of a conversion is one."""
+        """The first row of each segment. A source that continues in the next ``--part`` stays one."""
         table = self._segments.table
         joined = np.zeros(len(table), bool)
         if not at_gaps:  # a source goes on after rows that were skipped

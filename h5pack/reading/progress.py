@@ -31,7 +31,7 @@ class Progress:
         self._start = Bookmark(0, batching.batch_size, world_size)
         self._start.edges(batching, rank)  # which checks the rank
         self._pass: Pass | None = None
-        # A framework numbers the passes: its last number, and what makes that an epoch.
+        # The last number that a framework gave to `set_epoch`, and what is added to that to get the epoch.
         self._number, self._shift = -1, 0
         # The epoch that the user has chosen or loaded for the next pass, as a framework would have set it.
         self._chosen: int | None = None
@@ -60,8 +60,8 @@ class Progress:
     def set_epoch(self, number: int) -> None:
         """Take a framework's number for the next pass.
 
-        accelerate and Fabric count from 0 whatever was loaded, so a chosen epoch stands against a number
-        that merely counts on, and the later epochs follow it.
+        accelerate and Fabric count from 0 whatever was loaded. So a number that only continues their count
+        does not replace an epoch that was chosen or loaded, and later numbers are shifted to follow that.
         """
         number, chosen = whole_number(number, "epoch", 0), self._chosen
         counts_on, self._number = number in (0, self._number, self._number + 1), number

@@ -109,7 +109,7 @@ class Varying:
         return self._kind.from_lengths(values, sizes, shapes)
 
     def _in_rows(self, error: DamageError, rows: Array, begins: Array, sizes: Array) -> DamageError:
-        """An error that counts values, as one that counts rows."""
+        """An error about a run of values, restated for the rows that hold them."""
         hit = rows[(begins < error.stop) & (begins + sizes > error.start)]
         hit = hit if len(hit) else rows
         return DamageError(self._info, self._name, int(hit.min()), int(hit.max()) + 1, error.problem)
@@ -130,7 +130,7 @@ class Varying:
             raise self._in_rows(error, box.rows, offsets[lasts - 1], sizes) from None
 
     def _cut(self, box: Box, begins: Array, sizes: Array) -> Array:
-        """The boxes of rows that begin at these values, and have so many."""
+        """The boxes of rows whose values start at ``begins`` and number ``sizes``."""
         return self.values.read_box(
             Box(begins + box.starts[:, 0], box.starts[:, 1:], box.sizes[1:]), box.sizes[0]
         )

@@ -55,7 +55,7 @@ class Series(Selection):
         self._firsts = bounds[:-1]
         self._gaps = np.setdiff1d(np.concatenate(gaps), bounds)
         self._has_step = step is not None
-        # An array says nothing of the rows that a selection has left out.
+        # Only named keys can be looked up for the rows that a selection has left out.
         self._keys = keys if all(isinstance(each, str) for each in keys) else None
         self._has_sort = sort is not None
 

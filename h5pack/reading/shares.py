@@ -70,7 +70,7 @@ class MixedOrder:
                 yield part, own[places], draws
 
     def _draw(self, part: int, draws: Array) -> Array:
-        """The rows that a part gives after it has given so many."""
+        """The row that a part gives at each of these draws, which are counted through all epochs."""
         size = self._sizes[part]
         if self._seed is None:
             return draws % size

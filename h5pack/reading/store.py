@@ -271,9 +271,8 @@ class Store:
 
         ``weights`` makes the epoch ``len(store)`` draws with replacement, and ``balance`` draws each class
         of a key equally often. ``pad`` is the value, or a dict of them, that fills ragged fields to
-        ``(batch, longest, ...)``; ``"NAME.length"`` then has their lengths, with a
-        column for each axis if several vary. ``bucket`` names a field, and
-        gives each batch rows of similar length in it.
+        ``(batch, longest, ...)``; ``"NAME.length"`` then has their lengths, with a column for each axis if
+        several vary. ``bucket`` names a field, and gives each batch rows of similar length in it.
 
         Images and sound are decoded on all cores, and come as one array if their shapes agree. ``resize``
         gives a field's shorter side, or its height and width; the fields in ``nearest`` gain no new values.

@@ -96,9 +96,9 @@ class AllRows(View):
 
 
 class Derived(View):
-    """A view whose rows are made from those of another. It only says which, in `resolve`."""
+    """A view whose rows are made from those of its ``parent``. Its `resolve` says from which."""
 
-    #: Whether it can be made of a mix. Batches of it would not hold the shares.
+    #: Whether its parent may be a mix. Views that users batch may not, as they would lose the shares.
     takes_mixes = False
 
     def __init__(self, parent: View, rows: int) -> None:

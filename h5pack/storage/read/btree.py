@@ -1,6 +1,6 @@
 """HDF5's version 1 B-tree of chunks, read with NumPy: its top at once, and the rest on demand.
 
-Nothing in this tree has a checksum, so every node is held against what its parent says of it.
+Nothing in this tree has a checksum, so every node is checked against what its parent says of it.
 """
 
 from __future__ import annotations

@@ -123,7 +123,7 @@ def find_members(
 
 
 def chosen_fields(members: Sequence[Member], fields: Sequence[str] | None) -> list[str] | None:
-    """``fields`` with each glob replaced by its matches. One that has none stays, and is then missed."""
+    """``fields`` with each glob replaced by its matches. A glob without any is kept, for the error."""
     if fields is None:
         return None
     present = list(dict.fromkeys(name for member in members for name in member.fields))

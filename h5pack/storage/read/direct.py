@@ -22,7 +22,7 @@ from h5pack.units import MIB
 
 # After this many reads in a row that never waited for the disk, the file is taken to be in the page cache.
 _WARM_READS = 16
-# A read of many runs counts as one more for each so many.
+# Towards that number, a read counts once more for each this many runs that it has.
 _RUNS_A_READ = 256
 # Recent chunks may grow to this, so that all the chunks across one row fit.
 _MAX_BAND_BYTES = 256 * MIB

@@ -1,6 +1,6 @@
 """The sums that a store records for the pages of its uncompressed chunks.
 
-A sum can only vouch for a page. Where it is unknown, stale or damaged, the chunk's own checksum decides.
+A page that matches its sum is sound. If the sum is missing or differs, the chunk's own checksum decides.
 """
 
 from __future__ import annotations
@@ -39,9 +39,8 @@ class PageTable:
         owners = self._chunk_edges.searchsorted(chunks, side="right") - 1 if len(self._sum_edges) > 2 else 0
         firsts = offsets // self._page_bytes
         counts = (offsets + sizes - 1) // self._page_bytes + 1 - firsts
-        firsts += (chunks - self._chunk_edges[owners]) * self._pages_per_chunk[owners] + self._sum_edges[
-            owners
-        ]
+        earlier_pages = (chunks - self._chunk_edges[owners]) * self._pages_per_chunk[owners]
+        firsts += self._sum_edges[owners] + earlier_pages
         known = (sizes < copies["chunk_size"]) & (firsts + counts <= self._sum_edges[owners + 1])
         counts *= known
         try:

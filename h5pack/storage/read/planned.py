@@ -23,7 +23,8 @@ from h5pack.units import MIB
 #: A field's datasets of one kind, such as its offsets, each with its axis of rows.
 Kind = Sequence[tuple[DatasetInfo, int]]
 
-# Data may fill this share of the room if all of it fits, and else the smallest datasets the lesser share.
+# All data stays in the page cache if it fits the first share of its room. Otherwise the smallest datasets
+# stay, up to the second share.
 _ALL_SHARE, _SOME_SHARE = 0.9, 0.5
 # Larger chunks that must be read whole are left to the cache, as several reads in turn want each.
 _MAX_CHUNK_BYTES = 2 * MIB
@@ -122,6 +123,7 @@ def choose_uncached(
 
 
 def _suits(info: DatasetInfo, axis: int) -> bool:
+    """Whether a dataset can be read round the cache without reading much of it again and again."""
     if info.placement is None or info.chunks is None or not info.filters:
         return info.placement is not None
     other_rows_bytes = info.nbytes // info.shape[axis] * (info.chunks[axis] - 1)

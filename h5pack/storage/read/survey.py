@@ -214,7 +214,7 @@ def list_datasets(file: h5py.File, group: str | None, seconds: float) -> tuple[l
 
 
 def time_reads(file: h5py.File, path: str, box: tuple[int, ...], seconds: float) -> float | None:
-    """Reads a second of boxes of this shape at random places, by plain h5py. None if it cannot read them."""
+    """How many boxes of this shape plain h5py reads in a second, at random places. None if it fails."""
     choose = random.Random(0)
     try:
         dataset = file[path.encode(errors="surrogateescape")]
