@@ -20,21 +20,26 @@ from h5pack.formats.table import Job, block_bytes_for
 def read_feather(source: Source, stream: Stream, options: ReadOptions, rules: Rules | None) -> Iterator[Job]:
     """A batch is read whole, as its writer made it, and then cut into blocks."""
     with random_access(source, stream) as file:
-        file.seek(0)
-        is_file = file.read(6) == b"ARROW1"
-        file.seek(0)
-        reader = pa.ipc.open_file(file) if is_file else pa.ipc.open_stream(file)
-        batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
-        # Only pandas' description of an index needs the number of rows, which takes a pass over the file.
-        counted = is_file and reader.schema.pandas_metadata
-        total = sum(len(reader.get_batch(n)) for n in range(reader.num_record_batches)) if counted else -1
-        index, start = find_index(source.path, reader.schema, total, rules), 0
+        schema, batches = _open(file)
+        total = -1
+        if schema.pandas_metadata:  # only its index needs the number of rows, which takes a pass of its own
+            total, (_, batches) = sum(map(len, batches)), _open(file)
+        index, start = find_index(source.path, schema, total, rules), 0
         blocks: Iterator[Any] = chain(chain.from_iterable(map(_blocks, batches)), [None])
         for block, following in pairwise(blocks):
             rows = slice(start, start + len(block))
             last = rows.stop if following is None else -1
             yield Job(partial(batches_table, [block], index, rows, last, options, rules), 2 * block.nbytes)
             start = rows.stop
+
+
+def _open(file: Any) -> tuple[Any, Iterator[Any]]:
+    """The schema of a file or a stream, and its batches from the first on."""
+    file.seek(0)
+    is_file = file.read(6) == b"ARROW1"
+    file.seek(0)
+    reader = pa.ipc.open_file(file) if is_file else pa.ipc.open_stream(file)
+    return reader.schema, map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
 
 
 def _blocks(batch: Any) -> Iterator[Any]:

@@ -47,3 +47,11 @@ def test_a_file_that_is_cut_short_is_refused():
     Path("t.feather").write_bytes(Path("t.feather").read_bytes()[:-20])
     with pytest.raises(h5pack.DataError, match=r"t\.feather"):
         converted("t.feather")
+
+
+def test_a_stream_keeps_pandas_index():
+    table = pa.table(pd.DataFrame({"x": [0.5, 1.5, 2.5]}, pd.RangeIndex(0, 6, 2, name="id")))
+    with pa.ipc.new_stream("t.arrow", table.schema) as writer:
+        writer.write_table(table, max_chunksize=2)
+    pq.write_table(table, "t.parquet")
+    assert converted("t.arrow") == converted("t.parquet")
