@@ -90,8 +90,8 @@ def as_exported(values: Values, array: Any, exported: Exported) -> Values:
     dtype = BFLOAT16 if exported.dtype == "bfloat16" else np.dtype(exported.dtype)
     if isinstance(values, Coded):
         names = _bytes((array if values.offsets is None else array.values).dictionary, Text).tolist()
-        coded = look_up(Coded.of([*names, *values.names], ordered=True)[len(names) :], values.codes)
-        return replace(coded, offsets=values.offsets)
+        words = Coded.of([*names, *values.names], ordered=True)[len(names) :]
+        return look_up(words, values.codes, values.offsets)
     if isinstance(values, Text):
         return values
     if exported.media and isinstance(values, Ragged):

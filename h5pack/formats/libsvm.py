@@ -23,8 +23,6 @@ from h5pack.schema import Array, Ragged, Values
 
 # A trait of the label: some file has the index 0, so all count from there, and earlier ones are read again.
 _FROM_ZERO = 1 << 20
-# Another, by which `merge` knows that the columns which a part lacks hold zeros.
-_SPARSE = 1 << 19
 _LINE = re.compile(r"([^\s:]+(?!\S))?(?:\s*qid:([0-9]{1,18})(?!\S))?((?:\s*[0-9]+:[^\s:]+(?!\S))*)")
 _INDEX = re.compile(r"(?<!\S)([0-9]+):")
 
@@ -105,7 +103,7 @@ def _survey(lines: Iterable[str], rules: Rules | None) -> _Shape:
 
 def omitted_columns(parts: list[Rules]) -> list[tuple[int, int]] | None:
     """For stores of libsvm files, how many columns of zeros each lacks before its own and after them."""
-    if not all(each.traits[0] & _SPARSE for each in parts):
+    if not all(each.traits[0] & Trait.SPARSE for each in parts):
         return None
     from_zero = [bool(each.traits[0] & _FROM_ZERO) for each in parts]
     before = [int(any(from_zero) and not own) for own in from_zero]
@@ -154,7 +152,7 @@ def _table(shape: _Shape, lines: list[str], last: bool, options: ReadOptions) ->
     if shape.has_several_labels:
         others[0] = Ragged.from_lengths(labels, (len(row.labels) for row in rows))
         traits[0] = Trait.NESTED | Trait.INDEX
-    traits[0] |= _SPARSE | (0 if shape.first else _FROM_ZERO)
+    traits[0] |= Trait.SPARSE | (0 if shape.first else _FROM_ZERO)
     if shape.has_queries:
         others[1] = np.array([row.query for row in rows], np.int64)
     contents = {"# comments": "they follow the values on some lines"} if shape.has_comments else {}

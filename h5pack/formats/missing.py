@@ -90,11 +90,9 @@ def _blank_words(values: Text | Coded, na: tuple[str, ...]) -> Values:
     kept = ["" if word.strip().lower() in missing else word for word in words]
     if kept == list(words):
         return values
-    return (
-        Text.of(kept)
-        if isinstance(values, Text)
-        else look_up(Coded.of(kept, ordered=values.ordered), values.codes)
-    )
+    if isinstance(values, Text):
+        return Text.of(kept)
+    return look_up(Coded.of(kept, ordered=values.ordered), values.codes, values.offsets)
 
 
 def _blank_numbers(values: Array | Ragged, na: tuple[str, ...], name: str) -> Values:

@@ -35,12 +35,16 @@ class Trait:
     NESTED = 1 << 7
     #: Row labels, which are never part of ``data``.
     INDEX = 1 << 8
-    #: The times are durations; the text is a category; the floats are integers with gaps among them.
+    #: The label of a libsvm file. It tells `merge` that the columns which a part lacks hold zeros.
+    SPARSE = 1 << 16
+    #: The times are durations.
     DURATION = 1 << 17
+    #: The text is a category.
     CODED = 1 << 18
+    #: The floats are integers with gaps among them.
     WHOLE = 1 << 19
 
-    #: How text cells are spelled. Bits 9 to 16 are for text's finer evidence.
+    #: The bits for how text cells are spelled. `csv.cells.Mark` names them, and also uses bits 9 to 12.
     SPELLING = 0xFFF00000
     #: A new one of these changes how earlier rows should have been read, so the conversion starts again.
     STRUCTURAL = BIG | TIME | TEXT | NESTED | INDEX | SPELLING

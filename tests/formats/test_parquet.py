@@ -200,3 +200,17 @@ def test_a_column_must_agree_with_the_partition_folder_of_its_name(word, value, 
     pq.write_table(pa.table({"u": np.float32([1, 2]), "k": [value, other]}), f"t/k={word}/0.parquet")
     assert "--field file_k=k keeps both" in refusal("t")
     assert set(pack("t", field={"file_k": "k"})) == {"data", "file_k", "k"}
+
+
+def test_na_keeps_lists_of_categories_in_their_rows():
+    tags = pa.array([["a", "gone"], [], ["b"]], pa.list_(pa.dictionary(pa.int32(), pa.string())))
+    h5pack.convert(write({"tags": tags}), "out.h5", na="gone")
+    with h5pack.open("out.h5") as store:
+        assert [row.tolist() for row in store["tags"][:]] == [[0, -1], [], [1]]
+
+
+def test_merge_does_not_take_integers_with_gaps_for_libsvm_labels():
+    for name, more in (("a", {}), ("b", {"c2": [5.5, 6.5]})):
+        h5pack.convert(write({"c0": [1, None], "c1": [0.5, 1.5], **more}), f"{name}.h5")
+    with pytest.raises(h5pack.DataError, match=r"\(3,\) here, but float64 \(2,\)"):
+        h5pack.merge(["a.h5", "b.h5"], "out.h5")

@@ -131,9 +131,9 @@ def as_values(rows: Any, name: str, depth: int = 0) -> Values:
     raise DataError(f"values of type {array.dtype} cannot be stored; --drop leaves them out", column=name)
 
 
-def look_up(words: Coded, positions: Array) -> Coded:
-    """The words at those positions, where -1 stands for a missing one."""
-    return Coded(np.append(words.codes, -1)[positions], words.names, words.ordered)
+def look_up(words: Coded, positions: Array, offsets: Array | None = None) -> Coded:
+    """The words at those positions, where -1 stands for a missing one. With ``offsets``, rows are lists."""
+    return Coded(np.append(words.codes, -1)[positions], words.names, words.ordered, offsets)
 
 
 def unmask(array: Array, missing: Array, name: str) -> Values:
