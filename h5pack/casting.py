@@ -97,7 +97,7 @@ def cast_values(values: Array | Ragged, field: Field, *, rounding: bool, remedy:
     """Values in the field's dtype, or a `CastError` that ends with ``remedy``."""
     array = values.values if isinstance(values, Ragged) else values
     name = type_name(field.dtype)
-    if not _same_family(array.dtype, field.dtype):
+    if not same_family(array.dtype, field.dtype):
         raise DataError(f"field {quote(field.name)} holds {array.dtype}, which cannot become {name}")
     result, changed = cast(array, field.dtype, rounding=rounding)
     if changed is None:
@@ -118,7 +118,8 @@ def cast_values(values: Array | Ragged, field: Field, *, rounding: bool, remedy:
     raise error
 
 
-def _same_family(one: DType, other: DType) -> bool:
+def same_family(one: DType, other: DType) -> bool:
+    """Whether both types are numbers, or both are of one other kind, such as dates."""
     return one.kind == other.kind or {one.kind, other.kind} <= set("biufc")
 
 
@@ -142,7 +143,7 @@ def widen(field: Field, other: Field) -> Field:
 
     varying = _count_varying(field, other) if "ragged" in kinds else 0
     ours, theirs = (each.row_shape[varying:] for each in (field, other))
-    if kinds & {"text", "category"} or not _same_family(field.dtype, other.dtype):
+    if kinds & {"text", "category"} or not same_family(field.dtype, other.dtype):
         calendar = field.attrs.get("calendar") or other.attrs.get("calendar")
         apart = f"; convert the files of the calendar {quote(calendar)} apart from the others"
         raise _mismatch(field, other, apart if calendar else "")

@@ -15,7 +15,7 @@ def account(table: Table, path: str) -> Table:
     """The table, with a warning for the parts of its `Table.contents` that none of its columns holds."""
     if not table.contents:
         return table
-    stored = {*table.names, *table.originals.values(), *table.used}
+    stored = {*table.names, *table.originals.values()}
     # The members of a record or struct ``a`` are the columns ``a.b`` and ``a.c``.
     for name in table.names:
         while name := name.rpartition(".")[0]:
@@ -30,4 +30,4 @@ def account(table: Table, path: str) -> Table:
         text = f"{quote_some(parts, _MOST_NAMED)} {'is' if len(parts) == 1 else 'are'} not stored"
         # Shards that leave out the same parts share one warning.
         notes.append(Note(text, f"{place}: {text}: {why}" if why else f"{place}: {text}"))
-    return replace(table, notes=[*table.notes, *notes], contents={}, used=())
+    return replace(table, notes=[*table.notes, *notes], contents={})

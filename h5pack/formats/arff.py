@@ -15,7 +15,7 @@ import numpy as np
 from h5pack.errors import DataError, Note, quote, quote_some
 from h5pack.files.source import Source, Stream
 from h5pack.formats.decoding import Decoder, encoding_at_start
-from h5pack.formats.lines import MEMORY_FACTOR, Parsed, read_lines, read_number, runs_of
+from h5pack.formats.lines import cut_lines, read_lines, read_number
 from h5pack.formats.objects.values import as_values
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
@@ -53,14 +53,13 @@ def read_arff(source: Source, stream: Stream, options: ReadOptions, rules: Rules
     text = Decoder(stream, encoding_at_start(stream.peek(4096), options.encoding))
     lines = read_lines(text)
     attributes, lines_above = _read_header(lines)
-    table = partial(_table, attributes, options, rules)
-    width, weighted = len(attributes), False
-    for run, last in runs_of(lines, block_bytes_for(width) // (8 * width)):
-        nbytes = MEMORY_FACTOR * (sum(map(len, run)) + width * len(run))
+    names, weighted = [attribute.name for attribute in attributes], False
+    parse = _RowReader(attributes, options.dropped(tuple(unique_names(names))), options)
+    for run in cut_lines(lines, block_bytes_for(len(names)) // (8 * len(names)), lines_above):
         notes = [note._replace(text=f"{source.path}: {note.text}") for note in text.notes]
-        weighted = weighted or any(map(_has_weight, run))
-        yield Job(partial(table, weighted, run, lines_above, last, notes), nbytes)
-        lines_above = 0
+        weighted = weighted or any(map(_has_weight, run.lines))
+        table = partial(_table, attributes, options, rules, weighted, notes)
+        yield run.job(parse, table, options, 16 * len(names))
 
 
 def _has_weight(line: str) -> bool:
@@ -241,23 +240,19 @@ def _table(
     options: ReadOptions,
     rules: Rules | None,
     weighted: bool,
-    lines: list[str],
-    lines_above: int,
-    last: bool,
     notes: list[Note],
+    rows: list[list[Any]],
 ) -> Table:
     names = [attribute.name for attribute in attributes]
-    reader = _RowReader(attributes, TableBuilder(names, 0, options, rules).dropped, options)
-    parsed = Parsed.of(lines, reader, options, lines_above)
     weights = unique_names([*names, "weight"])[-1]
     known = rules is not None and rules.find(weights) is not None
     if weighted or known:
         names, attributes = [*names, weights], [*attributes, _attribute(weights, "real", [])]
-    columns = TableBuilder(names, len(parsed.rows), options, rules)
-    for position, cells in enumerate(zip(*parsed.rows, strict=True)):
+    columns = TableBuilder(names, len(rows), options, rules)
+    for position, cells in enumerate(zip(*rows, strict=True)):
         if position < len(names) and position not in columns.dropped:
             columns.add(position, attributes[position].collect(list(cells)))
     columns.notes += notes
     # The weights are a field of their own. If they first come late, the earlier rows are read again.
     table = columns.table(index=[len(names) - 1] if weighted or known else [])
-    return replace(parsed.place(table, last=last), open_ended=weighted and not known)
+    return replace(table, open_ended=weighted and not known)

@@ -15,7 +15,7 @@ from h5pack.errors import DataError, quote
 from h5pack.files.seeking import random_access
 from h5pack.files.source import Source, Stream
 from h5pack.formats.decoding import UTF8, Decoder, encoding_at_start
-from h5pack.formats.lines import MEMORY_FACTOR, Parsed, read_floats, read_lines, runs_of
+from h5pack.formats.lines import cut_lines, read_floats, read_lines
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules, Trait
 from h5pack.formats.table import BLOCK_BYTES, MAX_COLUMNS, Job, Table
@@ -56,16 +56,15 @@ def read_libsvm(source: Source, stream: Stream, options: ReadOptions, rules: Rul
         shape = _survey(read_lines(Decoder(file, encoding)), rules)
         file.seek(0)
         lines = read_lines(Decoder(file, encoding))
-        for run, last in runs_of(lines, BLOCK_BYTES // (8 * max(shape.width, 8))):
-            nbytes = MEMORY_FACTOR * sum(map(len, run)) + 8 * shape.width * len(run)
-            yield Job(partial(_table, shape, run, last, options), nbytes)
+        for run in cut_lines(lines, BLOCK_BYTES // (8 * max(shape.width, 8))):
+            yield run.job(partial(_parse, shape), partial(_table, shape), options, 8 * shape.width)
 
 
 def _survey(lines: Iterable[str], rules: Rules | None) -> _Shape:
     """Scan all lines, without parsing their values, for the columns that they need."""
     has_zero = has_queries = has_several_labels = has_comments = False
     largest, lines_above = -1, 0
-    for run, _ in runs_of(lines, 1 << 16):
+    for run, _, _ in cut_lines(lines, 1 << 16):
         text = "\n".join(run)
         if "#" in text:
             has_comments |= bool(re.search(r"(?m)^[ \t]*[^#\s].*#[ \t]*\S", text))
@@ -133,9 +132,8 @@ def _parse(shape: _Shape, line: str) -> _Row | None:
     return _Row(labels, None if query is None else int(query), indices, read_floats(tokens[1::2]))
 
 
-def _table(shape: _Shape, lines: list[str], last: bool, options: ReadOptions) -> Table:
-    parsed = Parsed.of(lines, partial(_parse, shape), options)
-    rows, leading = parsed.rows, len(shape.names) - shape.width
+def _table(shape: _Shape, rows: list[_Row]) -> Table:
+    leading = len(shape.names) - shape.width
     grid = np.zeros((len(rows), shape.width))
     places = np.repeat(np.arange(len(rows)), np.array([len(row.indices) for row in rows], np.int64))
     indices = np.fromiter(chain.from_iterable(row.indices for row in rows), np.int64)
@@ -157,7 +155,6 @@ def _table(shape: _Shape, lines: list[str], last: bool, options: ReadOptions) ->
         others[1] = np.array([row.query for row in rows], np.int64)
     contents = {"# comments": "they follow the values on some lines"} if shape.has_comments else {}
     columns = np.arange(leading, len(shape.names))
-    table = Table(
+    return Table(
         shape.names, len(rows), others, grid, columns, traits, open_ended=shape.grew, contents=contents
     )
-    return parsed.place(table, last=last)

@@ -6,21 +6,22 @@ import io
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from h5pack.errors import DataError, quote
 from h5pack.formats.decoding import Decoder
 from h5pack.formats.options import ReadOptions
-from h5pack.formats.table import BLOCK_BYTES, Table
+from h5pack.formats.table import BLOCK_BYTES, Job, Table
 
 Row = TypeVar("Row")
 
 MAX_LINE_CHARACTERS = 64 << 20
 #: Parsed cells are Python objects, which take about this many times the size of their text.
-MEMORY_FACTOR = 16
+_MEMORY_FACTOR = 16
 
 _RUN_CHARACTERS = BLOCK_BYTES // 4
 _WHOLE = re.compile(r"[-+]?[0-9]+")
@@ -35,17 +36,58 @@ def read_lines(text: Decoder) -> Iterator[str]:
         yield line
 
 
-def runs_of(lines: Iterable[str], most: int) -> Iterator[tuple[list[str], bool]]:
-    """Runs of at most that many lines and about a megabyte, each with whether it is the last."""
+class Lines(NamedTuple):
+    """The lines that make one table."""
+
+    lines: list[str]
+    #: The lines of a header that come before these, and are counted with them.
+    lines_above: int
+    is_last: bool
+
+    def job(
+        self,
+        parse: Callable[[str], Row | None],
+        make_table: Callable[[list[Row]], Table],
+        options: ReadOptions,
+        row_bytes: int = 0,
+    ) -> Job:
+        """``parse`` gives a line's row, or None if it has none. ``row_bytes`` is the size of a dense row."""
+        nbytes = _MEMORY_FACTOR * sum(map(len, self.lines)) + row_bytes * len(self.lines)
+        return Job(partial(self._table, parse, make_table, options), nbytes)
+
+    def _table(
+        self,
+        parse: Callable[[str], Row | None],
+        make_table: Callable[[list[Row]], Table],
+        options: ReadOptions,
+    ) -> Table:
+        rows: list[Row] = []
+        numbers: list[int] = []
+        skipped: list[DataError] = []
+        for number, line in enumerate(self.lines, self.lines_above + 1):
+            try:
+                if (row := parse(line)) is not None:
+                    rows.append(row)
+                    numbers.append(number)
+            except DataError as error:
+                error.line, error.row = number, len(rows) + len(skipped)
+                skipped.append(options.skip_row(error, "lines"))
+        table = replace(make_table(rows), skipped=skipped, ends_object=self.is_last, holds_gil=True)
+        table.lines, table.line_numbers = self.lines_above + len(self.lines), np.array(numbers, np.int64)
+        return table
+
+
+def cut_lines(lines: Iterable[str], most: int, lines_above: int = 0) -> Iterator[Lines]:
+    """Runs of at most that many lines and about a megabyte."""
     run: list[str] = []
     size = 0
     for line in lines:
         if len(run) >= max(most, 1) or size >= _RUN_CHARACTERS:
-            yield run, False
-            run, size = [], 0
+            yield Lines(run, lines_above, is_last=False)
+            run, size, lines_above = [], 0, 0
         run.append(line)
         size += len(line) + 1
-    yield run, True
+    yield Lines(run, lines_above, is_last=True)
 
 
 def read_number(cell: str) -> float | int:
@@ -73,41 +115,3 @@ def read_floats(cells: list[str]) -> list[float]:
                 raise DataError(f"float64 would round {number}")
         return list(map(float, numbers))
     return numbers
-
-
-@dataclass(frozen=True)
-class Parsed(Generic[Row]):
-    """The rows of a run of lines, and where they were."""
-
-    rows: list[Row]
-    lines: int
-    line_numbers: list[int]
-    skipped: list[DataError]
-
-    @classmethod
-    def of(
-        cls, lines: list[str], parse: Callable[[str], Row | None], options: ReadOptions, lines_above: int = 0
-    ) -> Parsed[Row]:
-        """``parse`` gives None for a line without a row. ``lines_above`` are those of a header."""
-        rows: list[Row] = []
-        numbers: list[int] = []
-        skipped: list[DataError] = []
-        for number, line in enumerate(lines, lines_above + 1):
-            try:
-                row = parse(line)
-            except DataError as error:
-                error.line, error.row = number, len(rows) + len(skipped)
-                if not options.skip_bad_rows:
-                    error.problem += "; --on-error skip-row leaves such lines out"
-                    raise
-                skipped.append(error.with_traceback(None))
-                continue
-            if row is not None:
-                rows.append(row)
-                numbers.append(number)
-        return cls(rows, lines_above + len(lines), numbers, skipped)
-
-    def place(self, table: Table, *, last: bool) -> Table:
-        """The table of these rows, with their lines and faults."""
-        table.lines, table.line_numbers = self.lines, np.array(self.line_numbers, np.int64)
-        return replace(table, skipped=self.skipped, ends_object=last, holds_gil=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from typing import IO, Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from h5pack.extras import need
 from h5pack.files.seeking import random_access
 from h5pack.files.source import Source, Stream
 from h5pack.formats.objects.lazy import as_lazy
-from h5pack.formats.objects.values import as_values
+from h5pack.formats.objects.values import as_values, in_c_order
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
 from h5pack.formats.table import Job
@@ -36,8 +35,7 @@ def read_matlab(source: Source, stream: Stream, options: ReadOptions, rules: Rul
                 group.shapes[name] = (max(value.shape),) if _is_vector(value) else value.shape
         fit_vectors(group, options)
         plan = group.plan(options)
-        for rows in plan.runs():
-            yield plan.job(rows)
+        yield from map(plan.job, plan.runs())
 
 
 def _load(file: IO[bytes]) -> dict[str, Any]:
@@ -98,8 +96,7 @@ def _variable(name: str, value: Any, options: ReadOptions) -> Variable:
     if value.dtype.kind == "U":
         return Variable.of(name, as_values(value, name))
     rows = np.moveaxis(value, axis, 0)
-    take_rows = partial(np.ascontiguousarray, dtype=rows.dtype.newbyteorder("="))
-    return replace(Variable.of(name, rows), columns={name: take_rows}, axis=axis % value.ndim)
+    return replace(Variable.of(name, rows), columns={name: in_c_order}, axis=axis % value.ndim)
 
 
 def _cell_rows(name: str, cells: Array) -> Values:

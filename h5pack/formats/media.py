@@ -52,11 +52,9 @@ def _file_table(data: bytes, kind: str, options: ReadOptions) -> Table:
     try:
         return _table(check_file(data, kind, mask=options.attached))
     except DataError as error:
-        if not options.skip_bad_rows:
-            if not options.attached:
-                error.problem += "; --on-error skip-row leaves such files out"
+        if options.attached and not options.skip_bad_rows:
             raise
-        return Table((kind,), 0, skipped=[DataError(error.problem, row=0)])
+        return Table((kind,), 0, skipped=[DataError(options.skip_row(error, "files").problem, row=0)])
 
 
 def _table(media: Media) -> Table:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal, TypeAlias, TypeVar
 
+from h5pack.errors import DataError
 from h5pack.schema import DType
 
 T = TypeVar("T")
@@ -91,6 +92,13 @@ class ReadOptions:
         """The entries that ``--drop`` does not name."""
         dropped = self.dropped(tuple(named))
         return dict(entry for position, entry in enumerate(named.items()) if position not in dropped)
+
+    def skip_row(self, error: DataError, noun: str) -> DataError:
+        """A bad row's error for `Table.skipped`. Without `skip_bad_rows`, it is raised with that remedy."""
+        if self.skip_bad_rows:
+            return error.with_traceback(None)
+        error.problem += f"; --on-error skip-row leaves such {noun} out"
+        raise error
 
     @property
     def stacks(self) -> bool:

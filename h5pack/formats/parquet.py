@@ -177,9 +177,9 @@ def _class_names(metadata: bytes) -> dict[str, Coded]:
     }
 
 
-def _wants_names(columns: TableBuilder, position: int, options: ReadOptions) -> bool:
+def _wants_names(columns: TableBuilder, position: int) -> bool:
     """Classes stay numbers if ``--dtype`` says so, or the store that they join has them so."""
-    is_settled = not options.company.sources and columns.known_traits(position) & Trait.INT
+    is_settled = not columns.options.company.sources and columns.known_traits(position) & Trait.INT
     return not is_settled and not isinstance(columns.declared.get(position), np.dtype)
 
 
@@ -230,7 +230,7 @@ def batches_table(
     leaves[:0] = [(f"{name}_" if name in taken else name, field, array) for name, field, array in labels]
 
     columns = TableBuilder([name for name, *_ in leaves], rows.stop - rows.start, options, rules)
-    holds_gil, exported = False, {}
+    exported = {}
     classes = _class_names((batches[0].schema.metadata or {}).get(b"huggingface", b"{}"))
     for position, (name, field, array) in enumerate(leaves):
         if position in columns.dropped:
@@ -246,20 +246,16 @@ def batches_table(
             values = from_nested(array, home.varying, name)
         else:
             values = array if isinstance(array, np.ndarray) else from_arrow(array, name)
-        if name in classes and _wants_names(columns, position, options):
+        if name in classes and _wants_names(columns, position):
             values = _name_classes(values, classes[name], name)
         if values is None:
-            holds_gil = True
-            add_cells(columns, position, array.to_pylist(), options)
+            add_cells(columns, position, array.to_pylist())
         else:
             if home:
                 values, exported[columns.names[position]] = as_exported(values, array, home), home
             columns.add(position, values, integers=bool(field) and pa.types.is_integer(field.type))
     table = replace(
-        columns.table(index=range(len(labels))),
-        ends_object=rows.stop == total,
-        holds_gil=holds_gil,
-        exported=exported,
+        columns.table(index=range(len(labels))), ends_object=rows.stop == total, exported=exported
     )
     if not rows.start:
         attrs = json.loads((batches[0].schema.metadata or {}).get(b"PANDAS_ATTRS", b"{}"))

@@ -15,7 +15,7 @@ from h5pack.errors import DataError
 from h5pack.files.seeking import random_access, read_array
 from h5pack.files.source import Source, Stream
 from h5pack.formats.objects.lazy import Lazy
-from h5pack.formats.objects.rows import cut_table, plan_table
+from h5pack.formats.objects.rows import object_jobs
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
 from h5pack.formats.table import Job
@@ -59,7 +59,7 @@ def read_safetensors(
             name: None if position in dropped else _open(file, origin, name, entry)
             for position, (name, entry) in enumerate(header.items())
         }
-        yield from cut_table(plan_table(tensors, options, rules), options)
+        yield from object_jobs(tensors, options, rules)
 
 
 def _read_header(file: Any) -> tuple[dict[str, Any], int]:

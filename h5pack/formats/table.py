@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,10 +75,8 @@ class Table:
 
     #: Every part that the source lists of itself (columns, datasets, members, attributes that change a
     #: meaning), each with the reason to give if it is not stored. One table of a source, or of each
-    #: ``member``, carries them, and `read_jobs` warns of those that are neither in ``names`` nor ``used``.
+    #: ``member``, carries them, and `read_jobs` warns of those that no column holds.
     contents: Mapping[str, str] = field(default_factory=dict)
-    #: The parts that went into a column of another name, as the indices of a sparse matrix do.
-    used: Collection[str] = ()
     #: For the columns that `h5pack export` wrote, the fields that they came from.
     exported: dict[str, Exported] = field(default_factory=dict)
 
@@ -98,6 +96,18 @@ class Table:
             return self.others[position]
         assert self.grid is not None
         return self.grid[:, int(np.searchsorted(self.grid_columns, position))]
+
+    def reordered(self, order: Array) -> Table:
+        """A real table with the values and traits of column ``i`` at ``order[i]``. ``names`` stay."""
+        assert self.traits is not None
+        places = order[self.grid_columns]
+        return replace(
+            self,
+            others=dict(sorted((int(order[own]), values) for own, values in self.others.items())),
+            traits=self.traits[np.argsort(order)],
+            grid=None if self.grid is None else self.grid.take(np.argsort(places), axis=1),
+            grid_columns=np.sort(places),
+        )
 
 
 class Job(NamedTuple):

@@ -58,6 +58,8 @@ class TableBuilder:
         self.rows = rows
         self.declared = options.declared(self.names)
         self.dropped = {position for position, target in self.declared.items() if target is None}
+        self.options = options
+        self.holds_gil = False
         self.notes: list[Note] = []
         self.labels: dict[str, tuple[str, ...]] = {}
         self.contents: dict[str, str] = {}
@@ -115,7 +117,7 @@ class TableBuilder:
             traits[position] |= more
         traits[list(labels)] |= Trait.INDEX
         table = Table(self.names, self.rows, others, grid, positions, traits, self._originals, self.labels)
-        return replace(table, notes=self.notes, contents=self.contents)
+        return replace(table, notes=self.notes, contents=self.contents, holds_gil=self.holds_gil)
 
     def _stack_commonest(self, labels: set[int]) -> tuple[Array, Array | None]:
         numbers = {
@@ -184,13 +186,6 @@ def offer_index(table: Table, rules: Rules | None) -> Table:
     """
     assert table.traits is not None
     if rules and table.names == (INDEX_NAME, *rules.names) and table.traits[0] & Trait.INDEX:
-        last = len(rules.names)
-        return replace(
-            table,
-            names=(*rules.names, INDEX_NAME),
-            others={(position or last + 1) - 1: values for position, values in table.others.items()},
-            grid_columns=table.grid_columns - 1,
-            traits=np.roll(table.traits, -1),
-            open_ended=True,
-        )
+        order = np.roll(np.arange(len(table.names)), 1)
+        return replace(table.reordered(order), names=(*rules.names, INDEX_NAME), open_ended=True)
     return table

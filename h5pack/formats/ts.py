@@ -13,7 +13,7 @@ import numpy as np
 from h5pack.errors import DataError, quote, quote_some
 from h5pack.files.source import Source, Stream
 from h5pack.formats.decoding import UTF8, Decoder, encoding_at_start
-from h5pack.formats.lines import MEMORY_FACTOR, Parsed, read_floats, read_lines, runs_of
+from h5pack.formats.lines import cut_lines, read_floats, read_lines
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
 from h5pack.formats.table import Job, Table
@@ -33,14 +33,11 @@ class _Header:
 def read_ts(source: Source, stream: Stream, options: ReadOptions, rules: Rules | None) -> Iterator[Job]:
     lines = read_lines(Decoder(stream, encoding_at_start(stream.peek(4096), options.encoding) or UTF8))
     header, lines_above = _read_header(lines)
-    for run, last in runs_of(lines, 1 << 16):
-        if header.shape is None and (first := next(filter(_holds_series, run), None)):
+    for run in cut_lines(lines, 1 << 16, lines_above):
+        if header.shape is None and (first := next(filter(_holds_series, run.lines), None)):
             channels = first.split(":")[: -1 if header.has_label else None] or [""]
             header = replace(header, shape=(len(channels), channels[0].count(",") + 1))
-        yield Job(
-            partial(_table, header, run, lines_above, last, options), MEMORY_FACTOR * sum(map(len, run))
-        )
-        lines_above = 0
+        yield run.job(partial(_parse, header), partial(_table, header), options)
 
 
 def _holds_series(line: str) -> bool:
@@ -103,12 +100,11 @@ def _numbers(cells: list[str]) -> list[float]:
     return read_floats(["nan" if cell.strip() == "?" else cell for cell in cells])
 
 
-def _table(header: _Header, lines: list[str], lines_above: int, last: bool, options: ReadOptions) -> Table:
-    parsed = Parsed.of(lines, partial(_parse, header), options, lines_above)
-    if not parsed.rows:
-        return parsed.place(Table((), 0), last=last)
-    series = [values[0] if len(values) == 1 else values for values, _ in parsed.rows]
-    labels = [label for _, label in parsed.rows]
+def _table(header: _Header, rows: list[tuple[Array, str | float]]) -> Table:
+    if not rows:
+        return Table((), 0)
+    series = [values[0] if len(values) == 1 else values for values, _ in rows]
+    labels = [label for _, label in rows]
     # Only the first axis of a row can vary, so ragged series have time first.
     steps = [values.T for values in series]
     fields: dict[str, Values] = {
@@ -118,4 +114,4 @@ def _table(header: _Header, lines: list[str], lines_above: int, last: bool, opti
     }
     if header.has_label:
         fields["label"] = np.array(labels) if header.classes is None else Coded.of(map(str, labels))
-    return parsed.place(Table(tuple(fields), len(series), dict(enumerate(fields.values()))), last=last)
+    return Table(tuple(fields), len(series), dict(enumerate(fields.values())))

@@ -73,7 +73,7 @@ class Variable:
 
 
 @dataclass(frozen=True)
-class Plan:
+class GroupPlan:
     """How one group becomes tables."""
 
     path: str
@@ -86,14 +86,9 @@ class Plan:
 
     def job(self, rows: slice) -> Job:
         """Read a run of rows now, and leave the rest of the work to a job."""
-        make = self.fetch(rows)
-        return Job(lambda: self.place(make(), rows), (rows.stop - rows.start) * self.row_bytes)
-
-    def place(self, table: Table, rows: slice) -> Table:
-        """The table of a run, marked with its place in the file."""
-        return replace(
-            table, member=None if self.path == "/" else self.path, ends_object=rows.stop == self.rows
-        )
+        make, member = self.fetch(rows), None if self.path == "/" else self.path
+        nbytes = (rows.stop - rows.start) * self.row_bytes
+        return Job(lambda: replace(make(), member=member, ends_object=rows.stop == self.rows), nbytes)
 
 
 def cut_rows(rows: int, row_bytes: int, chunk_rows: int, block_bytes: int = BLOCK_BYTES) -> Iterator[slice]:
@@ -191,7 +186,7 @@ class Group:
             row = [value.item()] if value.dtype.kind in "OSU" and value.size == 1 else value[None]
             self.variables[own] = Variable.of(name, as_values(row, name)).as_scalar()
 
-    def plan(self, options: ReadOptions) -> Plan:
+    def plan(self, options: ReadOptions) -> GroupPlan:
         """Decide what becomes of each variable, and how many rows to read at a time."""
         rows, variables, notes = self._line_up(options)
         constants = {name: each for name, each in variables.items() if each.role == "constant"}
@@ -234,7 +229,7 @@ class Group:
             return keep_undropped(table, options)
 
         rows = 1 if rows is None else rows
-        return Plan(self.path, rows, size, fetch, partial(cut_rows, rows, size, chunk_rows))
+        return GroupPlan(self.path, rows, size, fetch, partial(cut_rows, rows, size, chunk_rows))
 
     def _line_up(self, options: ReadOptions) -> tuple[int | None, dict[str, Variable], list[Note]]:
         """The number of rows, or None if the source is one; each variable in its final role; and notes."""

@@ -106,10 +106,7 @@ def _table(
                 media.setdefault(name, {})[len(records) - 1] = value
         except DataError as error:
             error.row = row
-            if not options.skip_bad_rows:
-                error.problem += "; --on-error skip-row leaves such samples out"
-                raise
-            skipped.append(error)
+            skipped.append(options.skip_row(error, "samples"))
     names = set(rules.names if rules else ()).union(*records)
     table = records_table(Records(records, names), options, rules)
     for name, files in media.items():

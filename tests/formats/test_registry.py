@@ -74,8 +74,8 @@ def test_spreadsheets_and_unknown_bytes_are_refused():
 
 
 def test_parts_that_no_column_holds_are_named_once_for_each_reason():
-    contents = {"a": "", "s": "", "old": "", "indptr": "", "lost": "why", "gone": "why", "b.c": ""}
-    table = Table(("a", "s.x.y", "new", "b"), 0, originals={"new": "old"}, contents=contents, used=["indptr"])
+    contents = {"a": "", "s": "", "old": "", "lost": "why", "gone": "why", "b.c": ""}
+    table = Table(("a", "s.x.y", "new", "b"), 0, originals={"new": "old"}, contents=contents)
     said = [note.text for note in account(table, "in.h5").notes if note.warning]
     assert said == ["in.h5: 'lost', 'gone' are not stored: why", "in.h5: 'b.c' is not stored"]
 

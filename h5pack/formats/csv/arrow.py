@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from h5pack.buffers import arrow_bytes
 from h5pack.formats.csv.cells import EXACT_LIMIT, Mark, Missing, time_unit
 from h5pack.formats.csv.dialect import Dialect
 from h5pack.formats.csv.grammar import BOM, count_line_ends
@@ -109,8 +110,7 @@ def _text(array: Any) -> Text:
 
 
 def _strings(cells: Text) -> Any:
-    buffers = [None, pa.py_buffer(cells.offsets), pa.py_buffer(cells.values)]
-    return pa.Array.from_buffers(pa.large_string(), len(cells), buffers)
+    return arrow_bytes(cells).view(pa.large_string())
 
 
 def _numbers(array: Any, dtype: Any) -> Array:

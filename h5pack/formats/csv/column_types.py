@@ -90,8 +90,9 @@ class Column:
     def is_unsure(self) -> bool:
         return not self.kind and is_unsure(self.known)
 
-    def read(self, cells: list[str], counts: Iterable[int]) -> ColumnValues:
-        """Read distinct cells, each of which occurs ``counts`` times."""
+    def read(self, cells: list[str], codes: Array | None = None) -> ColumnValues:
+        """Read distinct cells. ``codes`` has each row's position among them; without it, each is one row."""
+        counts = [1] * len(cells) if codes is None else np.bincount(codes).tolist()
         cells = [cell.strip() for cell in cells]
         missing = missing_values(self.options.na).words
         present: Counter[str] = Counter()
@@ -393,10 +394,9 @@ def find_distinct(cells: Iterable[Any]) -> tuple[list[Any], Array]:
 def parse_strings(strings: list[str], name: str, *, times: bool) -> Array | Ragged:
     """Strings from any source as datetimes, or as numbers or vectors: integers if all are, else float64."""
     cells, codes = find_distinct(strings)
-    counts = np.bincount(codes).tolist()
 
     def read(target: Target) -> ColumnValues:
-        return Column(name, 0, target, ReadOptions()).read(cells, counts)
+        return Column(name, 0, target, ReadOptions()).read(cells, codes)
 
     reading = read("datetime" if times else np.dtype(np.float64))
     if reading.faults or reading.values is None:

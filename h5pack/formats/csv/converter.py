@@ -91,8 +91,7 @@ class Converter:
             return None
         if not known & ~(Trait.GAP | Trait.INDEX) and not column.kind and not self._plan.frozen:
             # What the first cells show is a guess at a column of no type so far. The rest must agree.
-            first = cells[:50].tolist()
-            guess = column.read(first, [1] * len(first)).traits
+            guess = column.read(cells[:50].tolist()).traits
             known = guess if guess & Trait.TIME else 0
         is_time = known & (Trait.TIME | Trait.INT | Trait.FLOAT) == Trait.TIME and column.kind in ("", "M")
         if is_time and known & (Mark.ZONED | Mark.UNZONED) in (Mark.ZONED, Mark.UNZONED):
@@ -109,8 +108,7 @@ class Converter:
     def _read_plainly(self, position: int, column: Column, cells: Text) -> tuple[Array | Ragged | None, int]:
         """Read each distinct cell once, and note the rows of those that do not fit."""
         distinct, codes = self._fast.find_distinct(cells) if self._fast else find_distinct(cells.tolist())
-        counts = np.bincount(codes).tolist()
-        reading = column.read(distinct, counts)
+        reading = column.read(distinct, codes)
         if fixed := self._fixed_traits(column, reading):
             reading.faults |= _blame(column, distinct, fixed, reading)
         if (text := reading.warning or reading.hint) and len(self.notes) < MAX_COLUMN_NOTES:
@@ -152,7 +150,7 @@ class Converter:
 
 def _blame(column: Column, cells: list[str], fixed: int, reading: ColumnValues) -> dict[int, str]:
     """A message for each cell that needs a wider type, in a column whose type can no longer change."""
-    alone = [column.read([cell], [1]).traits & ~column.known & Trait.STRUCTURAL for cell in cells]
+    alone = [column.read([cell]).traits & ~column.known & Trait.STRUCTURAL for cell in cells]
     guilty = [position for position, traits in enumerate(alone) if traits] or list(range(len(cells)))
     if fixed & Trait.TEXT or not isinstance(reading.values, np.ndarray):
         needed = "text"

@@ -24,10 +24,10 @@ from h5pack.formats.csv.grammar import (
     lines_of,
 )
 from h5pack.formats.csv.header import (
-    GAP,
     NUMBER,
     SURE_HEADER,
     WORD,
+    count_kinds,
     has_typed_cell,
     judge_header,
     kind_of,
@@ -235,8 +235,8 @@ def count_swallowed(text: bytes, grammar: Grammar, width: int) -> int:
     rows = list(takewhile(lambda row: len(row) == width, map(grammar.split_plainly, lines)))
     if len(rows) < len(lines):
         return 0
-    columns = (Counter(map(kind_of, column[:_TRIAL_ROWS])) for column in zip(*rows, strict=True))
-    if any(not kinds[WORD] and kinds.total() - kinds[GAP] > 1 for kinds in columns):
+    columns = (count_kinds(column[:_TRIAL_ROWS]) for column in zip(*rows, strict=True))
+    if any(not kinds[WORD] and kinds.total() > 1 for kinds in columns):
         return len(rows)
     typed = any(has_typed_cell([cell.strip(grammar.quote) for cell in row]) for row in rows)
     return len(rows) if grammar.delimiter == b"\t" and not typed else 0

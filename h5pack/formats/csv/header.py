@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import pairwise, zip_longest
 from typing import NamedTuple
@@ -53,6 +54,16 @@ def kind_of(cell: bytes, na: tuple[str, ...] = ()) -> str:
     return _kind_of_short(cell, na) if len(cell) < 200 else WORD
 
 
+def count_kinds(cells: Iterable[bytes], na: tuple[str, ...] = ()) -> Counter[str]:
+    """How many of the cells are of each kind. Gaps are not counted."""
+    return Counter(kind for cell in cells if (kind := kind_of(cell, na)) != GAP)
+
+
+def column_kinds(rows: list[Row], na: tuple[str, ...] = ()) -> list[Counter[str]]:
+    """`count_kinds` for each column of the rows' `outer_cells`."""
+    return [count_kinds(column, na) for column in zip(*map(outer_cells, rows), strict=False)]
+
+
 def outer_cells(row: Row) -> Row:
     """The first and last cells of a wide row, where labels are found."""
     return row if len(row) <= _COLUMNS else row[: _COLUMNS - 10] + row[-10:]
@@ -70,9 +81,8 @@ def has_typed_cell(row: Row, na: tuple[str, ...] = ()) -> bool:
 
 def typed_share(rows: list[Row]) -> float:
     """The share of the filled cells that are numbers, booleans or dates."""
-    kinds = Counter(kind_of(cell) for row in rows[:_ROWS] for cell in outer_cells(row))
-    filled = sum(kinds.values()) - kinds[GAP]
-    return (filled - kinds[WORD]) / filled if filled else 0.0
+    kinds = count_kinds(cell for row in rows[:_ROWS] for cell in outer_cells(row))
+    return (kinds.total() - kinds[WORD]) / kinds.total() if kinds else 0.0
 
 
 def counts_up(cells: Row, first: int) -> bool:
@@ -172,8 +182,7 @@ def _is_monotonic(cells: Row) -> bool:
 
 
 def _column_kind(cells: Row, na: tuple[str, ...]) -> str:
-    kinds = Counter(kind for cell in cells if (kind := kind_of(cell, na)) != GAP)
-    if not kinds:
+    if not (kinds := count_kinds(cells, na)):
         return GAP
     kind, count = kinds.most_common(1)[0]
     return kind if count > kinds[WORD] else WORD
@@ -184,11 +193,10 @@ def count_subheaders(header: Row, below: list[Row], na: tuple[str, ...]) -> int:
     count = 0
     while count < min(_MAX_SUBHEADERS, len(below) - 2) and not has_typed_cell(below[count], na):
         count += 1
-    body = [outer_cells(row) for row in below[count : count + _ROWS] if len(row) == len(header)]
+    body = [row for row in below[count : count + _ROWS] if len(row) == len(header)]
     if not count or len(body) < 2:
         return 0
-    kinds = [{kind_of(cell, na) for cell in column} - {GAP} for column in zip(*body, strict=True)]
-    typed = [bool(found) and WORD not in found for found in kinds]
+    typed = [bool(kinds) and not kinds[WORD] for kinds in column_kinds(body, na)]
 
     def describes_columns(row: Row) -> bool:
         if len(row) != len(header):

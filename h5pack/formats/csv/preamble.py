@@ -17,6 +17,7 @@ from h5pack.formats.csv.header import (
     GAP,
     SURE_HEADER,
     WORD,
+    column_kinds,
     filled_width,
     has_typed_cell,
     judge_header,
@@ -55,12 +56,9 @@ class _RowShape:
     def __init__(self, rows: list[Row], na: tuple[str, ...]) -> None:
         self.width, self._na = usual_width(rows), na
         self.rows = [row for row in rows if len(row) == self.width]
-        columns = [
-            [kind_of(cell, na) for cell in each] for each in zip(*map(outer_cells, self.rows), strict=True)
-        ]
-        filled = [(position, kinds) for position, kinds in enumerate(columns) if set(kinds) != {GAP}]
+        filled = [(position, kinds) for position, kinds in enumerate(column_kinds(self.rows, na)) if kinds]
         self.filled = max(map(filled_width, self.rows), default=0)
-        self.typed = [p for p, kinds in filled if 2 * kinds.count(WORD) <= len(kinds) - kinds.count(GAP)]
+        self.typed = [p for p, kinds in filled if 2 * kinds[WORD] <= kinds.total()]
         #: Whether a line that starts with a word can be no row.
         self.starts_typed = bool(self.typed) and self.typed[0] == filled[0][0]
         #: Settings are pairs too, so above pairs of values they are as wide as the table.
@@ -208,6 +206,5 @@ def _is_table(rows: list[Row]) -> bool:
     """Whether lines of one width have two columns of values under a header, or nothing but values."""
     if len(rows) < 3 or any(_SETTING.match(row[0]) for row in rows):
         return False
-    kinds = [set(map(kind_of, column)) - {GAP} for column in zip(*map(outer_cells, rows[1:]), strict=False)]
-    typed = [WORD not in found for found in kinds if found]
+    typed = [not kinds[WORD] for kinds in column_kinds(rows[1:]) if kinds]
     return sum(typed) > 1 and (all(typed) or not has_typed_cell(rows[0]))

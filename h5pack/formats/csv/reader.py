@@ -182,23 +182,10 @@ def _make_table(
         for fault in table.skipped:
             fault.line = fault.line and fault.line + top_lines
     if order is not None:
-        table = _reordered(table, order)
+        table = table.reordered(order)
     if parser.plan.own_decimal and table.traits is not None:
         table = replace(table, traits=table.traits & ~np.uint32(Mark.DECIMAL_MARK) | rules.traits)
     return replace(table, names=rules.names, originals=rules.originals, notes=[*notes, *table.notes])
-
-
-def _reordered(table: Table, order: Array) -> Table:
-    """The table with its column ``i`` at ``order[i]``."""
-    assert table.traits is not None
-    places = order[table.grid_columns]
-    return replace(
-        table,
-        others=dict(sorted((int(order[own]), values) for own, values in table.others.items())),
-        traits=table.traits[np.argsort(order)],
-        grid=None if table.grid is None else table.grid.take(np.argsort(places), axis=1),
-        grid_columns=np.sort(places),
-    )
 
 
 def read_many(files: Bundle, options: ReadOptions, rules: Rules | None) -> tuple[Table, Array] | None:

@@ -13,12 +13,14 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from h5pack.errors import DataError, H5packError, quote
 from h5pack.formats.hdf5.rows import DatasetRows, Reading, once
+from h5pack.formats.objects.frames import frame_table
 from h5pack.formats.table import Table, block_bytes_for
 from h5pack.formats.table_builder import INDEX_NAME
-from h5pack.formats.variables import Plan, cut_rows
+from h5pack.formats.variables import GroupPlan, cut_rows
 from h5pack.schema import Array
 from h5pack.storage.read.nodes import Node
 
@@ -48,7 +50,7 @@ class _Layout:
     fetch: Callable[[slice], Any] = lambda run: run
 
 
-def plan_frame(group: Node, reading: Reading) -> Plan:
+def plan_frame(group: Node, reading: Reading) -> GroupPlan:
     kind = group.text_attr("pandas_type") or ""
     reader = _Reader(group, reading)
     if kind in ("frame", "series"):
@@ -63,7 +65,7 @@ def plan_frame(group: Node, reading: Reading) -> Plan:
     for name, child in group.children():
         if name not in reader.used:
             reading.pass_over(child)
-    return Plan(
+    return GroupPlan(
         group.path, layout.rows, size, lambda rows: partial(_table, layout, plain, reading, rows), runs
     )
 
@@ -81,10 +83,6 @@ def _is_plain_range(layout: _Layout) -> bool:
 
 
 def _table(layout: _Layout, plain: bool, reading: Reading, rows: slice) -> Table:
-    import pandas as pd
-
-    from h5pack.formats.objects.frames import frame_table
-
     if not rows.stop:
         return Table((), 0)
     run = layout.fetch(rows)
@@ -256,8 +254,6 @@ def _load_objects(reading: Reading, path: str, rows: DatasetRows) -> Array:
 
 
 def _decode(kind: str, codec: tuple[str, str], missing: str | None, freq: Any, values: Array) -> Any:
-    import pandas as pd
-
     if values.dtype.kind == "S":
         words = [word.decode(*codec) for word in values.reshape(-1).tolist()]
         return np.array([None if word == missing else word for word in words], object).reshape(values.shape)
@@ -274,12 +270,8 @@ def _decode(kind: str, codec: tuple[str, str], missing: str | None, freq: Any, v
 
 
 def _categorical(words: list[Any], codes: Array) -> Any:
-    import pandas as pd
-
     return pd.Categorical(words).take(codes, allow_fill=True)
 
 
 def _look_up(level: Any, codes: Callable[[slice], Array], rows: slice) -> Any:
-    import pandas as pd
-
     return pd.api.extensions.take(level, codes(rows).astype(np.intp), allow_fill=True)

@@ -17,7 +17,7 @@ from h5pack.formats.variables import (
     MAX_BAND_BYTES,
     Attributes,
     Group,
-    Plan,
+    GroupPlan,
     cut_rows,
     unreadable,
 )
@@ -38,13 +38,13 @@ _ANNDATA_OTHERS = ("var.", "varm.", "varp.", "obsp.", "uns.", "raw.var.", "raw.v
 _OWN_ATTRIBUTES = re.compile(r"[A-Z_]{5,}(_\w+)?|_.*|encoding-.*")
 
 
-def plan_groups(nodes: Iterable[Node], reading: Reading, matches: Collection[str]) -> dict[str, Plan]:
+def plan_groups(nodes: Iterable[Node], reading: Reading, matches: Collection[str]) -> dict[str, GroupPlan]:
     """Plans for those of the groups and datasets that hold values. ``matches`` are sources of their own."""
     groups = (_survey(node, reading, matches) for node in nodes)
     return {group.path: _plan(group, reading) for group in groups if group.kept}
 
 
-def _plan(group: Group, reading: Reading) -> Plan:
+def _plan(group: Group, reading: Reading) -> GroupPlan:
     try:
         return group.plan(reading.options)
     except DataError as error:
@@ -133,7 +133,7 @@ def _name_anndata_columns(root: Node, group: Group, reading: Reading) -> None:
             group.labels[name] = names
 
 
-def plan_store(node: Node, reading: Reading, matches: Collection[str]) -> Plan:
+def plan_store(node: Node, reading: Reading, matches: Collection[str]) -> GroupPlan:
     """A store's fields, with their column names and categories, and the datasets that were added to it."""
     fields = {each.name: each for each in node.manifest().schema}
     spelled = {name: each.original or name for name, each in fields.items()}
@@ -156,4 +156,4 @@ def plan_store(node: Node, reading: Reading, matches: Collection[str]) -> Plan:
             return cut_rows(member.rows, size, max(chunk_rows, 1))
         return scan(store, max(BLOCK_BYTES, chunk_rows * size))
 
-    return Plan(node.path, member.rows, size, lambda rows: partial(read, rows), runs)
+    return GroupPlan(node.path, member.rows, size, lambda rows: partial(read, rows), runs)

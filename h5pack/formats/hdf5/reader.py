@@ -12,14 +12,13 @@ from itertools import islice
 from h5pack.errors import DataError, StoreError, UsageError
 from h5pack.files.seeking import local_file
 from h5pack.files.source import Source, Stream
-from h5pack.formats.hdf5.frames import plan_frame
 from h5pack.formats.hdf5.groups import plan_groups, plan_store
 from h5pack.formats.hdf5.rows import Reading, is_frame, stands_alone
 from h5pack.formats.netcdf import netcdf_jobs
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.rules import Rules
 from h5pack.formats.table import Job, Table
-from h5pack.formats.variables import Plan
+from h5pack.formats.variables import GroupPlan
 from h5pack.storage.read.catalog import fit_cache
 from h5pack.storage.read.handle import OpenFile
 from h5pack.storage.read.nodes import Node, browse, is_hdf5, split_steps
@@ -51,11 +50,11 @@ def _is_netcdf(root: Node, options: ReadOptions) -> bool:
     return root.is_netcdf and not any(node.is_store for node in root.match(split_steps(options.from_group)))
 
 
-def _read(source: Source, shared: _SharedFile, plan: Plan, rows: slice) -> Table:
+def _read(source: Source, shared: _SharedFile, plan: GroupPlan, rows: slice) -> Table:
     with shared.use():
-        table = plan.fetch(rows)()
+        table = plan.job(rows).run()
     source.check_unchanged()
-    return plan.place(table, rows)
+    return table
 
 
 class _FileError(DataError):
@@ -93,7 +92,7 @@ class _SharedFile:
                     self._file.release()
 
 
-def _plan(root: Node, reading: Reading) -> list[Plan]:
+def _plan(root: Node, reading: Reading) -> list[GroupPlan]:
     """A plan for each match of ``--from-group``, in natural order."""
     pattern = reading.options.from_group
     steps = split_steps(pattern)
@@ -105,7 +104,7 @@ def _plan(root: Node, reading: Reading) -> list[Plan]:
 
     # Nodes are not kept, as each holds an HDF5 object open, and there may be 100,000.
     paths = dict.fromkeys(node.path for node in matches)
-    whole: dict[str, Plan] = {}
+    whole: dict[str, GroupPlan] = {}
     groups: list[str] = []
     frame: tuple[str, ...] = ()
     for path in paths:
@@ -115,6 +114,8 @@ def _plan(root: Node, reading: Reading) -> list[Plan]:
         if node.is_store:
             whole[path] = plan_store(node, reading, paths)
         elif is_frame(node):
+            from h5pack.formats.hdf5.frames import plan_frame  # it imports pandas
+
             whole[path], frame = plan_frame(node, reading), (f"{path}/meta", f"{path}/_i_table")
         else:
             groups.append(path)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -60,19 +59,16 @@ def frame_table(frame: Any, options: ReadOptions, rules: Rules | None) -> Table:
             for position, column in zip(places, values.T, strict=True):
                 columns.add(position, column)
 
-    holds_gil = False
     for position in singly:
         if position not in columns.dropped:
             series = index.get_level_values(position) if position < kept else frame.iloc[:, position - kept]
             typed = pandas_values(series, columns.names[position])
             if typed is None:
-                holds_gil = True
-                add_cells(columns, position, series.tolist(), options)
+                add_cells(columns, position, series.tolist())
             else:
                 columns.add(position, typed, integers=series.dtype.kind in "iu")
     columns.contents |= pandas_attrs(attrs)
-    table = columns.table(index=range(kept), block=block)
-    return offer_index(replace(table, holds_gil=holds_gil), rules)
+    return offer_index(columns.table(index=range(kept), block=block), rules)
 
 
 def pandas_values(series: Any, name: str) -> Values | None:
@@ -119,7 +115,7 @@ def structured_table(array: Array, options: ReadOptions, rules: Rules | None) ->
         if position in columns.dropped:
             continue
         if part.dtype.kind == "O":
-            add_cells(columns, position, part.tolist(), options)
+            add_cells(columns, position, part.tolist())
         else:
             columns.add(position, as_values(part, name))
     return columns.table()

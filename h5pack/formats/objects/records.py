@@ -124,7 +124,7 @@ def records_table(found: Records, options: ReadOptions, rules: Rules | None, *, 
         if position not in placed:
             columns.add(position, np.full(len(records), np.nan))
         elif position not in columns.dropped:
-            add_cells(columns, position, placed[position], options, dates=dates)
+            add_cells(columns, position, placed[position], dates=dates)
     open_ended = rules is not None and len(names) > len(rules.names)
     table = columns.table(index=[position for position, name in enumerate(names) if name in labels])
     return replace(table, open_ended=open_ended, holds_gil=True)
@@ -134,18 +134,16 @@ def _dots(name: str) -> list[int]:
     return [match.start() for match in re.finditer(r"\.", name)] if "." in name else []
 
 
-def add_cells(
-    columns: TableBuilder, position: int, cells: list[Any], options: ReadOptions, *, dates: bool = False
-) -> None:
+def add_cells(columns: TableBuilder, position: int, cells: list[Any], *, dates: bool = False) -> None:
     """Add a column of Python objects. What makes no field of its own kind is kept as JSON text."""
     name, known = columns.names[position], columns.known_traits(position)
-    types = set(map(type, cells))
+    types, columns.holds_gil = set(map(type, cells)), True
     as_text = known & Trait.TEXT or columns.must_be_text(position)
     as_text = as_text or str(columns.declared.get(position)) in ("text", "category")
     if types & _WORDS and not as_text:
-        cells = _without_missing_words(cells, types, known, options)
+        cells = _without_missing_words(cells, types, known, columns.options)
         types = set(map(type, cells))
-        if dates and types - {type(None)} == {str} and _add_dates(columns, position, cells, options):
+        if dates and types - {type(None)} == {str} and _add_dates(columns, position, cells):
             return
     if list in types or tuple in types:
         check_nesting(cells, name)
@@ -189,17 +187,18 @@ def _without_missing_words(cells: list[Any], types: set[type], known: int, optio
     return cells
 
 
-def _add_dates(columns: TableBuilder, position: int, cells: list[Any], options: ReadOptions) -> bool:
+def _add_dates(columns: TableBuilder, position: int, cells: list[Any]) -> bool:
     """Add strings as datetimes, if a CSV column of them would be such."""
     from h5pack.formats.csv.cells import read_time
     from h5pack.formats.csv.column_types import Column, find_distinct
 
+    options = columns.options
     words = (cell.strip() for cell in cells if cell and not means_missing(cell, options.na))
     if not read_time(next(words, ""), options.date_format):
         return False
     distinct, codes = find_distinct(cell or "" for cell in cells)
     column = Column(columns.names[position], columns.known_traits(position), None, options)
-    reading = column.read(distinct, np.bincount(codes).tolist())
+    reading = column.read(distinct, codes)
     if reading.warning:
         columns.notes.append(Note(f"dates:{column.name}", reading.warning))
     if reading.faults:

@@ -35,6 +35,7 @@ from h5pack.formats.objects.values import (
     as_grid,
     as_values,
     first_length,
+    in_c_order,
     is_array,
     is_pandas,
     is_reordering,
@@ -132,7 +133,7 @@ def _take_rows(plan: Table, start: int, stop: int, fetched: dict[int, Array]) ->
         plan,
         rows=stop - start,
         others={position: _tidy(take(position, values)) for position, values in plan.others.items()},
-        grid=None if plan.grid is None else _in_c_order(plan.grid[start:stop]),
+        grid=None if plan.grid is None else in_c_order(plan.grid[start:stop]),
         traits=None if plan.traits is None else plan.traits.copy(),
         originals=dict(plan.originals),
         labels=dict(plan.labels),
@@ -144,14 +145,10 @@ def _take_rows(plan: Table, start: int, stop: int, fetched: dict[int, Array]) ->
 
 
 def _tidy(values: Values) -> Values:
+    """`in_c_order` for values of any kind."""
     if isinstance(values, Ragged):
-        return replace(values, values=_in_c_order(values.values))
-    return values if isinstance(values, Coded) else _in_c_order(values)
-
-
-def _in_c_order(array: Array) -> Array:
-    """The array in C order and this machine's byte order, copied only if it is not."""
-    return array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
+        return replace(values, values=in_c_order(values.values))
+    return values if isinstance(values, Coded) else in_c_order(values)
 
 
 def plan_table(obj: Any, options: ReadOptions, rules: Rules | None) -> Table:

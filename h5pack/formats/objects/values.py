@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from h5pack.bfloat16 import BFLOAT16, concatenate, is_bfloat16, unmarked
-from h5pack.casting import as_rectangle, cast, join_arrays
+from h5pack.casting import as_rectangle, cast, join_arrays, same_family
 from h5pack.errors import DataError, quote, quote_some
 from h5pack.formats.objects.lazy import Lazy, as_lazy
 from h5pack.schema import Array, Coded, Ragged, Text, Values
@@ -129,6 +129,11 @@ def as_values(rows: Any, name: str, depth: int = 0) -> Values:
     if array.dtype.kind in "OUST":
         return _from_cells(array.tolist(), name, depth)
     raise DataError(f"values of type {array.dtype} cannot be stored; --drop leaves them out", column=name)
+
+
+def in_c_order(array: Array) -> Array:
+    """The array in C order and this machine's byte order, copied only if it is not."""
+    return array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
 
 
 def look_up(words: Coded, positions: Array, offsets: Array | None = None) -> Coded:
@@ -360,8 +365,7 @@ def join_exactly(parts: Sequence[Values], name: str) -> Values:
         arrays.append(part)
     arrays = [array for array in arrays if len(array)] or arrays[:1]
     for array in arrays:
-        kinds = {array.dtype.kind, arrays[0].dtype.kind}
-        if array.shape[1:] != arrays[0].shape[1:] or (len(kinds) > 1 and not kinds <= set("biufc")):
+        if array.shape[1:] != arrays[0].shape[1:] or not same_family(array.dtype, arrays[0].dtype):
             raise DataError(
                 f"rows of {arrays[0].dtype} {arrays[0].shape} and {array.dtype} {array.shape} differ in more "
                 "than their first dimension",
