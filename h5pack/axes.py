@@ -36,7 +36,7 @@ class Constant:
 
 
 def of_source(attrs: Attrs) -> Attrs:
-    """The attributes of a field whose values were changed: they tell of the source, and must still agree."""
+    """The attributes under names such as ``source_units``, for a field whose values have been changed."""
     return {key if key.startswith("source_") else f"source_{key}": value for key, value in attrs.items()}
 
 
@@ -73,7 +73,7 @@ def align(values: Any, attrs: Attrs, wanted: Attrs) -> tuple[Any, Attrs]:
 
 
 def new_constants(before: Mapping[str, Constant], here: Mapping[str, Constant]) -> dict[str, Constant]:
-    """Those of a shard's constants that the shards before it lack. The others must agree with theirs."""
+    """A shard's constants that earlier shards lack. One that differs from an earlier one is an error."""
     for name, constant in here.items():
         known = before.get(name, constant)
         if known is constant:
@@ -89,6 +89,7 @@ def new_constants(before: Mapping[str, Constant], here: Mapping[str, Constant]) 
 
 
 def _difference(before: Array, here: Array) -> str | None:
+    """How two constants differ, as part of a message, or None if they do not."""
     if before.shape != here.shape:
         return f"has the shape {here.shape} here, and {before.shape}"
     kinds = {before.dtype.kind, here.dtype.kind}
@@ -106,7 +107,7 @@ def _difference(before: Array, here: Array) -> str | None:
 
 
 class Axes(NamedTuple):
-    """What a variable counts for when the dimension of the rows is chosen."""
+    """What `row_dimension` needs to know of a variable."""
 
     dimensions: Sequence[str]
     size: int
@@ -126,7 +127,7 @@ def row_dimension(
     It is the one that ``axis`` names, or counts in the largest variable. Without it, it is a dimension of
     time or an unlimited one, if a variable uses it, and else the first of the largest variable.
     """
-    ranked = sorted((each for each in variables if each.dimensions), key=_rank)
+    ranked = sorted((each for each in variables if each.dimensions), key=_largest_first)
     ranked = [each for each in ranked if not each.is_coordinate] or ranked
     if isinstance(axis, str):
         names = list(dict.fromkeys(name for each in variables for name in each.dimensions))
@@ -150,5 +151,5 @@ def row_dimension(
     return largest[0]
 
 
-def _rank(variable: Axes) -> Any:
+def _largest_first(variable: Axes) -> Any:
     return -variable.size, -len(variable.dimensions)

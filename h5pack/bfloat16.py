@@ -23,12 +23,12 @@ def is_bfloat16(dtype: np.dtype[Any]) -> bool:
 
 
 def type_name(dtype: Any) -> str:
-    """`str`, by which types that NumPy calls equal may differ."""
+    """The name of a type. Unlike `str`, it tells bfloat16 from float32."""
     return NAME if isinstance(dtype, np.dtype) and is_bfloat16(dtype) else str(dtype)
 
 
 def unmarked(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The type as users get it."""
+    """The type without the mark of bfloat16, as users get it."""
     return np.dtype(dtype.str) if is_bfloat16(dtype) else dtype
 
 
@@ -40,11 +40,12 @@ def type_of(array: NDArray[Any]) -> np.dtype[Any]:
 
 
 def fits(floats: NDArray[Any]) -> bool:
+    """Whether bfloat16 holds all of these float32 values exactly."""
     return not np.bitwise_or.reduce(floats.view(np.uint32), axis=None) & 0xFFFF
 
 
 def concatenate(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    """`np.concatenate`, under which bfloat16 stays that."""
+    """`np.concatenate`, but the result keeps the mark if all the arrays are bfloat16."""
     joined = np.concatenate(arrays)
     return joined.view(BFLOAT16) if all(is_bfloat16(array.dtype) for array in arrays) else joined
 
@@ -68,6 +69,6 @@ def to_bits(floats: NDArray[Any]) -> NDArray[Any]:
 
 
 def from_bits(bits: NDArray[Any]) -> NDArray[Any]:
-    """Those values as plain float32."""
+    """The float32 values, without the mark, that such pairs of bytes stand for."""
     floats: NDArray[Any] = np.left_shift(bits, 16, dtype=np.uint32)
     return floats.view(np.float32)

@@ -56,7 +56,7 @@ def cast(array: Array, dtype: DType, *, rounding: bool = False) -> tuple[Array, 
 
 
 def _to_bfloat16(array: Array, rounding: bool) -> tuple[Array, Array | None]:
-    """By way of float32, as in PyTorch."""
+    """`cast` to bfloat16. It goes by way of float32, as PyTorch does."""
     floats, lost = cast(array, np.dtype(np.float32), rounding=rounding)
     floats = floats.astype(np.float32, copy=False)
     if fits(floats):
@@ -68,9 +68,9 @@ def _to_bfloat16(array: Array, rounding: bool) -> tuple[Array, Array | None]:
 
 
 def _convert(array: Array, dtype: DType) -> Array:
-    """Times that overflow become missing. NumPy 2.5 refuses the whole array, where earlier ones wrap."""
+    """`astype`, but times that overflow become missing. NumPy 2.5 would refuse the whole array for them."""
     if array.dtype.kind == "c" and dtype.kind != "c":
-        array = array.real  # the round trip finds what this loses, of which NumPy would warn
+        array = array.real  # avoids NumPy's warning; `cast` still finds a lost imaginary part
     try:
         return array.astype(dtype)
     except OverflowError:
@@ -191,6 +191,7 @@ def as_rectangle(values: Ragged) -> Array | None:
 
 
 def as_ragged(array: Array) -> Ragged:
+    """The rows of an array as ragged rows that all have one length."""
     rows, length = array.shape[:2]
     return Ragged(array.reshape(rows * length, *array.shape[2:]), np.arange(rows + 1) * length)
 

@@ -51,7 +51,7 @@ class Lines(NamedTuple):
         options: ReadOptions,
         row_bytes: int = 0,
     ) -> Job:
-        """``parse`` gives a line's row, or None if it has none. ``row_bytes`` is the size of a dense row."""
+        """``parse`` gives a line's row, or None if it has none. A row takes ``row_bytes`` in the table."""
         nbytes = _MEMORY_FACTOR * sum(map(len, self.lines)) + row_bytes * len(self.lines)
         return Job(partial(self._table, parse, make_table, options), nbytes)
 

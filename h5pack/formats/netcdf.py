@@ -236,7 +236,7 @@ def _variable(
 ) -> Variable:
     """A variable whose rows lie along that dimension or, if it lacks it, along its first."""
     dimensions = _array_dimensions(stored)
-    if role == "rows" and along not in dimensions:  # it only counts this variable's letters
+    if role == "rows" and along not in dimensions:  # the rows lie along the letters of its strings
         dimensions = stored.dimensions
     spells = len(dimensions) < stored.ndim
     axis = dimensions.index(along) if role == "rows" else 0

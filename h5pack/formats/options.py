@@ -23,9 +23,9 @@ def _nothing_declared(names: tuple[str, ...]) -> dict[int, Target | None]:
 
 @dataclass(frozen=True)
 class Company:
-    """What the other sources tell about a file that could be one sample, or hold many."""
+    """What is known of the other sources. It helps to tell whether a file is one sample or holds many."""
 
-    #: How many sources there are. 0 where no flag could be asked for, as when the rows join a store.
+    #: How many sources there are. 0 means that an unclear file is not refused, as when the rows join a store.
     sources: int = 0
     #: Whether the sources have the same keys, which then name fields and not samples.
     same_keys: Callable[[], bool] = bool
@@ -61,7 +61,7 @@ class ReadOptions:
     axis: int | str | None = None
     #: The array whose length is the number of a source's rows.
     rows_like: str | None = None
-    #: With that, the arrays that go whole on every row, even if they are as long.
+    #: Under `rows_like`, the arrays that go whole on every row, even if they are as long.
     repeat: tuple[str, ...] = ()
     #: Under ``--concat``, arrays of unequal lengths come as one row, which a transform makes rows of.
     evened_later: bool = False

@@ -43,7 +43,7 @@ class Format:
     #: Extensions that count only in a folder with nothing else to read, as such files often lie beside a
     #: CSV export of the same rows.
     spare_suffixes: str = ""
-    #: Its magic is in any Unicode encoding, and a flag for delimited text has the file read as that.
+    #: `magic` is matched in any Unicode encoding, and a flag such as ``--delimiter`` makes the file CSV.
     is_text: bool = False
     #: A looser `magic`, for files that have one of its `spare_suffixes`.
     loose_magic: bytes | None = None
@@ -53,7 +53,7 @@ class Format:
     media_suffixes: str = ""
 
 
-# Protocols 0 and 1 have no magic number, only their habit of numbering the first object.
+# Protocols 0 and 1 have no magic number. They are known by the memo number after their first object.
 _PICKLE = rb"\x80[\x02-\x05]|\(*(?:c[\w.]+\n\w+\n(?:p[01]\n|q[\x00\x01])[(c]|\([ld]p[01]\n|[\]}]q[\x00\x01])"
 _HDF5 = rb"(?s)(?:|.{512}|.{1024}|.{2048})\x89HDF\r\n\x1a\n"
 _MATLAB = rb"MATLAB 5\.0|(?s:.{124}(?:\0\x01IM|\x01\0MI))"
@@ -302,7 +302,7 @@ def _run(
 
 @contextmanager
 def _blaming_the_file(format: str) -> Iterator[None]:
-    """Libraries answer a damaged file with exceptions of every kind. Text has no damage to blame."""
+    """Report any exception of a library as a damaged file. The CSV reader words all of its own errors."""
     try:
         yield
     except Exception as error:

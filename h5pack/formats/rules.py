@@ -145,7 +145,7 @@ class Rules:
         if len(wider.names) != len(self.names):
             return True
         new = wider.traits & ~self.traits
-        # Large integers share `data` only for as long as it needs no floats.
+        # A column of large integers must leave `data` once another column there needs floats.
         evicts = (new & (Trait.FLOAT | Trait.GAP)).any() and (self.traits & Trait.BIG).any()
         return bool(evicts or (new & Trait.STRUCTURAL).any())
 

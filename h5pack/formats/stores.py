@@ -15,7 +15,7 @@ from h5pack.reading.store import Store
 def store_tables(
     store: Store, options: ReadOptions, spelled: Mapping[str, str] | None = None
 ) -> Callable[[slice], Table]:
-    """What reads a run of rows with their fields' names, attributes and constants, as the sources had them.
+    """A function that reads a run of rows as a table, with the sources' names, attributes and constants.
 
     If the store was opened without its dropped fields, ``spelled`` has the source's name for every field.
     """

@@ -44,7 +44,7 @@ class Table:
     traits: Array | None = None
     #: The names as the source spells them, where ``names`` had to differ.
     originals: dict[str, str] = field(default_factory=dict)
-    #: Column names that a key's last axis already has, as in a store.
+    #: For an array in ``names`` whose last axis has names, as a store's field may, those names.
     labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
     #: What the source says of each column, such as its units.
     attrs: Mapping[str, Attrs] = field(default_factory=dict)
@@ -82,7 +82,7 @@ class Table:
 
     @property
     def rules(self) -> Rules:
-        """What a real table suggests for others."""
+        """The columns and traits of a real table, as rules for reading the next ones."""
         assert self.traits is not None
         return Rules(self.names, self.traits, self.originals, exported=self.exported)
 

@@ -33,13 +33,13 @@ def name_of(label: object) -> str:
 
 
 def level_names(given: Sequence[object]) -> list[str]:
-    """Names for the levels of an index, where those that have none are None."""
+    """Names for the levels of an index. One that is None becomes ``index``, or ``level_0`` and so on."""
     unnamed = [INDEX_NAME] if len(given) == 1 else [f"level_{level}" for level in range(len(given))]
     return [other if name is None else name_of(name) for name, other in zip(given, unnamed, strict=True)]
 
 
 def label_names(levels: Iterable[str], columns: Container[str]) -> list[str]:
-    """The names of an index's levels beside those columns."""
+    """The names of an index's levels, with ``_`` after any that a column has too."""
     return [f"{name}_" if name in columns else name for name in levels]
 
 
@@ -81,7 +81,7 @@ class TableBuilder:
         return bool(known & Trait.BIG and (gaps or known & (Trait.FLOAT | Trait.GAP | Trait.TEXT)))
 
     def add(self, position: int, values: Values, traits: int = 0, *, integers: bool = False) -> None:
-        """``traits`` are those that the values do not show. ``integers``: the source has that type."""
+        """Add a column, with more ``traits`` than its values show. ``integers`` if the source has those."""
         if integers and isinstance(values, np.ndarray) and values.dtype.kind == "f":
             traits |= Trait.WHOLE
         if traits:
@@ -94,7 +94,7 @@ class TableBuilder:
             else:
                 values = _native(values)
         if type(values) is Ragged and not len(values.values):
-            # Empty lists say nothing of their type, and bool gives way to every other.
+            # Empty lists have no type. They get bool, which widens to whatever other tables have.
             values = replace(values, values=values.values.astype(bool))
         self._values[position] = values
 

@@ -32,9 +32,12 @@ GUESSED_VALUE_BYTES = 256
 Attributes = tuple[Sequence[str], Callable[[str], Any]]
 #: For each column of a variable, the function that takes it from stored rows.
 Columns = dict[str, Callable[[Any], Values]]
-#: ``rows``: it has a value for each row. ``repeated``: all of it goes on every row. ``constant``: it is
-#: stored once. ``static``: so too, unless ``--rows-like`` or ``--stack`` asks for all that a source holds.
-#: ``optional``: it has rows if it has as many as the others, and else is a constant.
+#: What becomes of a variable:
+#: - ``rows``: it has a value for each row.
+#: - ``repeated``: all of it goes on every row.
+#: - ``constant``: it is stored once.
+#: - ``static``: a constant, but repeated under ``--rows-like`` or ``--stack``.
+#: - ``optional``: it has rows if it has as many as the others, and else is a constant.
 Role = Literal["rows", "repeated", "constant", "static", "optional"]
 
 

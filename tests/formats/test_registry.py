@@ -13,8 +13,10 @@ from objects import dump, pack, refusal, same
 
 from h5pack.files.bundle import Bundle
 from h5pack.formats.accounting import account
+from h5pack.formats.csv.cells import Mark
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.registry import read_many, sniff
+from h5pack.formats.rules import Trait
 from h5pack.formats.table import Table
 
 
@@ -71,6 +73,12 @@ def test_spreadsheets_and_unknown_bytes_are_refused():
     Path("a.csv").write_bytes(bytes(range(256)))
     assert "Excel" in refusal("a.xlsx")
     assert "binary" in refusal("a.csv")
+
+
+def test_no_two_traits_share_a_bit():
+    named = [bits for owner in (Trait, Mark) for name, bits in vars(owner).items() if name.isupper()]
+    single = [bits for bits in named if bits.bit_count() == 1]
+    assert len(set(single)) == len(single) > 20
 
 
 def test_parts_that_no_column_holds_are_named_once_for_each_reason():

@@ -33,7 +33,7 @@ _ZERO, _NINE = ord("0"), ord("9")
 def split_rows(
     data: memoryview, parts: Array, dialect: Dialect, ways: Array, missing: Missing, limit: int | None = None
 ) -> Split | None:
-    """Only where no column is to be read as numbers on the way, and quotes are regular."""
+    """`kernels.split_rows`, if all columns are to be cut into cells and the quotes are regular."""
     grammar = dialect.grammar
     simple = len(grammar.delimiter) == 1 and not grammar.runs and not dialect.padded
     if not simple or not 1 < dialect.width <= _MAX_WIDTH or Way.numbers(ways).any():

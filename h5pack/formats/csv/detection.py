@@ -42,7 +42,7 @@ from h5pack.formats.rules import Rules
 #: In order of preference: the rarer a mark is inside values, the more its presence on every line says.
 _DELIMITERS = ("\t", ";", "||", "|", ",", "::", BLANKS)
 _TRIAL_ROWS = 100
-#: So many lines of quoted prose can pass for rows by chance.
+#: Up to this many lines inside one quoted cell may look like rows by chance.
 _LINES_BY_CHANCE = 2
 _EXCEL_HINT = re.compile(rb'"?sep=([^\r\n])"?[,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
 
@@ -93,7 +93,7 @@ class Reading:
         if not plausible:
             return Score(False, 0, 0, 0, False)
         if delimiter == BLANKS and guessed and self._typed < 1 and self._has_other_marks():
-            steadiness = min(steadiness, 0.5)  # blanks are in all prose, so they beat no steady mark
+            steadiness = min(steadiness, 0.5)  # all prose has blanks, so any steady delimiter beats them
         return Score(True, steadiness, self._quotes, self._typed, self._has_sure_header())
 
     def explains(self, line: bytes) -> bool:

@@ -280,7 +280,7 @@ class TopLines:
         verdict = self._judge_alone(rows)
         known = self.known
         if known is None or known.dialect is None:
-            # Who gives names most likely has none, and taking a row for data loses nothing.
+            # With --names the file most likely has no header, and taking a row for data loses nothing.
             return Verdict(False, False) if self.options.names and not verdict.sure else verdict
         if not known.dialect["header"]:
             has_words = WORD in map(kind_of, outer_cells(rows[0]))

@@ -30,7 +30,7 @@ class ColumnPlan:
     #: Declared types; None for a dropped column.
     targets: dict[int, Target | None] = field(default_factory=dict)
     frozen: bool = False
-    #: Set for a file that settles its decimal mark for itself, and cannot make other files be read again.
+    #: The file has another delimiter than the first file, so its decimal mark counts for it alone.
     own_decimal: bool = False
     delimiter: str | None = None
 

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from h5pack.files.bundle import Bundle
     from h5pack.files.source import Source, Stream
 
-#: A block, or the error that waits in its place, and the bookmark after it.
+#: A block or the error from cutting it, and the bookmark after it.
 _Cut: TypeAlias = "tuple[Block | DataError, dict[str, Any] | None]"
 
 

@@ -113,7 +113,7 @@ class Sample:
         return Cells.from_rows(rows)
 
     def check_points(self, rules: Rules) -> None:
-        """Refuse fractions that are all like ``1.234``. Who writes semicolons often means 1234 by that."""
+        """Refuse fractions that are all like ``1.234``, which among semicolons often means 1234."""
         traits, dialect = rules.traits, Dialect.from_json(rules.dialect or {})
         if dialect.delimiter != ";" or dialect.decimal == "," or self._plan.options.decimal:
             return
@@ -127,7 +127,7 @@ class Sample:
             )
 
     def _spread_comma(self, traits: Array, notes: list[Note]) -> bool:
-        """Where some columns have decimal commas and none has points, ``1.234`` and ``1,234`` follow suit."""
+        """If some columns have decimal commas and none has points, give all commas, and say whether so."""
         numbers = traits & (Trait.TEXT | Trait.TIME) == 0
         seen = int(np.bitwise_or.reduce(traits[numbers]))
         if seen & (Mark.COMMA | Mark.POINT) != Mark.COMMA:

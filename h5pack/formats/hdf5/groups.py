@@ -77,7 +77,8 @@ def _survey(node: Node, reading: Reading, matches: Collection[str]) -> Group:
     names = unique_names(name for name, _ in leaves)
     kept = reading.options.undropped(dict(zip(names, (leaf for _, leaf in leaves), strict=True)))
     lengths = {name: leaf.shape[0] for name, leaf in leaves if leaf.path in own and leaf.has_rows}
-    # A dataset that had to be dropped for its length is no neighbour of a compound one.
+    # A compound dataset that is the only one names its members without a prefix. Dropped datasets of other
+    # lengths do not count.
     alone = len(lengths) == 1 or (len(lengths.keys() & kept) == 1 < len(set(lengths.values())))
 
     for name, (_, leaf) in zip(names, leaves, strict=True):

@@ -1,4 +1,4 @@
-"""What every way of reading HDF5 is built from: the rows of one dataset, and what its groups share."""
+"""The rows of one HDF5 dataset, and the state that the groups of one file share while they are read."""
 
 from __future__ import annotations
 

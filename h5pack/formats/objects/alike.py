@@ -54,7 +54,7 @@ def read_alike(
 ) -> tuple[Table, Array] | None:
     """All the files as one table, with the number of rows in each. None on any doubt or fault.
 
-    ``read_model`` gives a file's only object, and the same object with a `Place` in the stead of each value
+    ``read_model`` gives a file's only object, and the same object with a `Place` instead of each value
     whose bytes can change without changing anything else.
     """
     sizes, groups = np.unique(np.diff(files.offsets), return_inverse=True)
@@ -77,7 +77,7 @@ def read_alike(
 
 
 class _Model(NamedTuple):
-    """What one file says of all that are like it."""
+    """One file that was read in the usual way, against which others of its size are checked."""
 
     size: int
     table: Table
@@ -120,7 +120,7 @@ def _read_group(
         if not model.fits(data, starts, size):
             raise Doubt
     table, places = model.table, model.places
-    # Dropped values are sliced too: were they text or flags, other bytes there could be a fault.
+    # Dropped values are sliced too, since slicing also checks the bytes of text and booleans.
     sliced = [_slice(data, starts, place) if isinstance(place, Place) else None for place in places]
     others = {
         position: _as_rows(sliced[position], like, len(starts)) for position, like in table.others.items()

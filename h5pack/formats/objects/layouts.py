@@ -66,7 +66,7 @@ def _split_records(frame: Mapping[str, Any], rules: Rules | None) -> Records | N
 
 
 def _with_index(records: Sequence[Mapping[str, Any]], levels: dict[str, Any], rules: Rules | None) -> Records:
-    """The records behind their labels, unless those only count them from 0."""
+    """The records with their row labels as first keys. Labels that only count from 0 are left out."""
     counts = len(levels) == 1 and list(levels.get(INDEX_NAME, ())) == list(range(len(records)))
     if not levels or (counts and not wants_index(rules)):
         return Records(records)

@@ -177,7 +177,7 @@ def add_cells(columns: TableBuilder, position: int, cells: list[Any], *, dates: 
 
 
 def _without_missing_words(cells: list[Any], types: set[type], known: int, options: ReadOptions) -> list[Any]:
-    """Among numbers and dates, words such as ``NA`` are missing values. Among other words they are words."""
+    """The cells with None for words such as ``NA``, unless the column holds other words too."""
     has_float = float in types and any(type(cell) is float and cell == cell for cell in cells)
     is_binary = bytes in types and known & Trait.NESTED
     if is_binary or not (known & ~Trait.GAP or types - _WORDS - {type(None), float} or has_float):

@@ -196,7 +196,7 @@ def named_values(obj: Any) -> Iterable[tuple[str, Any]]:
 
 
 def _mapping_table(mapping: Mapping[Any, Any], options: ReadOptions, rules: Rules | None) -> Table:
-    """A field for each key or, if the entries are samples, their keys beside what their list would give."""
+    """A field for each key or, if the entries are samples, a row for each, with its key as a field."""
     if frame := frame_records(mapping, options, rules):
         return records_table(frame, options, rules)
     if not is_keyed(mapping, options, rules):
@@ -416,7 +416,7 @@ def _count_rows(
                 f"rows need arrays of one length, but {listed}; --drop leaves some out, and {remedy}"
             )
         return next(iter(kept.values()), None)
-    # Dropping a key may bring the rest into line, but never turns rows into one row.
+    # The dict has rows if the lengths agree either before --drop or after it.
     for group in (arrays, kept):
         if len(set(group.values())) == 1 and (len(group) > 1 or len(lengths) == 1 or parts_of(names)):
             return next(iter(group.values()))

@@ -27,6 +27,7 @@ _PART = re.compile(
 
 
 def _is_open(options: ReadOptions) -> bool:
+    """Whether neither a flag nor a store has said what a row is."""
     return options.layout == "auto" and options.company.sources > 0
 
 
@@ -66,7 +67,7 @@ def refuse_unclear_rows(leaves: Mapping[str, Any], options: ReadOptions, *, one_
         return
     lengths = {name: length for name, value in leaves.items() if (length := first_length(value)) is not None}
     parts = parts_of(lengths)
-    # Curves such as train_loss and val_loss belong together, but no two matrices of those names do.
+    # Vectors such as train_loss and val_loss are columns of one table. Matrices so named are separate sets.
     are_curves = all(_is_vector(leaves[name]) for name in parts) and (
         options.company.sources > 1 or len({lengths[name] for name in parts}) == 1
     )

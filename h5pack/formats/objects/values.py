@@ -31,7 +31,7 @@ _COARSE_UNITS = {"Y": "D", "M": "D", "W": "D", "generic": "s"}
 def is_pandas(value: Any, *classes: str) -> bool:
     if type(value) in _COMMON:
         return False
-    # Another thread may be importing pandas now, and then the value is none of its.
+    # Another thread may be importing pandas now, and then the value cannot be a pandas object.
     pandas = sys.modules.get("pandas")
     return pandas is not None and any(isinstance(value, getattr(pandas, name, ())) for name in classes)
 
