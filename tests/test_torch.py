@@ -1,6 +1,7 @@
 """The PyTorch adapters, with real workers."""
 
 import json
+import multiprocessing
 import subprocess
 import sys
 from itertools import islice
@@ -75,7 +76,7 @@ def test_a_loader_moves_through_epochs_and_resumes(store, shuffle, workers):
         h5pack.torch.loader(store, 8, shuffle=shuffle, seed=1).load_state_dict(state)
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 def test_workers_start_any_way_after_use_in_the_parent(store, method):
     with h5py.File("b.h5", "w") as file:  # a filter that only h5py reads
         for name in ("n", "x"):

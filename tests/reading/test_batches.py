@@ -114,7 +114,8 @@ def test_lengths_read_no_values():
     with h5py.File("a.h5") as file:
         address = file["r/values"].id.get_chunk_info(0).byte_offset
     with open("a.h5", "r+b") as file:
-        os.pwrite(file.fileno(), b"harm", address)
+        file.seek(address)
+        file.write(b"harm")
     store = h5pack.open(["a.h5", "a.h5"])
     assert store["r"].lengths().tolist() == [1, 2, 1, 2]
     with pytest.raises(h5pack.StoreError):
@@ -160,6 +161,7 @@ def test_even_batches_keep_each_ranks_rows_and_repeat_only_at_the_end(store, shu
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+@pytest.mark.posix("Windows cannot fork")
 def test_an_epoch_goes_on_after_a_fork(store):
     epoch = store.batches(64, shuffle=True, epoch=0, with_index=True)
     begun = [next(epoch)[1].tolist() for _ in range(3)]

@@ -151,15 +151,17 @@ def test_a_cold_batch_is_asked_for_at_once_and_a_warm_one_is_not(monkeypatch):
 
 
 FUZZ = """
-import re, resource, numpy as np, h5pack
+import os, re, numpy as np, h5pack
 from h5pack.storage.read import memory
 memory._KEPT_BYTES = 0
 x = h5pack.open("a.h5")["x"][:]
 whole = open("a.h5", "rb").read()
 nodes = [match.start() for match in re.finditer(b"TREE\\x01", whole)]
 nodes = [at for at in nodes if whole[at + 6] > 1]
-resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
-resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+if os.name == "posix":
+    import resource
+    resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
+    resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 random, refused = np.random.default_rng(0), 0
 with open("a.h5", "r+b", buffering=0) as file:
     for _ in range(120):

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import h5pack
-from h5pack import native
+from h5pack import native, system
 from h5pack.files import disks, pagecache
 from h5pack.native.disk import Disk
 from h5pack.reading import ahead, batches
@@ -23,8 +23,11 @@ from h5pack.storage.read import btree, chunks, handle, headers
 from h5pack.storage.write import pages
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
-needs_kernels = pytest.mark.skipif(native.extension() is None, reason="the kernels are not in use")
+needs_kernels = pytest.mark.skipif(
+    not hasattr(native.extension(), "read_fragments"), reason="the kernel that reads files is not in use"
+)
 
+QUICKEST_START = "fork" if os.name == "posix" else "spawn"
 ROWS = 3000
 RNG = np.random.default_rng(0)
 X = RNG.integers(1, 99, (ROWS, 750)).astype("f4")  # 21 rows in a chunk, and one in a page
@@ -49,7 +52,13 @@ def _no_room(monkeypatch):
     monkeypatch.setattr(batches, "BUFFER_BYTES", 3 << 20)
 
 
-@pytest.fixture(params=["queue", "large sectors", "direct threads", "cached threads", "python"])
+KERNEL_WAYS = [
+    pytest.param(each, marks=needs_kernels)
+    for each in ("queue", "large sectors", "direct threads", "cached threads")
+]
+
+
+@pytest.fixture(params=[*KERNEL_WAYS, "python"])
 def way(request, monkeypatch):
     def read_fragments(disk, *arguments, real=chunks.read_fragments, **options):
         return real(disk._replace(**changes[request.param]), *arguments, **options)
@@ -119,8 +128,8 @@ def address_of(row, dataset="x", rows_in_chunk=21):
 def flip(address):
     """As a disk would, without a change of the file's time."""
     before = os.stat("a.h5")
-    with open("a.h5", "r+b", buffering=0) as file:
-        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, address)[0] ^ 16]), address)
+    with open("a.h5", "r+b") as file:
+        system.write_at(file.fileno(), bytes([system.read_at(file.fileno(), 1, address)[0] ^ 16]), address)
     os.utime("a.h5", ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
@@ -141,9 +150,8 @@ def test_every_kind_of_field_in_every_order(way, tuning):
     check_epochs(h5pack.open("a.h5"), ORDERS[:3])
 
 
-@needs_kernels
 @pytest.mark.parametrize("tuning", [{}, {"checksum": False}, {"compression": "gzip"}])
-@pytest.mark.parametrize("way", ["queue", "large sectors", "direct threads", "cached threads"], indirect=True)
+@pytest.mark.parametrize("way", KERNEL_WAYS, indirect=True)
 def test_the_kernel_leaves_nothing_of_a_sound_store_to_python(way, tuning, left_to_python):
     write(**tuning)
     for options in ORDERS[:2]:
@@ -232,11 +240,12 @@ def test_loader_workers(shuffle, width):
     store = h5pack.open("a.h5")
     check_x(store, rows)  # which leaves queues behind that a child cannot use
     options = {"shuffle": shuffle, "with_index": True}
-    found = loader(store, 50, num_workers=2, multiprocessing_context="fork", **options)
+    found = loader(store, 50, num_workers=2, multiprocessing_context=QUICKEST_START, **options)
     for (batch, _), (_, numbers) in zip(found, store.batches(50, epoch=0, **options), strict=True):
         assert np.array_equal(batch["x"], rows[numbers])
 
 
+@pytest.mark.posix("Windows cannot fork")
 def test_a_forked_child_goes_on_with_the_epoch():
     write()
     epoch = h5pack.open("a.h5").batches(10, shuffle=True, epoch=0, with_index=True)
@@ -383,17 +392,17 @@ def test_a_zeroed_chunk_is_found_even_if_its_sums_are_zeroed_too(way):
 
 @pytest.mark.parametrize("queued", [True, False])
 def test_a_read_that_fails_is_tried_plainly_and_is_then_a_store_error(monkeypatch, queued):
-    def fail(descriptor, buffers, address, real=os.preadv):
+    def fail(descriptor, buffer, address, real=system.read_into):
         if address == broken:
             raise OSError(errno.EIO, os.strerror(errno.EIO))
-        return real(descriptor, buffers, address)
+        return real(descriptor, buffer, address)
 
     write(chunk_rows=21, compression="gzip")
     with open("a.h5", "ab") as unreadable:
         store, broken = h5pack.open("a.h5"), address_of(0)
         store._view.files.members[0].file.direct().disk = Disk(unreadable.fileno(), 512, queued)
         check_x(store)
-        monkeypatch.setattr(os, "preadv", fail)
+        monkeypatch.setattr(system, "read_into", fail)
         with pytest.raises(h5pack.StoreError, match=r"a\.h5: Input/output error"):
             check_x(store)
 

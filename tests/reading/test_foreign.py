@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import resource
 from pathlib import Path
 
 import h5py
@@ -282,10 +281,13 @@ def test_paths_that_are_not_stores():
             h5pack.open(path)
 
 
+@pytest.mark.posix("Windows has no soft limit")
 def test_more_files_than_the_soft_limit_allows():
     for number in range(150):
         with h5py.File(f"{number}.h5", "w") as file:
             file["x"] = [number]
+    import resource
+
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 60, limits[1]))
     try:

@@ -2,12 +2,12 @@
 
 import errno
 import json
-import multiprocessing
 import os
 import pickle
 import re
 import shutil
-import signal
+import subprocess
+import sys
 import threading
 import traceback
 from pathlib import Path
@@ -18,6 +18,7 @@ import pytest
 from servers import serve, stay_on_this_machine
 
 import h5pack
+from h5pack import system
 from h5pack.errors import StoreError
 from h5pack.files.remote import clients, ranges
 from h5pack.reports import doctor, info
@@ -32,6 +33,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning
 
 ROWS = 4000
 X = np.random.default_rng(0).integers(256, size=(ROWS, 8192), dtype=np.uint8)
+FORKS = pytest.mark.posix("Windows cannot fork")
 BOTH = pytest.mark.parametrize("cache", [True, False])
 
 
@@ -145,7 +147,10 @@ def test_values_in_other_files_are_refused(web, kind):
         store[:]
 
 
-@pytest.mark.parametrize(("method", "cache"), [("fork", True), ("fork", False), ("spawn", True)])
+@pytest.mark.parametrize(
+    ("method", "cache"),
+    [*(pytest.param("fork", each, marks=FORKS) for each in (True, False)), ("spawn", True)],
+)
 def test_loader_workers(web, method, cache):
     pytest.importorskip("torch")
     from h5pack.torch import loader
@@ -204,18 +209,18 @@ def test_a_small_field_does_not_bring_the_others(web):
     assert web.take_bytes() < 0.015 * web.size
 
 
-def rank_epoch(url, rank):
-    with h5pack.open(url) as store:
-        assert run_epoch(store, shuffle=True, rank=rank, world_size=4) == ROWS // 4
+RANK = """
+import sys, h5pack
+url, rank = sys.argv[1:]
+epochs = (h5pack.open(each).batches(100, shuffle=True, epoch=0, rank=int(rank), world_size=4)
+          for each in (url, "large.h5"))
+assert sum((found["x"] == expected["x"]).all() for found, expected in zip(*epochs)) == 10
+"""
 
 
 def test_ranks_share_one_cache(web):
-    fork = multiprocessing.get_context("fork")
-    ranks = [fork.Process(target=rank_epoch, args=(web.store, rank)) for rank in range(4)]
-    for step in (fork.Process.start, fork.Process.join):
-        for rank in ranks:
-            step(rank)
-    assert [rank.exitcode for rank in ranks] == [0] * 4
+    ranks = [subprocess.Popen([sys.executable, "-c", RANK, web.store, str(rank)]) for rank in range(4)]
+    assert [rank.wait() for rank in ranks] == [0] * 4
     assert web.take_bytes() < 1.05 * web.size
 
 
@@ -292,7 +297,7 @@ def test_a_failure_in_a_loader_worker_is_a_store_error(web):
     with h5pack.open(f"{web.store}?sig=topsecret") as store:
         web.faults[:] = [403] * 10_000
         with pytest.raises(StoreError, match=r"large\.h5: access is denied") as caught:
-            list(loader(store, 500, shuffle=True, num_workers=1, multiprocessing_context="fork"))
+            list(loader(store, 500, shuffle=True, num_workers=1))
     assert "topsecret" not in str(caught.value)
 
 
@@ -335,6 +340,7 @@ def test_what_cannot_be_opened_says_why(web):
 # The cache
 
 
+@pytest.mark.posix("it looks at /proc and at modes")
 def test_the_cache_is_private_and_is_let_go(web):
     def descriptors():
         links = map(os.path.realpath, Path("/proc/self/fd").iterdir())
@@ -437,37 +443,33 @@ def test_small_rows_are_not_fetched_one_by_one_once_the_entry_is_emptied(web):
     assert len(web.requests) - before < 20
 
 
-def die_while_writing(url, writes):
-    def pwrite(descriptor, data, address, real=os.pwrite, calls=iter(range(1000))):  # noqa: B008
-        if next(calls) == writes:
-            real(descriptor, data[: len(data) // 2], address)
-            os.kill(os.getpid(), signal.SIGKILL)
-        return real(descriptor, data, address)
-
-    os.pwrite = pwrite
-    run_epoch(h5pack.open(url), shuffle=True)
+DIE_WHILE_WRITING = """
+import os, sys, h5pack.system
+def write_at(descriptor, data, address, real=h5pack.system.write_at, calls=iter(range(1000))):
+    if next(calls) == int(sys.argv[2]):
+        real(descriptor, data[: len(data) // 2], address)
+        os.kill(os.getpid(), 9)
+    return real(descriptor, data, address)
+h5pack.system.write_at = write_at
+list(h5pack.open(sys.argv[1]).batches(100, shuffle=True, epoch=0))
+"""
 
 
 def test_a_kill_leaves_a_cache_that_can_be_used(web):
-    for writes in (1, 4, 3):
-        process = multiprocessing.get_context("fork").Process(
-            target=die_while_writing, args=(web.store, writes)
-        )
-        process.start()
-        process.join()
-        assert process.exitcode == -signal.SIGKILL
+    for writes in "143":
+        assert abs(subprocess.call([sys.executable, "-c", DIE_WHILE_WRITING, web.store, writes])) == 9
     with h5pack.open(web.store, verify=False) as store:
         assert run_epoch(store) == ROWS
 
 
 def test_a_full_disk_gives_right_rows_now_and_later(web, monkeypatch):
-    def pwrite(descriptor, data, address, real=os.pwrite):
+    def write_at(descriptor, data, address, real=system.write_at):
         if address > web.size // 2:
             raise OSError(errno.ENOSPC, "No space left on device")
         return real(descriptor, data[: 1 << 19], address)
 
     with h5pack.open(web.store, verify=False) as store, monkeypatch.context() as patches:
-        patches.setattr(os, "pwrite", pwrite)
+        patches.setattr(system, "write_at", write_at)
         assert run_epoch(store) == ROWS
     with h5pack.open(web.store, verify=False) as store:
         assert run_epoch(store) == ROWS
