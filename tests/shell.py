@@ -28,6 +28,10 @@ def words(line):
     return split(f"program {line}", ctypes.byref(count))[1 : count.value]
 
 
+def open_descriptors():
+    return sum(map(os.path.exists, range(1024)))
+
+
 def write(path, text):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_text(dedent(text), encoding="utf-8", newline="\n")

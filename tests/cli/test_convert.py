@@ -3,10 +3,8 @@
 import json
 import os
 import pickle
-import pty
 import subprocess
 import sys
-import termios
 from pathlib import Path
 
 import numpy as np
@@ -71,12 +69,13 @@ def test_a_pipe_cannot_widen(cli):
     assert plain.read("out.h5")["y"][-2:].tolist() == [1, 1.5]
 
 
+@pytest.mark.posix("it needs a pseudo-terminal")
 def test_a_terminal_gets_a_bar():
     for number in range(3):
         Path(f"{number}.csv").write_text("x\n1\n")
     Path("slow.py").write_text("import time\ndef f(fields, path):\n    time.sleep(0.4)\n    return fields\n")
-    ours, theirs = pty.openpty()
-    termios_size = getattr(termios, "tcsetwinsize", None)
+    ours, theirs = os.openpty()
+    termios_size = getattr(pytest.importorskip("termios"), "tcsetwinsize", None)
     if termios_size:
         termios_size(theirs, (24, 100))
     command = "-m h5pack convert *.csv -o out.h5 --workers 1 --transform slow.py:f"

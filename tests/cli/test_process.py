@@ -28,7 +28,7 @@ def test_sigterm_early_in_a_resumed_run_keeps_the_checkpoint(cli):
             if event == "open" and "out.h5" in os.path.basename(str(arguments[0])):
                 left -= 1
                 if left == 0:
-                    os.kill(os.getpid(), signal.SIGTERM)
+                    signal.raise_signal(signal.SIGTERM)
 
         sys.addaudithook(count_opens)
         runpy.run_module("h5pack", run_name="__main__")
@@ -39,6 +39,7 @@ def test_sigterm_early_in_a_resumed_run_keeps_the_checkpoint(cli):
         assert work_bytes(), f"lost by a signal as file {opening} beside the output was opened"
 
 
+@pytest.mark.posix("Windows has no SIGHUP")
 def test_sighup_leaves_a_checkpoint(cli):
     make_shards(32)
     write(
@@ -68,6 +69,7 @@ def test_sighup_leaves_a_checkpoint(cli):
 
 
 @pytest.mark.parametrize("closed", [">&-", "2>&-", "<&- >&- 2>&-"])
+@pytest.mark.posix("it closes them with sh")
 def test_convert_works_with_a_standard_stream_closed(cli, closed):
     write("a.csv", "x,y\n1,2\n")
     code, log = run("sh", "-c", f'exec "$@" {closed}', "sh", *H5PACK, "convert", "a.csv", "-o", "out.h5")

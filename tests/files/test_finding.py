@@ -17,7 +17,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from shell import words
+from shell import WINDOWS, words
 
 from h5pack.errors import DataError, UsageError
 from h5pack.files import archives
@@ -98,7 +98,7 @@ def test_what_a_folder_passes_over():
     make("d/1.csv", "d/part-0", "d/shard.001", "d/.2.csv", "d/.git/3.csv", "d/__MACOSX/4.csv", "d/_SUCCESS")
     make("d/out.h5", "d/labels.csv", "d/notes.md", "d/README.txt", "d/LICENSE")
     make("d/blob", "d/logo.png", data=b"\x89PNG" + bytes(99))
-    os.mkfifo("d/fifo")
+    make("d/notes.log") if WINDOWS else os.mkfifo("d/fifo")
     listing = find("d", ignore=[os.path.realpath(path) for path in ("d/out.h5", "d/labels.csv", "absent")])
     assert list(listing.paths()) == ["d/1.csv", "d/part-0", "d/shard.001"]
     unknown, image, hidden = (note.text for note in listing.notes)
@@ -236,6 +236,7 @@ def test_include_and_exclude(root):
         kept(include=("*.pkl",))
 
 
+@pytest.mark.posix("symbolic links need a privilege")
 def test_links_are_followed_but_not_in_a_circle():
     make("d/1.csv", "elsewhere/2.csv")
     for link, target in {
@@ -348,6 +349,8 @@ def test_archives_are_known_by_content_and_may_be_nested_or_piped():
     make("d/outer", data=pack("outer.tar.gz", {"b.csv": b"b\n", "a.zip": inner}))
     expected = {"/a.zip/1.csv": b"1\n", "/a.zip/2.csv": b"2\n", "/b.csv": b"b\n"}
     assert contents(find("d")) == {"d/outer" + name: data for name, data in expected.items()}
+    if WINDOWS:  # it has no FIFOs
+        return
     os.mkfifo("fifo")
     threading.Thread(
         target=Path("fifo").write_bytes, args=[Path("d/outer").read_bytes()], daemon=True
@@ -367,6 +370,7 @@ def test_zips_that_are_not_archives():
     ]
 
 
+@pytest.mark.posix("symbolic links need a privilege")
 def test_links_in_a_tar_are_read_as_their_targets():
     make("d/1.csv", data=b"1\n")
     os.link("d/1.csv", "d/2.csv")

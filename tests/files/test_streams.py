@@ -217,6 +217,7 @@ def test_a_file_that_vanished_since_it_was_listed():
 
 
 @pytest.mark.parametrize("codec", ["plain", "gzip", "zstd"])
+@pytest.mark.posix("it needs a FIFO")
 def test_a_pipe_replays_what_was_only_peeked_at(codec):
     os.mkfifo("fifo")
     feeder = threading.Thread(target=Path("fifo").write_bytes, args=[PACKED[codec]], daemon=True)

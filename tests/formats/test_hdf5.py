@@ -14,7 +14,7 @@ import pandas as pd
 import plain
 import pytest
 from objects import columns, dump, pack, refusal, same, tables
-from shell import words
+from shell import open_descriptors, words
 
 import h5pack
 from h5pack.files.source import Source
@@ -412,15 +412,15 @@ def test_jobs_run_after_their_reader_is_closed_and_leave_the_file_free(path, no_
         file["x"] = rows
         file.create_dataset("y", data=np.arange(len(rows)), compression="lzf")
     Path("in.h5.gz").write_bytes(gzip.compress(Path("in.h5").read_bytes(), 0))
-    source, descriptors = Source.local(path), len(os.listdir("/dev/fd"))
+    source, descriptors = Source.local(path), open_descriptors()
     with source.open() as stream:
         jobs = read_jobs(source, stream, "hdf5", ReadOptions(), None)
         first, second, _never = next(jobs), next(jobs), next(jobs)
         made = [first.run()]
         jobs.close()
-    assert len(os.listdir("/dev/fd")) == descriptors
+    assert open_descriptors() == descriptors
     made.append(second.run())
-    assert len(os.listdir("/dev/fd")) == descriptors
+    assert open_descriptors() == descriptors
     assert np.array_equal(np.concatenate([table.column(0) for table in made]), rows[: 2 * made[0].rows])
     h5py.File("in.h5", "r+").close()
 

@@ -29,7 +29,7 @@ from pictures import (
     soundfile,
     tone,
 )
-from shell import values, write
+from shell import WINDOWS, values, write
 
 import h5pack
 from h5pack.ingest.compare import compare_sources
@@ -366,13 +366,23 @@ def test_paths_stay_in_the_tables_folder_or_the_root():
     arrays = photos(2)
     table, flags = table_of_paths(arrays, "tables"), {"dtype": {"photo": "image"}, "overwrite": True}
     write("tables/links.csv", "photo,n\nlink.png,0\n")
-    os.symlink("../photos/cat/0.png", "tables/link.png")
+    if WINDOWS:  # where symbolic links need a privilege
+        write("tables/links.csv", "photo,n\n..\\photos\\cat\\0.png,0\n")
+    else:
+        os.symlink("../photos/cat/0.png", "tables/link.png")
     write("tables/bare.csv", "photo,n\ncat/0.png,0\n")
     for source in (table, "tables/links.csv", "tables/bare.csv"):
         with pytest.raises(h5pack.DataError, match=r"outside the table's folder.*--root|no such file"):
             convert(source, **flags)
         convert(source, **flags, root="photos")
         same(values("out.h5", "photo")[:1], arrays[:1])
+
+
+def test_paths_may_have_backslashes():
+    arrays = photos(1)
+    write("t.csv", "photo,n\nphotos\\cat\\0.png,0\n")
+    convert("t.csv", dtype={"photo": "image"})
+    same(values("out.h5", "photo"), arrays)
 
 
 def test_paths_may_be_attached_or_labels():

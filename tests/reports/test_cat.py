@@ -3,7 +3,6 @@
 import csv
 import io
 import os
-import pty
 import subprocess
 import sys
 from pathlib import Path
@@ -122,10 +121,11 @@ def test_spreadsheet_disarms_text_and_leaves_numbers():
     assert cells(printed(spreadsheet=True)) == [["'=name", "kind", "n"], *([c, c, "-1"] for c in safe)]
 
 
+@pytest.mark.posix("it needs a pseudo-terminal")
 def test_control_characters_are_spelled_out_only_on_a_terminal(cli):
     write({"t": ["\x1b[2J"]})
     assert cli("cat", "s.h5").stdout == "t\n\x1b[2J\n"
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     subprocess.run(CAT, stdout=theirs, check=True)
     assert os.read(ours, 100).split() == [b"t", b"\\x1b[2J"]
     os.close(ours)

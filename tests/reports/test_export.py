@@ -2,7 +2,6 @@
 
 import datetime as dt
 import os
-import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -155,7 +154,9 @@ def test_only_columns_that_repeat_get_a_dictionary():
     assert [group.column(n).has_dictionary_page for n in range(3)] == [False, True, True]
 
 
-@pytest.mark.parametrize("link", [os.link, os.symlink])
+@pytest.mark.parametrize(
+    "link", [os.link, pytest.param(os.symlink, marks=pytest.mark.posix("symbolic links need a privilege"))]
+)
 @pytest.mark.parametrize("name", ["out.parquet", "out.parquet.partial"])
 def test_it_never_writes_over_its_input(orders, link, name):
     link("s.h5", name)
@@ -177,7 +178,10 @@ def test_outputs_that_cannot_be_written(orders):
 
 
 @pytest.mark.parametrize("out", ["out.parquet", "out.arrow"])
+@pytest.mark.posix("it limits the size of files")
 def test_a_full_disk_leaves_nothing(out):
+    import resource
+
     write({"v": np.random.default_rng(0).random(100_000)})
     done = subprocess.run(
         [sys.executable, "-B", "-m", "h5pack", "export", "s.h5", "-o", out],
