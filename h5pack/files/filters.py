@@ -14,7 +14,7 @@ from h5pack.units import count
 
 # Hidden names that tools leave behind, and that nobody needs to hear about.
 _LITTER = re.compile(
-    r"_|\.(?:_|DS_Store$|git|hg|svn|ipynb_checkpoints$|cache$|hoodie|keep$|nfs|.*\.(?:crc|swp|lock|upload)$)"
+    r"_|\$|System |\.(?:_|DS_Store$|git|hg|svn|ipynb_checkpoints$|cache$|hoodie|keep$|nfs|.*\.(?:crc|swp|lock|upload)$)"
 )
 
 

@@ -66,7 +66,7 @@ class Destination:
         if overwrite and append:
             raise UsageError("--overwrite and --append exclude each other")
         self.name = path
-        self.path = spell(os.path.realpath(path))  # a link keeps pointing at the store
+        self.path = system.real_path(path)  # a link keeps pointing at the store
         #: Where the store ends up: there, or at the URL that it is uploaded to.
         self._target = _place(url) if url else self.path
         self.group = group_path(group)

@@ -6,6 +6,7 @@ Append, resume, sync, merge and ``verify --sources`` all ask it here.
 from __future__ import annotations
 
 import os
+import posixpath
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterator
@@ -29,7 +30,7 @@ from h5pack.ingest.recipe import Recipe
 from h5pack.schema import Array
 from h5pack.storage.existing import Existing
 from h5pack.storage.ledger import UNKNOWN, Entry, Role
-from h5pack.system import spell
+from h5pack.system import real_path, spell
 
 _TICK_NS = 100
 
@@ -147,7 +148,7 @@ class _Search:
         self._recorded = recorded
         self._recipe = recipe
         self._numbers = numbers
-        self._real_folder = cache(os.path.realpath)
+        self._real_folder = cache(real_path)
 
     def look_for(self, files: list[int]) -> None:
         taken = set(self._numbers.tolist())
@@ -188,8 +189,8 @@ class _Search:
         if is_url(file.entry.path):
             return unquote(file.entry.path)
         head, name = os.path.split(spell(file.path) if may_be_link else file.path)
-        place = os.path.join(self._real_folder(head), name)
-        return os.path.realpath(place) if may_be_link and os.path.islink(place) else place
+        place = posixpath.join(self._real_folder(head), name)
+        return real_path(place) if may_be_link and os.path.islink(place) else place
 
     def _from_other_working_folders(self, lost: dict[int, Source]) -> None:
         """The working folder is a copy of an earlier one if any file has the same path and content."""

@@ -36,7 +36,7 @@ from h5pack.storage.existing import Existing, inspect
 from h5pack.storage.format import Manifest
 from h5pack.storage.history import Run
 from h5pack.storage.ledger import Entry, Role
-from h5pack.system import spell
+from h5pack.system import real_path
 
 _FLAGS = {"to_group", "overwrite", "shuffle", "seed", "workers", "memory", *vars(Tuning())}
 
@@ -87,7 +87,7 @@ def _find_parts(options: Options, destination: Destination) -> list[str]:
     listing = find_readable(options.sources, ignore={destination.path})
     if not listing.all_local:
         raise UsageError("merge takes files and URLs; unpack or save the parts first")
-    if any(spell(os.path.realpath(path)) == destination.path for path in listing.paths()):
+    if any(real_path(path) == destination.path for path in listing.paths()):
         raise UsageError(f"{options.output} is both a part and the output; write to another file")
     return list(listing.paths())
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import pathlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -41,6 +40,7 @@ from h5pack.storage.existing import Existing
 from h5pack.storage.format import Manifest
 from h5pack.storage.history import Addition
 from h5pack.storage.ledger import Entry, Role, Segments
+from h5pack.system import real_path
 
 
 def plan_addition(
@@ -48,7 +48,7 @@ def plan_addition(
 ) -> Plan:
     """The plan that reads an added field. Its files may be paired with the store's ``sources``."""
     recipe = Recipe.parse(addition.flags)
-    listing = find_readable([str(addition.source)], ignore={os.path.realpath(options.output)})
+    listing = find_readable([str(addition.source)], ignore={real_path(options.output)})
     single, made = SingleField(name, recipe), Recipe.of_store(store)
     own = Plan(options, Recipe(layout="concat"), listing, single=single, notes=listing.notes)
     pairs = pair_files(sources, listing.path_list(), recipe.pair, made.sample_key) if sources else None

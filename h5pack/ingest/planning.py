@@ -34,6 +34,7 @@ from h5pack.ingest.stores import list_views, view_categories
 from h5pack.storage.existing import Existing, inspect
 from h5pack.storage.format import Manifest
 from h5pack.storage.ledger import Role
+from h5pack.system import real_path
 
 # Keeps the choice of --sample-files apart from the order of --shuffle under the same seed.
 _SAMPLING_SALT = 0x5A3F
@@ -63,7 +64,7 @@ def list_plan(options: Options, destination: Destination) -> Plan:
     }
     others = [path for each in attached.values() for path in each.listing.paths()]
     others += [recipe.labels] if recipe.labels else []
-    ignored.update(map(os.path.realpath, others))
+    ignored.update(map(real_path, others))
     reading = read_options(recipe, options)
     listing = list_views(options.views) if options.views else find_readable(options.sources, reading, ignored)
     destination.refuse_inputs(listing, others)

@@ -87,7 +87,7 @@ def _whole_file(output: str, inputs: list[str], overwrite: bool) -> Iterator[Any
     name, is_remote = redact(output), is_url(output)
     if is_remote:
         from h5pack.files import remote
-    path = os.path.realpath(os.path.basename(name) + ".upload" if is_remote else output)
+    path = system.real_path(os.path.basename(name) + ".upload" if is_remote else output)
     work = f"{path}.partial"
     for each in filter(os.path.exists, (path, work, f"{path}.lock")):
         if not os.path.isfile(each):

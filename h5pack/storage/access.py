@@ -30,7 +30,7 @@ def open_shared(path: str) -> int:
         if is_sealed(descriptor):
             raise StoreError(
                 f"{path} was stopped or copied in the middle of a commit, which only its journal can "
-                f"complete; put that beside it as {os.path.basename(os.path.realpath(path))}.journal"
+                f"complete; put that beside it as {os.path.basename(system.real_path(path))}.journal"
             )
     except BaseException as error:
         os.close(descriptor)

@@ -104,7 +104,7 @@ class Journal:
 
 
 def journal_path(path: str) -> str:
-    return f"{os.path.realpath(path)}.journal"
+    return f"{system.real_path(path)}.journal"
 
 
 def save_journal(path: str, journal: Journal) -> None:

@@ -263,6 +263,11 @@ def spell(path: str) -> str:
     return path
 
 
+def real_path(path: str) -> str:
+    """The absolute path that a path leads to through any links."""
+    return os.path.realpath(path)
+
+
 def shell_word(text: str) -> str:
     """Text as one word of a command that the user may paste into this system's shell."""
     return shlex.quote(text)

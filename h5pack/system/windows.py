@@ -367,6 +367,8 @@ def spell(path: str) -> str:
     drive, rest = os.path.splitdrive(re.sub(r"^//\?/", "//./", path))
     if drive.endswith(":") and not rest.startswith("/"):  # from that drive's working folder
         return spell(os.path.join(os.path.abspath(drive), rest))
+    if not drive and rest.startswith("/"):  # on the working folder's drive
+        return spell(os.path.splitdrive(os.getcwd())[0] + rest)
     spelled = drive.upper() if drive.endswith(":") else drive
     for name in re.split("(/)", rest):
         spelled += name if name in ("", "/", ".", "..") else _name_on_disk(os.path.abspath(spelled), name)
@@ -380,6 +382,13 @@ def _name_on_disk(folder: str, name: str) -> str:
         with suppress(OSError):
             _find_close(_find_first(os.path.join(folder, name), byref(found)))
     return str(found.cFileName) if found.cFileName.lower() == name.lower() else name
+
+
+def real_path(path: str) -> str:
+    try:
+        return spell(os.path.realpath(path))
+    except OSError:  # some virtual drives cannot tell, nor can Wine for a long path
+        return spell(os.path.abspath(path))
 
 
 def shell_word(text: str) -> str:

@@ -20,7 +20,7 @@ from h5pack.ingest.compare import compare_sources
 from h5pack.system import shell_word, spell
 
 KEPT = Path(__file__).parent.parent / "data/systems"
-NAMES = ["Zoo/1", "cat/2", "cat/10", "猫 é/1"]
+NAMES = ["cat/2", "cat/10", "Zoo/1", "猫 é/1"]
 windows = pytest.mark.windows("only Windows spells a path in this way")
 
 
@@ -62,8 +62,8 @@ def test_a_store_of_either_system_verifies_and_grows(made, flag):
         assert summary["rows_added"] == 1
     with h5pack.open("out.h5") as store:
         assert store["data"][:, 0].tolist() == (-store["e"][:].ravel()).tolist() == [0, 1, 2, 3, 4]
-        assert store["y"].categories == ("Zoo", "cat", "猫 é")
-        assert store["y"][:].tolist() == [0, 1, 1, 2, 2]
+        assert store["y"].categories == ["cat", "Zoo", "猫 é"]
+        assert store["y"][:].tolist() == [0, 0, 1, 2, 2]
 
 
 def test_a_time_without_its_last_digits_is_the_same_time():
@@ -191,7 +191,7 @@ def test_shares_are_spelled_without_asking_them(monkeypatch):
 def test_a_file_is_known_in_any_spelling():
     shards()
     h5pack.convert(r"SHARDS\**\*.csv", "out.h5", exclude=r"cat\10.csv")
-    assert sources() == ["shards/Zoo/1.csv", "shards/cat/2.csv", "shards/猫 é/1.csv"]
+    assert sources() == ["shards/cat/2.csv", "shards/Zoo/1.csv", "shards/猫 é/1.csv"]
     os.rename("shards/cat/2.csv", "shards/cat/2.CSV")
     whole = os.path.abspath("shards")
     summaries = [

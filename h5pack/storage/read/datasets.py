@@ -21,6 +21,7 @@ from h5pack.storage.format import FORMAT_ATTRIBUTE, hdf5_bfloat16
 from h5pack.storage.read.decoding import Filters, can_decode
 from h5pack.storage.read.handle import OpenFile
 from h5pack.storage.read.headers import Placement, find_placement
+from h5pack.system import real_path
 
 # A sparse dataset can have room for more chunks than a table of them could hold.
 _MAX_CHUNKS = 1 << 31
@@ -190,7 +191,7 @@ def _check_virtual(dataset: h5py.h5d.DatasetID, seen: set[tuple[str, str]]) -> N
                 raise _Missing(f"{inner} in {path}, which is missing")
             if prod(found.shape) < least_values or any(map(operator.lt, found.shape, least_shape)):
                 raise _Missing(f"more of {inner} in {path} than its shape {found.shape} holds")
-            if (key := (os.path.realpath(path), inner)) not in seen:
+            if (key := (real_path(path), inner)) not in seen:
                 seen.add(key)
                 _check_virtual(found.id, seen)
                 if _find_external(found.id):

@@ -53,7 +53,7 @@ class OpenFile:
     def __init__(self, path: str) -> None:
         self.path = path
         self.cache: Cache | None = None
-        self._full_path = os.path.realpath(path)
+        self._full_path = system.real_path(path)
         self._start()
         self._identity = _identify(os.fstat(self._attach(path)))
         self.size = self._identity[1]
