@@ -14,7 +14,8 @@ from h5pack.units import count
 
 # Hidden names that tools leave behind, and that nobody needs to hear about.
 _LITTER = re.compile(
-    r"_|\$|System |\.(?:_|DS_Store$|git|hg|svn|ipynb_checkpoints$|cache$|hoodie|keep$|nfs|.*\.(?:crc|swp|lock|upload)$)"
+    r"_|\$|System "  # Windows hides $RECYCLE.BIN and System Volume Information
+    r"|\.(?:_|DS_Store$|git|hg|svn|ipynb_checkpoints$|cache$|hoodie|keep$|nfs|.*\.(?:crc|swp|lock|upload)$)"
 )
 
 
