@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from math import prod
 from typing import Any
@@ -14,10 +15,10 @@ from h5pack.reading.media import decode_flat
 from h5pack.reading.rowmaps import as_run
 from h5pack.reading.scanning import scan_decoded
 from h5pack.reading.view import View
-from h5pack.schema import Array, Media, Ragged, Text
+from h5pack.schema import Array, Field, Media, Ragged, Text
 from h5pack.units import MIB
 
-_BLOCK_BYTES = 8 * MIB
+BLOCK_BYTES = 8 * MIB
 # The values worked on at a time, as float64, stay in the CPU's cache.
 _STEP_VALUES = 1 << 16
 
@@ -104,40 +105,57 @@ def compute_stats(view: View, name: str, axes: tuple[int, ...] | None, classes: 
 
     Of a stored row's axes they keep ``axes``, or all.
     """
-    each = list(map(Stats, *_compute(view, name, axes, classes)))
-    return each[0] if classes is None else dict(zip(classes.values(), each, strict=True))
-
-
-def _compute(view: View, name: str, axes: tuple[int, ...] | None, classes: Classes | None) -> list[Array]:
-    """The figures of `Stats`, each with a first axis of classes."""
     field = view.fields[name].decoded
     if field.dtype.kind not in "biufcMm":
         raise UsageError(f"field {quote(name)} holds {field.dtype}, which has no statistics")
     stored = () if field.kind == "text" else field.shape
     kept = [axis - len(stored) for axis in (range(len(stored)) if axes is None else axes)]
     shape, number = tuple(stored[axis] for axis in kept), 1 if classes is None else len(classes.counts)
-    timed = field.dtype.kind in "Mm"
     width = prod(shape)
-    moments = _Moments(number, width, np.dtype(np.int64) if timed or field.kind == "text" else field.dtype)
-    step = max(_STEP_VALUES // max(width, 1), 16)
-    with np.errstate(all="ignore"):
-        for rows in scan_decoded(view, _BLOCK_BYTES, [name]) if prod(stored) else ():
+
+    def blocks() -> Iterator[tuple[Array, Array | None]]:
+        for rows in scan_decoded(view, BLOCK_BYTES, [name]) if prod(stored) else ():
             block = view.read(name, *as_run(rows), True)
             block = decode_flat(block) if isinstance(block, Media) else block
             items: Any = prod(view.frame(name))  # how many lines of the block each row gives
-            if isinstance(block, Text):
-                block = block.lengths
-            elif isinstance(block, Ragged):
-                items, block = block.lengths.reshape(-1, items).sum(axis=1), block.values
-            block = np.moveaxis(block, kept, range(-len(kept), 0)).reshape(-1, width)
+            if isinstance(block, Ragged) and not isinstance(block, Text):
+                items = block.lengths.reshape(-1, items).sum(axis=1)
             codes = None if classes is None else classes.codes[rows].repeat(items * prod(stored) // width)
-            for start in range(0, len(block), step):
-                values = block[start : start + step]
+            yield as_lines(block, kept, width), codes
+
+    figures = (each.reshape(number, *shape) for each in measure(field, width, blocks(), number))
+    each = list(map(Stats, *figures))
+    return each[0] if classes is None else dict(zip(classes.values(), each, strict=True))
+
+
+def as_lines(block: Array | Ragged, kept: Sequence[int], width: int) -> Array:
+    """The numbers that are measured, as ``(lines, width)``. ``kept`` are the axes of a line, from the end."""
+    if isinstance(block, Ragged):
+        block = block.lengths if isinstance(block, Text) else block.values
+    return np.moveaxis(block, kept, range(-len(kept), 0)).reshape(-1, width)
+
+
+def in_steps(lines: Array) -> Iterator[slice]:
+    """Slices of as many lines as are best worked on at a time."""
+    step = max(_STEP_VALUES // max(lines.shape[1], 1), 16)
+    return (slice(start, start + step) for start in range(0, len(lines), step))
+
+
+def measure(
+    field: Field, width: int, blocks: Iterable[tuple[Array, Array | None]], classes: int = 1
+) -> list[Array]:
+    """The figures of `Stats`, each as ``(classes, width)``, from blocks of lines and any class of each."""
+    timed = field.dtype.kind in "Mm"
+    moments = _Moments(classes, width, np.dtype(np.int64) if timed or field.kind == "text" else field.dtype)
+    with np.errstate(all="ignore"):
+        for block, codes in blocks:
+            for step in in_steps(block):
+                values = block[step]
                 present: Array | slice = slice(None)
                 sizes = np.array([len(values)])
                 if codes is not None:
-                    values = values[codes[start : start + step].argsort(kind="stable")]
-                    present, sizes = np.unique(codes[start : start + step], return_counts=True)
+                    values = values[codes[step].argsort(kind="stable")]
+                    present, sizes = np.unique(codes[step], return_counts=True)
                 missing = np.isnan(values) if values.dtype.kind in "fcMm" else None
                 if field.kind == "text" or field.has_categories:
                     missing = values == (0 if field.kind == "text" else -1)
@@ -153,8 +171,7 @@ def _compute(view: View, name: str, axes: tuple[int, ...] | None, classes: Class
             std = _as_time(std.round(), empty, unit)
         elif empty.any():
             low, high = np.where(empty, np.nan, low), np.where(empty, np.nan, high)
-    figures = (moments.count, moments.total - moments.count, low, high, mean, std)
-    return [each.reshape(number, *shape) for each in figures]
+    return [moments.count, moments.total - moments.count, low, high, mean, std]
 
 
 def _as_time(values: Array, empty: Array, dtype: np.dtype[Any]) -> Array:
