@@ -26,6 +26,9 @@ Kind: TypeAlias = Literal["array", "datetime", "category", "text", "ragged"]
 
 _Ragged = TypeVar("_Ragged", bound="Ragged")
 
+#: What a field or column of labels is usually called.
+LABEL_NAME = re.compile(r"labels?|target|class|y|outcome", re.IGNORECASE)
+
 # Paths that are not UTF-8 survive a round trip through a text field this way.
 _ESCAPE = "surrogateescape"
 
@@ -462,6 +465,12 @@ def first_difference(ours: Values, theirs: Values) -> int | None:
         return 0
     pairs = zip(ours.tolist(), theirs.tolist(), strict=True)
     return next((row for row, (one, other) in enumerate(pairs) if one != other), None)
+
+
+def label_among(columns: Sequence[str]) -> str | None:
+    """The first of several columns that is named like a label. Beside x, y is a coordinate."""
+    named = filter(LABEL_NAME.fullmatch, columns if len(columns) > 1 else ())
+    return next((name for name in named if name.lower() != "y" or {"x", "X"}.isdisjoint(columns)), None)
 
 
 def unique_names(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import warnings
 from math import prod
 from typing import Any
@@ -10,11 +9,10 @@ from typing import Any
 from h5pack.bfloat16 import type_name
 from h5pack.errors import H5packWarning, Note
 from h5pack.files.urls import redact
-from h5pack.schema import Field
+from h5pack.schema import Field, label_among
 from h5pack.storage.format import Manifest, datasets_of
 
 _SHOWN_COLUMNS = 100
-_LABEL = re.compile(r"labels?|target|class|y|outcome", re.IGNORECASE)
 _MAX_NAMES_SEARCHED = 10_000
 
 
@@ -74,8 +72,7 @@ def summarize(output: str, manifest: Manifest, observer: Observer, **facts: Any)
 def label_in_data(manifest: Manifest) -> list[Note]:
     """A note if a column named like a label is in ``data``, where it would leak into training."""
     columns = next((field.columns for field in manifest.schema if field.name == "data"), None) or ()
-    label = next(filter(_LABEL.fullmatch, columns if 1 < len(columns) <= _MAX_NAMES_SEARCHED else ()), None)
-    if label is None or (label == "y" and "x" in columns):  # beside x, y is a coordinate
+    if len(columns) > _MAX_NAMES_SEARCHED or (label := label_among(columns)) is None:
         return []
     return [Note("label", f"`{label}` is inside `data`; --field y={label} takes it out", warning=False)]
 

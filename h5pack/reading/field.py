@@ -242,8 +242,10 @@ class FieldView:
     def __repr__(self) -> str:
         return display.field_text(self._view, self.name)
 
-    def _repr_html_(self) -> str:
-        return display.as_html(self._view, [self.name])
+    def _repr_html_(self) -> str | None:
+        from h5pack.reading.page.render import notebook_html
+
+        return notebook_html(self._view, [self.name])
 
 
 class EncodedView:

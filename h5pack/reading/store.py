@@ -335,8 +335,10 @@ class Store:
     def __repr__(self) -> str:
         return display.store_text(self._view)
 
-    def _repr_html_(self) -> str:
-        return display.as_html(self._view, self.fields)
+    def _repr_html_(self) -> str | None:
+        from h5pack.reading.page.render import notebook_html
+
+        return notebook_html(self._view, self.fields)
 
 
 def mix(stores: Iterable[Store], shares: Sequence[float] | None = None) -> Store:

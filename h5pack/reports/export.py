@@ -54,7 +54,7 @@ def export(
     parts = iter(lambda: list(islice(slices, part_bytes // rows.batch_bytes)), [])
     inputs = [member.file.path for member in store._view.files.members]
     with (
-        _whole_file(output, inputs, overwrite) as file,
+        whole_file(output, inputs, overwrite) as file,
         _parquet_writer(rows, file) if suffix in _PARQUET else pa.ipc.new_file(file, rows.schema) as writer,
         # A quarter of this is read ahead: the part that is being written, and the next.
         Scheduler(memory=max(8 * part_bytes, 64 * MIB)) as scheduler,
@@ -82,7 +82,7 @@ def _parquet_writer(rows: ArrowRows, file: Any) -> Any:
 
 
 @contextmanager
-def _whole_file(output: str, inputs: list[str], overwrite: bool) -> Iterator[Any]:
+def whole_file(output: str, inputs: list[str], overwrite: bool) -> Iterator[Any]:
     """A file that takes the place of ``output`` once it is complete."""
     name, is_remote = redact(output), is_url(output)
     if is_remote:

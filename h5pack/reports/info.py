@@ -20,14 +20,17 @@ Record = dict[str, Any]
 _SHOWN = 5
 
 
-def describe(path: str, group: str | None, *, stats: bool, complete: bool) -> list[Record]:
+def describe(
+    path: str, group: str | None, *, stats: bool, complete: bool, listed: int = _SHOWN
+) -> list[Record]:
     """A record for the store in ``group`` or, without one, for each store in the file.
 
-    Unless ``complete``, the lists that can have millions of entries are cut to what the text shows.
+    Unless ``complete``, the lists that can have millions of entries are cut to the first ``listed``.
     """
     with surveyed(path) as (file, handle):
         groups = find_stores(handle, file.path, group)
-        records = [_record(file, name, Inventory.of(file, handle[name]), complete) for name in groups]
+        cut = slice(None if complete else listed)
+        records = [_record(file, name, Inventory.of(file, handle[name]), cut) for name in groups]
     if stats:
         from h5pack.reports.stats import gather
 
@@ -36,8 +39,8 @@ def describe(path: str, group: str | None, *, stats: bool, complete: bool) -> li
     return records
 
 
-def _record(file: OpenFile, group: str, store: Inventory, complete: bool) -> Record:
-    manifest, listed = store.manifest, slice(None if complete else _SHOWN)
+def _record(file: OpenFile, group: str, store: Inventory, listed: slice) -> Record:
+    manifest = store.manifest
     fields = [_field(field, store, listed) for field in manifest.schema]
     cache = f"rdcc_nbytes={manifest.cache.nbytes}, rdcc_nslots={manifest.cache.slots}"
     name = f"fsspec.open({file.path!r}).open()" if file.is_remote else repr(file.path)
@@ -130,9 +133,7 @@ def _store_lines(record: Record) -> list[str]:
         titles = ["field", "row", "chunks", "chunk", "data", "on disk"]
         text += [*table([titles, *map(_field_row, fields)], right=(3, 4, 5)), ""]
     notes = [note for field in fields for note in _field_notes(field)]
-    for each in record["constants"]:
-        notes.append([f"{each['name']} constant", "; ".join([each["type"], *_attrs(each)])])
-    text += table([*notes, *_facts(record)])
+    text += table([*notes, *storage_facts(record), *_source_facts(record)])
     text += ["", "In plain h5py:"]
     if record["needs_plugin"]:
         text.append("  import hdf5plugin  # blosc needs this plugin; other HDF5 tools need HDF5_PLUGIN_PATH")
@@ -169,9 +170,13 @@ def _attrs(owner: Record) -> list[str]:
     return [f"{key} {', '.join(map(str, value))}" for key, value in words.items()]
 
 
-def _facts(record: Record) -> list[list[str]]:
+def storage_facts(record: Record) -> list[list[str]]:
+    """A store's constants, and how it was read and written, as pairs of a heading and a text."""
+    facts = [
+        [f"{each['name']} constant", "; ".join([each["type"], *_attrs(each)])] for each in record["constants"]
+    ]
     checksums = "checksums" if record["checksum"] else "no checksums"
-    facts = [["tuning", f"compression {record['compression']}, {record['access']} access, {checksums}"]]
+    facts.append(["tuning", f"compression {record['compression']}, {record['access']} access, {checksums}"])
     if record["shuffle_seed"] is not None:
         facts.append(["order", f"shuffled with seed {record['shuffle_seed']}"])
     if record["part"]:
@@ -180,12 +185,16 @@ def _facts(record: Record) -> list[list[str]]:
         from h5pack.formats.csv.dialect import describe_dialect
 
         facts.append(["read as", describe_dialect(record["dialect"])])
+    return facts
+
+
+def _source_facts(record: Record) -> list[list[str]]:
     totals = [count(record["source_count"], "source")]
     if record["source_bytes"]:
         totals.append(format_size(record["source_bytes"]))
     if record["segments"]:
         totals.append(count(record["segments"], "segment"))
-    facts.append(["sources", ", ".join(totals)])
+    facts = [["sources", ", ".join(totals)]]
     if any(source["path"] for source in record["sources"]):
         names = [source["path"] or "(unnamed)" for source in record["sources"]]
         facts.append(["", some(names, record["source_count"])])

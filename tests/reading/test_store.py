@@ -175,7 +175,7 @@ def test_named_columns_and_how_stores_show():
     assert repr(store).startswith("<h5pack.Store: 3 rows, a.h5\n  data  float64 (2,)  2 columns: 'u', '<v>'")
     assert "float64 (2, 2), 1 row, windows of 2 every 2 in a.h5" in repr(store.windows(2, stride=2)["data"])
     html = store._repr_html_() + store["data"]._repr_html_()
-    assert "&lt;b&gt;" in html and "<b>" not in html and "<v>" not in html
+    assert "&lt;b&gt;" in html and "&lt;v&gt;" in html and "<b><b>" not in html and "<v>" not in html
 
 
 @pytest.mark.parametrize("compression", ["none", "blosc"])
