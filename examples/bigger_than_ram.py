@@ -7,7 +7,6 @@ Run it as `python examples/bigger_than_ram.py [ROWS]`. 16813 rows make a store o
 """
 
 import argparse
-import resource
 import sys
 import tempfile
 from pathlib import Path
@@ -51,10 +50,13 @@ def main():
         large, small = Path(folder, "patches.h5"), Path(folder, "spectrograms.h5")
         write_patches(large, rows)
         write_spectrograms(small, rows)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         print(f"every row stored: {large.stat().st_size / 1e6:,.0f} MB")
         print(f"each spectrogram once: {small.stat().st_size / 1e6:,.0f} MB")
-        print(f"peak memory while writing: {peak / 1e6:,.0f} MB")
+        if sys.platform == "linux":
+            import resource
+
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+            print(f"peak memory while writing: {peak / 1e6:,.0f} MB")
 
         with h5pack.open(large) as stored, h5pack.open(small) as frames:
             windows = frames.windows(FRAMES, stride=HOP, last="y").windows(PATCHES, stride=PATCHES, last="y")

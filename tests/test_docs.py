@@ -65,6 +65,7 @@ def run(*command):
     return done.stdout
 
 
+@pytest.mark.posix("the manual's commands are written for bash")
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
 def test_snippets_run_in_order(page, request):
     """A page's Python blocks share their names, so they are one script, which runs the rest too."""
@@ -98,7 +99,7 @@ def test_the_readme_lists_every_page():
 
 def test_the_command_reference_is_current():
     made = run(sys.executable, ROOT / "docs/make_commands.py")
-    assert made.split() == (ROOT / "docs/commands.md").read_text().split(), "run `make reference`"
+    assert made.split() == (ROOT / "docs/commands.md").read_text("utf-8").split(), "run `make reference`"
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.name)
@@ -106,6 +107,7 @@ def test_examples_run(script):
     assert run(sys.executable, script)
 
 
+@pytest.mark.posix("it needs make")
 def test_the_example_makefile_rebuilds_only_when_shards_change():
     def rebuilds():
         return "h5pack convert" in run("make", "-f", ROOT / "examples/Makefile")

@@ -165,6 +165,7 @@ def test_an_extra_column_in_an_append_is_named():
     assert values("data") == [[1, 2], [3, 4]]
 
 
+@pytest.mark.posix("it makes a named pipe in a folder")
 def test_a_late_key_on_a_pipe_is_explained():
     os.mkfifo("pipe")
     text = (json.dumps({"a": "x" * 1000}) + "\n") * (BLOCK_BYTES // 800) + '{"a": "x", "late": 1}\n'
