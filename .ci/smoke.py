@@ -58,6 +58,7 @@ def main(kernels="native"):
                     seen.extend(batch["y"])
             assert sorted(seen) == list(y), path
         run("info", path)
+        run("info", path, "--html", "-")
         run("cat", path, "--rows", "0:3")
 
 

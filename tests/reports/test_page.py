@@ -153,6 +153,55 @@ def test_a_sample_of_sparse_rows_has_no_constant_columns(monkeypatch):
     assert not findings()
 
 
+def test_stats_finds_faults_in_rows_so_wide_that_the_sample_has_few(monkeypatch):
+    monkeypatch.setattr(sampling, "_MAX_ROWS", 4)
+    x, y = normal(100, 50), classes(100, 2)
+    x[:, 7], x[:, 8] = 0.5, 3.5 * y
+    write({"x": x, "y": y})
+    assert not findings()
+    assert [list(found.columns) for found in findings(stats=True).values()] == [[8], [7]]
+
+
+def test_a_quarter_of_a_million_columns_give_a_small_page():
+    x, y = np.random.default_rng(0).random((24, 250_000), "f4"), normal(24).astype("f4")
+    x[:, 123_456], x[:, 249_999] = y, 2
+    write({"x": x, "y": y})
+    made = make_page("s.h5", None, stats=False)
+    text = Parsed(made.html).text
+    assert [list(found.columns) for found in made.findings] == [[123_456], [249_999]]
+    assert "500 of 250,000 columns" in text and "x[249999] only 2" in text and len(made.html) < 600_000
+
+
+def test_no_findings_without_a_label_promise_little():
+    for name, warned in (("y", False), ("species", True)):
+        write({"x": normal(50, 2), name: classes(50)})
+        assert ("can go unseen" in page().text) == warned
+
+
+@pytest.mark.parametrize("stats", [False, True])
+def test_figures_and_bars_are_those_of_numpy(stats):
+    x, y = np.exp(normal(999)), classes(999)
+    x[::7] = np.nan
+    write({"x": x, "y": y})
+    found, known = page(stats), x[~np.isnan(x)]
+    figures = f"{known.min():.4g} {known.max():.4g} mean {known.mean():.4g} std {known.std():.3g}"
+    assert f"14.3% missing {figures}" in found.text and "x 143 · 14.3%" in found.text
+    assert all(f"{n} {rows} · {rows / 999:.1%}" in found.text for n, rows in enumerate(np.bincount(y)))
+    counts = np.histogram(known, 32)[0]
+    places, heights = np.array(re.findall(r"M(\S+) 100v-([\d.]+)", dict(found.attrs)["d"]), float).T
+    assert np.array_equal(places * 32 // 100, np.flatnonzero(counts))
+    assert np.allclose(heights, np.maximum(100 * counts[counts > 0] / counts.max(), 2.5), atol=0.051)
+
+
+def test_the_page_asks_for_nothing_outside_it():
+    write({"x": normal(30, 3), "picture": normal(30, 9, 9), "y": classes(30)})
+    html = make_page("s.h5", None, stats=False).html
+    found = Parsed(html)
+    assert len(found.images) == 24 and not {"script", "link", "a", "iframe"} & found.tags
+    assert all(value.startswith("data:") for name, value in found.attrs if name in ("src", "href"))
+    assert "default-src 'none'" in html and not re.search(r"://|url\(|@import", html)
+
+
 def test_samples_are_spread_and_bounded():
     write({"x": np.arange(1_000_000)})
     with h5pack.open("s.h5") as store:
@@ -181,6 +230,7 @@ def test_huge_rows_are_sampled_in_parts(monkeypatch):
 AWKWARD = {
     "nan": (np.full((30, 2), np.nan), "100% missing"),
     "inf": (np.array([np.inf, -np.inf, 1e308, -1e308, 0.5] * 6), "Infinite values in “v”"),
+    "some inf": (np.array([np.inf, 1.5, 2] * 10), "1.5 2 and infinities"),
     "only inf": (np.full((30, 60), np.inf), "only inf"),
     "big": (2**63 - 1 - np.arange(30), "9,223,372,036,854,775,778 9,223,372,036,854,775,807"),
     "extremes": (np.array([[-(2**63), 2**63 - 1], [2**63 - 1, 0]] * 15), "-9,223,372,036,854,775,808"),
@@ -294,6 +344,16 @@ def test_users_text_stays_text():
             assert "script" not in found.tags and not {"href", "src"} & dict(found.attrs).keys()
 
 
+def test_names_of_fields_and_files_and_skipped_rows_stay_text():
+    bad = "<img src=x onerror=alert(1)>"
+    Path("&lt;.csv").write_text(f"{bad},n\n" + "1,2\n" * 30 + f"{bad},3\n")
+    with pytest.warns(h5pack.H5packWarning):
+        h5pack.convert("&lt;.csv", "s.h5", field={bad[:8]: bad}, dtype={bad[:8]: "int8"}, on_error="skip-row")
+    found = page()
+    assert "img" not in found.tags and bad[:8] in found.texts and "&lt;.csv" in found.texts
+    assert bad in found.text.partition("Skipped")[2]
+
+
 def test_views_in_a_notebook():
     fields = {
         "x": normal(60, 3),
@@ -321,11 +381,13 @@ def test_the_page_takes_the_place_of_nothing_but_a_page(cli):
     assert "do not go together" in cli("info", "s.h5", "--html", "-", "--json", code=2).stderr
     Path("mine.html").write_text("<p>mine")
     Path("store.html").write_bytes(Path("s.h5").read_bytes())
+    Path("link.html").hardlink_to("s.h5")
     files = {path: path.read_bytes() for path in Path().iterdir()}
     for store, output, problem in [
         ("s.h5", "s.h5", "ends in .html"),
         ("s.h5", "mine.html", "no page that h5pack wrote"),
         ("store.html", "store.html", "both the input and the output"),
+        ("s.h5", "link.html", "both the input and the output"),
         ("s.h5", "none/p.html", "folder does not exist"),
         ("absent.h5", "p.html", "absent.h5"),
     ]:

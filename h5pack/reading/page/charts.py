@@ -69,14 +69,16 @@ def histogram_cards(summary: Summary, titles: Mapping[int, str], note: str, bins
     histograms = summary.histograms(np.array(list(titles), int), bins, snap=True)
     for (n, title), counts in zip(titles.items(), histograms, strict=True):
         card = Card(title, note, path=columns_path(counts))
-        if counts.any():
-            low, high = summary.low[n], summary.high[n]
+        low, high = summary.low[n], summary.high[n]
+        if counts.any() and stats.min[n] != stats.max[n]:
             digits = next((each for each in (4, 7) if number(low, each) != number(high, each)), 16)
-            card.ends = (number(low, digits), number(high, digits)) if low < high else (number(low, 7),) * 2
+            card.ends = number(low, digits), number(high, digits)
         if not stats.count[n]:
             card.foot = "no values"
         elif stats.min[n] == stats.max[n]:
             card.foot = f"only {number(stats.min[n], 7)}"
+        elif np.isinf([stats.min[n], stats.max[n]]).any():
+            card.foot = "and infinities"
         elif summary.field.dtype.kind not in "Mm":
             card.foot = f"mean {number(stats.mean[n])} · std {number(stats.std[n], 3)}"
         if stats.missing[n]:

@@ -6,7 +6,6 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from math import log2
 from typing import Any, NamedTuple
 
@@ -77,33 +76,36 @@ def _keys(values: Any) -> tuple[Array, Array]:
     return (values.codes, values.codes >= 0) if isinstance(values, Coded) else (values, values == values)
 
 
-def _bits(sizes: Array) -> float:
-    """How much it takes to say which of the groups of these sizes each row is in, once each has a row."""
-    return float((sizes - 1) @ np.log2(sizes.sum() / sizes))
+def _bits(sizes: Array, given: int = 1) -> float:
+    """How much it takes to say which group each row is in, but for the ``given`` first rows of each."""
+    return float((sizes - given) @ np.log2(sizes.sum() / sizes))
 
 
 def _copies(table: Profile, label: Profile) -> Iterator[Finding]:
     """Columns that equal the label, or that have one value for each of its classes."""
-    width, lines = table.field.shape[0], dict[Any, Array]()
+    width, lines, sizes = table.field.shape[0], dict[Any, Array](), Counter[Any]()
     equal, follows = np.full(width, label.summary is not None), np.full(width, label.counts is not None)
-    for rows, block in chain([(table.rows, table.values)], table.scan() if table.everything else ()):
+    for rows, block in table.scan():
         keys, known = _keys(label.read(rows))
         keys, block = keys[known], block[known]
         for step in in_steps(block):
             if equal.any():
                 equal &= (block[step] == keys[step, None]).all(axis=0)
             if follows.any():
-                _, firsts, inverse = np.unique(keys[step], return_index=True, return_inverse=True)
+                classes, firsts, inverse = np.unique(keys[step], return_index=True, return_inverse=True)
+                sizes.update(dict(zip(classes, np.bincount(inverse), strict=True)))
                 expected = [lines.setdefault(keys[step][n], block[step][n].copy()) for n in firsts]
                 follows &= ~differs(block[step], np.array(expected)[inverse]).any(axis=0)
                 follows &= len(lines) <= _MAX_CLASSES
             if not (equal.any() or follows.any()):
                 return
     assert table.summary
-    values, columns = table.values[_keys(label.read(table.rows))[1]], []
+    columns = []
     for column in np.flatnonzero((equal | follows) & (table.summary.low < table.summary.high))[:_MAX_CLASSES]:
-        sizes = np.unique(values[:, column], return_counts=True)[1]
-        if _bits(sizes) + equal[column] * len(sizes) > _SURPRISE_BITS + log2(width):
+        values = [line[column] for line in lines.values()] if follows[column] else table.values[:, column]
+        weights = [*sizes.values()] if follows[column] else None
+        groups = np.bincount(np.unique(values, return_inverse=True)[1], weights)
+        if _bits(groups, given=not equal[column]) > _SURPRISE_BITS + log2(width):
             columns.append(int(column))
     if columns:
         sign = "The same value as" if equal[columns].all() else "One value for each class of"
@@ -194,7 +196,7 @@ def _useless(profile: Profile) -> Iterator[Finding]:
         )
         remedy = "Replace them in each array x that you read:", "np.nan_to_num(x, posinf=0, neginf=0)"
         yield Finding(f"Infinite values in “{name}”", text, *remedy, profile, columns)
-    if not profile.is_table or len(profile.rows) < MIN_ROWS:
+    if not profile.is_table or (stats.count + stats.missing).max(initial=0) < MIN_ROWS:
         return
     constant, exact = (stats.min == stats.max) & (stats.missing == 0), profile.basis.startswith("all")
     if not exact and 2 * np.count_nonzero(profile.values) < profile.values.size:

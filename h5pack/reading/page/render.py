@@ -19,6 +19,7 @@ from h5pack.reading.page.sections import Section, field_sections, sheets, source
 from h5pack.reading.scanning import row_bytes
 from h5pack.reading.store import Store
 from h5pack.reading.view import View
+from h5pack.schema import LABEL_NAME
 from h5pack.units import MIB, count, format_size
 
 
@@ -74,11 +75,13 @@ def render(view: View, names: Sequence[str], limits: Limits, everything: bool = 
     bases = [each.basis if len(each.rows) else each.lengths_basis for each in profiles]
     sampled = any("sampled" in each for each in [*bases, *(card.note for card in sections[-1].cards)])
     basis = f"Figures are from {'a seeded sample, spread over ' * sampled}all {count(view.rows, 'row')}."
+    basis = basis if view.rows else "There are no rows."
     sizes = {name: row_bytes(view, [name]) * view.rows for name in names}
     shown = names[: limits.fields]
     html = _PAGES.get_template("page.html").render(
         view=view,
         basis=basis,
+        labelled=any(LABEL_NAME.fullmatch(each.field.name) and not each.field.row_shape for each in profiles),
         sampled=sampled,
         notes=notes,
         findings=findings,
