@@ -198,7 +198,7 @@ def _useless(profile: Profile) -> Iterator[Finding]:
         yield Finding(f"Infinite values in “{name}”", text, *remedy, profile, columns)
     if not profile.is_table or (stats.count + stats.missing).max(initial=0) < MIN_ROWS:
         return
-    constant, exact = (stats.min == stats.max) & (stats.missing == 0), profile.basis.startswith("all")
+    constant, exact = (stats.min == stats.max) & (stats.missing == 0), profile.exact
     if not exact and 2 * np.count_nonzero(profile.values) < profile.values.size:
         constant &= stats.min != 0  # a sample of sparse rows misses most of the rare columns
     for kind, sign, found in (("constant", "One value", constant), ("empty", "No value", stats.count == 0)):

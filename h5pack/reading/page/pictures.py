@@ -121,7 +121,7 @@ def _read(profile: Profile, row: int, plane: int | None, is_mask: bool = False) 
         sizes[colours[-1]] = 3
     if 0 in shape:
         return np.empty((0, 1))
-    [values] = read_boxes(profile.view, profile.name, Box(rows, np.array([starts]), tuple(sizes)))
+    values: Array = read_boxes(profile.view, profile.name, Box(rows, np.array([starts]), tuple(sizes)))[0]
     return np.moveaxis(values, axes, range(len(axes))).reshape(*(sizes[axis] for axis in axes), -1)
 
 

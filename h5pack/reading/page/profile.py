@@ -57,6 +57,11 @@ class Profile:
         return long[-3:] if numbers and len(long) > 1 else []
 
     @property
+    def exact(self) -> bool:
+        """Whether its figures come from all values."""
+        return self.everything or (len(self.rows) == self.view.rows and not self._cut)
+
+    @property
     def basis(self) -> str:
         """The rows that its figures come from, in words."""
         return in_words(self.view, self.view.rows) if self.everything else self.sample_basis

@@ -34,7 +34,7 @@ class Section(NamedTuple):
 
 
 def field_sections(profiles: list[Profile], findings: list[Finding], max_columns: int) -> Iterator[Section]:
-    others, classes, times, lengths = [], [], [], []
+    others, classes, times, lengths = (list[Card]() for _ in range(4))
     for each in profiles:
         field, summary, counts = each.field, each.summary, each.counts or {}
         faults = [found for found in findings if found.profile is each]
@@ -50,7 +50,9 @@ def field_sections(profiles: list[Profile], findings: list[Finding], max_columns
             titles = {n: each.column_name(n) for n in list(dict.fromkeys(columns))[:max_columns]}
             is_time = field.dtype.kind == "M" and not field.row_shape
             alone = summary.width <= 4 and not field.columns
-            cards = charts.histogram_cards(summary, titles, each.basis * alone, _FINE_BINS if is_time else 32)
+            # A sample is runs of rows, between which fine bins of time would show gaps.
+            bins = _FINE_BINS if is_time and each.exact else 32
+            cards = charts.histogram_cards(summary, titles, each.basis * alone, bins)
             for column, card in zip(titles, cards, strict=True):
                 card.flagged = column in flagged
             if alone:
@@ -105,7 +107,7 @@ def source_cards(view: View, budget: Budget, everything: bool) -> list[Card]:
             counts = more + np.pad(counts, (0, len(more) - len(counts)))
     used, total = np.flatnonzero(counts), int(counts.sum())
     counts, card = counts[used], Card(count(len(used), "source"), in_words(view, total))
-    first, last, least, most = origins.names(used[[0, -1, counts.argmin(), counts.argmax()]])
+    first, last, least, most = origins.names(used[np.r_[0, -1, counts.argmin(), counts.argmax()]])
     if len(used) <= BARS:
         card.bars = [
             bar(*each, total, counts.max()) for each in zip(origins.names(used), counts, strict=True)
