@@ -37,7 +37,7 @@ class Verdict:
 
 @dataclass
 class Verification:
-    """What was found in one file. ``error`` says why it could not be looked into at all."""
+    """What was found in one file. ``error`` says why the check could not be finished."""
 
     path: str
     stores: list[Verdict] = field(default_factory=list)
@@ -63,17 +63,19 @@ def verify(
     try:
         with Scheduler(workers) as scheduler, surveyed(path) as (file, handle):
             for name in find_stores(handle, file.path, group):
-                verdict = Verdict(name)
-                result.stores.append(verdict)
                 try:
-                    manifest = layout.read_manifest(handle[name], "it")
+                    manifest = layout.read_manifest(handle[name], file.path)
+                except layout.NewerFormat:
+                    raise
                 except StoreError as error:
-                    verdict.faults = [Fault(layout.MANIFEST, str(error).removeprefix("it: "), [])]
+                    fault = Fault(layout.MANIFEST, str(error).removeprefix(f"{file.path}: "), [])
+                    result.stores.append(Verdict(name, faults=[fault]))
                     continue
                 audit = Audit(file, handle[name], manifest, scheduler)
-                verdict.faults = audit.run(advance)
-                verdict.rows, verdict.checksum = manifest.rows, manifest.tuning.checksum
-                verdict.chunks, verdict.stored_bytes = audit.chunks, audit.nbytes
+                faults, checksum = audit.run(advance), manifest.tuning.checksum
+                result.stores.append(
+                    Verdict(name, manifest.rows, audit.chunks, audit.nbytes, checksum, faults)
+                )
     except StoreError as error:
         result.error = str(error)
     return result
@@ -110,7 +112,7 @@ def _describe_fault(fault: Fault) -> str:
 
 
 def failure(result: Verification) -> str:
-    """One line for a log, on a file whose stores are not all well."""
+    """The error message for a file that is damaged, or differs from its sources."""
     faults = [fault for store in result.stores for fault in store.faults]
     if not faults:
         return f"{result.path} differs from its sources; --overwrite converts them again"

@@ -56,6 +56,10 @@ _TIME_UNITS = {
 }
 
 
+class NewerFormat(StoreError):
+    """A later release wrote the store, in a format that this one cannot read."""
+
+
 @dataclass
 class Manifest:
     """What a store says of itself. It is small whatever the number of rows."""
@@ -296,7 +300,7 @@ def read_manifest(group: h5py.Group, place: str) -> Manifest:
     try:
         version = int(group.attrs[FORMAT_ATTRIBUTE])
         if version > FORMAT:
-            raise StoreError(
+            raise NewerFormat(
                 f"{place} is in format {version}, and this h5pack reads {FORMAT}; upgrade h5pack"
             )
         return Manifest.from_json(group[MANIFEST][:].tobytes())

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from plain import CODECS, KINDS, exact, make_rows
 
-from h5pack import Writer, convert
+from h5pack import StoreError, Writer, convert
 from h5pack.reports.verify import verify
 
 ROWS = make_rows(9000)
@@ -196,3 +196,22 @@ def test_sources_are_compared_value_by_value(cli):
     done = cli(*again, code=1)
     assert "DIFFERS from its sources" in done.stdout
     assert "data" in done.stdout
+
+
+def test_a_store_whose_check_breaks_off_is_not_called_ok(monkeypatch):
+    def break_off(self, advance):
+        raise StoreError("s.h5 is damaged")
+
+    write()
+    monkeypatch.setattr("h5pack.storage.read.audit.Audit.run", break_off)
+    result = verify("s.h5", None, 1, int)
+    assert (result.ok, result.error, result.lines()) == (False, "s.h5 is damaged", [])
+    assert result.to_json()["stores"] == []
+
+
+def test_a_store_of_a_later_release_is_not_called_damaged():
+    write()
+    with h5py.File("s.h5", "a") as file:
+        file.attrs["h5pack_format"] = 99
+    result = verify("s.h5", None, 1, int)
+    assert result.error.endswith("upgrade h5pack") and result.lines() == []
