@@ -36,6 +36,7 @@ from h5pack.storage.existing import Existing, inspect
 from h5pack.storage.format import Manifest
 from h5pack.storage.history import Run
 from h5pack.storage.ledger import Entry, Role
+from h5pack.storage.moves import as_moves, first_path
 from h5pack.system import real_path
 
 _FLAGS = {"to_group", "overwrite", "shuffle", "seed", "workers", "memory", *vars(Tuning())}
@@ -130,6 +131,7 @@ def merge_stores(parts: list[Input], group: str, tuning: Tuning, work: Work) -> 
     manifest = Manifest(
         tuning=tuning,
         runs=runs,
+        moves=_joined_moves(parts),
         moved_in=next(filter(None, (each.moved_in for each in manifests)), None),
         skipped_rows=sum(each.skipped_rows for each in manifests),
         skipped_files=sum(each.skipped_files for each in manifests),
@@ -192,6 +194,16 @@ def _joined_runs(parts: list[Input], one_run: bool) -> tuple[list[Run], list[lis
     if attached:
         runs[0] = replace(runs[0], attached={name: len(files) for name, files in attached.items()})
     return runs, entries, [entry for own in attached.values() for entry in own]
+
+
+def _joined_moves(parts: list[Input]) -> dict[str, str]:
+    """The moves by which every source keeps its first path, and so its part in a stable split."""
+    if not any(part.manifest.moves for part in parts):
+        return {}
+    files = (
+        (file.entry.path, part.manifest.moves) for part in parts for file in recorded_files(part.records)
+    )
+    return as_moves({path: first_path(path, moves) for path, moves in files})
 
 
 def _copy(part: Input, group: str, schema: Schema, entries: list[Entry], stack: ExitStack) -> Steps:

@@ -29,7 +29,11 @@ def follow_moves(
     A file that has both moved and changed is not recognised, so it is found among ``dropped`` by its name.
     """
     pairs = {**old_paths, **_pair_by_name(added, dropped)}
-    firsts = {path: first_path(old, moves) for path, old in pairs.items()}
+    return as_moves({path: first_path(old, moves) for path, old in pairs.items()})
+
+
+def as_moves(firsts: Mapping[str, str]) -> dict[str, str]:
+    """The moves that give each of these paths its first path: by folder, and by file for the exceptions."""
     folders = dict(_differing_starts(path, first) for path, first in firsts.items() if path != first)
     return folders | {path: first for path, first in firsts.items() if first_path(path, folders) != first}
 

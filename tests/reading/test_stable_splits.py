@@ -135,3 +135,19 @@ def test_any_chain_of_renames_leads_back_to_the_first_paths():
             old, paths = paths, draw.sample(names, 6)
             moves = follow_moves(moves, dict(zip(paths, old, strict=True)), [], [])
             assert [first_path(f"{path}:group", moves) for path in paths] == [f"{p}:group" for p in firsts]
+
+
+def test_rows_keep_their_part_when_a_store_whose_sources_moved_is_merged():
+    def first_part(paths):
+        with h5pack.open(paths) as store:
+            return store.split(0.5, 0.5, stable=True)[0].to_pandas()["n"].tolist()
+
+    for number in (1, 2):
+        write("data", number)
+    h5pack.convert("data", "a.h5")
+    os.rename("data", "moved")
+    h5pack.convert("moved", "a.h5", sync=True)
+    write("moved", 3)
+    h5pack.convert("moved/site3", "b.h5")
+    h5pack.merge(["a.h5", "b.h5"], "both.h5")
+    assert first_part("both.h5") == first_part("a.h5") + first_part("b.h5")
