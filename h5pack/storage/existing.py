@@ -100,10 +100,10 @@ def read_existing(node: h5py.HLObject, place: str, *, with_ledger: bool) -> Exis
 
 
 def _added_attributes(group: h5py.Group, schema: Schema) -> dict[str, dict[str, Any]]:
-    """All but h5pack's own, and references, which mean nothing in another file."""
+    """The attributes that other programs gave to the fields, less references, which fit only this file."""
     found: dict[str, dict[str, Any]] = {}
     for each in schema:
-        own = {"columns", "categories", *(["units"] if each.dtype.kind in "Mm" else [])}
+        own = {"columns", "categories", "tile", *(["units"] if each.dtype.kind in "Mm" else [])}
         for path in {each.name, *(path for path, *_ in layout.datasets_of(each))}:
             attributes = group[path].attrs if path in group else {}  # the first pass of a shuffle has none
             for name in set(attributes) - own - {"DIMENSION_LIST", "REFERENCE_LIST"}:

@@ -285,3 +285,13 @@ def test_added_fields_follow_their_rows_when_a_store_is_shuffled_anew():
     sync(shuffle=True, seed=5)
     stored = plain.read("out.h5")
     assert stored["sum"].tolist() == (stored["data"] @ [10, 1]).tolist() and len(stored["sum"]) == 4
+
+
+def test_a_field_that_loses_its_tiles_loses_their_attribute():
+    os.mkdir("planes")
+    for number in (1, 2):
+        np.save(f"planes/{number}.npy", np.full((300 + number, 400 + number), float(number)))
+    for access in ("patches", "random"):
+        h5pack.convert("planes", "planes.h5", ragged=True, sync=True, access=access)
+        with h5py.File("planes.h5") as file:
+            assert ("tile" in file["data/values"].attrs) == (access == "patches")
