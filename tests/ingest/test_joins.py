@@ -480,3 +480,11 @@ def test_an_added_field_outlives_a_new_column():
     write("in/2.csv", "a,c,b\n5,6,7\n")
     convert(sync=True, pad_columns=True)
     equal("p", [np.nan, 0.5, np.nan])
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [("uint64", "int64"), ("int64", "uint64")])
+def test_a_huge_key_does_not_get_the_label_of_a_negative_one(ours, theirs):
+    pd.DataFrame({"id": np.array([5, -1]).astype(ours)}).to_parquet("rows.parquet")
+    pd.DataFrame({"id": np.array([-1, 5]).astype(theirs), "y": [1.5, 2.5]}).to_parquet("labels.parquet")
+    convert("rows.parquet", labels="labels.parquet", on="id", unmatched="missing")
+    equal("y", [2.5, np.nan])

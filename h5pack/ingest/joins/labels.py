@@ -115,8 +115,16 @@ def as_keys(values: Values, like: Field) -> Keys:
     if values.dtype.kind in "Mm":
         times, changed = cast(values, like.dtype)
         return Keys(np.where(False if changed is None else changed, NO_KEY, times.view(np.int64)))
-    if values.dtype.kind != "f":
-        return Keys(np.ascontiguousarray(values, np.int64))
+    whole = (
+        _exact_integers(values, like) if values.dtype.kind == "f" else np.ascontiguousarray(values, np.int64)
+    )
+    if (values.dtype.kind == "u") != (like.dtype.kind == "u"):  # as int64, 2**64 - 1 would equal -1
+        whole = np.where(whole < 0, NO_KEY, whole)
+    return Keys(whole)
+
+
+def _exact_integers(values: Array, like: Field) -> Array:
+    """Float keys as int64, with `NO_KEY` for NaN. Refuses fractions, and numbers that may be rounded."""
     with np.errstate(invalid="ignore"):
         whole = values.astype(np.int64)
     exact = (whole == values) & (np.abs(values) <= 2.0 ** (np.finfo(values.dtype).nmant + 1))
@@ -126,7 +134,7 @@ def as_keys(values: Values, like: Field) -> Keys:
             remedy = f"--dtype {like.name}=text compares keys as they are written"
             raise DataError(f"{problem}; {remedy}", row=int(bad.argmax()), column=like.name)
         whole[~exact] = NO_KEY
-    return Keys(whole)
+    return whole
 
 
 def keys_after_transform(before: Values, rows: Rows, name: str) -> Values:
