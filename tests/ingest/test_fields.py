@@ -229,3 +229,12 @@ def test_a_dry_run_says_how_to_decide_otherwise():
     assert "--field y=label" in notes
     assert "fit uint8" in notes
     assert h5pack.convert("*.csv", "out.h5", field="y=label")["notes"] == []
+
+
+@pytest.mark.parametrize("dtype", ["text", "category"])
+def test_a_whole_number_has_one_name_whatever_its_type(dtype):
+    np.savez("1.npz", id=np.array([1_000_000, 3]))
+    np.savez("2.npz", id=np.array([1_000_000, 0.5], np.float32))
+    h5pack.convert(["1.npz", "2.npz"], "out.h5", dtype={"id": dtype}, concat=True)
+    with h5pack.open("out.h5") as store:
+        assert store.to_pandas()["id"].tolist() == ["1000000", "3", "1000000", "0.5"]

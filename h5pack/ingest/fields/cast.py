@@ -272,7 +272,11 @@ def _parse_list(cell: str) -> list[str] | None:
 
 def _name_of(number: Any) -> str:
     """3 and 3.0 are spelled alike, since a gap in a shard turns one into the other."""
-    return "" if number is None or number != number else str(number).removesuffix(".0")
+    if number is None or number != number:
+        return ""
+    # NumPy would give a float32 an exponent long before a float64 gets one.
+    is_whole = isinstance(number, float | np.floating) and number.is_integer() and abs(float(number)) < 2**53
+    return f"{number:.0f}" if is_whole else str(number).removesuffix(".0")
 
 
 def _code(text: Text) -> Coded:
