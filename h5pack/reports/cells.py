@@ -78,7 +78,8 @@ def _spell(values: Array, *, missing: str, alone: bool) -> Any:
         cells = pc.replace_substring(_by_numpy(values), "T", " ")
     else:
         cells = _floats(values, alone) if values.dtype in (np.float32, np.float64) else _by_numpy(values)
-    return _where(arrow_array(np.isnan(values)), missing, cells)
+    gaps = np.isnan(values.real) & ~(np.abs(values.imag) > 0) if kind == "c" else np.isnan(values)
+    return _where(arrow_array(gaps), missing, cells)
 
 
 def _floats(values: Array, alone: bool) -> Any:

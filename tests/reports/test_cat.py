@@ -149,3 +149,9 @@ def test_another_programs_groups_without_pandas():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert done.stdout == "v\n1.5\n2.5\n"
     assert "pandas" not in done.stderr
+
+
+def test_half_a_complex_number_is_not_missing(cli):
+    with h5pack.Writer("z.h5") as writer:
+        writer.extend({"z": np.array([complex(1, np.nan), complex(np.nan, np.nan), np.nan, 2j])})
+    assert cli("cat", "z.h5").stdout.split() == ["z", "(1+nanj)", '""', '""', "2j"]
