@@ -79,7 +79,7 @@ class Options:
         given = {each.name: flags[each.name] for each in fields(cls) if each.name in flags}
         if "part" in given:
             given["part"] = _parse_part(given["part"])
-        alone = isinstance(sources, str | os.PathLike) or _is_store(sources)
+        alone = isinstance(sources, str) or not isinstance(sources, Iterable) or _is_store(sources)
         items: list[Any] = [sources] if alone else list(cast(Iterable[Any], sources))
         if views := tuple(filter(_is_store, items)):
             if len(views) < len(items):
@@ -163,8 +163,10 @@ def _checked(name: str, value: Any) -> Any:
         if not isinstance(value, Real) or value % 1:
             raise UsageError(f"{name}= takes a whole number, not {quote(value)}")
         return math.floor(value)
-    if kind == "bool" and isinstance(value, str | list | tuple | dict):
+    if kind == "bool" and isinstance(value, str | bytes | list | tuple | dict):
         raise UsageError(f"{name}= takes True or False, not {quote(value)}")
+    if name == "transform" and not (isinstance(value, str) or callable(value)):
+        raise UsageError(f"transform= takes a function, or MODULE_OR_FILE:FUNC; not {quote(value)}")
     if kind == "str" and not isinstance(value, str):
         raise UsageError(f"{name}= takes a string, not {quote(value)}")
     return value

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 
 from h5pack.bfloat16 import BFLOAT16, type_name
-from h5pack.errors import UsageError
+from h5pack.errors import UsageError, quote
 from h5pack.files.urls import redact
 from h5pack.formats.options import MEDIA_TARGETS, Layout, Target
 from h5pack.formats.registry import FORMATS
@@ -90,8 +90,16 @@ class Recipe:
     @classmethod
     def parse(cls, flags: Mapping[str, Any]) -> Recipe:
         """From keywords, or from what `to_json` gave. Keywords that are not a recipe's are passed over."""
-        names = [each.name for each in fields(cls) if flags.get(each.name) is not None]
-        given = {name: _parsed(name, flags[name]) for name in names}
+        given = {}
+        for name in (each.name for each in fields(cls) if flags.get(each.name) is not None):
+            try:
+                given[name] = _parsed(name, flags[name])
+            except UsageError:
+                raise
+            except (TypeError, ValueError):
+                raise UsageError(
+                    f"{name}= takes what {flag_of(name)} does, not {quote(flags[name])}"
+                ) from None
         layouts = [name for name in LAYOUTS if flags.get(name)]
         if len(layouts) > 1:
             raise UsageError(f"--{layouts[0]} and --{layouts[1]} exclude each other")

@@ -161,7 +161,7 @@ class Storing(Sink):
 
 
 class _SpaceCheck:
-    """Once, early on: will the store fit, if the rest is like the beginning?"""
+    """Warns, judging by the first rows, if the disk lacks room. It stops a shuffle."""
 
     def __init__(self, plan: Plan, commit: Commit, first_bytes: int, observer: Observer) -> None:
         self._plan = plan
@@ -170,13 +170,14 @@ class _SpaceCheck:
         self._first_bytes = first_bytes
         self._first_size = commit.writer.output.size
         self._free_bytes = shutil.disk_usage(os.path.dirname(commit.writer.output.path)).free
-        self._raw_bytes = 0
+        self._raw_bytes = self._rows = 0
         self._checked = False
 
     def check(self, result: Result) -> None:
         if self._checked:
             return
         self._raw_bytes += result.nbytes
+        self._rows += len(result.rows)
         plan, done = self._plan, result.done_bytes - self._first_bytes
         shuffle, compresses = plan.options.shuffle, plan.blank.tuning.codec.compresses
         if done < (_FORECAST_AFTER_BYTES if compresses and not shuffle else 1):
@@ -184,6 +185,8 @@ class _SpaceCheck:
         self._checked = True
         written = self._writer.measure() - self._first_size if compresses and not shuffle else self._raw_bytes
         needed = written * (plan.total_bytes - self._first_bytes) // done
+        if plan.recipe.max_rows and self._rows:
+            needed = min(needed, written * plan.recipe.max_rows // self._rows)
         if shuffle and not compresses:
             needed *= 2
         if needed > self._free_bytes:

@@ -1,6 +1,7 @@
 """Flags that would give wrong or missing rows in silence are refused, or made to work."""
 
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -83,3 +84,30 @@ def test_an_append_does_not_say_that_a_number_column_is_kept_as_text():
     write("b.csv", "a,b\n3,4\nfive,6\n")
     with pytest.raises(h5pack.DataError, match="'five' is not a number"):
         h5pack.convert("b.csv", "out.h5", append=True)
+
+
+def test_a_shuffle_needs_room_only_for_the_rows_that_it_takes(monkeypatch):
+    np.save("a.npy", np.zeros((200_000, 16)))
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=20 << 20))
+    assert h5pack.convert("a.npy", "few.h5", shuffle=True, max_rows=40_000)["rows"] == 40_000
+    with pytest.raises(h5pack.StoreError, match="is needed"):
+        h5pack.convert("a.npy", "all.h5", shuffle=True)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"transform": 3},
+        {"names": 3},
+        {"field": [["y"]]},
+        {"categories": [["y"]]},
+        {"share_codes": 3},
+        {"pad_columns": b"no"},
+        {"sources": 3},
+    ],
+    ids=str,
+)
+def test_a_keyword_of_the_wrong_type_is_named(flags):
+    write("a.csv", "x,y\n1,2\n")
+    with pytest.raises(h5pack.UsageError, match=next(iter(flags))[:5].replace("_", "[-_]")):
+        h5pack.convert(**{"sources": "a.csv", "output": "out.h5", **flags})
