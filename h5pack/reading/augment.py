@@ -13,7 +13,7 @@ from h5pack.errors import DataError, UsageError, quote
 from h5pack.hashing import hash_rows
 from h5pack.native.resize import Axis, resize_bilinear, resize_nearest
 from h5pack.reading.boxes import read_boxes, read_shapes, shapes_of
-from h5pack.reading.indexing import check_names, to_public, whole_number
+from h5pack.reading.indexing import as_names, check_names, to_public, whole_number
 from h5pack.reading.media import decode
 from h5pack.reading.padding import length_name, pad_rows
 from h5pack.reading.scanning import row_bytes
@@ -52,7 +52,7 @@ class Augmentation:
         self.resize, self.crop = _sizes(view, resize, "resize"), _sizes(view, crop, "crop")
         if not (augment is None or callable(augment)):
             raise UsageError(f"augment= takes a function of (row, rng), not {quote(augment)}")
-        given = {nearest} if isinstance(nearest, str) else set(nearest or ())
+        given = set(() if nearest is None else as_names(nearest, "nearest="))
         check_names("nearest", given, view.fields)
         self._nearest = given | {
             name for name, field in view.fields.items() if _holds_labels(field, guess=nearest is None)

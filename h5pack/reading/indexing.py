@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from h5pack.errors import UsageError, quote_some
+from h5pack.errors import UsageError, quote, quote_some
 from h5pack.reading import remote
 from h5pack.reading.media import decode_rows
 from h5pack.reading.rowmaps import rows_of
@@ -119,6 +119,14 @@ def check_names(keyword: str, given: Iterable[str], known: Collection[str], noun
     if unknown := [name for name in given if name not in known]:
         there = quote_some(known, 20) or "none"
         raise UsageError(f"{keyword}= names {quote_some(unknown)}; the {noun} are {there}")
+
+
+def as_names(value: Any, keyword: str) -> list[str]:
+    """An argument that must be one name or several, as a list without repeats."""
+    names = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not all(isinstance(name, str) for name in names):
+        raise UsageError(f"{keyword} takes the name of a field, or a list of them, not {quote(value)}")
+    return list(dict.fromkeys(names))
 
 
 def whole_number(value: Any, name: str, least: int | None = None) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import glob
-import operator
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +14,7 @@ from h5pack.files.fetching import concurrently
 from h5pack.files.names import is_glob, natural_key
 from h5pack.files.urls import is_url, redact
 from h5pack.reading.files import Files
+from h5pack.reading.indexing import as_names, whole_number
 from h5pack.reading.named_columns import NamedColumns, find_owner
 from h5pack.reading.parts import order_parts
 from h5pack.reading.store import Store
@@ -56,13 +56,13 @@ def open(
     What is fetched from a URL is kept in the folder ``cache``: by default ``H5PACK_CACHE`` or the user's
     cache folder, and with False nowhere. ``cache_size``, such as ``"200G"``, bounds that folder.
     """
-    names = None if fields is None else [fields] if isinstance(fields, str) else list(dict.fromkeys(fields))
-    if names is not None and not (names and all(isinstance(name, str) for name in names)):
+    names = None if fields is None else as_names(fields, "fields=")
+    if names == []:
         raise UsageError(f"fields= takes the names of one or more fields, not {names!r}")
     if not isinstance(group, str | None):
         raise UsageError(f'group= takes a name or a glob such as "grp*", not {group!r}')
     members: list[Member] = []
-    stored, axis = names, None if axis is None else operator.index(axis)
+    stored, axis = names, None if axis is None else whole_number(axis, "axis=")
     with ExitStack() as on_error:
         for file in _open_all(expand(path), partial(open_file, cache=cache, cache_size=cache_size)):
             on_error.callback(file.close)
@@ -100,7 +100,10 @@ def _open_all(paths: list[str], open_one: Callable[[str], OpenFile]) -> Iterator
 def expand(paths: Path | Iterable[Path]) -> list[str]:
     """The files that paths, URLs and globs of either stand for. URLs keep their secrets."""
     found = []
-    for path in map(os.fsdecode, [paths] if isinstance(paths, str | bytes | os.PathLike) else paths):
+    for given in paths if isinstance(paths, Iterable) and not isinstance(paths, str | bytes) else [paths]:
+        if not isinstance(given, str | bytes | os.PathLike):
+            raise UsageError(f"a file to open must be a path or a URL, not {type(given).__name__}")
+        path = os.fsdecode(given)
         matches = _expand_url(path) if is_url(path) else _expand_path(spell(path))
         if not matches:
             raise StoreError(f"no file matches {redact(path)}")

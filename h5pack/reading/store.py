@@ -14,7 +14,7 @@ from h5pack.reading.augment import Augment, Augmentation, Sizes
 from h5pack.reading.batches import Batches, BatchOptions, Bookmark, Epoch, Shuffle
 from h5pack.reading.dataframes import to_dataframe
 from h5pack.reading.field import FieldView
-from h5pack.reading.indexing import choose, fetch_all, whole_number
+from h5pack.reading.indexing import as_names, choose, fetch_all, whole_number
 from h5pack.reading.mixing import Mix
 from h5pack.reading.named_columns import with_columns
 from h5pack.reading.packing import Packed
@@ -162,7 +162,7 @@ class Store:
             length,
             whole_number(stride, "stride", 1),
             across_sources=across_sources,
-            last=[last] if isinstance(last, str) else list(last),
+            last=as_names(last, "last="),
             take={} if take is None else take,
             pad_start=length - 1 if pad_start is True else whole_number(pad_start, "pad_start", 0),
             pad_end=pad_end,
@@ -180,7 +180,7 @@ class Store:
 
         A mix gives the mix of its packed stores, so that the shares are those of tokens.
         """
-        names, view = [field] if isinstance(field, str) else list(dict.fromkeys(field)), self._view
+        names, view = as_names(field, "pack"), self._view
         if not names or (drop_last and pad is not None):
             raise UsageError("pack takes at least one field, and either pad= or drop_last=")
         parts = [Packed(each, names, whole_number(length, "length", 1), pad) for each in view.parts or [view]]
@@ -209,7 +209,7 @@ class Store:
         A side of None takes the whole of an axis, and a dict gives each field its own size, as in
         ``{"volume": (None, 64, 64, 64), "mask": (64, 64, 64)}`` for channels that come first.
         """
-        names = None if fields is None else [fields] if isinstance(fields, str) else list(fields)
+        names = None if fields is None else as_names(fields, "fields=")
         return Store(Patches(self._view, size, stride, names))
 
     def split(

@@ -267,3 +267,8 @@ def test_images_give_patches_and_mix(store, arrays):
     assert len(np.unique(batch["image"][batch["y"] == 2], axis=0)) > 6
     with pytest.raises(h5pack.UsageError, match="whose rows are sequences"):
         store.pack("image", 8)
+
+
+def test_one_number_crops_the_axes_that_vary_or_else_the_first(store):
+    assert next(store.batches(2, crop={"image": 2}))["image"].shape == (2, 2, 2, 3)
+    assert next(written(x=np.zeros((3, 5, 7))).batches(2, crop={"x": 2}))["x"].shape == (2, 2, 7)

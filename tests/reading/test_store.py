@@ -288,3 +288,21 @@ def test_a_repacked_store_reads_the_same(flags):
     assert np.array_equal(store["x"][::-1], x[::-1])
     assert store["t"][[19_999, 4]].tolist() == ["19999", "4"]
     assert store.locate(12_345).row == 12_345
+
+
+@pytest.mark.parametrize("wrong", [3, 2.5, [[3]], ["x", 3]])
+def test_an_argument_that_is_no_name_is_refused(wrong):
+    with h5pack.Writer("a.h5") as writer:
+        writer.extend({"x": np.zeros((4, 2, 2))})
+    with h5pack.open("a.h5") as store:
+        for message, call in [
+            ("fields= takes", lambda: h5pack.open("a.h5", fields=wrong)),
+            ("fields= takes", lambda: store.patches((1, 1), fields=wrong)),
+            ("nearest= takes", lambda: store.batches(2, nearest=wrong)),
+            ("last= takes", lambda: store.windows(2, stride=1, last=wrong)),
+            ("pack takes", lambda: store.pack(wrong, 2)),
+            ("axis= takes a whole number", lambda: h5pack.open("a.h5", axis="x")),
+            ("must be a path", lambda: h5pack.open(wrong)),
+        ]:
+            with pytest.raises(h5pack.UsageError, match=message):
+                call()
