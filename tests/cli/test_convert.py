@@ -14,6 +14,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import h5pack
+from h5pack import system
 from h5pack.cli.progress import Progress
 
 
@@ -120,7 +121,9 @@ def test_a_dry_run_forecasts_and_writes_nothing(cli):
 def test_a_store_that_will_not_fit_is_announced_early(shuffle):
     np.save("1.npy", np.zeros((100, 100)))
     np.save("2.npy", np.zeros((100, 100)))
-    os.truncate("2.npy", 1 << 43)  # sparse, and larger than any disk that the tests run on
+    with open("2.npy", "r+b") as file:
+        system.allow_holes(file.fileno())
+        system.resize(file.fileno(), 1 << 43)  # larger than any disk that the tests run on
     with (
         pytest.raises(h5pack.StoreError, match="--shuffle")
         if shuffle
