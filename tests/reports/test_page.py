@@ -14,6 +14,7 @@ import imagecodecs
 import numpy as np
 import pandas as pd
 import pytest
+from servers import serve, stay_on_this_machine
 
 import h5pack
 from h5pack.reading.page import profile, render, sampling
@@ -352,6 +353,15 @@ def test_names_of_fields_and_files_and_skipped_rows_stay_text():
     found = page()
     assert "img" not in found.tags and bad[:8] in found.texts and "&lt;.csv" in found.texts
     assert bad in found.text.partition("Skipped")[2]
+
+
+def test_the_page_of_a_url_holds_no_signature(monkeypatch):
+    stay_on_this_machine(monkeypatch)
+    pytest.importorskip("aiohttp")
+    write({"x": normal(30, 2), "y": classes(30)})
+    with serve() as server:
+        html = make_page(f"{server.url}/s.h5?X-Amz-Signature=secret", None, stats=False).html
+    assert "all 30 rows" in html and f"{server.url}/s.h5" in html and "secret" not in html
 
 
 def test_views_in_a_notebook():
