@@ -22,7 +22,7 @@ from h5pack.files.source import ChangedError, LocalFile, Source
 from h5pack.native.files import CHANGED, UNREADABLE, read_files
 from h5pack.schema import Array
 
-# Each holds two descriptors, in every worker.
+# Files that each worker keeps open to read ahead. Each takes two descriptors.
 _FILES_AHEAD = 6
 
 
@@ -60,7 +60,7 @@ def _read_local(listing: Listing) -> Bundle | None:
     offsets = np.zeros(len(listing) + 1, np.int64)
     np.cumsum(listing.sizes, out=offsets[1:])
     paths = listing.path_list()
-    with suppress(OSError):  # which the plain way meets too
+    with suppress(OSError):  # `read_files` then meets the error again, and reports it
         if paths and _is_cold(paths[-1], int(listing.sizes[-1])):
             if offsets[-1] >= len(paths) * cold.MIN_RUN_BYTES // 4:
                 return _read_direct(listing, offsets)

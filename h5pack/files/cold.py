@@ -61,7 +61,7 @@ class ColdReader:
         self._direct = -1
         self._lanes: Lanes | None = None
         self._blocks: deque[_Block] = deque()
-        # The bytes that have been asked for in order, and those for which `_cold` holds.
+        # The bytes that have been read in order so far, and those that `_cold` was found out for.
         self._run = self._probed = range(0)
         self._cold = False
 
@@ -84,7 +84,7 @@ class ColdReader:
         return None
 
     def read_into(self, position: int, buffer: Any) -> int:
-        """Like `read`, but copy the bytes and count them. 0 stands for None."""
+        """Like `read`, but into a buffer. Returns the number of bytes, or 0 where `read` gives None."""
         room = np.frombuffer(buffer, np.uint8)
         if (data := self.read(position, len(room))) is None:
             return 0
@@ -130,6 +130,6 @@ class ColdReader:
             return False
         if position not in self._probed:
             self._probed = range(position, min(position + _PROBE_BYTES, self._size))
-            # The system has read ahead into the near half.
+            # Only the far half tells, as the system has read ahead into the near one.
             self._cold = not is_cached(self._descriptor, self._probed[len(self._probed) // 2 :])
         return self._cold

@@ -51,7 +51,10 @@ def refuse_copies(found: Listing, suffixes: Collection[str]) -> None:
 
 
 def _without_format(path: str, suffixes: Collection[str]) -> tuple[str, str, str]:
-    """In an archive, endings other than those of tables may name the fields of one sample."""
+    """What a file shares with its copy in another format: its folder, its stem, and any other ending.
+
+    In an archive only tables count as formats, as other endings may name the fields of one sample.
+    """
     suffix, formats = format_suffix(path), _TABLES if _MEMBER.match(without_query(path)) else suffixes
     return path.rpartition("/")[0], stem(path), "" if suffix in formats else suffix
 
@@ -64,7 +67,7 @@ def _unpacked(found: Listing) -> Iterator[tuple[str, int]]:
 
 
 def _hashes(keys: Iterable[object]) -> Array:
-    """They stand for the keys, as a set of millions of paths would not fit in memory."""
+    """A hash of each key. A set of millions of paths would take too much memory."""
     return np.fromiter(map(hash, keys), np.int64)
 
 

@@ -409,7 +409,7 @@ class _Finder:
         return len(self.found), self.filters.filtered
 
     def _end_argument(self, argument: str, before: tuple[int, int], *, is_folder: bool) -> None:
-        """An argument that gives nothing is a mistake, unless the user's own filters emptied it."""
+        """Decide on the files that waited. Refuse an argument that gives none, unless filters emptied it."""
         waiting, self._waiting = self._waiting, []
         spares = {path for _, path, *_ in waiting if format_suffix(path) in self._search.spare_suffixes}
         if not spares:

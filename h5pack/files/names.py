@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 #: Extensions that say how a file is packed and nothing about its format.
 COMPRESSION_SUFFIXES = frozenset({".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".z", ".zlib"})
+#: The endings of the files that `h5pack export` writes.
+PARQUET_SUFFIXES, ARROW_SUFFIXES = (".parquet", ".parq", ".pq"), (".arrow", ".feather")
 _QUERY = re.compile(r"\?(?:~|[^/?]*=)[^/]*")
 
 

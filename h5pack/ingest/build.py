@@ -138,9 +138,9 @@ class Builder:
         return Rows(join_rows(parts), parts[0].headings, segments)
 
     def _transform(self, before: Rows, path: str, *, one_row: bool) -> Rows:
-        """If as many rows come back, they are taken to be where they were, with their gaps and partners."""
+        """Call the transform. If it keeps the number of rows, they keep their origins and attached values."""
         assert self._plan.transform is not None
-        # Under --concat, a row that holds arrays stands for arrays whose lengths differ.
+        # Under --concat, arrays of unequal lengths arrive as one row, and the transform makes rows of them.
         uneven = self._plan.reading.layout == "concat" and any(
             before.describe(name).row_shape for name in before.block
         )
@@ -199,7 +199,7 @@ def _objects(filled: list[tuple[Table, Rows]]) -> Iterator[list[tuple[Table, Row
 
 
 def _combine(results: list[Result], block: Block) -> Result:
-    """One result with this block in place of the results' own."""
+    """The results of a sample's files as one, with ``block`` for their rows."""
     first, constants = results[0], dict[str, Constant]()
     for each in results:
         constants |= new_constants(constants, each.constants)

@@ -78,7 +78,7 @@ class Changes:
             )
 
     def _refuse_dropping_fields(self) -> None:
-        """A field that came from a side input or a path goes only with ``--overwrite``."""
+        """Refuse a sync that would lose a field which came from labels, attached files or paths."""
         plan, last = self.plan, self.manifest.runs[-1]
         flags = dict.fromkeys(last.labels.fields if last.labels else (), "--labels")
         flags |= {name: f"--attach {name}=SOURCE" for name in last.attached}
@@ -98,7 +98,7 @@ class Changes:
                 )
 
     def _refuse_shifted_attachments(self) -> None:
-        """If sources change places and files that go by position stay the same, rows get other values."""
+        """Refuse sources that have changed places while the files attached by position have not."""
         kept = np.flatnonzero(self.unchanged)
         shifted = kept[np.searchsorted(self.old_files, self.numbers[kept]) != kept]
         if self.plan.recipe.pair or not len(shifted):
@@ -241,7 +241,7 @@ class Changes:
         return np.repeat(whole, sizes)
 
     def moves(self) -> dict[str, str]:
-        """What the new store needs to tell the path that each source had at first."""
+        """The new store's `Manifest.moves`, which give the path that each source had at first."""
         entries, numbers = self.old.entries, dict(zip(self.plan.listing.paths(), self.numbers, strict=True))
         return follow_moves(
             self.manifest.moves,

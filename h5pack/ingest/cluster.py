@@ -32,7 +32,7 @@ _WAIT_SECONDS = 60
 
 
 def write_on_cluster(plan: Plan, work: Work) -> Manifest:
-    """The parts are kept in a folder beside the output until they have been merged."""
+    """Convert the plan's parts on the cluster, into a folder beside the output, and merge them."""
     options, observer, folder = plan.options, work.observer, f"{work.destination.path}.parts"
     if plan.transform:
         plan.transform.check_sendable()
@@ -68,7 +68,7 @@ def write_on_cluster(plan: Plan, work: Work) -> Manifest:
 
 
 def _count_parts(folder: str, units: int, threads: int) -> int:
-    """As many as an earlier run began in that folder, so that its parts are of use."""
+    """How many parts to make: as many as an earlier run began there, or else a few for each thread."""
     earlier = [int(match[1]) for name in os.listdir(folder) if (match := re.match(r"\d+-of-(\d+)\.h5", name))]
     return max(earlier, default=min(units, _PARTS_PER_THREAD * threads))
 
@@ -104,7 +104,7 @@ def _is_finished(part: Plan, path: str) -> bool:
 def _run_parts(
     client: Any, parts: dict[str, Plan], pending: list[str], resume: bool, observer: Observer
 ) -> None:
-    """Dask runs a lost worker's part again. Of several errors, the first in the sources' order is raised."""
+    """Have Dask convert the pending parts. Of several errors, the first in the sources' order is raised."""
     from distributed import KilledWorker, as_completed
 
     futures = {}

@@ -1,4 +1,4 @@
-"""What a conversion's sources, or the store that they join, tell about the keys of any one of them."""
+"""Telling whether the keys of a dict name fields or samples, by the other sources or by the store."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def company_of_sources(listing: Listing, options: ReadOptions) -> Company:
 
 
 def company_of_store(schema: Schema) -> Company:
-    """Keys name fields, unless the store has a field that holds keys."""
+    """For rows that join a store: a dict's keys name fields, unless the store has a field of such keys."""
     return Company(
         0, partial(bool, not any(field.name.rpartition(".")[2] in (KEY_NAME, INDEX_NAME) for field in schema))
     )

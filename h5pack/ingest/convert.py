@@ -53,7 +53,7 @@ def run_conversion(options: Options, observer: Observer) -> dict[str, Any]:
 
 
 def _allowing_existing(options: Options, observer: Observer) -> Options:
-    """A dry run writes nothing, so it may go ahead where a real one would need ``--overwrite``."""
+    """The options of a dry run, with ``--overwrite`` and a note if the output is in a real run's way."""
     if not (options.overwrite or options.append or options.sync):
         try:
             with open_destination(options):

@@ -77,11 +77,7 @@ class Destination:
         self._is_replaceable = False
         if os.path.exists(self.path) and not os.path.isfile(self.path):
             raise StoreError(f"{path} is not a regular file; give the name of a file, such as train.h5")
-        try:
-            self._lock = OutputLock(self.path)
-        except OSError as error:
-            reason = "its folder does not exist" if isinstance(error, FileNotFoundError) else error.strerror
-            raise StoreError(f"{path} cannot be written: {reason}") from error
+        self._lock = OutputLock(self.path, path)
         try:
             #: What the group holds now. None if there is no file, or all of it is to be replaced.
             self.existing = self._inspect(update=append or sync)
@@ -166,7 +162,7 @@ class Destination:
             raise DataError("it is both a source and the output; write to another file", path=redact(path))
 
     def open(self, *, in_place: bool) -> Output:
-        """With ``in_place`` a store that is there grows, and otherwise it is replaced."""
+        """Begin the transaction. With ``in_place`` an existing store grows; otherwise it is replaced."""
         if self.existing is not None and (in_place or not self.existing.occupied):
             return Output(self.path, self.group, work=None)
         self.check_replaceable()
@@ -201,7 +197,7 @@ class Destination:
         return False
 
     def leave_unchanged(self) -> None:
-        """Sweep, and update the file's time for `make`, unless a reader would see that as a change."""
+        """End a run that had nothing to write: clean up, and touch the file for `make` unless it is open."""
         self.sweep()
         if self.is_free():
             os.utime(self.path)
@@ -229,7 +225,7 @@ def _names_folder(path: str) -> StoreError:
 
 
 def _names_data(path: str) -> bool:
-    """Whether a name ends as those of sources do, and those of stores do not."""
+    """Whether a name has the ending of an archive, or of a source format other than HDF5."""
     return format_suffix(path) in ARCHIVE_SUFFIXES or SUFFIXES.get(format_suffix(path), "hdf5") != "hdf5"
 
 
@@ -262,7 +258,7 @@ def _refuse_remote_data(options: Options) -> None:
 
 @contextmanager
 def open_destination(options: Options) -> Iterator[Destination]:
-    """A remote output is built in the working folder, where it can be resumed, and uploaded whole."""
+    """Lock the output. A remote one is built in the working folder, and uploaded when the block ends."""
     path, is_remote = options.output, is_url(options.output)
     if is_remote:
         from h5pack.files import remote

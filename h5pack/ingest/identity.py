@@ -59,7 +59,7 @@ def entry_of(source: Source, crc32: int = UNKNOWN) -> Entry:
 
 
 def is_unchanged(source: Source, entry: Entry, *, doubt: bool = False) -> bool:
-    """Equal size, time and stamp are trusted, and otherwise the CRC decides.
+    """Whether a file is as recorded. Equal size, time and stamp are trusted; otherwise the CRC decides.
 
     If no CRC was recorded, another stamp counts as a change only with ``doubt``, for callers that can read
     the file again.
@@ -74,7 +74,7 @@ def is_unchanged(source: Source, entry: Entry, *, doubt: bool = False) -> bool:
 
 
 def _same_time(source: Source, entry: Entry) -> bool:
-    """Windows sees a time that Linux gave to a file without its last digits."""
+    """Whether the times are equal, allowing for Windows, which rounds them down to 100 ns."""
     early, late = sorted((source.mtime_ns, entry.mtime_ns))
     return entry.mtime_ns != UNKNOWN and early in (late, late - late % _TICK_NS)
 
@@ -193,7 +193,7 @@ class _Search:
         return real_path(place) if may_be_link and os.path.islink(place) else place
 
     def _from_other_working_folders(self, lost: dict[int, Source]) -> None:
-        """The working folder is a copy of an earlier one if any file has the same path and content."""
+        """Match files by relative path, if an earlier working folder is gone or this is a copy of it."""
         by_spelling = {os.path.normpath(source.path): file for file, source in lost.items()}
         pairs: dict[str, list[tuple[int, Recorded]]] = {}
         for each in self._recorded:
@@ -232,7 +232,7 @@ class _Search:
         for each in self._recorded if lost else ():
             if each.number not in taken:
                 entry = each.entry
-                # Beside its original, a copy gives rows of its own if its path gives other values.
+                # While the original exists, a copy whose path gives other field values is a new file.
                 said = values_of_path(entry.path, self._recipe) if os.path.exists(each.path) else None
                 content = entry.mtime_ns // _TICK_NS if entry.crc32 == UNKNOWN else entry.crc32
                 alike[os.path.basename(entry.path), entry.size][content, said].append(each)
@@ -254,7 +254,7 @@ class _Search:
 
 
 def _same_content(source: Source, other: Recorded) -> bool:
-    """Compare by CRC. Size and time, which another file may share, count only if there is none to be had."""
+    """Whether two files have one CRC. Only if no CRC can be had do size and time decide."""
     entry = other.entry
     if entry.crc32 == UNKNOWN and os.path.isfile(other.path):
         original = Source.local(other.path)

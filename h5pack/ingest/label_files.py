@@ -83,7 +83,7 @@ def _for_rows(own: Plan, recipe: Recipe, crc32: int) -> RowLabels:
 
 
 def _for_files(own: Plan, recipe: Recipe, crc32: int, paths: list[str]) -> FileLabels:
-    """The table has the keys down its first column or along its header, whichever names more files."""
+    """Labels of files, with their keys down the first column or along the header: whichever fits more."""
     # A key in the first row looks like a header, and a header of numbers like a row. pandas puts a counter
     # in the first column, which may look like keys too.
     headers = (True, None, False) if _column_names(own)[1] else (None, False, True)
@@ -157,7 +157,7 @@ def _as_block(columns: Block, names: list[str], fields: list[str]) -> Block:
 
 
 def _types(columns: list[str], fields: list[str], recipe: Recipe) -> Pairs:
-    """The types that the recipe gives to these fields, by their columns. Codes and files come later."""
+    """The recipe's types for these fields, by column. Categories and media are first read as text."""
     declared = declared_columns(replace(recipe, drop=(), field=()), tuple(fields))
     later = ("category", *MEDIA_TARGETS)
     return tuple((columns[n], "text" if str(to) in later else str(to)) for n, to in declared.items())

@@ -151,7 +151,7 @@ class NewField(Sink):
         """Check the number of the values that are taken in this block, and put them in their places."""
         with ExitStack() as stack:
             if self._places is not None:
-                self._scheduler.finish_chores()  # starting a store drops them
+                self._scheduler.finish_chores()  # `Commit.start` would drop those still waiting
                 path = f"{self._commit.writer.output.path}.values"
                 place = stack.enter_context(Destination(path, None, overwrite=True))
                 stack.callback(pathlib.Path(path).unlink, missing_ok=True)

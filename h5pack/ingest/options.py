@@ -12,6 +12,7 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from h5pack.errors import UsageError, quote
+from h5pack.files.names import ARROW_SUFFIXES, PARQUET_SUFFIXES
 from h5pack.files.urls import redact
 from h5pack.ingest.recipe import LAYOUTS, Recipe, as_path, flag_of
 from h5pack.scheduler import DEFAULT_MEMORY
@@ -25,7 +26,6 @@ Path: TypeAlias = "str | os.PathLike[str]"
 Sources: TypeAlias = "Path | Store | Iterable[Path] | Iterable[Store]"
 
 _PATHS = ("like", "labels", "root")
-_OTHER_OUTPUTS = (".parquet", ".parq", ".pq", ".arrow", ".feather")
 _CLASHES = (
     ("shuffle", "append", "a shuffled store cannot grow"),
     ("shuffle", "part", "shuffle the whole with `h5pack merge --shuffle`"),
@@ -96,7 +96,9 @@ class Options:
         if self.output in ("", "-"):
             raise UsageError("an HDF5 file cannot be written to a pipe; give -o a file name")
         suffix = os.path.splitext(redact(self.output))[1].lower()
-        if suffix in _OTHER_OUTPUTS and not (os.path.isfile(self.output) and is_hdf5(self.output)):
+        if suffix in PARQUET_SUFFIXES + ARROW_SUFFIXES and not (
+            os.path.isfile(self.output) and is_hdf5(self.output)
+        ):
             raise UsageError(
                 f"{redact(self.output)} would be an HDF5 file, whatever its name; give -o a name such as "
                 f"train.h5, from which `h5pack export train.h5 -o train{suffix}` makes that"

@@ -85,7 +85,7 @@ class Plan:
     #: Attached files give a single field, and a table of labels gives a field for each column.
     single: SingleField | None = None
     columns_apart: bool = False
-    #: What all the sources tell about each, even if this plan reads only some.
+    #: What readers may know of the other sources, even those that this plan does not read.
     company: Company = field(default_factory=Company)
     #: For attached files that go by name, the number of the one that is paired with each source's path.
     pairs: Mapping[str, int] | None = None
@@ -192,7 +192,7 @@ class Plan:
         ]
 
     def rules_for(self, format: str, settled: Rules | None) -> Rules | None:
-        """The rules that a reader is given. Records may lack the model's keys, and frames its row labels."""
+        """The rules for a format's reader: the settled ones, or else as much of the model's as applies."""
         model = self.model_rules
         if settled or format == "csv":
             return settled
@@ -206,7 +206,7 @@ class Plan:
 
     @property
     def transform_crc32s(self) -> list[int | None] | None:
-        """Stands for the transform's code and the values that it holds."""
+        """Checksums of the transform's code and of the values that it holds."""
         return [self.transform.code_crc32, self.transform.settings_crc32] if self.transform else None
 
     @property

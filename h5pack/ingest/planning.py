@@ -115,7 +115,7 @@ def with_samples(plan: Plan) -> Plan:
 
 
 def _repeats(listing: Listing, options: Options) -> list[Note]:
-    """A file that is named twice is read twice. One that comes twice in any other way is refused."""
+    """Warnings for files that are named twice. A file that comes twice in any other way is refused."""
     if len(options.sources) < 2 or listing.has_pipe:
         return []
     recipe, named = options.recipe, Counter(map(posixpath.normpath, options.sources))
@@ -174,7 +174,7 @@ def _inherit(recipe: Recipe, model: Existing | None, *, appending: bool) -> Reci
 
 
 def check_added_fields(recipe: Recipe, store: Existing) -> None:
-    """New rows need values for the fields that `h5pack attach` gave the old ones."""
+    """Refuse new rows that have no values for a field which `h5pack attach` gave the old ones."""
     for name, addition in store.manifest.added.items() if store.manifest else ():
         if name not in dict(recipe.attach) and not addition.optional:
             raise lacks_added_field(name)
@@ -242,7 +242,7 @@ def _without_known(plan: Plan, store: Existing) -> Plan:
 
 
 def _refuse_cut_files(plan: Plan, store: Existing) -> None:
-    """An append would pass over the rest of the file at which ``--max-rows`` stopped."""
+    """Refuse to append the file at which ``--max-rows`` stopped, as its rest would be passed over."""
     for run, sources, rows in store.runs():
         if run.recipe.get("max_rows") == len(rows):
             cut = max(number for number in sources if store.entries[number].role == Role.ROWS)

@@ -19,6 +19,7 @@ from h5pack.formats.options import MEDIA_TARGETS, Layout, Target
 from h5pack.formats.registry import FORMATS
 from h5pack.schema import DType, Field, field_names
 from h5pack.storage.existing import Existing
+from h5pack.storage.format import TIME_UNITS
 from h5pack.system import spell
 
 Pairs: TypeAlias = tuple[tuple[str, str], ...]
@@ -32,7 +33,6 @@ _PAIRS = {
     "path_field": "NAME=REGEX",
     "categories": "NAME=A,B,C or NAME=@FILE",
 }
-_TIME_UNITS = ("D", "h", "m", "s", "ms", "us", "ns")
 LAYOUTS = ("stack", "concat", "ragged")
 _DELIMITER_NAMES = {"\\t": "\t", "tab": "\t", "space": " "}
 
@@ -207,7 +207,7 @@ class Recipe:
         unset = {
             each.name for each in fields(self) if getattr(self, each.name) == each.default
         } - _NOT_INHERITED
-        if older.format != "bytes":  # that says what a row is, and the others only how files were saved
+        if older.format != "bytes":  # only this format decides what a row is, so only it is inherited
             unset.discard("format")
         return replace(self, **{name: getattr(older, name) for name in unset})
 
@@ -267,7 +267,7 @@ def parse_target(name: Any) -> Target:
     except (TypeError, ValueError, SyntaxError):
         dtype = np.dtype(object)
     if dtype.kind in "biufc" or (
-        dtype.kind in "Mm" and np.datetime_data(dtype) in [(u, 1) for u in _TIME_UNITS]
+        dtype.kind in "Mm" and np.datetime_data(dtype) in [(u, 1) for u in TIME_UNITS]
     ):
         return dtype.newbyteorder("=")
     raise UsageError(

@@ -26,7 +26,7 @@ class RowBuffer:
     def __init__(self, fields: Mapping[str, Field], targets: Mapping[str, Target]) -> None:
         self._fields = fields
         self._rounded = targets.keys()
-        # Any other target means two casts, of which the first may round or fail.
+        # A target other than the field's type would need two casts, which only the general path makes.
         self._usable = bool(fields) and not any(field.coded or field.encoding for field in fields.values())
         self._usable &= all(
             key in fields and to == (fields[key].kind if isinstance(to, str) else fields[key].dtype)

@@ -55,7 +55,7 @@ class Rows:
 
     block: Block = field(default_factory=dict)
     headings: Mapping[str, Heading] = field(default_factory=dict)
-    #: Sources count from the first one that the store has not yet recorded, and ``paths`` names them.
+    #: Source 0 is the first one that the store has not yet recorded. ``paths`` names the sources.
     segments: Segments = Segments.single()  # noqa: RUF009
     paths: Sequence[str] = ()
     line_numbers: Array | range | None = None
@@ -70,7 +70,7 @@ class Rows:
         return replace(self, block={**self.block, **fields})
 
     def changed(self, names: Iterable[str]) -> Rows:
-        """The same rows, where the attributes of these fields tell only of the sources."""
+        """Mark these fields as changed: ``units`` becomes ``source_units``, and so for each attribute."""
         told = {name: own for name in names if (own := self.headings.get(name)) and own.attrs}
         headings = {name: replace(own, attrs=of_source(own.attrs)) for name, own in told.items()}
         return replace(self, headings={**self.headings, **headings}) if told else self

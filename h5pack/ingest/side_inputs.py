@@ -94,9 +94,9 @@ def _with_model_text(plan: Plan) -> Recipe:
 
 
 def _attached(plan: Plan, name: str) -> Plan:
-    """Attached files give plain rows: a 1-D array is a column, and only --stack and --ragged carry over."""
+    """The finished plan of one attached field. Of the sources' layout it takes only --stack or --ragged."""
     own = plan.joins.attached[name].with_recipe(layout=_attached_layout(plan, name))
-    # A transform gets attached rows in its task, from where the conversion cannot start again.
+    # A transform gets attached rows inside its task, which cannot ask for a restart with wider types.
     frozen = plan.frozen or plan.transform_gets_attached
     own = attached_plan(own, name, _with_model_text(plan), plan.model_schema, frozen=frozen)
     if own.single is None or own.pairs is None or plan.recipe.unmatched != "missing":

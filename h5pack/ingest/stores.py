@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from h5pack.storage.read.planned import Ahead
     from h5pack.storage.write.originals import Original
 
-# Copying takes so little time that a step's Python would show with less.
+# Copying is so fast that, with smaller steps, Python's overhead would be a large share of it.
 _COPY_BYTES = 2 * BLOCK_BYTES
 
 
@@ -134,14 +134,15 @@ class Copier:
 
     def _is_cold(self, first: int, last: int) -> bool:
         """Whether the part of the file where these rows are likely to lie is out of the page cache."""
-        for info in self._bulk.uncached:
-            start, stop = (info.file.size * row // len(self._store) for row in (first, last))
-            return start < stop and not is_cached(info.file.descriptor, range(start, stop))
-        return False
+        if not self._bulk.uncached:
+            return False
+        file = next(iter(self._bulk.uncached)).file
+        start, stop = (file.size * row // len(self._store) for row in (first, last))
+        return start < stop and not is_cached(file.descriptor, range(start, stop))
 
 
 def _find_bulk(store: Store) -> Ahead:
-    """The large datasets to read round the page cache if they are cold. Compressed ones are read twice."""
+    """The large datasets to read round the page cache. Not compressed ones, which are read twice."""
     from h5pack.storage.read.planned import Ahead
 
     files = store._view.files

@@ -130,7 +130,7 @@ class Sync:
     def _watch_moves(
         self, moves: Mapping[str, str], open_old: Callable[[], Store], *, every_file: bool
     ) -> MovedRows | None:
-        """What tells whether rows move within the files that have changed, or within every file."""
+        """A watch for rows that move within the changed files or, with ``every_file``, within any."""
         manifest, entries = self._manifest, self._old.entries
         paths = list(self.plan.listing.take(np.flatnonzero(~self._changes.unchanged | every_file)).paths())
         if manifest.moved_in or not paths:

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from h5pack.processes import Processes
 
 _MAX_FILES_PER_TASK = 512
-# A task of several files holds this much. Less would not hide its Python, and more would leave the cache.
+# The size of a task of several files: enough to hide Python's overhead, and within the CPU's cache.
 _MIN_TASK_BYTES, _MAX_TASK_BYTES = BLOCK_BYTES // 2, 4 * BLOCK_BYTES
 _SMALL_FILE_BYTES = 256 * KIB
 # Small sources make this many tasks, where they can, so that every worker gets some.
@@ -64,7 +64,7 @@ class Tasks:
         """The rules by which the sources are being read."""
         return self.reader.builder.aligner.rules
 
-    def results(self, alone: Callable[[], bool] = bool) -> Generator[Result]:
+    def results(self, alone: Callable[[], bool] = lambda: False) -> Generator[Result]:
         """The results of all tasks, in order. Workers read ahead, but not while ``alone()`` is true."""
         try:
             with closing(self._scheduler.results(self._tasks(), lambda: self._alone() or alone())) as steps:
@@ -137,7 +137,7 @@ class Tasks:
             slow = (whole or packed or not first.is_local) and not in_turn
             return Task(steps, decoded if whole else 0, slow=slow)
         bundles = len(sources) > 1 and not plan.transform and (format == "bytes" or not packed)
-        bundles &= not plan.recipe.media_types or format == "image"  # paths are seen from their own table
+        bundles &= not plan.recipe.media_types or format == "image"  # a path is relative to its own table
         if bundles and nbytes > len(sources) * _SMALL_FILE_BYTES:
             bundles = loads_whole(format) and self._can_bundle_large(sources, sizes, format)
         steps = self._measured(self._small_files(sources, sizes, format if bundles else None), nbytes)

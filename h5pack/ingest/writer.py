@@ -171,7 +171,7 @@ class Writer:
         if given.keys() != self._fields.keys():
             raise DataError(f"these rows have the fields {quote_some(given)}, not {quote_some(self._fields)}")
         for key, field in self._fields.items():
-            if field.columns:  # refuses other names
+            if field.columns:  # `widen` raises if the columns have other names
                 widen(field, replace(field, columns=found.headings[key].columns))
         remedy = "name a type that holds it in Writer(dtype=...)"
         fields = self._fields | {key: self._varied(key, given[key]) for key in self._ragged & given.keys()}
@@ -196,9 +196,8 @@ class Writer:
 
     def _as_rows(self, rows: Any) -> Rows:
         """A copy of the caller's values, under the caller's keys."""
-        if isinstance(
-            rows, Mapping
-        ):  # or a few arrays of one length could be taken for a tuple such as (x, y)
+        # Ragged fields are converted first, or a few arrays of one length could pass for a tuple (x, y).
+        if isinstance(rows, Mapping):
             listed = (key for key in self._ragged & rows.keys() if isinstance(rows[key], list))
             arrays = [key for key in listed if all(type(row) is np.ndarray for row in rows[key])]
             rows = {**rows, **{key: as_values(rows[key], key) for key in arrays}}

@@ -83,7 +83,7 @@ def _spell(values: Array, *, missing: str, alone: bool) -> Any:
 
 
 def _floats(values: Array, alone: bool) -> Any:
-    """Whole ones end in ``.0`` only when ``alone`` in their field, which would else be read as integers."""
+    """Floats as text. With ``alone``, whole ones end in ``.0``, or that column would read as integers."""
     # Integers are quicker to spell, and Arrow would give large ones an exponent.
     with np.errstate(invalid="ignore"):
         integers = values.astype(np.int64)

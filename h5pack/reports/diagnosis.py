@@ -12,6 +12,7 @@ from os.path import commonprefix
 from string import digits
 
 from h5pack.storage.chunking import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
+from h5pack.storage.read.geometry import without_axis
 from h5pack.storage.read.survey import Dataset
 from h5pack.units import KIB, count, format_size
 
@@ -33,10 +34,10 @@ class Footprint:
 
     @classmethod
     def of(cls, dataset: Dataset, axis: int) -> Footprint:
-        row_bytes = dataset.dtype.itemsize * prod(without(dataset.shape, axis))
+        row_bytes = dataset.dtype.itemsize * prod(without_axis(dataset.shape, axis))
         if dataset.chunks is None:
             return cls(row_bytes, 0, row_bytes, 1)
-        across = zip(without(dataset.shape, axis), without(dataset.chunks, axis), strict=True)
+        across = zip(without_axis(dataset.shape, axis), without_axis(dataset.chunks, axis), strict=True)
         chunks = prod(-(-length // side) for length, side in across)
         return cls(row_bytes, chunks, chunks * dataset.chunk_bytes, dataset.chunks[axis])
 
@@ -45,10 +46,6 @@ class Footprint:
 class Finding:
     code: str
     message: str
-
-
-def without(sides: tuple[int, ...], axis: int) -> tuple[int, ...]:
-    return sides[:axis] + sides[axis + 1 :]
 
 
 def find_faults(dataset: Dataset, axis: int, *, planned: bool) -> list[Finding]:

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from h5pack import system
 from h5pack.errors import StoreError, UsageError
+from h5pack.files.names import ARROW_SUFFIXES, PARQUET_SUFFIXES
 from h5pack.files.urls import is_url, redact
 from h5pack.reading.arrow import ArrowRows
 from h5pack.reading.store import Store
@@ -21,7 +22,6 @@ from h5pack.scheduler import Scheduler
 from h5pack.storage.locks import OutputLock, open_side_file
 from h5pack.units import KIB, MIB
 
-_PARQUET, _ARROW = (".parquet", ".parq", ".pq"), (".arrow", ".feather")
 _SAMPLE_VALUES = 20_000
 
 
@@ -30,22 +30,22 @@ def export(
     output: str | os.PathLike[str],
     *,
     overwrite: bool = False,
-    progress: Callable[[int], object] = int,
+    progress: Callable[[int], object] = lambda rows: None,
 ) -> None:
     """Write a store or a view, with the columns of `Store.to_arrow`, to a ``.parquet`` or ``.arrow`` file.
 
-    ``output`` is a path or a URL, and appears whole or not at all. ``progress`` is told the rows written.
+    ``output`` is a path or a URL, and appears whole or not at all. ``progress`` gets the rows so far.
     """
     if not isinstance(store, Store):
         raise UsageError(f"export takes what h5pack.open gives, or a view of it, not {type(store).__name__}")
     output = system.spell(os.fspath(output))
     suffix = os.path.splitext(redact(output))[1].lower()
-    if suffix not in _PARQUET + _ARROW:
+    if suffix not in PARQUET_SUFFIXES + ARROW_SUFFIXES:
         raise UsageError(f"{redact(output)} must end in .parquet or .arrow; `h5pack cat` prints CSV")
-    rows = ArrowRows(store)
+    rows, is_parquet = ArrowRows(store), suffix in PARQUET_SUFFIXES
     # Parquet's footer, which is held in memory, has an entry for each column of each row group.
     group_bytes = min(max(32 * MIB, 128 * KIB * len(rows.schema)), 256 * MIB)
-    part_bytes = group_bytes if suffix in _PARQUET else rows.batch_bytes
+    part_bytes = group_bytes if is_parquet else rows.batch_bytes
 
     def read(slices: list[slice]) -> Any:
         return pa.Table.from_batches(map(rows.batch, slices), rows.schema)
@@ -55,8 +55,8 @@ def export(
     inputs = [member.file.path for member in store._view.files.members]
     with (
         whole_file(output, inputs, overwrite) as file,
-        _parquet_writer(rows, file) if suffix in _PARQUET else pa.ipc.new_file(file, rows.schema) as writer,
-        # A quarter of this is read ahead: the part that is being written, and the next.
+        _parquet_writer(rows, file) if is_parquet else pa.ipc.new_file(file, rows.schema) as writer,
+        # The scheduler holds a quarter of this: the part that is being written, and the next.
         Scheduler(memory=max(8 * part_bytes, 64 * MIB)) as scheduler,
         closing(scheduler.in_order((partial(read, part), part_bytes) for part in parts)) as tables,
     ):
@@ -94,11 +94,7 @@ def whole_file(output: str, inputs: list[str], overwrite: bool) -> Iterator[Any]
             raise StoreError(f"{each} is not a regular file; write to another name")
     if any(_same(one, other) for one in (name, work, f"{path}.lock") for other in inputs):
         raise StoreError(f"{name} is both the input and the output; write to another file")
-    try:
-        lock = OutputLock(path)
-    except OSError as error:
-        reason = "its folder does not exist" if isinstance(error, FileNotFoundError) else error.strerror
-        raise StoreError(f"{name} cannot be written: {reason}") from error
+    lock = OutputLock(path, name)
     try:
         if not overwrite and (remote.exists(output) if is_remote else _has_bytes(path)):
             raise StoreError(f"{name} exists; --overwrite replaces it")

@@ -8,7 +8,8 @@ from collections.abc import Collection, Sequence
 from itertools import count, filterfalse, islice
 
 from h5pack.files.urls import is_url
-from h5pack.reports.diagnosis import pattern_of, without
+from h5pack.reports.diagnosis import pattern_of
+from h5pack.storage.read.geometry import without_axis
 from h5pack.storage.read.survey import Dataset, within
 from h5pack.system import shell_word
 
@@ -53,7 +54,7 @@ class Remedies:
             if self._matches(pattern) == {d.path for parent in parents for d in self._children[parent]}:
                 return pattern
         pattern = self._pattern({dataset.path for dataset in family})
-        alike = len({without(dataset.shape, self._axis) for dataset in family}) == 1
+        alike = len({without_axis(dataset.shape, self._axis) for dataset in family}) == 1
         if alike and self._matches(pattern) == {dataset.path for dataset in family}:
             return pattern
         return pattern_of([max(family, key=lambda dataset: dataset.nbytes).path])
@@ -87,7 +88,8 @@ class Remedies:
             if len({dataset.shape[self._row_axis(dataset)] for dataset in datasets}) > 1:
                 return False
             rows = (
-                (d.path.rpartition("/")[2], d.dtype, without(d.shape, self._row_axis(d))) for d in datasets
+                (d.path.rpartition("/")[2], d.dtype, without_axis(d.shape, self._row_axis(d)))
+                for d in datasets
             )
             schemas.add(frozenset(rows))
         return len(schemas) == 1

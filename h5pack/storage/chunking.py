@@ -17,7 +17,7 @@ MAX_CHUNK_BYTES = MIB
 # writing each chunk allows. An uncompressed row is read in place, and checked with its page or chunk.
 _RANDOM_CHUNK_BYTES = {True: 16 * KIB, False: 64 * KIB}
 _MAX_PADDING = 0.01
-# Part of the format. A disk reads less than this no faster.
+# The size of a page is part of the format. Reading less than this from a disk saves no time.
 _PAGE_BYTES = 4 * KIB
 _MIN_CACHE_BYTES = 16 * MIB
 # Tiles do not cut an axis of a few channels, nor rows with just two axes unless both are long.
@@ -117,7 +117,7 @@ class Cache:
 
 
 def plan_cache(row_span_bytes: int, chunk_bytes: int, nbytes: int | None = None) -> Cache:
-    """A cache with room for the chunks that two rows touch, and a prime 10 slots for each chunk that fits.
+    """A cache with room for the chunks that two rows touch. Its slots are a prime number, 10 a chunk.
 
     ``row_span_bytes`` is the size of all chunks under the widest row, ``chunk_bytes`` the smallest chunk.
     """

@@ -45,7 +45,8 @@ FACT_COLUMNS = ("size", "mtime_ns", "crc32", "role")
 SEGMENT_COLUMNS = ("first_row", "source", "source_row")
 ORIGIN_COLUMNS = ("source", "source_row")
 
-_TIME_UNITS = {
+#: The units that a stored time may have, each with its name in the CF conventions.
+TIME_UNITS = {
     "D": "days",
     "h": "hours",
     "m": "minutes",
@@ -210,7 +211,7 @@ def _field_record(each: Field) -> dict[str, Any]:
 
 
 def _parse_field(record: dict[str, Any]) -> Field:
-    if not re.fullmatch(rf"bfloat16|[<>|]([biufc]\d+|[Mm]8\[({'|'.join(_TIME_UNITS)})\])", record["dtype"]):
+    if not re.fullmatch(rf"bfloat16|[<>|]([biufc]\d+|[Mm]8\[({'|'.join(TIME_UNITS)})\])", record["dtype"]):
         raise ValueError(f"field {record['name']!r} has no known type")
     dtype = BFLOAT16 if record["dtype"] == "bfloat16" else np.dtype(record["dtype"])
     shape = tuple(_typed(side, int) for side in record["shape"])
@@ -258,7 +259,7 @@ def dtype_in_file(dataset: h5py.Dataset) -> DType:
 
 def time_units(dtype: DType) -> str:
     """The CF ``units`` attribute of a datetime or duration type."""
-    unit = _TIME_UNITS[np.datetime_data(dtype)[0]]
+    unit = TIME_UNITS[np.datetime_data(dtype)[0]]
     return f"{unit} since 1970-01-01 00:00:00" if dtype.kind == "M" else unit
 
 

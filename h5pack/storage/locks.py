@@ -42,8 +42,16 @@ class OutputLock:
     the lock of a process that has died is taken over, but only on the same machine.
     """
 
-    def __init__(self, output: str) -> None:
+    def __init__(self, output: str, name: str) -> None:
+        """``name`` is what errors call the output."""
         self._path = f"{output}.lock"
+        try:
+            self._acquire(output)
+        except OSError as error:
+            reason = "its folder does not exist" if isinstance(error, FileNotFoundError) else error.strerror
+            raise StoreError(f"{name} cannot be written: {reason}") from error
+
+    def _acquire(self, output: str) -> None:
         while True:
             try:
                 self._descriptor, new = open_side_file(self._path, os.O_CREAT | os.O_EXCL), True

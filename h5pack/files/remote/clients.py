@@ -144,7 +144,7 @@ class Client:
         return self.probe(path)[0]
 
     def files_under(self, root: str, lead: str) -> Iterator[File]:
-        """The files at any depth, by their paths from ``root``. Those not starting with ``lead`` may lack."""
+        """All files below ``root``, by their paths from it. Only those starting with ``lead`` are needed."""
         from fsspec.core import strip_protocol
 
         base = strip_protocol(self._url(root)).rstrip("/") + "/"

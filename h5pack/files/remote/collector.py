@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
-# Not empty during a collection. It is filled by a built-in, so that no thread can get in between.
+# Not empty during a collection. A built-in fills it, as a Python callback could be interrupted by a thread.
 _COLLECTING: dict[str, object] = {}
 
 

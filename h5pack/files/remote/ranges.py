@@ -267,7 +267,7 @@ class _Threads:
         self._queue: SimpleQueue[weakref.ref[Fetch]] = SimpleQueue()
         self._lock = threading.Lock()
         self._unstarted = _THREADS[lane]
-        # Threads that wait, less the fetches that do.
+        # The idle threads, less the fetches in the queue.
         self._spare = 0
 
     def submit(self, fetch: Fetch) -> None:

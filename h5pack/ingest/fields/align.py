@@ -144,7 +144,7 @@ class Aligner:
 
 
 def with_columns(table: Table, recipe: Recipe) -> Table:
-    """A bare 2-D array is a table of c0, c1, ... (or of its own labels) when flags pick columns of it."""
+    """Turn a bare 2-D array into a table of c0, c1, ... (or of its labels), if flags pick columns of it."""
     specs = {*recipe.drop, *(spec for _, spec in recipe.field)} - {"data"}
     if not specs or table.traits is not None or table.names != ("data",) or table.one_row:
         return table

@@ -271,7 +271,7 @@ def _parse_list(cell: str) -> list[str] | None:
 
 
 def _name_of(number: Any) -> str:
-    """3 and 3.0 are spelled alike, since a gap in a shard turns one into the other."""
+    """A value as text. 3 and 3.0 are spelled alike, since a gap in a shard turns one into the other."""
     if number is None or number != number:
         return ""
     # NumPy would give a float32 an exponent long before a float64 gets one.

@@ -112,7 +112,7 @@ class FieldChoice:
             return np.zeros(len(self._names), bool)
         traits = self._rules.traits
         poolable: Array = traits & (_NOT_NUMBERS | Trait.INDEX) == 0
-        # A column such as 1,234 is text without the trait, as it may yet settle as numbers.
+        # Cells such as 1,234 are held as text while the decimal mark is unknown, but lack the trait TEXT.
         poolable[[n for n, values in table.others.items() if isinstance(values, Text)]] = False
         big = traits & Trait.BIG != 0
         if big.any():
@@ -189,7 +189,7 @@ class FieldChoice:
         return block
 
     def _column(self, table: Table, position: int, traits: Array | None) -> Values:
-        """One column in its own type. Text is parsed into float64, so whole numbers are turned back."""
+        """One column in its own type. A column that is empty here takes the kind that it has elsewhere."""
         values = table.column(position)
         if traits is None or table.traits is None or not isinstance(values, np.ndarray):
             return values
@@ -199,11 +199,8 @@ class FieldChoice:
         ):
             return _blanks(len(values), int(traits[position]))
         target = self._declared.get(position)
-        if values.dtype == np.float64 and not (isinstance(target, np.dtype) and target.kind in "fc"):
-            seen = traits[position] & _NUMBER_TRAITS
-            if seen in (Trait.INT, Trait.BOOL):
-                return values.astype(np.int64 if seen == Trait.INT else bool)
-        return values
+        wants_floats = isinstance(target, np.dtype) and target.kind in "fc"
+        return values if wants_floats else in_own_type(values, traits[position])
 
     def _gather(self, table: Table, planned: _PlannedField, traits: Array) -> Array:
         if table.grid is not None and np.array_equal(table.grid_columns, planned.positions):
@@ -220,6 +217,14 @@ class FieldChoice:
             self._column(table, n, traits) if whole else table.column(n) for n in planned.positions.tolist()
         ]
         return _side_by_side(columns, planned, [self._names[n] for n in planned.positions])
+
+
+def in_own_type(values: Array, traits: int) -> Array:
+    """A column that was parsed as float64, as integers or booleans if its traits show nothing else."""
+    seen = traits & _NUMBER_TRAITS
+    if values.dtype == np.float64 and seen in (Trait.INT, Trait.BOOL):
+        return values.astype(np.int64 if seen == Trait.INT else bool)
+    return values
 
 
 def _side_by_side(columns: list[Any], planned: _PlannedField, names: list[str]) -> Array:

@@ -47,9 +47,9 @@ class Fingerprint:
         self._files: dict[str, int] = {}
         self._seen: dict[int, tuple[Any, str]] = {}
         self._add_files(vars(module) if module else {})
-        #: Stands for its code as loaded and its values. It is random if some value cannot be examined.
+        #: A checksum of its loaded code and its values. It is random if some value cannot be examined.
         self.settings_crc32 = isal_zlib.crc32(self._digest(function).encode())
-        #: Stands for the files of the user's modules.
+        #: A checksum of the files of the user's modules.
         self.code_crc32 = isal_zlib.crc32(repr(sorted(self._files.values())).encode())
         self._seen.clear()
 
@@ -109,7 +109,7 @@ class Fingerprint:
         return [kind, *(list(part) if isinstance(part, Iterator) else part for part in reduced)]
 
     def _namespace_parts(self, value: ModuleType | type) -> list[Any]:
-        """The user's modules and classes count with their contents, and a library's by name."""
+        """What to hash of a module or class: its contents if it is the user's, and else its name."""
         home = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
         if home is not None and not self._is_own(home.__name__):
             self.libraries.add(home.__name__)

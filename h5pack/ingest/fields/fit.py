@@ -74,7 +74,7 @@ class Fitter:
         return field
 
     def _drop_floor_if_it_hurts(self, rows: Rows, found: Schema) -> None:
-        """A floor of float64 cannot hold the large integers that have replaced the floats."""
+        """Go back to a field's own integer type, if the floor's float type cannot hold its values."""
         assert self.schema is not None
         for field, other in zip(self.schema, found, strict=False):
             with suppress(DataError):  # `fit` reports fields that do not agree
@@ -99,7 +99,7 @@ def lists_to_arrays(rows: Rows, schema: Schema) -> Rows:
 
 
 def turn_like(rows: Rows, schema: Schema) -> Rows:
-    """The rows with their named axes in the schema's order, and their times from its origins."""
+    """The rows with their named axes in the schema's order, and times counted from the schema's epoch."""
     for field in schema:
         heading = rows.headings.get(field.name) if field.attrs else None
         if heading and field.name in rows.block and heading.attrs != field.attrs:
@@ -110,7 +110,7 @@ def turn_like(rows: Rows, schema: Schema) -> Rows:
 
 
 def _check_repeated(field: Field, other: Field) -> None:
-    """An array such as a goal passes for steps in an episode that happens to be as long as it is."""
+    """Refuse an array that is cut into rows in one episode, as long by chance, and repeated in another."""
     if field.kind == other.kind == "array" and len(field.shape) != len(other.shape):
         name = field.original or field.name
         raise DataError(

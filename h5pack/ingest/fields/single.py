@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from h5pack.errors import DataError, quote_some
-from h5pack.formats.rules import Rules, Trait
+from h5pack.formats.rules import Rules
 from h5pack.ingest.fields.cast import cast_fields
+from h5pack.ingest.fields.choose import in_own_type
 from h5pack.ingest.recipe import Recipe
 from h5pack.ingest.rows import Heading, Rows
 from h5pack.schema import Field
-
-_OWN_TYPES = {Trait.INT: np.int64, Trait.BOOL: np.bool_}
 
 
 @dataclass(frozen=True)
@@ -35,11 +34,8 @@ class SingleField:
         heading = Heading(old.columns, loose=old.loose, attrs=old.attrs, integers=old.integers)
         if rules and old.columns and len(old.columns) == 1 and isinstance(values, np.ndarray):
             # A table of one column is that column, in its own type.
-            seen = rules.traits[rules.find(old.columns[0]) or 0] & (
-                Trait.BOOL | Trait.INT | Trait.FLOAT | Trait.GAP
-            )
-            own = _OWN_TYPES.get(int(seen)) if values.dtype == np.float64 else None
-            values, heading = values[..., 0].astype(own or values.dtype), Heading()
+            traits = rules.traits[rules.find(old.columns[0]) or 0]
+            values, heading = in_own_type(values[..., 0].copy(), traits), Heading()
         return cast_fields(
             replace(rows, block={self.name: values}, headings={self.name: heading}), self.recipe
         )

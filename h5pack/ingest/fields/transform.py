@@ -28,7 +28,7 @@ from h5pack.system import spell
 
 # The values of a field that are looked at to see whether its columns have been reordered.
 _SAMPLE_VALUES = 4096
-# These have no settings that change a result, but for NumPy's, which go along with the transform.
+# Libraries that behave alike in a fresh process. NumPy has settings, but the transform carries those.
 _WITHOUT_SETTINGS = {"h5pack", "h5py", "imagecodecs", "numpy", "scipy", *sys.stdlib_module_names}
 _WITHOUT_SETTINGS -= {"calendar", "contextvars", "csv", "decimal", "locale", "mimetypes"}
 

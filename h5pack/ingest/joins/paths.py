@@ -93,7 +93,7 @@ def _check_partition(rows: Rows, files: list[str], name: str, na: tuple[str, ...
 
 
 def _spells(word: str, value: Any, na: tuple[str, ...]) -> bool:
-    """Whether a folder's name is this value. It may give a time in a coarser unit."""
+    """Whether a word from a folder's name stands for this value. A time may be given in a coarser unit."""
     if word.lower() == str(value).lower() or (means_missing(word, na) and means_missing(str(value), na)):
         return True
     with suppress(ValueError):
@@ -110,7 +110,7 @@ def _spells(word: str, value: Any, na: tuple[str, ...]) -> bool:
 def find_partitions(paths: Iterable[str], arguments: Sequence[str], recipe: Recipe) -> dict[str, str]:
     """The keys of folders such as ``year=2023``, each with its type: int64, float64, category or `DROPPED`.
 
-    A folder that every argument names is where the data lies, and says nothing of its rows.
+    Folders that all the arguments begin with are ignored: they only say where the data lies.
     """
     steps = zip(*(posixpath.normpath(redact(each)).split("/") for each in arguments), strict=False)
     named = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, steps)]

@@ -14,7 +14,7 @@ from h5pack.reading.store import Store
 from h5pack.schema import Array, Block, Coded, Field, Ragged, Text, Values
 from h5pack.units import MIB
 
-# About this many old rows are remembered, chosen by their hash. It takes in this many values of each field.
+# About how many old rows are remembered, chosen by their hash, and how many values of a field are hashed.
 _MOST_ROWS = 1 << 18
 _MOST_VALUES = 64
 
@@ -22,7 +22,7 @@ _MOST_VALUES = 64
 class MovedRows:
     """Looks for an old row of a changed source that comes again, but no longer in its place.
 
-    Adding rows at the end and correcting values move none. Rows that equal others tell nothing.
+    Adding rows at the end, or correcting values, moves no row. Rows that have duplicates are ignored.
     """
 
     def __init__(

@@ -58,7 +58,7 @@ class Progress:
     def begin(self, result: Result) -> Result:
         """The result, with a warning if it ends a file that had no rows.
 
-        The rest of a bad file counts for nothing, as how much of it was read varies.
+        After an error, the file's later results are emptied, as their number depends on the workers.
         """
         if self._failed:
             return Result(entries=result.entries, files=result.files)

@@ -24,7 +24,7 @@ class Types:
         skip, episodes = plan.reading.skip_bad_rows, bool(plan.reading.rows_like)
         self._fitter = Fitter(plan.schema, plan.floor, frozen=plan.frozen, skip=skip, episodes=episodes)
         self._rules: Rules | None = None
-        # The fields of the sources that `h5pack attach` has replaced, which only verifying meets.
+        # `verify --sources` must ignore the fields of the sources that `h5pack attach` has replaced.
         added = plan.model.manifest.added if plan.model and plan.model.manifest else {}
         self._replaced = added.keys() - {field.name for field in plan.schema or ()}
         self._checked_flags = False
@@ -36,7 +36,7 @@ class Types:
         return self.outgrown or self._fitter.widened
 
     def learn(self, result: Result, used: Rules | None) -> Result:
-        """Add what a result that was read by the rules ``used`` has shown."""
+        """Widen the rules by what a result has shown. ``used`` are those that it was read by."""
         self._rules = self._rules or used
         if result.rules and self._rules and used and not used.frozen:
             self._rules = self._rules.joined(result.rules)

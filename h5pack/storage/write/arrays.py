@@ -28,7 +28,7 @@ from h5pack.units import KIB, MIB
 if TYPE_CHECKING:
     from h5pack.storage.write.originals import Copied, Original
 
-# Large enough to hide the cost of a chore, small enough to stay in the CPU's last cache.
+# A slab is large enough to hide the scheduler's overhead, and small enough for the CPU's last cache.
 _MIN_SLAB_BYTES = 256 * KIB
 _MAX_SLAB_BYTES = 8 * MIB
 _MAX_LOOSE_PIECES = 256
@@ -86,7 +86,7 @@ class Slabs:
 
 
 class _Copying(NamedTuple):
-    """From ``start`` on, each row is that of the original which lies ``shift`` further, in like chunks."""
+    """From ``start`` on, row ``n`` is the original's row ``n + shift``, in chunks that are encoded alike."""
 
     original: Original
     shift: int

@@ -182,7 +182,7 @@ class Encoding:
 
 
 def _without_gaps(pieces: list[Array]) -> Iterator[Array]:
-    """Large rows with gaps between them, as from a bundle of files, come one by one and need no copy."""
+    """Split pieces of large rows with gaps between them, as from a bundle, into rows. That saves a copy."""
     for piece in pieces:
         has_gaps = len(piece) and piece[0].flags.c_contiguous and not piece.flags.c_contiguous
         if has_gaps and piece[0].nbytes >= 256 * KIB:

@@ -79,7 +79,7 @@ class FieldWriter:
             )
 
     def write(self, values: Values, copied: Copied | None = None) -> None:
-        """``copied`` counts only if it is about these very values, and not those they were made from."""
+        """Append values. ``copied`` is used only if they are still the very array that it names."""
         assert not isinstance(values, Coded)
         if self._tile and isinstance(values, Ragged):
             values = to_tiles(values, self._tile)

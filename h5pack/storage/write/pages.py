@@ -11,7 +11,7 @@ from h5pack.schema import Array
 from h5pack.storage import format as layout
 from h5pack.units import KIB
 
-# The sums in one chunk of the record, and the pages that a dataset must have to be given one.
+# How many sums a chunk of the record holds, and how many pages a dataset needs to get a record.
 _CHUNK_SUMS, _LEAST_SUMS = 4 * KIB, KIB
 
 
@@ -38,7 +38,7 @@ class PageSumWriter:
 
     def add(self, sums: Array) -> None:
         """The sums of the next chunks, with a row for each."""
-        self._waiting.append(np.maximum(sums.reshape(-1), 1))  # no data has the checksum 1
+        self._waiting.append(np.maximum(sums.reshape(-1), 1))  # 0 means unknown, so it is stored as 1
         self._stop += sums.size
         if self._stop - self._start >= _CHUNK_SUMS:
             self.flush()
