@@ -91,36 +91,50 @@ class Augmentation:
 
         The fields share one place, and those that differ by a whole factor, as do their crops, stay in step.
         """
-        sizes = {name: np.array([side or 0 for side in size]) for name, size in self.crop.items()}
-        slacks = {
-            name: (shapes[name][:, : len(own)] - own).clip(0) * (own > 0) for name, own in sizes.items()
+        cut = {name: np.flatnonzero(size).tolist() for name, size in self.crop.items()}
+        sizes = {name: np.array([self.crop[name][axis] for axis in own], int) for name, own in cut.items()}
+        extents = {name: shapes[name][:, own] for name, own in cut.items()}
+        slacks = {name: (extents[name] - own).clip(0) for name, own in sizes.items()}
+        # Fields that cut equally many axes cut the same ones, wherever each keeps its channels.
+        axes = {
+            name: min(each for each in cut.values() if len(each) == len(own)) for name, own in cut.items()
         }
         starts = {name: slack // 2 for name, slack in slacks.items()}
         if seeds is not None and sizes:
-            words = [hash_rows(places, _SALT, *seeds, axis) for axis in range(max(map(len, sizes.values())))]
+            words = [
+                hash_rows(places, _SALT, *seeds, axis) for axis in range(max(map(len, self.crop.values())))
+            ]
             shares = (np.column_stack(words) >> np.uint64(11)) / 2**53
-            starts = {
-                n: (shares[:, : own.shape[1]] * (own + 1)).astype(np.int64) for n, own in slacks.items()
-            }
+            starts = {n: (shares[:, axes[n]] * (own + 1)).astype(np.int64) for n, own in slacks.items()}
         for small, large in combinations(sorted(sizes, key=lambda name: sizes[name].prod()), 2):
-            if len(sizes[small]) != len(sizes[large]):
-                continue
-            factor = sizes[large] // sizes[small].clip(1)
-            in_step = (sizes[small] * factor == sizes[large]) & (slacks[small] * factor == slacks[large])
-            starts[large] = np.where(in_step, starts[small] * factor, starts[large])
-            if self.crop[small] == self.crop[large]:
-                self._check_alike(small, large, shapes, in_step.all(axis=1))
-        return starts
+            _, ours, theirs = np.intersect1d(axes[small], axes[large], return_indices=True)
+            factor = sizes[large][theirs] // sizes[small][ours]
+            in_step = (sizes[small][ours] * factor == sizes[large][theirs]) & (
+                slacks[small][:, ours] * factor == slacks[large][:, theirs]
+            )
+            starts[large][:, theirs] = np.where(
+                in_step, starts[small][:, ours] * factor, starts[large][:, theirs]
+            )
+            if np.array_equal(sizes[small], sizes[large]):
+                self._check_alike(small, large, extents, in_step.all(axis=1))
+        corners = {name: np.zeros((len(places), len(size)), np.int64) for name, size in self.crop.items()}
+        for name, own in corners.items():
+            own[:, cut[name]] = starts[name]
+        return corners
 
-    def _check_alike(self, one: str, other: str, shapes: Mapping[str, Array], alike: Array) -> None:
+    def _check_alike(self, one: str, other: str, extents: Mapping[str, Array], alike: Array) -> None:
         """Raise if two fields with the same crop differ in size, unless both are photos and no masks."""
         if all(self._view.fields[name].encoding and name not in self._nearest for name in (one, other)):
             return
-        for row in np.flatnonzero(~alike & shapes[one].all(axis=1) & shapes[other].all(axis=1))[:1]:
-            ours, theirs = (tuple(shapes[name][row, : len(self.crop[one])].tolist()) for name in (one, other))
+        for row in np.flatnonzero(~alike & extents[one].all(axis=1) & extents[other].all(axis=1))[:1]:
+            ours, theirs = (tuple(extents[name][row].tolist()) for name in (one, other))
+            are_pictures = len(ours) == len(self.crop[one]) == len(self.crop[other]) == 2
+            remedy = (
+                "give both the same resize=" if are_pictures else "store them at one size, or crop only one"
+            )
             raise UsageError(
                 f"crop= cannot take one place in {quote(one)} of {ours} and {quote(other)} of {theirs}; "
-                "give both the same resize="
+                f"{remedy}"
             )
 
     def worker(

@@ -153,6 +153,32 @@ def test_crops_of_arrays_take_every_place_and_stay_in_step():
     same(next(store.batches(2, crop={"small": (None, 2)}))["small"], small[:2, :, 2:4])
 
 
+@pytest.mark.parametrize("factor", [1, 2])
+def test_crops_stay_in_step_wherever_the_channels_are(factor):
+    mask = np.tile(np.arange(210).reshape(5, 6, 7), (40, 1, 1, 1))
+    scan = mask.repeat(factor, axis=1).repeat(factor, axis=2).repeat(factor, axis=3)
+    store, sides = written(first=scan[:, None], last=scan[..., None], mask=mask), (3 * factor,) * 3
+    crop = {"first": (None, *sides), "last": (*sides, None), "mask": (3, 3, 3)}
+    batch = next(store.batches(40, shuffle=True, epoch=0, crop=crop))
+    same(batch["first"][:, 0], batch["last"][..., 0])
+    same(batch["first"][:, 0, ::factor, ::factor, ::factor], batch["mask"])
+    assert len(np.unique(batch["mask"][:, 0, 0, 0])) > 10
+
+
+def test_crops_stay_in_step_on_the_axes_that_both_cut():
+    clip = np.tile(np.arange(210).reshape(5, 6, 7), (40, 1, 1, 1))
+    store = written(clip=clip, frames=clip, times=clip[:, :, 0, 0] // 42)
+    crop = {"clip": (2, 3, 3), "frames": (None, 3, 3), "times": 2}
+    batch = next(store.batches(40, shuffle=True, epoch=0, crop=crop))
+    same(batch["clip"], batch["frames"][np.arange(40)[:, None], batch["times"]])
+
+
+def test_a_mask_of_another_size_than_its_volume_is_not_cropped():
+    store = written(scan=np.zeros((2, 1, 5, 6, 7)), mask=np.zeros((2, 7, 6, 5)))
+    with pytest.raises(h5pack.UsageError, match=r"\(5, 6, 7\) and .* \(7, 6, 5\); store them at one size"):
+        next(store.batches(2, crop={"scan": (None, 3, 3, 3), "mask": (3, 3, 3)}))
+
+
 def test_arrays_are_resized():
     depth, labels = pixels(8, 10, 1)[..., 0].astype(np.float32), pixels(8, 10, 1)[..., 0] % 2 * 9
     batch = next(written(d=depth[None], n=labels[None]).batches(1, resize={"d": 4, "n": (4, 5)}))
