@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 from contextlib import suppress
 from math import gcd, prod
 from typing import Any
@@ -19,7 +20,11 @@ MAX_SAMPLES = 250_000_000
 
 # Pillow reads more formats, but runs an outside program for some of them.
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "PPM", "TIFF", "AVIF")
-_ORIENTATION, _BITS_PER_SAMPLE, _PLANAR = 274, 258, 284
+_ORIENTATION, _BITS_PER_SAMPLE, _SAMPLES_PER_PIXEL, _PLANAR, _SAMPLE_FORMAT = 274, 258, 277, 284, 339
+_SIGNED = 2
+# The box that describes an AVIF's coding, with its flag for more than 8 bits set.
+_DEEP_AVIF = re.compile(rb"(?s)av1C\x81.[\x40-\x7f\xc0-\xff]")
+_SAVE_AS_ARRAY = "save its pixels as a .npy file"
 # For each EXIF orientation: whether the axes swap, and then the steps down and across.
 _TURNS = {
     2: (0, 1, -1),
@@ -42,6 +47,11 @@ def open_image(data: Any) -> Any:
     try:
         image = pillow.open(io.BytesIO(data), formats=known)
     except pillow.UnidentifiedImageError:
+        if bytes(data[:2]) in (b"II", b"MM"):
+            raise DataError(
+                "it is damaged, or a TIFF that Pillow cannot read, as of float64 or many bands; "
+                f"if so, {_SAVE_AS_ARRAY}"
+            ) from None
         raise DataError(f"it is damaged, or none of {', '.join(_IMAGE_FORMATS)}") from None
     except (pillow.DecompressionBombError, pillow.DecompressionBombWarning):
         raise DataError(too_large) from None
@@ -82,23 +92,43 @@ def read_pixels(image: Any, data: Any, *, indices: bool) -> Array:
 
 
 def _read_without_pillow(image: Any, data: Any) -> Any:
-    """The pixels if Pillow would scale or cut them to 8 bits, or is slower (JPEG). Otherwise None."""
+    """The pixels if Pillow would change or lose some, or is slower (JPEG). Otherwise None."""
     import imagecodecs
 
     if image.format == "JPEG" and image.mode in ("L", "RGB") and not image.decoderconfig:
         with suppress(imagecodecs.Jpeg8Error):
             return imagecodecs.jpeg8_decode(data)
-    elif image.format == "PPM" and data[1] in b"56":
-        decoder, _, start, settings = image.tile[0]
-        is_deep = image.mode == "I" or (decoder == "ppm" and settings[-1] > 255)
-        shape = image.height, image.width, len(image.getbands())
-        return np.frombuffer(data, ">u2" if is_deep else "u1", prod(shape), start).reshape(shape).copy()
+    elif image.format == "PPM" and data[1] in b"2356":
+        return _read_netpbm(image, data)
     elif len(image.getbands()) > 1 and image.format == "PNG" and data[24] == 16:
         return imagecodecs.png_decode(data)
-    elif len(image.getbands()) > 1 and image.format == "TIFF" and max(image.tag_v2[_BITS_PER_SAMPLE]) > 8:
+    elif image.format == "AVIF" and _DEEP_AVIF.search(data):
+        return imagecodecs.avif_decode(data)
+    elif image.format == "TIFF" and _is_beyond_pillow(image):
+        if (bands := image.tag_v2.get(_SAMPLES_PER_PIXEL, 1)) not in MODES:
+            raise DataError(f"it has {bands} bands, and an image has at most {max(MODES)}; {_SAVE_AS_ARRAY}")
         pixels = imagecodecs.tiff_decode(data)
-        return np.moveaxis(pixels, 0, -1) if image.tag_v2.get(_PLANAR) == 2 else pixels
+        return np.moveaxis(pixels, 0, -1) if bands > 1 and image.tag_v2.get(_PLANAR) == 2 else pixels
     return None
+
+
+def _is_beyond_pillow(tiff: Any) -> bool:
+    """Whether Pillow would lose a band, bits or the sign of a TIFF whose samples are its values."""
+    tags, bands = tiff.tag_v2, len(tiff.getbands())
+    if tiff.mode in ("RGB", "RGBA"):
+        return bool(max(tags[_BITS_PER_SAMPLE]) > 8 or tags.get(_SAMPLES_PER_PIXEL, 1) > bands)
+    return tiff.mode == "I" or _SIGNED in tags.get(_SAMPLE_FORMAT, ())
+
+
+def _read_netpbm(image: Any, data: Any) -> Array:
+    """The samples of a PGM or PPM, which Pillow would scale by the greatest that its header allows."""
+    decoder, _, start, settings = image.tile[0]
+    is_deep = image.mode == "I" or (decoder != "raw" and settings[-1] > 255)
+    shape, dtype = (image.height, image.width, len(image.getbands())), ">u2" if is_deep else "u1"
+    if decoder == "ppm_plain":
+        words = re.finditer(rb"#[^\r\n]*|([^\s#]+)", data[start:])
+        return np.fromiter((int(word[1]) for word in words if word[1]), dtype, prod(shape)).reshape(shape)
+    return np.frombuffer(data, dtype, prod(shape), start).reshape(shape).copy()
 
 
 def decode(data: Array, sides: list[int], encoding: Encoded, *, shrink: int = 1) -> tuple[Array, int]:

@@ -150,6 +150,51 @@ def test_netpbm_values_are_not_scaled(channels, most):
     same(values("out.h5", "image"), [array])
 
 
+@pytest.mark.parametrize(("channels", "most"), [(1, 15), (1, 4095), (3, 100), (3, 65535)])
+def test_netpbm_values_in_text_are_not_scaled(channels, most):
+    array = np.linspace(0, most, 6 * channels).astype(np.min_scalar_type(most)).reshape(2, 3, channels)
+    text = f"P{2 + channels // 3} 3 2 {most}\n# 7 is no value\n" + " ".join(map(str, array.flat))
+    put("in/0.ppm", text.encode())
+    h5pack.convert("in", "out.h5")
+    same(h5pack.open("out.h5")["image"][0], array)
+    put("cut.ppm", text.rpartition(" ")[0].encode())
+    with pytest.raises(h5pack.DataError, match="cut off or damaged"):
+        h5pack.convert("cut.ppm", "cut.h5")
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16", "int32", "uint16", "uint32"])
+def test_a_tiff_keeps_its_type(dtype):
+    limits = np.iinfo(dtype)
+    array = np.array([[limits.min, 1, 2], [3, 4, limits.max]], dtype)
+    put("in/0.tif", imagecodecs.tiff_encode(array))
+    h5pack.convert("in", "out.h5")
+    row = h5pack.open("out.h5")["image"][0]
+    assert row.dtype == dtype and row[..., 0].tolist() == array.tolist()
+
+
+def test_a_tiff_keeps_a_fourth_band_that_is_not_alpha():
+    array = pixels(5, 6, 4)
+    put("in/0.tif", imagecodecs.tiff_encode(array, photometric="rgb", extrasample=0))
+    h5pack.convert("in", "out.h5")
+    same(h5pack.open("out.h5")["image"][0], array)
+
+
+@pytest.mark.parametrize("array", [np.ones((5, 6)), np.ones((5, 6, 5), np.uint8)])
+def test_a_tiff_that_is_no_picture_is_refused(array):
+    put("in/0.tif", imagecodecs.tiff_encode(array, photometric="rgb" if array.ndim == 3 else None))
+    with pytest.raises(h5pack.DataError, match=r"save its pixels as a \.npy file"):
+        h5pack.convert("in", "out.h5")
+
+
+@pytest.mark.skipif(".avif" not in Image.registered_extensions(), reason="this Pillow reads no AVIF")
+@pytest.mark.parametrize("bits", [10, 12])
+def test_a_deep_avif_keeps_its_bits(bits):
+    array = pixels(8, 10, 3).astype(np.uint16) << (bits - 8) | 1
+    put("in/0.avif", imagecodecs.avif_encode(array, level=100, bitspersample=bits))
+    h5pack.convert("in", "out.h5")
+    same(h5pack.open("out.h5")["image"][0], array)
+
+
 def test_a_jpeg_may_have_previews_or_a_video_after_its_end():
     photo = encode(pixels(), "JPEG")
     folder(
