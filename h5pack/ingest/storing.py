@@ -80,7 +80,7 @@ class Storing(Sink):
         old, wider = before.rules, plan.rules
         if old and wider and (new := [name for name in wider.names if old.find(name) is None]):
             text = f"a later source brought {quote_some(new)}, so the sources were read again"
-        elif any(field.varying > 1 for field in plan.schema or ()):
+        elif any(field.kind == "ragged" for field in plan.schema or ()):
             text = "a later row had another shape or type, so the sources were read again"
         self._observer.note(Note("restart", text, warning=False))
         self._begin()

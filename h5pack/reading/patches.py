@@ -122,7 +122,9 @@ def _choose_sizes(view: View, size: Any, names: Sequence[str] | None) -> dict[st
         if name not in view.fields:
             raise UsageError(f"there is no field {quote(name)} to cut, only {quote_some(view.fields, 20)}")
         if view.frame(name):
-            raise UsageError("windows cannot be cut into patches; cut patches from the rows themselves")
+            raise UsageError(
+                "windows cannot be cut into patches; give crop= to their batches, or cut the rows themselves"
+            )
         field = view.fields[name]
         if len(field.row_shape) < len(own) or field.has_categories:
             foreign = not any(member.manifest for member in view.files.members)
@@ -175,6 +177,6 @@ def _agreed_extents(view: View, extents: dict[str, Array], sides: tuple[int, ...
     if (small := agreed < sides).any():
         raise UsageError(
             f"{describe(first, small)}, so no patch of {sides} fits; choose smaller patches, "
-            "or select the rows whose shapes() hold one"
+            "or select the rows whose shapes() are large enough"
         )
     return agreed
