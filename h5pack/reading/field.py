@@ -7,13 +7,14 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
-from datetime import date
+from datetime import date, timedelta
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from h5pack.bfloat16 import unmarked
+from h5pack.casting import cast
 from h5pack.errors import H5packWarning, UsageError, quote, quote_some
 from h5pack.reading import display
 from h5pack.reading.boxes import read_part, read_shapes
@@ -22,7 +23,7 @@ from h5pack.reading.keys import Classes, Key
 from h5pack.reading.padding import read_lengths
 from h5pack.reading.scanning import scan_decoded, scan_view
 from h5pack.reading.stats import compute_stats
-from h5pack.reading.times import as_datetimes
+from h5pack.reading.times import as_datetimes, as_durations, compare_values
 from h5pack.reading.view import View
 from h5pack.schema import Array, DType
 from h5pack.units import MIB
@@ -140,6 +141,9 @@ class FieldView:
         if isinstance(values, Iterable) and not isinstance(values, str | np.ndarray | FieldView):
             values = list(values)
         wanted = self._as_stored(values, ordered=False, warn=not isinstance(values, FieldView))
+        if self.dtype.kind in "Mm" and np.asarray(wanted).dtype.kind == self.dtype.kind:
+            wanted, changed = cast(np.ravel(wanted), self.dtype)
+            wanted = wanted if changed is None else wanted[~changed]
         if self.dtype.kind != "O":
             return self._scan(lambda block: np.isin(block, wanted))
         texts = set(np.ravel(wanted).tolist())  # NumPy would compare each text with each
@@ -150,14 +154,17 @@ class FieldView:
 
     def _compare(self, compare: Callable[[Any, Any], Any], other: Any) -> Any:
         """A mask from ``compare(field, other)``. Against one value, the field is read in blocks."""
-        if not (isinstance(other, FieldView | date) or np.ndim(other)) and np.asarray(other).dtype == object:
+        is_known = isinstance(other, FieldView | date | timedelta) or np.ndim(other)
+        if not is_known and np.asarray(other).dtype == object:
             return NotImplemented
         if isinstance(other, FieldView) and other.categories is not None and self._field.kind not in _NAMED:
             other._holds_names(np.zeros(1))  # which refuses to take ids for codes
             other = other[:]
         ordered = compare not in (operator.eq, operator.ne)
         other = self._as_stored(other, ordered=ordered, warn=not np.ndim(other))
-        return compare(self[:], other) if np.ndim(other) else self._scan(lambda block: compare(block, other))
+        if np.ndim(other):
+            return compare_values(compare, self[:], other)
+        return self._scan(lambda block: compare_values(compare, block, other))
 
     def _scan(self, test: Callable[[Array], Array]) -> Array:
         mask = np.empty([side or 0 for side in self.shape], bool)
@@ -192,6 +199,8 @@ class FieldView:
             return given.astype(self.dtype)
         if self.dtype.kind == "M":
             return as_datetimes(given)
+        if self.dtype.kind == "m" and all(isinstance(each, timedelta) for each in given.flat):
+            return as_durations(given)
         if given.dtype.kind == "O" and not all(isinstance(each, str) for each in given.flat):
             given = np.array(given.tolist())  # as pandas holds numbers beside None
         if not self._holds_names(given):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from h5pack.reading.rowmaps import row_numbers, row_slices, row_type
 from h5pack.reading.scanning import scan_view
 from h5pack.reading.selections import Selection
 from h5pack.reading.series import Series, is_series
-from h5pack.reading.times import as_datetimes
+from h5pack.reading.times import as_datetimes, as_durations, compare_values
 from h5pack.reading.view import Derived, View, lineage
 from h5pack.reading.windows import Windows
 from h5pack.schema import Array
@@ -47,7 +48,9 @@ def label_periods(view: View, key: Any, cuts: Array) -> Array:
                 f"{times.label} is missing in row {rows.start + missing.argmax():,}, which then has no part; "
                 "leave out such rows with select"
             )
-        labels[rows] = (values[:, None] >= _like(values, cuts, times.label)).sum(axis=1)
+        labels[rows] = compare_values(operator.ge, values[:, None], _like(values, cuts, times.label)).sum(
+            axis=1
+        )
     return labels
 
 
@@ -81,7 +84,7 @@ def _like(values: Array, cuts: Array, label: str) -> Array:
     if values.dtype.kind == "M":
         cuts = as_datetimes(cuts)
     elif values.dtype.kind == "m" and cuts.dtype.kind in "Om":
-        cuts = cuts.astype(np.timedelta64)
+        cuts = as_durations(cuts)
     elif values.dtype.kind == "m" or cuts.dtype.kind not in "iuf":
         raise UsageError(f"{label} holds {values.dtype}, unlike at={quote(cuts.tolist()[0])}")
     if not (cuts[1:] > cuts[:-1]).all():
