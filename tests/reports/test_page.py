@@ -129,6 +129,12 @@ def test_ordinary_tables_give_no_findings(name):
     assert not findings()
 
 
+def test_names_that_no_row_has_are_not_counted_as_values():
+    pd.DataFrame({"shop": ["north", "web"] * 20}).to_csv("t.csv", index=False)
+    h5pack.convert("t.csv", "s.h5", header=True, categories={"shop": ["north", "south", "web"]})
+    assert "2 values in all 40 rows" in make_page("s.h5", None, stats=False).html
+
+
 def test_a_sample_is_called_one_and_stats_reads_the_rest(monkeypatch):
     monkeypatch.setattr(sampling, "_MAX_ROWS", 1000)
     x, y = normal(50_000, 3), np.sort(classes(50_000))

@@ -40,7 +40,7 @@ def field_sections(profiles: list[Profile], findings: list[Finding], max_columns
         faults = [found for found in findings if found.profile is each]
         few = field.kind == "text" or len(counts) <= BARS or LABEL_NAME.fullmatch(field.name)
         if counts and (field.has_categories or (few and 2 * len(counts) <= sum(counts.values()))):
-            note = f"{count(len(counts), 'value')} in {each.basis}"
+            note = f"{count(sum(map(bool, counts.values())), 'value')} in {each.basis}"
             classes.append(Card(field.name, note, bars=charts.class_bars(counts), flagged=bool(faults)))
             if field.kind == "text":
                 continue
