@@ -176,7 +176,7 @@ def _read_columns(own: Plan, types: Pairs = ()) -> dict[str, Values]:
     with Scheduler(options.workers, options.memory) as scheduler:
         read_rows(own, table, scheduler, Collector())
     if not table.schema:
-        raise DataError("it holds no labels")
+        raise DataError("it holds no labels; leave out --labels, --on and --unmatched until it has some")
     names = table.rules.names if table.rules else [field.original or field.name for field in table.schema]
     fields = zip(names, field_names(names), strict=True)
     return {name: join_values(table.blocks.pop(field)) for name, field in fields}

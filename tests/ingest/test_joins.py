@@ -97,6 +97,16 @@ def test_bad_labels_leave_the_store_as_it_was(orders, labels, message):
     assert Path("out.h5").read_bytes() == before
 
 
+def test_labels_can_begin_on_a_later_night(orders):
+    write("labels.csv", "id,y\n")
+    with pytest.raises(h5pack.H5packError, match="leave out --labels, --on and --unmatched until"):
+        convert(**orders, unmatched="missing", sync=True)
+    convert(sync=True)
+    write("labels.csv", "id,y\n20250012002,7\n")
+    convert(**orders, unmatched="missing", sync=True)
+    equal("y", [np.nan, 7, np.nan, np.nan])
+
+
 def test_keys_can_be_compared_as_text():
     write("in/1.csv", "id,x\n7,1.5\n8,2.5\n")
     write("labels.csv", "id,y\nA1,0\n007,1\n7,2\n8,3\n")
