@@ -113,11 +113,11 @@ def _read_without_pillow(image: Any, data: Any) -> Any:
 
 
 def _is_beyond_pillow(tiff: Any) -> bool:
-    """Whether Pillow would lose a band, bits or the sign of a TIFF whose samples are its values."""
+    """Whether Pillow would lose a band, bits, the sign or the byte order of a TIFF's samples."""
     tags, bands = tiff.tag_v2, len(tiff.getbands())
     if tiff.mode in ("RGB", "RGBA"):
         return bool(max(tags[_BITS_PER_SAMPLE]) > 8 or tags.get(_SAMPLES_PER_PIXEL, 1) > bands)
-    return tiff.mode == "I" or _SIGNED in tags.get(_SAMPLE_FORMAT, ())
+    return tiff.mode in ("I", "F") or _SIGNED in tags.get(_SAMPLE_FORMAT, ())
 
 
 def _read_netpbm(image: Any, data: Any) -> Array:

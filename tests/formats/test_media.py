@@ -162,11 +162,12 @@ def test_netpbm_values_in_text_are_not_scaled(channels, most):
         h5pack.convert("cut.ppm", "cut.h5")
 
 
-@pytest.mark.parametrize("dtype", ["int8", "int16", "int32", "uint16", "uint32"])
-def test_a_tiff_keeps_its_type(dtype):
-    limits = np.iinfo(dtype)
+@pytest.mark.parametrize("stored", ["<i1", "<i2", ">i2", "<i4", ">i4", "<u2", ">u2", "<u4", "<f4", ">f4"])
+def test_a_tiff_keeps_its_type(stored):
+    order, dtype = stored[0], stored[1:]
+    limits = (np.finfo if dtype == "f4" else np.iinfo)(dtype)
     array = np.array([[limits.min, 1, 2], [3, 4, limits.max]], dtype)
-    put("in/0.tif", imagecodecs.tiff_encode(array))
+    put("in/0.tif", imagecodecs.tiff_encode(array.copy(), byteorder=order, compression="deflate"))
     h5pack.convert("in", "out.h5")
     row = h5pack.open("out.h5")["image"][0]
     assert row.dtype == dtype and row[..., 0].tolist() == array.tolist()
@@ -424,7 +425,7 @@ def test_paths_stay_in_the_tables_folder_or_the_root():
 
 
 def test_paths_may_have_backslashes():
-    arrays = photos(1)
+    arrays = photos(2)[:1]
     write("t.csv", "photo,n\nphotos\\cat\\0.png,0\n")
     convert("t.csv", dtype={"photo": "image"})
     same(values("out.h5", "photo"), arrays)
