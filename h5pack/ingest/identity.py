@@ -8,8 +8,8 @@ from __future__ import annotations
 import os
 import posixpath
 import re
-from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import product
 from pathlib import Path
@@ -209,11 +209,21 @@ class _Search:
         """Find the folders that were moved or copied, by their files with the same name and content.
 
         One such file is enough if it has kept its time; else it may be another day's, and equal by chance.
+        It also is if it came with other such files and the store has nothing else from its folder, as when
+        a growing folder is carried to and fro.
         The other files of a folder that is gone have moved with it, whether or not they have changed.
         """
         moves: dict[Path, Path] = {}
-        for (old, new), twins in self._find_twins(lost).items():
-            if len(twins) > 1 or _same_time(lost[twins[0][0]], twins[0][1].entry):
+        found = self._find_twins(lost)
+        equal = [lost[file].path for twins in found.values() for file, _ in twins]
+        arrived = cache(lambda: _files_below(equal))
+        recorded = cache(lambda: _files_below(each.path for each in self._recorded))
+        for (old, new), twins in found.items():
+            if (
+                len(twins) > 1
+                or _same_time(lost[twins[0][0]], twins[0][1].entry)
+                or (arrived()[new] > 1 and recorded()[old.absolute()] == 1)
+            ):
                 for file, each in twins:
                     self._numbers[file] = each.number
                 if not old.exists():
@@ -251,6 +261,11 @@ class _Search:
                     old, new = old.parent, new.parent
                 twins[old, new].append((file, each))
         return twins
+
+
+def _files_below(paths: Iterable[str]) -> Counter[Path]:
+    """How many of the files lie in each folder, at any depth."""
+    return Counter(folder for path in paths for folder in Path(path).absolute().parents)
 
 
 def _same_content(source: Source, other: Recorded) -> bool:

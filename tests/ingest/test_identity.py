@@ -187,6 +187,28 @@ def test_append_knows_a_copy_of_several_files_that_has_new_times():
     assert h5pack.convert("new", "out.h5", append=True)["rows_added"] == 0
 
 
+@pytest.mark.parametrize("keep", [True, False])
+def test_append_knows_a_growing_folder_that_is_copied_again_and_again(keep):
+    write("0/0.csv", "a\n0\n")
+    for number in range(1, 5):
+        shutil.copytree(str(number - 1), str(number), copy_function=shutil.copy)
+        if not keep:
+            shutil.rmtree(str(number - 1))
+        write(f"{number}/{number}.csv", f"a\n{number}\n")
+        os.utime(f"{number}/{number}.csv", (1e9, 1e9))
+        h5pack.convert(str(number), "out.h5", append=True)
+    assert rows("out.h5") == [[0], [1], [2], [3], [4]]
+
+
+def test_append_takes_a_day_whose_files_equal_those_of_different_days():
+    for day, counts in enumerate([(1, 2), (3, 4), (1, 4)]):
+        for name, count in zip("ab", counts, strict=True):
+            write(f"{day}/{name}.csv", f"a\n{count}\n")
+            os.utime(f"{day}/{name}.csv", (day, day))
+        h5pack.convert(str(day), "out.h5", append=True)
+    assert rows("out.h5") == [[1], [2], [3], [4], [1], [4]]
+
+
 @pytest.mark.filterwarnings("ignore:field 'y' has new categories")
 def test_append_takes_an_equal_file_whose_path_gives_another_value():
     for kind in ("cat", "owl"):
