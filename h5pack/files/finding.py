@@ -268,9 +268,13 @@ class _Finder:
         self, home: Home, folder: str, start: int, glob: Glob, state: frozenset[int], names: list[str]
     ) -> None:
         taken = glob.select(state, names)
-        if len(taken) < len(names) and glob.takes_all(state):
-            for name in sorted(set(names).difference(taken)):
+        missed = sorted(set(names).difference(taken)) if len(taken) < len(names) else []
+        if glob.takes_all(state):
+            for name in missed:
                 self.filters.pass_over_hidden(folder + name, start)
+        else:
+            for name in glob.in_any_case.select(state, missed):
+                self.filters.pass_over_miscased(folder + name, start)
         paths, statuses = list(map(folder.__add__, taken)), stat_files(folder, taken)
         if self._add_plain_files(home, paths, statuses):
             return
@@ -338,6 +342,7 @@ class _Finder:
             known = not head or suffix in ARCHIVE_SUFFIXES or search.is_readable(head, suffix)
         if not included:
             self.filters.filtered += 1
+            self.filters.pass_over_miscased(path, start)
         elif known or asked:
             self.found.add(home, path, size, mtime_ns, slot)
         else:
@@ -379,6 +384,8 @@ class _Finder:
             if not glob.matches(name):
                 if hidden := glob.hidden_part(name):
                     self.filters.pass_over_hidden(root + hidden, start)
+                elif glob.in_any_case.matches(name):
+                    self.filters.pass_over_miscased(root + name, start)
             elif member is None:
                 self._leave_out(root + name, start)
             else:
@@ -436,7 +443,12 @@ class _Finder:
 
     def finish(self) -> Listing:
         """The listing, unless it may lack rows, repeat them, or hold those that a table has deleted."""
-        listing = self.found.finish([*self._notes.values(), *self.filters.notes()])
+        listing = self.found.finish([*self._notes.values()])
+        if miscased := dict.fromkeys(self.filters.miscased):
+            for path in listing.paths():  # another argument may have given it
+                miscased.pop(path, None)
+            self.filters.miscased = list(miscased)
+        listing.notes.extend(self.filters.notes())
         for log in sorted(self._table_logs):
             name = log.rpartition("/")[2]
             table = log.removesuffix(name)

@@ -6,7 +6,7 @@ import heapq
 import re
 import string
 from collections.abc import Callable, Iterable, Iterator
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import accumulate, islice
 from operator import itemgetter
 from typing import TypeVar
@@ -154,14 +154,14 @@ def table_log(path: str) -> str | None:
     return path[: match.end(1)] if match else None
 
 
-def glob_matcher(pattern: str, *, levels: bool = True) -> Callable[[str], bool]:
+def glob_matcher(pattern: str, *, levels: bool = True, any_case: bool = False) -> Callable[[str], bool]:
     """A test of whether a whole name matches a glob. The glob's own text always does.
 
     ``*`` and ``?`` stay within a level, and ``**`` crosses any number of them. Without ``levels`` a slash is
     a character like any other, as in a column called ``km/h``. A backslash is never special.
     """
     if not is_glob(pattern):
-        return lambda name: name == pattern
+        return (lambda name: name.lower() == pattern.lower()) if any_case else (lambda name: name == pattern)
     from wcmatch import fnmatch, glob
 
     escaped = pattern.replace("\\", "\\\\")
@@ -169,7 +169,8 @@ def glob_matcher(pattern: str, *, levels: bool = True) -> Callable[[str], bool]:
         [expression], _ = glob.translate(escaped, flags=glob.GLOBSTAR | glob.DOTMATCH | glob.FORCEUNIX)
     else:
         [expression], _ = fnmatch.translate(escaped, flags=fnmatch.DOTMATCH | fnmatch.FORCEUNIX)
-    match = re.compile(expression).fullmatch
+    # Both, since [!a] matches A only while case counts.
+    match = re.compile(f"{expression}|(?i:{expression})" if any_case else expression).fullmatch
     return lambda name: match(name) is not None or name == pattern
 
 
@@ -187,12 +188,18 @@ class Glob:
     positions in the pattern that the folders so far can have led to.
     """
 
-    def __init__(self, pattern: str) -> None:
+    def __init__(self, pattern: str, *, any_case: bool = False) -> None:
+        self._pattern = pattern
         self._parts = [part for part in pattern.split("/") if part]
-        self._tests = list(map(glob_matcher, self._parts))
+        self._tests = [glob_matcher(part, any_case=any_case) for part in self._parts]
         self._folders_only = pattern.endswith("/")
         self._end = len(self._parts)
         self.start = self._spread({0})
+
+    @cached_property
+    def in_any_case(self) -> Glob:
+        """The same glob as Windows would take it. The two share their states."""
+        return Glob(self._pattern, any_case=True)
 
     def _spread(self, positions: set[int]) -> frozenset[int]:
         for position, part in enumerate(self._parts):

@@ -177,6 +177,32 @@ def test_every_ordinary_file_is_a_source_of_bytes(root):
 
 
 @pytest.mark.parametrize("root", ["d", "d.tar"])
+def test_files_that_a_glob_misses_by_their_case_are_reported(root):
+    fill(root, "1.csv", "2.CSV", "3.md")
+    for listing in (find(f"{root}/*.csv"), find(root, include=("*.csv",))):
+        assert listing.path_list() == [f"{root}/1.csv"]
+        [note] = listing.notes
+        assert f"1 file spelled in another case, such as {root}/2.CSV" in note.text
+    for listing in (find(f"{root}/*.csv", f"{root}/*.CSV"), find(f"{root}/*.[cC][sS][vV]")):
+        assert (len(listing), listing.notes) == (2, [])
+    assert not find(f"{root}/*.csv", exclude=("2.*",)).notes
+
+
+def test_what_exclude_misses_by_its_case_is_reported():
+    make("d/1.csv", "d/Old/2.csv")
+    listing = find("d", exclude=("old",))
+    assert len(listing) == 2 and "--exclude does not match d/Old (" in listing.notes[0].text
+    assert paths("d", exclude=("[!o]ld",)) == ["d/1.csv"]
+
+
+@pytest.mark.windows("only Windows takes a path in another case")
+def test_a_filter_may_spell_a_folder_as_the_source_does():
+    make("Data/1.csv", "Data/Old/2.csv")
+    assert paths("Data", exclude=(r"data\old",)) == ["Data/1.csv"]
+    assert paths("Data", include=(r"data\old\*.csv",)) == ["Data/Old/2.csv"]
+
+
+@pytest.mark.parametrize("root", ["d", "d.tar"])
 def test_hidden_names_are_reported_unless_they_are_litter(root):
     fill(root, "1.csv", "._1.csv", ".1.csv.crc", ".git/config", "_tmp.-ext-1/1.csv", "a/.old/2.csv")
     assert [note.text.partition(" (")[0] for note in find(root).notes] == [
