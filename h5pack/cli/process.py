@@ -41,6 +41,8 @@ def run(command: click.Command) -> int:
     prepare_output()
     if os.name == "nt" and any(word.startswith("'") and word != "'" for word in sys.argv[1:]):
         say("h5pack: warning: an argument starts with ', which quotes nothing in cmd.exe; use \" there")
+    if os.name == "nt" and any(word.count('"') == 1 and word != '"' for word in sys.argv[1:]):
+        say('h5pack: warning: an argument holds a lone "; a \\ after a folder cancels its closing quote')
     for number in STOPPING:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _stop)

@@ -20,7 +20,7 @@ from h5pack.formats.registry import FORMATS
 from h5pack.schema import DType, Field, field_names
 from h5pack.storage.existing import Existing
 from h5pack.storage.format import TIME_UNITS
-from h5pack.system import spell
+from h5pack.system import shell_word, spell
 
 Pairs: TypeAlias = tuple[tuple[str, str], ...]
 Function: TypeAlias = Callable[[dict[str, Any], str], Mapping[str, Any]]
@@ -334,6 +334,11 @@ def _check_capture(pattern: str, flag: str) -> None:
     try:
         groups = re.compile(pattern).groups
     except re.error as error:
-        raise UsageError(f"{flag} {pattern!r} is not a regular expression: {error}") from None
+        remedy = "; write / between folders" if "bad escape" in error.msg else ""
+        raise UsageError(
+            f"{flag} {shell_word(pattern)} is not a regular expression: {error}{remedy}"
+        ) from None
     if not groups:
-        raise UsageError(f"{flag} {pattern!r} captures nothing; put the part to keep in parentheses")
+        raise UsageError(
+            f"{flag} {shell_word(pattern)} captures nothing; put the part to keep in parentheses"
+        )

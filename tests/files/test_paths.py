@@ -16,6 +16,7 @@ import pytest
 from shell import H5PACK, values, words, write
 
 import h5pack
+from h5pack.errors import DataError, UsageError
 from h5pack.ingest.compare import compare_sources
 from h5pack.system import shell_word, spell
 
@@ -235,3 +236,18 @@ def test_sources_on_a_drive_that_is_gone(monkeypatch):
     monkeypatch.setattr("h5pack.storage.ledger.layout.read_text", lambda *_: np.array([f"{gone}/a.csv"]))
     h5pack.convert("a.csv", "out.h5")
     assert compare_sources("out.h5", None) == [f"{gone}/a.csv: no such file or folder"]
+
+
+@pytest.mark.parametrize("pattern", [r"shards\\(\w+)", r"(\w+)\Img"])
+def test_a_pattern_with_backslashes_between_folders_is_shown_as_typed_with_the_remedy(pattern):
+    shards()
+    with pytest.raises((DataError, UsageError), match="write / between folders") as caught:
+        h5pack.convert("shards", "out.h5", path_field={"y": pattern})
+    assert pattern in str(caught.value)
+
+
+@windows
+def test_a_backslash_that_cancels_a_closing_quote_is_explained():
+    line = subprocess.list2cmdline(H5PACK) + r' convert "my data\" -o out.h5'
+    done = subprocess.run(line, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    assert done.returncode == 2 and "cancels its closing quote" in done.stderr

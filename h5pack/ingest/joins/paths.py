@@ -166,9 +166,8 @@ def _partition_values(paths: list[str], name: str, kind: str, na: tuple[str, ...
 def capture(pattern: str, path: str, flag: str) -> str:
     match = re.search(pattern, path)
     if not match or not match[1]:
-        raise DataError(
-            f"{flag} {pattern!r} captures nothing in this path; mend it, or --exclude the file", path=path
-        )
+        remedy = "write / between folders" if r"\\" in pattern else "mend it, or --exclude the file"
+        raise DataError(f"{flag} {shell_word(pattern)} captures nothing in this path; {remedy}", path=path)
     return match[1]
 
 
