@@ -14,14 +14,14 @@ from h5pack.units import count
 
 # Hidden names that tools leave behind, and that nobody needs to hear about.
 _LITTER = re.compile(
-    r"_|\$|System "  # Windows hides $RECYCLE.BIN and System Volume Information
+    r"_|~?\$|System "  # Office's ~$a.csv, and Windows' $RECYCLE.BIN and System Volume Information
     r"|\.(?:_|DS_Store$|git|hg|svn|ipynb_checkpoints$|cache$|hoodie|keep$|nfs|.*\.(?:crc|swp|lock|upload)$)"
 )
 _CASE_COUNTS = "case counts in a glob, and [cC] matches c or C"
 
 
 class PathGlobs:
-    """Globs that each match the last parts of a path."""
+    """Globs that each match the last parts of a path or, if they are absolute, the whole of it."""
 
     def __init__(self, patterns: Iterable[str], *, any_case: bool = False) -> None:
         # One that starts as a source does must be respelled as that source is.
@@ -41,6 +41,8 @@ class PathGlobs:
         for pattern, test in zip(self._patterns, self._tests, strict=True):
             for end in range(first_end, len(parts) + 1):
                 firsts = range(end) if "**" in pattern else [max(end - 1 - pattern.count("/"), 0)]
+                if os.path.isabs(pattern) and test(spell(os.path.abspath("/".join(parts[:end])))):
+                    return True
                 for first in firsts:
                     if test("/".join(parts[first:end])):
                         return True

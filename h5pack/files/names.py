@@ -128,9 +128,9 @@ def split_names(joined: bytes) -> list[str]:
 # Globs
 
 _WILDCARD = re.compile(r"[*?\[]")
-# What macOS, Windows, Python, Hadoop, Hive and Spark leave beside the data.
+# What macOS, Windows, Office, Python, Hadoop, Hive and Spark leave beside the data.
 _HIDDEN = re.compile(
-    r"\.|_(?:task_)?tmp\.(?:-ext-|\d)|(?i:\$RECYCLE\.BIN|System Volume Information)$"
+    r"\.|~\$|_(?:task_)?tmp\.(?:-ext-|\d)|(?i:\$RECYCLE\.BIN|System Volume Information)$"
     r"|(?:__MACOSX|__pycache__|_SUCCESS|_temporary|_delta_log|_(?:common_)?metadata|_(?:started|committed)_\d+)$"
 )
 # The files by which a folder is known as a table whose log says which of its rows still count.
@@ -145,7 +145,7 @@ def is_glob(text: str) -> bool:
 
 def is_hidden(name: str) -> bool:
     """Whether searches pass over a file or folder of this name unless they spell its start."""
-    return name[:1] in "._$S" and bool(_HIDDEN.match(name))
+    return name[:1] in "._~$S" and bool(_HIDDEN.match(name))
 
 
 def table_log(path: str) -> str | None:

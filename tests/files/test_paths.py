@@ -112,10 +112,17 @@ def test_a_list_from_powershell():
 
 
 def test_a_drives_own_folders_are_passed_over():
-    for name in ("$RECYCLE.BIN/S-1-5/$R1.csv", "System Volume Information/1.csv", "Sales/1.csv"):
+    for name in ("$RECYCLE.BIN/S-1-5/$R1.csv", "System Volume Information/1.csv", "Sales/1.csv", "~$1.csv"):
         write(f"drive/{name}", "x\n1\n")
     h5pack.convert("drive", "out.h5")
     assert sources() == ["drive/Sales/1.csv"]
+
+
+@pytest.mark.parametrize("pattern", ["shards/cat", "shards/c*/*.csv"])
+def test_an_absolute_filter_applies_to_a_relative_source(pattern):
+    shards()
+    h5pack.convert("shards", "out.h5", exclude=os.path.abspath(pattern))
+    assert sources() == ["shards/Zoo/1.csv", "shards/猫 é/1.csv"]
 
 
 @pytest.mark.parametrize("text", ["a=b", "a b", "*.csv", "a,b", "", '"', "it's", "a\\", 'a\\"b', "é&|<>^(x)"])
