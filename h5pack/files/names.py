@@ -232,7 +232,7 @@ class Glob:
 
     def select(self, state: frozenset[int], names: list[str]) -> list[str]:
         """The names that `takes` accepts."""
-        if {".", "_"}.isdisjoint(map(itemgetter(0), names)):  # none is hidden
+        if {".", "_", "~"}.isdisjoint(map(itemgetter(0), names)):  # no file is hidden
             if self._end in state:
                 return names
             if self._end - 1 in state and not self._folders_only:
