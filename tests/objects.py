@@ -12,6 +12,7 @@ from h5pack.errors import DataError
 from h5pack.files.source import Source
 from h5pack.formats.options import ReadOptions
 from h5pack.formats.registry import detect_format, read_jobs
+from h5pack.system import spell
 
 
 def dump(value, path="in.pkl", protocol=4):
@@ -31,7 +32,7 @@ def refusal(sources, **flags):
     with pytest.raises(DataError) as caught:
         h5pack.convert(sources, "refused.h5", **flags)
     assert not os.path.exists("refused.h5")
-    assert any(str(source) in str(caught.value) for source in sources)
+    assert any(spell(str(source)) in str(caught.value) for source in sources)
     return str(caught.value)
 
 

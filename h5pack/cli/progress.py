@@ -22,7 +22,7 @@ class Progress(Observer):
         self._on_terminal = sys.stderr.isatty()
         self._bar: Any = None
         self._stage = ""
-        self._began = self._logged = time.monotonic()
+        self._began = self._logged = time.perf_counter()
         self._first_bytes = self._done_bytes = 0
 
     def announce(self, note: Note) -> None:
@@ -34,7 +34,7 @@ class Progress(Observer):
     def progress(self, stage: str, done_bytes: int, total_bytes: int) -> None:
         if self._quiet:
             return
-        now = time.monotonic()
+        now = time.perf_counter()
         if stage != self._stage or done_bytes < self._done_bytes:
             self._close_bar()
             self._stage, self._began, self._first_bytes = stage, now, done_bytes

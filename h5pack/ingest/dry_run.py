@@ -59,7 +59,7 @@ class _Trial(Sink):
         self.seconds = 0.0
         #: The rows of each source.
         self.source_rows = Counter[int]()
-        self._sources, self._began = 0, time.monotonic()
+        self._sources, self._began = 0, time.perf_counter()
 
     def take(self, result: Result) -> None:
         enough = self.raw_bytes >= self._limit_bytes or (self.rows and self.seconds >= _SAMPLE_SECONDS)
@@ -76,7 +76,7 @@ class _Trial(Sink):
         self.constants |= {name: each.describe(name) for name, each in result.constants.items()}
         self._sources += len(result.entries)
         self.schema, self.rules = result.schema, result.rules
-        self.source_bytes, self.seconds = result.done_bytes, time.monotonic() - self._began
+        self.source_bytes, self.seconds = result.done_bytes, time.perf_counter() - self._began
 
 
 def dry_run(plan: Plan, scheduler: Scheduler, observer: Observer) -> dict[str, Any]:
@@ -156,13 +156,13 @@ def _try_tuning(trial: _Trial, tuning: Tuning, scheduler: Scheduler) -> tuple[in
             commit.start(Manifest(tuning=tuning))
             commit.define(trial.schema, {})
             commit.writer.checkpoint()
-            fixed, began = commit.writer.output.size, time.monotonic()
+            fixed, began = commit.writer.output.size, time.perf_counter()
             for block in trial.blocks:
                 commit.take(Result(Rows(block)))
                 scheduler.hand_over_chores()
             commit.take(Result(entries=[Entry("")]))
             commit.finish()
-            seconds = time.monotonic() - began
+            seconds = time.perf_counter() - began
         rate = _random_rows_per_second(path)
         return fixed, max(1, os.path.getsize(path) - fixed), seconds, rate
 
@@ -170,8 +170,8 @@ def _try_tuning(trial: _Trial, tuning: Tuning, scheduler: Scheduler) -> tuple[in
 def _random_rows_per_second(path: str) -> float:
     with open_store(path) as store:
         random, size = np.random.default_rng(0), min(len(store), _READ_BATCH)
-        rows, began = 0, time.monotonic()
-        while not rows or time.monotonic() - began < _READ_SECONDS:
+        rows, began = 0, time.perf_counter()
+        while not rows or time.perf_counter() - began < _READ_SECONDS:
             store[random.integers(len(store), size=size)]
             rows += size
-        return rows / (time.monotonic() - began)
+        return rows / (time.perf_counter() - began)

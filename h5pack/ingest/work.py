@@ -35,13 +35,13 @@ class Work:
         return Commit(self.destination, self.scheduler, self.observer, in_place=in_place, seed=seed)
 
     def summary(self, manifest: Manifest, **facts: Any) -> dict[str, Any]:
-        facts |= {"bytes": self.nbytes, "seconds": time.monotonic() - self.began}
+        facts |= {"bytes": self.nbytes, "seconds": time.perf_counter() - self.began}
         return summarize(self.options.output, manifest, self.observer, **facts)
 
 
 @contextmanager
 def working(options: Options, observer: Observer) -> Iterator[Work]:
-    began = time.monotonic()
+    began = time.perf_counter()
     with (
         relaying_signals(),
         Scheduler(options.workers, options.memory) as scheduler,

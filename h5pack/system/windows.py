@@ -124,8 +124,8 @@ def _transfer(call: Any, descriptor: int, buffer: Any, address: int) -> int:
 
 
 def read_at(descriptor: int, size: int, address: int) -> bytes:
-    buffer = memoryview(bytearray(size))
-    return bytes(buffer[: read_into(descriptor, buffer, address)])
+    data = bytes(size)  # filled in place, which saves a copy: nothing else has seen it yet
+    return data[: read_into(descriptor, data, address)]
 
 
 def read_into(descriptor: int, buffer: Any, address: int) -> int:

@@ -142,7 +142,8 @@ def test_append_knows_a_file_that_has_gained_a_query(web):
 
 
 def test_names_on_a_web_server_are_those_on_its_disk(web):
-    names = ["d/3d=a%3Ab/50% of #1?.csv", "d/3d=c/o'hare+é.csv", "d/3d=c/old copy.csv"]
+    mark = "?" * (os.name == "posix")  # which no name on Windows can hold
+    names = [f"d/3d=a%3Ab/50% of #1{mark}.csv", "d/3d=c/o'hare+é.csv", "d/3d=c/old copy.csv"]
     for name in map(Path, names):
         name.parent.mkdir(parents=True, exist_ok=True)
         name.write_bytes(b"a,b\n1,2\n")
@@ -717,6 +718,7 @@ def test_an_upload_holds_no_more_parts_than_fit_in_memory(parts):
     assert max(at_once for _, at_once in parts) <= 2
 
 
+@pytest.mark.posix("it sends SIGINT to another process")
 def test_an_interrupted_upload_is_aborted(parts):
     flags = ["-o", "s3://box/out.h5", "--overwrite", "--memory", "16M"]
     with subprocess.Popen([*H5PACK, "convert", "a.npy", *flags]) as process:

@@ -239,7 +239,7 @@ def test_units_must_agree_and_the_scales_of_other_axes_are_constants():
         write({"x": GRID[:7], "band": np.arange(7)}, f"{number}.h5", x={"units": units})
         with h5py.File(f"{number}.h5", "a") as file:
             file["x"].dims[1].attach_scale(file["band"])
-    assert "--drop x@units" in refusal(["0.h5", "1.h5"])
+    assert f"--drop {shell_word('x@units')}" in refusal(["0.h5", "1.h5"])
     same(pack("1.h5"), x=GRID[:7])
     with h5pack.open("out.h5") as store:
         assert store["x"].attrs == {"units": "km"} and store.constants["band"].tolist() == list(range(7))

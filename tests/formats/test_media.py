@@ -373,7 +373,7 @@ def test_a_column_of_bytes():
 
 def table_of_paths(arrays, folder="photos"):
     paths = sorted(Path("photos").rglob("*.png"), key=lambda path: int(path.stem))
-    lines = [f"{os.path.relpath(path, folder)},{path.stem}\n" for path in paths]
+    lines = [f"{Path(os.path.relpath(path, folder)).as_posix()},{path.stem}\n" for path in paths]
     write(f"{folder}/t.csv", "photo,n\n" + "".join(lines))
     return f"{folder}/t.csv"
 

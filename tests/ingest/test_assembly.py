@@ -144,7 +144,7 @@ def test_a_transform_runs_once_a_file_before_casts_and_stacking(samples):
     )
     assert_array_equal(rows["top"], samples.max(axis=(2, 3)))
     processes, paths = zip(*(line.split() for line in Path("calls").read_text().splitlines()), strict=True)
-    assert sorted(paths) == sorted(map(str, Path("csv").iterdir()))
+    assert sorted(paths) == sorted(map(Path.as_posix, Path("csv").iterdir()))
     assert str(os.getpid()) not in processes
 
 

@@ -24,6 +24,7 @@ def test_shuffle_keeps_exactly_the_good_rows_when_a_large_file_is_skipped(cli):
 
 
 @pytest.mark.parametrize("change", ["cut short", "rewritten"])
+@pytest.mark.posix("it holds a process still with SIGSTOP")
 def test_a_source_that_changes_while_it_is_read_is_refused(change):
     line, lines = b"1,1,1,1,1,1,1,1\n", 4_000_000
     Path("big.csv").write_bytes(line * lines)

@@ -218,7 +218,9 @@ def test_append_takes_an_equal_file_whose_path_gives_another_value():
     assert rows("out.h5", "y") == [0, 1]
 
 
-@pytest.mark.parametrize("how", ["named twice", "two links"])
+@pytest.mark.parametrize(
+    "how", ["named twice", pytest.param("two links", marks=pytest.mark.posix("it needs links"))]
+)
 @pytest.mark.filterwarnings("ignore:a.csv is named 2 times")
 def test_sync_keeps_the_attached_values_of_a_repeated_source(how):
     write("a.csv", "a,b\n1,2\n3,4\n")

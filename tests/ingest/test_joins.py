@@ -420,6 +420,7 @@ def test_a_sync_counts_all_rows_of_a_short_attached_file():
         convert(sync=True, attach={"y": "y.csv"})
 
 
+@pytest.mark.posix("Windows cannot replace an open file")
 def test_a_sync_adds_files_while_the_store_is_read():
     write("in/1.csv", "a,b\n1,2\n")
     convert(sync=True)

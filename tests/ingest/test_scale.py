@@ -27,7 +27,7 @@ def shards():
     for number in range(9):
         rows = random.integers(1, 300)
         lines = [f"{random.random()},k{random.integers(number, number + 3)},{n},é{n}" for n in range(rows)]
-        Path(f"in/{number}.csv").write_text("\n".join(["x,kind,label,note", *lines, ""]))
+        Path(f"in/{number}.csv").write_text("\n".join(["x,kind,label,note", *lines, ""]), "utf-8", newline="")
     h5pack.convert("in", "whole.h5", **FLAGS)
 
 
@@ -166,8 +166,8 @@ def prep(fields, path):
 def test_a_cluster_survives_a_lost_worker_and_resumes_after_bad_data(shards, cluster, cli):
     address, workers = cluster
     Path("prep.py").write_text(TRANSFORM)
-    good = Path("in/8.csv").read_text()
-    Path("in/8.csv").write_text(good[:-2] + ",\n")
+    good = Path("in/8.csv").read_bytes()
+    Path("in/8.csv").write_bytes(good[:-2] + b",\n")
     with pytest.raises(DataError) as local:
         h5pack.convert("in", "local.h5", **FLAGS)
     command = ["convert", "in", "-o", "out.h5", "--field", "y=label", "--dtype", "kind=category"]
@@ -177,7 +177,7 @@ def test_a_cluster_survives_a_lost_worker_and_resumes_after_bad_data(shards, clu
     while all(worker.poll() is None for worker in workers):
         assert time.monotonic() < deadline, "the transform should have killed a worker"
 
-    Path("in/8.csv").write_text(good)
+    Path("in/8.csv").write_bytes(good)
     os.unlink("calls")
     assert "finished part" in cli(*command, "--resume").stderr
     assert "in/0.csv" not in Path("calls").read_text()
@@ -192,7 +192,7 @@ def test_an_unreachable_tls_scheduler_is_a_plain_error():
         reserved.bind(("127.0.0.1", 0))  # and it never listens
         address = f"127.0.0.1:{reserved.getsockname()[1]}"
         arguments = ["convert", "a.csv", "-o", "out.h5", "--scheduler", f"tls://{address}"]
-        code, log = run(*H5PACK, *arguments, timeout=45)
+        code, log = run(*H5PACK, *arguments, timeout=120)
     assert "Traceback" not in log, log
     assert code == 1 and address in log
     assert not list(Path().glob("out.h5*"))

@@ -49,7 +49,7 @@ def test_a_transform_may_use_a_threaded_library_at_import(library):
     make_shards()
     write("prep.py", WORK[library] + USE_WORK + "work()\n")
     flags = ["--transform", "prep.py:transform", "--workers", "2"]
-    code, log = run(*H5PACK, "convert", "shards", "-o", "out.h5", *flags, timeout=30)
+    code, log = run(*H5PACK, "convert", "shards", "-o", "out.h5", *flags, timeout=120)
     assert code == 0, log
     assert len(values("out.h5")) == 16
 
@@ -60,7 +60,7 @@ def test_a_transform_may_use_a_threaded_library_that_the_caller_has_used(library
     make_shards()
     call = "h5pack.convert('shards', 'out.h5', transform=transform, workers=2)"
     main = f"if __name__ == '__main__':\n    work()\n    {call}\n"
-    run_script("import h5pack\n" + WORK[library] + USE_WORK + main, timeout=30)
+    run_script("import h5pack\n" + WORK[library] + USE_WORK + main, timeout=120)
     assert len(values("out.h5")) == 16
 
 

@@ -305,6 +305,7 @@ def test_overwriting_a_group_again_and_again_does_not_grow_the_file():
     assert max(sizes) < 1.5 * sizes[0]
 
 
+@pytest.mark.posix("it needs links and modes")
 def test_overwrite_keeps_links_and_permissions():
     write("s.h5", cut(ROWS, 0, 1))
     os.chmod("s.h5", 0o640)

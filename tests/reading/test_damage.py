@@ -93,6 +93,7 @@ def test_damaged_text_is_placed_by_row():
         h5pack.open("a.h5")[:]
 
 
+@pytest.mark.posix("Windows cannot cut a mapped file short")
 def test_a_file_cut_short_is_an_error_not_a_crash():
     write()
     store = h5pack.open("a.h5")
@@ -104,6 +105,7 @@ def test_a_file_cut_short_is_an_error_not_a_crash():
         h5pack.open("a.h5")
 
 
+@pytest.mark.posix("Windows cannot replace an open file")
 def test_an_open_store_outlives_its_replacement_and_copies_notice():
     write()
     store = h5pack.open("a.h5")

@@ -510,6 +510,7 @@ def test_the_room_is_the_least_that_the_machine_and_the_own_cgroups_leave(monkey
 
 
 @pytest.mark.skipif(not os.path.ismount("/dev/shm"), reason="there is no folder in memory")
+@pytest.mark.posix("Windows has no folder in memory")
 def test_a_file_in_memory_keeps_its_map(monkeypatch):
     monkeypatch.undo()
     monkeypatch.setenv("H5PACK_PAGE_CACHE", "0")

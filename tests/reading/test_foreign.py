@@ -272,7 +272,7 @@ def test_paths_that_are_not_stores():
     Path("b.h5.partial").touch()
     cases = {
         "a.csv": "not an HDF5 file",
-        "c.h5": "No such file",
+        "c.h5": "No such file|not found",
         "b.h5": "--resume",
         "*.h5": "no file matches",
     }

@@ -95,7 +95,8 @@ def test_the_output_converts_to_the_same_store(cli):
         "x,y,big,when,note,flag\n"
         '0.1,NA,9007199254740993,2020-01-01 10:00:00.250," a, ""b""\nc",1.0\n'
         "1e-320,-0.0,1,,,2\n"
-        "1e300,123456789012345,2,1999-12-31 00:00:00,é,3\n"
+        "1e300,123456789012345,2,1999-12-31 00:00:00,é,3\n",
+        "utf-8",
     )
     h5pack.convert("a.csv", "s.h5", field={"flag": "flag"})
     cli("convert", "-", "-o", "t.h5", "--field", "flag=flag", stdin=cli("cat", "s.h5").stdout.encode())

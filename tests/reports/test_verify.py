@@ -1,6 +1,7 @@
 """`h5pack verify` on stores that are whole, and on stores damaged in known places."""
 
 import json
+import os
 import random
 import shutil
 import subprocess
@@ -169,7 +170,7 @@ def test_files_that_cannot_be_looked_into():
         ("cut.h5", "is cut short"),
         ("text.h5", "not an HDF5 file"),
         ("other.h5", "holds no h5pack store"),
-        ("absent.h5", "No such file"),
+        ("absent.h5", "No such file" if os.name == "posix" else "File not found"),
     ]:
         assert words in verify(path, None, 1, int).error
     assert "its stores are '/'" in verify("s.h5", "nope", 1, int).error

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from shell import (
     make_store,
+    open_descriptors,
     run_script,
     values,
 )
@@ -67,13 +68,13 @@ def test_an_hdf5_source_is_unlocked_when_convert_returns(no_garbage_collection, 
 def test_a_closed_store_holds_no_descriptors(no_garbage_collection):
     make_store("out.h5")
     values("out.h5")
-    before = len(os.listdir("/proc/self/fd"))
+    before = open_descriptors()
     stores = []
     for _ in range(10):
         with h5pack.open("out.h5") as store:
             store[0]
         stores.append(store)
-    assert len(os.listdir("/proc/self/fd")) == before
+    assert open_descriptors() == before
 
 
 @pytest.mark.posix("Windows refuses to cut a mapped file short")

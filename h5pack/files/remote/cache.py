@@ -107,7 +107,8 @@ class DiskCache:
                     start = entry_bytes - pages if os.path.getsize(path) else pages * PAGE_BYTES
                     file.seek(start)
                     file.write(bytes(entry_bytes - start))
-            os.utime(path)
+            with suppress(PermissionError):  # Windows may refuse while another process maps it
+                os.utime(path)
             entry = Entry(descriptor, path, size)
             on_error.pop_all()
         return entry

@@ -206,7 +206,7 @@ def test_dates(cells, expected):
 def test_the_suggested_date_format_reads_the_dates(cell, expected):
     with pytest.warns(h5pack.H5packWarning, match="such as") as caught:
         h5pack.convert(write(column([cell])), "doubt.h5")
-    suggested = str(caught[0].message).partition("such as ")[2].strip("'")
+    suggested = str(caught[0].message).partition("such as ")[2].strip("'\"")
     assert values(cell, date_format=suggested) == [expected]
 
 
