@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from h5pack.reading.store import Store, mix
     from h5pack.reports.export import export
 
-__version__ = "1.1.0"
+__version__ = "2.0.0"
 
 __all__ = [
     "DataError",

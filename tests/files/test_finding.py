@@ -283,7 +283,8 @@ def test_links_are_followed_but_not_in_a_circle():
     [b"b.csv\n\nd\na \xff.csv", b"\xef\xbb\xbfb.csv\r\nd/*\r\na \xff.csv\r\n", b"b.csv\0d\0a \xff.csv\0"],
 )
 def test_lists_keep_their_order(text, monkeypatch):
-    expected = ["b.csv", "d/1.csv", os.fsdecode(b"a \xff.csv")]
+    odd = b"\xff" if os.name == "posix" else "é".encode()  # a name on Windows is always Unicode
+    text, expected = text.replace(b"\xff", odd), ["b.csv", "d/1.csv", os.fsdecode(b"a %s.csv" % odd)]
     make(*expected)
     make("list.gz", data=gzip.compress(text))
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text)))
@@ -294,7 +295,7 @@ def test_lists_keep_their_order(text, monkeypatch):
     ("argument", "message"),
     [
         ("no.csv", "no.csv: no such file or folder"),
-        ("a.csv/b", "a.csv/b: cannot be read"),
+        ("a.csv/b", "a.csv/b: cannot be read" if os.name == "posix" else "a.csv/b: no such file"),
         ("*.npy", "*.npy: no file matches"),
         ("no/*.csv", "no/*.csv: no file matches"),
         ("empty", "empty: there are no files to read in it"),

@@ -509,6 +509,7 @@ def test_stores_on_s3(s3):
 
 
 @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+@pytest.mark.posix("Windows cannot fork")
 def test_forked_loader_workers_make_their_own_way_to_s3(s3):
     pytest.importorskip("torch")
     from h5pack.torch import loader
