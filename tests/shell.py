@@ -17,6 +17,7 @@ import h5pack
 
 H5PACK = [sys.executable, "-m", "h5pack"]
 WINDOWS = os.name == "nt"
+QUICKEST_START = "spawn" if WINDOWS else "fork"
 
 
 def words(line):

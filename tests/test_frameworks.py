@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from shell import QUICKEST_START
 
 import h5pack
 
@@ -53,7 +54,7 @@ def make_model():
             self.layer, self.trained, self.validated = torch.nn.Linear(1, 1), [], []
 
         def train_dataloader(self):
-            return make_loader(num_workers=1, multiprocessing_context="fork")
+            return make_loader(num_workers=1, multiprocessing_context=QUICKEST_START)
 
         def val_dataloader(self):
             return make_loader(shuffle=False)
@@ -218,14 +219,14 @@ def run_rank():
     accelerator = accelerate.Accelerator(cpu=True)
     seen["by hand, made before"] = rows_of(early.pop())
 
-    loader = make_loader(num_workers=1, multiprocessing_context="fork")
+    loader = make_loader(num_workers=1, multiprocessing_context=QUICKEST_START)
     first, state = next(iter(loader)), [loader.state_dict()]
     torch.distributed.broadcast_object_list(state)
     loader = make_loader()
     loader.load_state_dict(state[0])
     seen["by hand, resumed"] = rows_of([first, *loader, *loader])
 
-    later = make_loader(num_workers=2, multiprocessing_context="fork", persistent_workers=True)
+    later = make_loader(num_workers=2, multiprocessing_context=QUICKEST_START, persistent_workers=True)
     for made, loader in {"before": early.pop(), "after": later}.items():
         loader = accelerator.prepare(loader)
         assert len(loader) == 3

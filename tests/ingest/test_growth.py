@@ -164,7 +164,7 @@ def test_a_resumed_run_equals_an_unbroken_one(flags):
         h5pack.convert("x*.npy", "out.h5", resume=True, **flags)
     if "append" in flags:
         assert_array_equal(plain.read("out.h5")["data"], np.load("x0.npy"))
-    os.rename("kept", "x2.npy")
+    os.replace("kept", "x2.npy")
     assert resumed_rows(h5pack.convert("x*.npy", "out.h5", resume=True, **flags)) >= 700
     assert (plain.exact(plain.read("out.h5")), beside()) == (plain.exact(plain.read("whole.h5")), ["out.h5"])
 

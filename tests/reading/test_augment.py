@@ -1,7 +1,6 @@
 """Batches that decode, resize, crop and augment their rows."""
 
 import multiprocessing
-import sys
 
 import numpy as np
 import pytest
@@ -9,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pictures import Image, as_image, by_pillow, encode, photos, pixels, put, same, sound, tone
 from servers import serve, stay_on_this_machine
+from shell import QUICKEST_START
 
 import h5pack
 from h5pack.native.resize import Axis, resize_bilinear
@@ -227,7 +227,7 @@ def test_the_loader_gives_the_same_with_workers_and_after_resuming(store):
     torch = pytest.importorskip("torch")
     options = {**CROP, "shuffle": True, "augment": flip, "with_index": True}
     expected = outcomes(store.batches(4, epoch=0, **options))
-    context = multiprocessing.get_context("spawn" if sys.platform == "win32" else "fork")
+    context = multiprocessing.get_context(QUICKEST_START)
     loader = h5pack.torch.loader(store, 4, num_workers=2, multiprocessing_context=context, **options)
     assert outcomes(loader) == expected
     first, second = h5pack.torch.loader(store, 4, **options), h5pack.torch.loader(store, 7, **options)

@@ -12,6 +12,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from shell import QUICKEST_START
 
 import h5pack
 from h5pack import native, system
@@ -27,7 +28,6 @@ needs_kernels = pytest.mark.skipif(
     not hasattr(native.extension(), "read_fragments"), reason="the kernel that reads files is not in use"
 )
 
-QUICKEST_START = "fork" if os.name == "posix" else "spawn"
 ROWS = 3000
 RNG = np.random.default_rng(0)
 X = RNG.integers(1, 99, (ROWS, 750)).astype("f4")  # 21 rows in a chunk, and one in a page

@@ -214,7 +214,8 @@ def test_a_table_converts_back_to_the_same_store(out):
     Path("a.csv").write_text(
         "x,y,p0,p1,q0,q1,q2,q3,one,label,a/b,shop,seen,when\n"
         '0.5,,1,2,1,2,3,4,9007199254740993,1,é,b,"[""u""]",2025-03-01 10:00:01\n'
-        '1.5,2,3,4,5,6,7,8,7,0,,,"[""v"", null]",\n'
+        '1.5,2,3,4,5,6,7,8,7,0,,,"[""v"", null]",\n',
+        "utf-8",
     )
     fields = {"y": "label", "p": "p0,p1", "q": "q*"}
     types = ["float32", "p=float16", "q=uint8", "seen=category"]

@@ -130,7 +130,7 @@ def test_memory_does_not_grow_with_the_file(cell, monkeypatch):
         tracemalloc.stop()
         return most
 
-    assert peak(25_000) + (1 << 20) > peak(125_000)
+    assert peak(120_000) + (1 << 20) > peak(300_000)
 
 
 def random_text(rng, pieces):

@@ -324,7 +324,7 @@ def test_parse_strings():
 @pytest.mark.filterwarnings("ignore::h5pack.H5packWarning")
 def test_csv_spectrum(public):
     for path in (public / "csv-spectrum/csvs").iterdir():
-        rows = json.loads((public / "csv-spectrum/json" / f"{path.stem}.json").read_text())
+        rows = json.loads((public / "csv-spectrum/json" / f"{path.stem}.json").read_bytes())
         h5pack.convert(path, "out.h5", dtype={"*": "text"}, overwrite=True)
         assert columns_of("out.h5") == {name: [row[name] for row in rows] for name in rows[0]}, path
 
