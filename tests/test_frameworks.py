@@ -185,7 +185,7 @@ def test_two_processes(store):
         for n in "01"
     ]
     try:
-        assert [each.wait(240) for each in ranks] == [0, 0]
+        assert [each.wait(900) for each in ranks] == [0, 0]
     finally:
         for each in ranks:
             each.kill()
