@@ -521,7 +521,7 @@ def test_verify_reads_the_object_and_not_the_cache(web):
     assert web.take_bytes() < 1.05 * web.size and len(web.requests) < 200
     web.faults[:] = [None] * (len(web.requests) - 20) + [403] * 1000
     result = verify(web.store, None, 2, int)
-    assert "access is denied" in result.error and not result.stores[0].faults
+    assert "access is denied" in result.error and not result.stores
 
 
 def write_parts(count):
