@@ -5,7 +5,8 @@
 
 #include <vector>
 
-#include "grid.hpp"
+#include "grid_avx2.hpp"
+#include "grid_avx512.hpp"
 #include "module.hpp"
 #include "number.hpp"
 #include "simd.hpp"
@@ -287,16 +288,9 @@ bool read_rows(const Request& request, Output& out) {
     return true;
 }
 
-// Rows of nothing but numbers, eight cells at a time. On false, `read_rows` may yet take them.
-bool read_grids([[maybe_unused]] const Request& request, [[maybe_unused]] Output& out) {
-#if defined(X86_64)
-    const uint8_t way = request.ways[0];
-    if (!GridReader::is_supported() || (way != POINT_NUMBER && way != COMMA_NUMBER)) return false;
-    if (request.ways.find_first_not_of(way) != request.ways.npos || request.trailing) return false;
-    const NumberReader& numbers = request.readers[way - POINT_NUMBER];
-    if (numbers.has_missing_numbers() || request.data.size() >= INT32_MAX) return false;
-
-    GridReader reader(request.data, request.grammar.delimiter[0], numbers, request.ways.size(), out.traits);
+template <typename Reader>
+bool read_grids_with(const Request& request, const NumberReader& numbers, Output& out) {
+    Reader reader(request.data, request.grammar.delimiter[0], numbers, request.ways.size(), out.traits);
     size_t rows = 0;
     for (size_t part = 0; part < request.part_count; ++part) {
         const size_t count = reader.read(request.parts[2 * part], request.parts[2 * part + 1],
@@ -307,9 +301,20 @@ bool read_grids([[maybe_unused]] const Request& request, [[maybe_unused]] Output
     }
     out.rows = out.line_count = rows;
     return true;
-#else
-    return false;
+}
+
+// Rows of nothing but numbers, eight cells at a time. On false, `read_rows` may yet take them.
+bool read_grids(const Request& request, [[maybe_unused]] Output& out) {
+    const uint8_t way = request.ways[0];
+    if (way != POINT_NUMBER && way != COMMA_NUMBER) return false;
+    if (request.ways.find_first_not_of(way) != request.ways.npos || request.trailing) return false;
+    const NumberReader& numbers = request.readers[way - POINT_NUMBER];
+    if (numbers.has_missing_numbers() || request.data.size() >= INT32_MAX) return false;
+#if defined(X86_64)
+    if (Avx512::is_supported()) return read_grids_with<GridReader<Avx512>>(request, numbers, out);
+    if (Avx2::is_supported()) return read_grids_with<GridReader<Avx2>>(request, numbers, out);
 #endif
+    return false;
 }
 
 bool read_any(const Request& request, Output& out) {

@@ -13,7 +13,14 @@
 
 #if defined(__x86_64__)
 #define X86_64
-#include <emmintrin.h>
+// GCC 12 warns of the undefined vectors that its own intrinsics use.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
 #endif
 
 // The kernels that open or read files exist only with POSIX_FILES. On Windows their plain twins do the work.
@@ -103,6 +110,11 @@ inline int after_fork(void (*)()) { return 0; }
 #else
 inline double nearest_double(const char* text) { return std::strtod(text, nullptr); }
 inline int after_fork(void (*in_child)()) { return pthread_atfork(nullptr, nullptr, in_child); }
+#endif
+
+#if defined(X86_64)
+// The instructions for bytes and bits that AVX-512 gained with Ice Lake and Zen 4.
+inline bool has_later_avx512() { return __builtin_cpu_supports("avx512vbmi2") && __builtin_cpu_supports("avx512bitalg"); }
 #endif
 
 }  // namespace h5pack
