@@ -141,7 +141,8 @@ def main():
     before, began = bytes_from_disk(), time.perf_counter()
     rows = read(options, began + options.seconds)
     seconds = time.perf_counter() - began
-    print(json.dumps({"rows": rows, "seconds": seconds, "bytes": bytes_from_disk() - before}), flush=True)
+    line = json.dumps({"rows": rows, "seconds": seconds, "bytes": bytes_from_disk() - before})
+    print(f"{line}\n", end="", flush=True)  # in one write, as ranks share the pipe
 
 
 if __name__ == "__main__":
