@@ -166,6 +166,7 @@ def test_the_recipes_of_the_manual_learn(library):
     subprocess.run([sys.executable, "-c", script], env=os.environ | backend, check=True)
 
 
+@pytest.mark.posix("under Wine it does not finish in five minutes, for a cause that is not known")
 def test_two_processes(store):
     """Starting them is slow, so one pair runs everything in `run_rank`."""
     for library in ("lightning", "accelerate"):
@@ -185,7 +186,7 @@ def test_two_processes(store):
         for n in "01"
     ]
     try:
-        assert [each.wait(900) for each in ranks] == [0, 0]
+        assert [each.wait(240) for each in ranks] == [0, 0]
     finally:
         for each in ranks:
             each.kill()
