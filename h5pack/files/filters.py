@@ -28,6 +28,7 @@ class PathGlobs:
         both = {each for pattern in patterns for each in (pattern.replace(os.sep, "/"), spell(pattern))}
         self._patterns = [pattern.removeprefix("./").rstrip("/") for pattern in both]
         self._tests = [glob_matcher(pattern, any_case=any_case) for pattern in self._patterns]
+        self._absolute = set(filter(os.path.isabs, self._patterns))
 
     def __bool__(self) -> bool:
         return bool(self._patterns)
@@ -41,7 +42,7 @@ class PathGlobs:
         for pattern, test in zip(self._patterns, self._tests, strict=True):
             for end in range(first_end, len(parts) + 1):
                 firsts = range(end) if "**" in pattern else [max(end - 1 - pattern.count("/"), 0)]
-                if os.path.isabs(pattern) and test(spell(os.path.abspath("/".join(parts[:end])))):
+                if pattern in self._absolute and test(spell(os.path.abspath("/".join(parts[:end])))):
                     return True
                 for first in firsts:
                     if test("/".join(parts[first:end])):
